@@ -1,0 +1,122 @@
+"""The numbers that a formula and a frame, or plain arrays, come down to."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.notes import Note
+from orthoreg.saved import record
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A categorical variable: each row's position among the sorted `levels`."""
+
+    name: str
+    codes: Ints
+    levels: pd.Index
+
+    def take(self, rows: Ints) -> "Factor":
+        """Keep some rows, and every level."""
+        return replace(self, codes=self.codes[rows])
+
+
+@record("control_term")
+@dataclass(frozen=True)
+class ControlTerm:
+    """Where one term of ``nuisance()`` lies among the controls' columns."""
+
+    name: str
+    variables: tuple[str, ...]  # the frame's columns that it reads
+    start: int
+    stop: int
+
+
+@record("names")
+@dataclass(frozen=True)
+class Names:
+    """What the columns of a design are called, and what kind they are."""
+
+    outcome: str
+    treatments: tuple[str, ...]
+    instruments: tuple[str, ...] = ()
+    controls: tuple[str, ...] = ()  # the dense columns, then the sparse ones
+    control_terms: tuple[ControlTerm, ...] = ()
+    absorbed: tuple[str, ...] = ()
+    weights: str | None = None
+    # Per treatment: it takes two values only, as a dummy does.
+    discrete: tuple[bool, ...] = ()
+    # Some treatment is a product with a modifier, as in treat(price):C(brand).
+    varying: bool = False
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """What the first stage predicts: outcome, treatments, instruments."""
+        return (self.outcome, *self.treatments, *self.instruments)
+
+
+@dataclass(frozen=True)
+class Design:
+    """The rows kept of a frame, partition or chunk, as finite float64.
+
+    The arrays are never views of the caller's data, and nothing writes to them.
+    There is no intercept column.
+    """
+
+    names: Names
+    # Columns as in names.targets. For rows to predict, the outcome and the
+    # instruments are zero.
+    targets: Floats
+    dense: Floats  # controls, column-major
+    sparse: sparse.csr_array | None  # further controls: many dummies, or as given
+    index: pd.Index  # of the rows kept
+    positions: Ints  # of the rows kept, in the data that were passed
+    n_given: int  # rows in the data that were passed, before subset
+    n_missing: int = 0  # rows dropped for missing values
+    weights: Floats | None = None  # positive
+    clusters: tuple[Factor, ...] = ()
+    absorbed: tuple[Factor, ...] = ()
+    # One per control term with a categorical factor, named as the term is: the
+    # cells of its categorical factors.
+    categories: tuple[Factor, ...] = ()
+    # Names of those terms that have no numeric factor, and so can be absorbed.
+    absorbable: frozenset[str] = frozenset()
+    notes: tuple[Note, ...] = ()
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows kept."""
+        return len(self.targets)
+
+    @property
+    def outcome(self) -> Floats:
+        """The outcome, shape (n,)."""
+        return self.targets[:, 0]
+
+    @property
+    def treatment(self) -> Floats:
+        """The treatments, shape (n, k)."""
+        return self.targets[:, 1 : 1 + len(self.names.treatments)]
+
+    @property
+    def instrument(self) -> Floats:
+        """The instruments, shape (n, m); m may be 0."""
+        return self.targets[:, 1 + len(self.names.treatments) :]
+
+    def take(self, rows: Ints) -> "Design":
+        """Keep the rows at the given positions."""
+        return replace(
+            self,
+            targets=self.targets[rows],
+            dense=np.take(self.dense.T, rows, axis=1).T,
+            sparse=None if self.sparse is None else self.sparse[rows],
+            index=self.index[rows],
+            positions=self.positions[rows],
+            weights=None if self.weights is None else self.weights[rows],
+            clusters=tuple(factor.take(rows) for factor in self.clusters),
+            absorbed=tuple(factor.take(rows) for factor in self.absorbed),
+            categories=tuple(factor.take(rows) for factor in self.categories),
+        )

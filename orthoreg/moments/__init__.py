@@ -1,0 +1,1 @@
+"""Moments to pass to ``fit(moment=...)``."""

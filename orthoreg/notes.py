@@ -1,0 +1,31 @@
+"""Sentences that the stages of a fit hand to the summary."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from orthoreg.errors import OrthoregWarning
+from orthoreg.saved import record
+
+
+@record("note")
+@dataclass(frozen=True)
+class Note:
+    """An explanation or, with ``warning``, evidence against the estimate."""
+
+    text: str
+    warning: bool = False
+
+
+def warn(notes: Iterable[Note]) -> None:
+    """Raise the warnings among `notes`, at the line that called our caller."""
+    for note in notes:
+        if note.warning:
+            warnings.warn(note.text, OrthoregWarning, stacklevel=3)
+
+
+def listing(names: Sequence[object], limit: int = 8) -> str:
+    """Join names for a message, and count those beyond `limit`."""
+    shown = ", ".join(str(name) for name in names[:limit])
+    rest = len(names) - limit
+    return f"{shown} and {rest:,} more" if rest > 0 else shown

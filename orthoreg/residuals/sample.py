@@ -1,0 +1,45 @@
+"""The one view of the residuals that moments and tests have.
+
+They never hold all rows at once. They pass a function of a block and get back a
+sum, so the same code runs in memory and on Dask, where each call is one pass
+over the residuals.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from orthoreg._typing import Floats
+from orthoreg.design import Names
+from orthoreg.residuals.covariance import Covariance, Scores, cluster_sums, meat
+from orthoreg.residuals.rows import Blocks, Rows
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The residuals of one repeat of cross-fitting."""
+
+    blocks: Blocks
+    names: Names
+    nobs: int
+    weight: float  # the sum of the weights; nobs without weights
+    covariance: Covariance
+    # Some of the rows, with some of the controls, to test the noise against.
+    probe: "Sample | None" = None
+
+    def total(self, function: Callable[[Rows], Floats]) -> Floats:
+        """Add up an array per block. Weights are the function's business."""
+        return self.blocks.reduce(function, operator.add)
+
+    def mean(self, values: Scores) -> Floats:
+        """Give the weighted mean over rows of an (n, d) array."""
+        return self.total(lambda rows: rows.weighted(values(rows)).sum(0)) / self.weight
+
+    def cov(self, scores: Scores) -> Floats:
+        """Estimate the covariance of the weighted mean of mean-zero (n, d) scores."""
+        weighted = lambda rows: rows.weighted(scores(rows))  # noqa: E731
+        return meat(self.blocks, weighted, self.covariance) / self.weight**2
+
+    def cluster_sums(self, scores: Scores) -> list[Floats]:
+        """Sum weighted scores by cluster; see `covariance.cluster_sums`."""
+        return cluster_sums(self.blocks, lambda rows: rows.weighted(scores(rows)))
