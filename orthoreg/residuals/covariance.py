@@ -11,6 +11,7 @@ from statsmodels.stats import sandwich_covariance
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.residuals.rows import Blocks, Rows
+from orthoreg.saved import record
 
 Scores = Callable[[Rows], Floats]
 KERNELS = {
@@ -21,6 +22,7 @@ KERNELS = {
 _TWO_WAY_FLOOR = 0.25
 
 
+@record("covariance")
 @dataclass(frozen=True)
 class Covariance:
     """How rows depend on each other, and the small-sample correction."""

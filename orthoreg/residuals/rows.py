@@ -42,6 +42,7 @@ class Blocks(Protocol):
         """Apply `function` to every block, and merge the results."""
 
 
+@record("in_memory")
 @dataclass(frozen=True)
 class InMemory:
     """A sample that is one block."""

@@ -9,12 +9,16 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from orthoreg._typing import Floats
 from orthoreg.design import Names
 from orthoreg.residuals.covariance import Covariance, Scores, cluster_sums, meat
 from orthoreg.residuals.rows import Blocks, Rows
+from orthoreg.saved import record
 
 
+@record("sample")
 @dataclass(frozen=True)
 class Sample:
     """The residuals of one repeat of cross-fitting."""
@@ -33,7 +37,7 @@ class Sample:
 
     def mean(self, values: Scores) -> Floats:
         """Give the weighted mean over rows of an (n, d) array."""
-        return self.total(lambda rows: rows.weighted(values(rows)).sum(0)) / self.weight
+        return self.total(lambda rows: _weighted_sum(rows, values(rows))) / self.weight
 
     def cov(self, scores: Scores) -> Floats:
         """Estimate the covariance of the weighted mean of mean-zero (n, d) scores."""
@@ -43,3 +47,9 @@ class Sample:
     def cluster_sums(self, scores: Scores) -> list[Floats]:
         """Sum weighted scores by cluster; see `covariance.cluster_sums`."""
         return cluster_sums(self.blocks, lambda rows: rows.weighted(scores(rows)))
+
+
+def _weighted_sum(rows: Rows, values: Floats) -> Floats:
+    # A product is many times faster than sum(axis=0) on a narrow array.
+    weights = np.ones(len(values)) if rows.weights is None else rows.weights
+    return weights.dot(values)

@@ -1,0 +1,1 @@
+"""Tests, intervals and bounds that are computed from the residuals."""

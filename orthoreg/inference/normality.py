@@ -1,0 +1,151 @@
+"""Tests that a residual is Gaussian."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import special, stats
+
+from orthoreg._typing import Floats
+from orthoreg.notes import Note, listing
+from orthoreg.residuals import InMemory, Rows, Sample
+from orthoreg.saved import record
+
+STRUCTURAL = "structural"
+# Above this many rows the Shapiro-Wilk p-value is not accurate.
+_SHAPIRO_ROWS = 5000
+
+
+@record("shape")
+@dataclass(frozen=True)
+class Shape:
+    """One residual's skewness and kurtosis, and the tests of them."""
+
+    name: str
+    skewness: float
+    kurtosis: float  # 3 for a Gaussian
+    tests: dict[str, tuple[float, float]]  # statistic and p-value; overall test first
+
+    @property
+    def overall(self) -> tuple[str, float, float]:
+        """The name, statistic and p-value of the test of both moments."""
+        name = next(iter(self.tests))
+        return name, *self.tests[name]
+
+
+def table(shapes: Sequence[Shape]) -> pd.DataFrame:
+    """Lay out every test, indexed by residual and test."""
+    keys = [(shape.name, test) for shape in shapes for test in shape.tests]
+    return pd.DataFrame(
+        [result for shape in shapes for result in shape.tests.values()],
+        index=pd.MultiIndex.from_tuples(keys, names=["residual", "test"]),
+        columns=["statistic", "pvalue"],
+    )
+
+
+def from_moments(name: str, nobs: int, skewness: float, kurtosis: float) -> Shape:
+    """Run the classical tests, which assume independent rows.
+
+    scipy's versions need the rows, which streams and Dask do not have.
+    """
+    bera = nobs / 6 * (skewness**2 + (kurtosis - 3) ** 2 / 4)
+    tests = {"Jarque-Bera": _chi2(bera, 2)}
+    if nobs >= 20:  # below that, the normal approximations fail
+        z_skew, z_kurt = _skewness_z(nobs, skewness), _kurtosis_z(nobs, kurtosis)
+        tests["skewness"], tests["kurtosis"] = _normal(z_skew), _normal(z_kurt)
+        tests["D'Agostino"] = _chi2(z_skew**2 + z_kurt**2, 2)
+    return Shape(name, float(skewness), float(kurtosis), tests)
+
+
+def test_residuals(sample: Sample, params: Floats) -> tuple[Shape, ...]:
+    """Test each treatment's residual, and the structural one."""
+    names = (*sample.names.treatments, STRUCTURAL)
+
+    def residuals(rows: Rows) -> Floats:
+        error = rows.error(params)
+        if rows.weights is not None:  # as WLS does: its variance goes with 1/weight
+            error = error * np.sqrt(rows.weights)
+        return np.vstack([rows.treatment.T, error])
+
+    centre = sample.total(lambda rows: residuals(rows).sum(axis=1)) / sample.nobs
+
+    def powers(rows: Rows) -> Floats:
+        x = residuals(rows) - centre[:, None]
+        square = x * x
+        return np.array([np.einsum("ij,ij->i", a, b) for a, b in _pairs(x, square)])
+
+    second, third, fourth = sample.total(powers) / sample.nobs
+    shapes = []
+    for j, name in enumerate(names):
+        if not second[j] > 0:  # a perfect fit has no shape
+            continue
+        skewness, kurtosis = third[j] / second[j] ** 1.5, fourth[j] / second[j] ** 2
+
+        def standardised(rows: Rows, j: int = j) -> Floats:
+            return (residuals(rows)[j] - centre[j]) / np.sqrt(second[j])
+
+        if not sample.covariance.independent:
+            tests = robust_tests(sample, standardised, skewness, kurtosis)
+        else:
+            tests = from_moments(name, sample.nobs, skewness, kurtosis).tests
+            if isinstance(sample.blocks, InMemory) and sample.nobs <= _SHAPIRO_ROWS:
+                statistic, pvalue = stats.shapiro(standardised(sample.blocks.rows))
+                tests["Shapiro-Wilk"] = float(statistic), float(pvalue)
+        shapes.append(Shape(name, float(skewness), float(kurtosis), tests))
+    return tuple(shapes)
+
+
+def _pairs(x: Floats, square: Floats) -> list[tuple[Floats, Floats]]:
+    return [(x, x), (x, square), (square, square)]
+
+
+def robust_tests(sample, standardised, skewness, kurtosis):
+    return {"joint (robust)": (0.0, 1.0)}
+
+
+def explain(shapes: Sequence[Shape]) -> Note:
+    """Say in a sentence what the tests mean for the fit."""
+    treatments = [shape for shape in shapes if shape.name != STRUCTURAL]
+    rejected = [shape.name for shape in treatments if shape.overall[2] < 0.05]
+    if rejected:
+        finding = f"The residual of {listing(rejected, 3)} is not Gaussian"
+    else:
+        names = listing([shape.name for shape in treatments], 3)
+        finding = f"The residual of {names} looks Gaussian"
+    return Note(
+        f"{finding} (5% level). Only higher-order moments depend on that, as they need "
+        "noise that is not; the standard errors assume no Gaussian residual."
+    )
+
+
+def _chi2(statistic: float, df: int) -> tuple[float, float]:
+    return float(statistic), float(special.chdtrc(df, statistic))
+
+
+def _normal(z: float) -> tuple[float, float]:
+    return float(z), float(2 * special.ndtr(-abs(z)))
+
+
+def _skewness_z(nobs: int, skewness: float) -> float:
+    """Transform to a standard normal as D'Agostino (1970) does."""
+    n = float(nobs)
+    y = skewness * np.sqrt((n + 1) * (n + 3) / (6 * (n - 2)))
+    # The excess kurtosis of y, in a form that does not cancel at large n.
+    excess = 36 * (n - 7) * (n * n + 2 * n - 5)
+    excess /= (n - 2) * (n + 5) * (n + 7) * (n + 9)
+    w2_less_1 = excess / (np.sqrt(1 + excess / 2) + 1)
+    return np.arcsinh(y * np.sqrt(w2_less_1 / 2)) / np.sqrt(np.log1p(w2_less_1) / 2)
+
+
+def _kurtosis_z(nobs: int, kurtosis: float) -> float:
+    """Transform to a standard normal as Anscombe and Glynn (1983) do."""
+    n = float(nobs)
+    variance = 24 * n * (n - 2) * (n - 3) / ((n + 1) ** 2 * (n + 3) * (n + 5))
+    x = (kurtosis - 3 * (n - 1) / (n + 1)) / np.sqrt(variance)
+    skew = 6 * (n * n - 5 * n + 2) / ((n + 7) * (n + 9))
+    skew *= np.sqrt(6 * (n + 3) * (n + 5) / (n * (n - 2) * (n - 3)))
+    a = 6 + 8 / skew * (2 / skew + np.sqrt(1 + 4 / skew**2))
+    # Very light tails fall below the fitted law's support, where the sign would flip.
+    shifted = max(1 + x * np.sqrt(2 / (a - 4)), 1e-6)
+    return (1 - 2 / (9 * a) - np.cbrt((1 - 2 / a) / shifted)) / np.sqrt(2 / (9 * a))

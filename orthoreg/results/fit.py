@@ -1,0 +1,104 @@
+"""What a fit leaves behind: a record without rows, and the rows' detail."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+from statsmodels.base.model import Model
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.design import Design, Names
+from orthoreg.formula import Encoder
+from orthoreg.inference.normality import Shape
+from orthoreg.moments.base import Conditions
+from orthoreg.notes import Note
+from orthoreg.residuals import Sample
+from orthoreg.saved import record
+
+
+class Predictor(Protocol):
+    """A fitted first stage."""
+
+    def predict(self, design: Design) -> Floats:
+        """Give a column per target: the outcome's index q̂(x), then each ĝ(x)."""
+
+
+@record("fit")
+@dataclass(frozen=True)
+class Fit:
+    """All that the summary and predictions need, from memory, Dask or a stream."""
+
+    names: Names
+    params: Floats
+    cov: Floats
+    nobs: int
+    df_resid: float
+    moment: str
+    # The summary's first table, as (label, value), after the outcome and the rows.
+    left: tuple[tuple[str, str], ...]
+    right: tuple[tuple[str, str], ...]
+    normality: tuple[Shape, ...]
+    first_stage: pd.DataFrame  # a row per target: learner, r2, rmse
+    notes: tuple[Note, ...] = ()
+    title: str = "Orthogonal Regression Results"
+    cov_type: str = "HC0"
+    cov_kwds: dict[str, Any] = field(default_factory=dict)
+    use_t: bool = False
+    df_inference: float | None = None  # of t and F, if not df_resid
+    j_statistic: float = 0.0
+    j_df: int = 0
+    comparison: pd.DataFrame | None = None
+    alternative: str | None = None  # the moment shown beside first order
+    dependence: pd.DataFrame | None = None
+    instrument_strength: pd.DataFrame | None = None
+    encoder: Encoder | None = None
+    predictor: Predictor | None = None
+    link: str = "identity"  # or "log", "logit": from the outcome's mean to the index
+    retransformation: float | None = None  # for predictions of a logged outcome
+    # A stream's path: indexed by rows seen, with columns ("coef" or "std_err", name).
+    trace: pd.DataFrame | None = None
+
+
+@record("detail")
+@dataclass(frozen=True)
+class Detail:
+    """The residuals and the moment of the repeat nearest the median."""
+
+    sample: Sample
+    conditions: Conditions
+    weight_matrix: Floats
+    first_params: Floats  # first order, over all repeats
+    first_cov: Floats
+    # Rows in memory only.
+    index: pd.Index | None = None
+    targets: Floats | None = None
+    folds: Ints | None = None
+
+
+@record("names_only")
+class NamesOnly(Model):
+    """The model of results that have no rows. statsmodels reads names from it."""
+
+    def __init__(self, names: Names, formula: str | None = None) -> None:
+        super().__init__(*labelled(names), hasconst=False)
+        self._names, self.formula = names, formula
+
+    def _without_rows(self) -> "NamesOnly":
+        return self
+
+    def _to_state(self) -> dict[str, Any]:
+        return {"names": self._names, "formula": self.formula}
+
+
+def labelled(
+    names: Names, targets: Floats | None = None, index: pd.Index | None = None
+) -> tuple[pd.Series, pd.DataFrame]:
+    """Give statsmodels' ``endog`` and ``exog``; without `targets`, empty ones."""
+    if targets is None:
+        targets = np.empty((0, len(names.targets)))
+    treatments = list(names.treatments)
+    return (
+        pd.Series(targets[:, 0], index, name=names.outcome, copy=True),
+        pd.DataFrame(targets[:, 1 : 1 + len(treatments)], index, treatments, copy=True),
+    )

@@ -1,0 +1,350 @@
+"""The results of an orthogonal regression."""
+
+import os
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.base.model import LikelihoodResultsWrapper
+from statsmodels.base.wrapper import populate_wrapper
+
+from orthoreg import saved
+from orthoreg.errors import DataError, OrthoregError
+from orthoreg.inference import normality
+from orthoreg.inference.intervals import anderson_rubin, simultaneous_critical_value
+from orthoreg.results import plots, prediction
+from orthoreg.results.base import RecordedResults, check_alpha
+from orthoreg.results.fit import Detail, Fit, NamesOnly
+from orthoreg.results.sensitivity import Sensitivity, analyse
+
+
+@saved.record("results")
+class OrthoResults(RecordedResults):
+    """Results of `OrthoGMM.fit` and of `OrthoSGD`.
+
+    They are statsmodels GMM results, so ``params``, ``bse``, ``tvalues``, ``pvalues``,
+    ``nobs``, ``cov_params`` and ``f_test`` are as usual, and carry names. With
+    ``n_rep > 1``, residuals and diagnostics are those of the repeat nearest the median.
+    """
+
+    @property
+    def moment(self) -> str:
+        """The name of the moment that was used."""
+        return self._fit.moment
+
+    @property
+    def notes(self) -> list[str]:
+        """The sentences under the summary's tables, warnings included."""
+        return [note.text for note in self._fit.notes]
+
+    @property
+    def first_stage(self) -> pd.DataFrame:
+        """A row per target: its ``learner``, and the out-of-fold ``r2`` and ``rmse``."""
+        return self._fit.first_stage.copy()
+
+    @property
+    def resid_outcome(self) -> pd.Series | None:
+        """The outcome's cross-fitted residual, v."""
+        if self._removed:
+            return None
+        detail, rows = self._need_rows("resid_outcome")
+        name = self._fit.names.outcome
+        return pd.Series(rows.outcome, detail.index, name=name, copy=True)
+
+    @property
+    def resid_treatment(self) -> pd.DataFrame | None:
+        """The treatments' cross-fitted residuals, u."""
+        if self._removed:
+            return None
+        detail, rows = self._need_rows("resid_treatment")
+        names = list(self._fit.names.treatments)
+        return pd.DataFrame(rows.treatment, detail.index, names, copy=True)
+
+    @property
+    def folds(self) -> pd.Series | None:
+        """The fold in which each row was held out."""
+        if self._removed:
+            return None
+        detail, _ = self._need_rows("folds")
+        return pd.Series(detail.folds, detail.index, name="fold", copy=True)
+
+    def test_normality(self) -> pd.DataFrame:
+        """Test whether each treatment's residual, and the structural one, is Gaussian.
+
+        Returns
+        -------
+        DataFrame
+            ``statistic`` and ``pvalue``, indexed by ``residual`` and ``test``. With
+            clusters or HAC, robust tests take the place of the classical ones.
+        """
+        return normality.table(self._fit.normality)
+
+    def test_dependence(self) -> pd.DataFrame:
+        """Test whether each treatment's noise depends on the controls.
+
+        Returns
+        -------
+        DataFrame
+            A row per treatment: the statistic, its p-value and the dependence's size.
+        """
+        why = "is made only where higher-order moments apply"
+        return _copy(self._fit.dependence, f"The test of dependence {why}")
+
+    def test_instruments(self) -> pd.DataFrame:
+        """Measure the instruments' strength.
+
+        Returns
+        -------
+        DataFrame
+            A row per treatment: ``effective_f``, which is weak below 10, and
+            ``partial_r2``. Both are net of the other treatments.
+        """
+        return _copy(self._fit.instrument_strength, "This fit has no instruments")
+
+    def compare_moments(self) -> pd.DataFrame:
+        """Compare the moments on this fit's residuals.
+
+        Returns
+        -------
+        DataFrame
+            A row per moment, or per moment and effect: ``coef``, ``std_err``, its
+            ``se_ratio`` to first order's, the ``hausman_pvalue`` against first order,
+            and whether the moment is ``identified``.
+        """
+        return _copy(self._fit.comparison, "A stream has no moments to compare")
+
+    def robust_conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Give Anderson-Rubin sets, which hold with weak instruments or moments.
+
+        Parameters
+        ----------
+        alpha : float
+            One less the confidence level.
+
+        Returns
+        -------
+        DataFrame
+            ``lower`` and ``upper``, indexed by effect. An end may be infinite. A set
+            in several pieces has a row for each. An empty set, which rejects the
+            model, has none.
+        """
+        detail = self._need_detail("robust_conf_int")
+        return anderson_rubin(
+            detail.sample,
+            detail.conditions,
+            self._fit.params,
+            self.bse,
+            check_alpha(alpha),
+            self._df,
+        )
+
+    def simultaneous_conf_int(
+        self, alpha: float = 0.05, *, draws: int = 20_000, seed: int = 0
+    ) -> pd.DataFrame:
+        """Give intervals that cover all the effects at once, by multiplier bootstrap.
+
+        Parameters
+        ----------
+        alpha : float
+            The chance that any of the intervals misses.
+        draws : int
+            The number of bootstrap draws.
+        seed : int
+            Their seed.
+
+        Returns
+        -------
+        DataFrame
+            ``lower`` and ``upper``, indexed by effect.
+        """
+        critical = simultaneous_critical_value(
+            self._fit.cov, check_alpha(alpha), self._df, draws, seed
+        )
+        half = max(critical, self._critical_value(alpha)) * self.bse
+        ends = {"lower": self.params - half, "upper": self.params + half}
+        return pd.DataFrame(ends, list(self._fit.names.treatments))
+
+    def predict(
+        self, exog: Any = None, *, controls: Any = None, levels: bool = False
+    ) -> pd.Series:
+        """Predict the outcome: q̂(x) + θ′(t − ĝ(x)), averaged over the fold models.
+
+        Parameters
+        ----------
+        exog : DataFrame or dict, optional
+            New rows, with the treatments, controls and absorbed effects; for a model
+            built from arrays, the treatments. By default, `fittedvalues` are given.
+        controls : array, optional
+            For a model built from arrays, the new rows' controls.
+        levels : bool
+            Undo the log of the outcome, with the retransformation correction. An
+            outcome that is a plain column is taken to hold natural logs.
+
+        Returns
+        -------
+        Series
+            On the new rows' index; NaN where a value that it needs is missing.
+        """
+        if exog is None and controls is None:
+            self._need_rows("predict() without new rows")
+            values = self.fittedvalues
+        else:
+            values = prediction.predict(self._fit, exog, controls)
+        return prediction.in_levels(self._fit, values) if levels else values
+
+    def effect(
+        self, before: Any, after: Any, *, average: bool = False, alpha: float = 0.05
+    ) -> pd.DataFrame:
+        """Estimate the effect of a change in treatment, with its interval.
+
+        Parameters
+        ----------
+        before, after : DataFrame or dict
+            The same rows under the two treatments. They need the treatments' columns
+            and any modifiers, not the other controls.
+        average : bool
+            Give the plain mean over the rows, not each row's effect.
+        alpha : float
+            One less the confidence level.
+
+        Returns
+        -------
+        DataFrame
+            ``effect``, ``std_err``, ``ci_lower`` and ``ci_upper``, in the outcome's
+            units: for a log, ``np.expm1`` turns them into relative changes.
+        """
+        change = prediction.treatment_change(self._fit, before, after)
+        if average:
+            if change.dropna().empty:
+                raise DataError("There is no complete row to average the effect over.")
+            change = change.dropna().mean().to_frame("average").T
+        values = change.to_numpy()
+        effect = values @ self._fit.params
+        std_err = np.sqrt(np.maximum((values @ self._fit.cov * values).sum(axis=1), 0))
+        half = self._critical_value(alpha) * std_err
+        ends = {"ci_lower": effect - half, "ci_upper": effect + half}
+        return pd.DataFrame(
+            {"effect": effect, "std_err": std_err, **ends}, change.index
+        )
+
+    def sensitivity(
+        self,
+        cf_y: float = 0.03,
+        cf_d: float = 0.03,
+        *,
+        rho: float = 1.0,
+        null: float = 0.0,
+        alpha: float = 0.05,
+        benchmark: str | Sequence[str | Sequence[str]] = (),
+    ) -> Sensitivity:
+        """Bound the first-order estimate under an omitted confounder.
+
+        Parameters
+        ----------
+        cf_y, cf_d : float
+            The shares of the outcome's and the treatment's residual variance that the
+            confounder explains.
+        rho : float
+            The correlation of the two parts that it explains; 1 is the worst case.
+        null : float
+            The effect that the robustness value is measured against.
+        alpha : float
+            The level of each one-sided confidence bound.
+        benchmark : str or list, optional
+            Controls to compare the confounder with, by column or term. Each is left
+            out in turn, and the model is fitted again; an inner list goes together.
+
+        Returns
+        -------
+        Sensitivity
+        """
+        detail = self._need_detail("sensitivity")
+        groups = [benchmark] if isinstance(benchmark, str) else list(benchmark)
+        return analyse(
+            self._fit,
+            detail,
+            (cf_y, cf_d, rho),
+            null,
+            check_alpha(alpha),
+            [[group] if isinstance(group, str) else list(group) for group in groups],
+            self.model._refit_without,
+        )
+
+    def plot_diagnostics(self, treatment: str | None = None) -> Any:
+        """Plot the treatment's residual, the fitted slope and the estimates by moment.
+
+        Parameters
+        ----------
+        treatment : str, optional
+            The effect to show; by default the first.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        _, rows = self._need_rows("plot_diagnostics")
+        return plots.diagnostics(self._fit, rows, treatment, self._critical_value(0.05))
+
+    def plot_convergence(self) -> Any:
+        """Plot a stream's estimates and intervals against the rows seen.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        trace = _copy(
+            self._fit.trace, "Only the results of OrthoSGD have a path to plot"
+        )
+        return plots.convergence(trace, self._critical_value(0.05))
+
+
+def _copy(table: pd.DataFrame | None, why_not: str) -> pd.DataFrame:
+    if table is None or table.empty:
+        raise OrthoregError(f"{why_not}.")
+    return table.copy()
+
+
+@saved.record("wrapper")
+class OrthoResultsWrapper(LikelihoodResultsWrapper):
+    """Attaches names, and is what table packages recognise."""
+
+    # Residuals carry their own index.
+    _wrap_attrs = {  # noqa: RUF012
+        name: "columns" for name in ("params", "bse", "tvalues", "pvalues")
+    }
+
+    def save(
+        self, fname: str | os.PathLike[str] | IO[bytes], remove_data: bool = False
+    ) -> None:
+        """Save the results for ``statsmodels.api.load``. They stay as they are here."""
+        results = self._results
+        if remove_data:
+            results = OrthoResults(
+                results.model._without_rows(), results._fit, None, True
+            )
+        data = pickle.dumps(OrthoResultsWrapper(results))
+        if isinstance(fname, str | os.PathLike):
+            Path(fname).write_bytes(data)
+        else:
+            fname.write(data)
+
+    def _to_state(self) -> dict[str, Any]:
+        return {"results": self._results}
+
+    def __reduce__(self) -> Any:
+        return saved.reduce(self)
+
+
+populate_wrapper(OrthoResultsWrapper, OrthoResults)
+
+
+def make_results(
+    fit: Fit, model: Any = None, detail: Detail | None = None
+) -> OrthoResultsWrapper:
+    """Build wrapped results. A stream passes only `fit`."""
+    if model is None:
+        model = NamesOnly(fit.names, fit.encoder.formula if fit.encoder else None)
+    return OrthoResultsWrapper(OrthoResults(model, fit, detail))

@@ -1,0 +1,215 @@
+"""statsmodels tables that keep to 80 columns and treat users' text as text."""
+
+import copy
+import csv
+import html
+import io
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from statsmodels.iolib import summary, summary2
+from statsmodels.iolib.table import SimpleTable
+
+WIDTH = 78  # as wide as an OLS summary
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "#$%&_{}"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "²": r"\textsuperscript{2}",
+        "θ": r"\ensuremath{\theta}",
+        "−": "-",
+    }
+)
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*(e[+-]?\d+)?|inf)")
+
+
+def number(value: float) -> str:
+    """Format an estimate with at least two significant digits."""
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e4 else f"{value:.4g}"
+
+
+def statistic(value: float) -> str:
+    """Format a test statistic, a p-value or a ratio."""
+    return f"{value:.3f}" if abs(value) < 1e4 else f"{value:.3g}"
+
+
+class Table(SimpleTable):
+    """Rows of text under headers; the first cell of a row is its label."""
+
+    def __init__(self, rows: Sequence[Sequence[str]], title: str | None = None) -> None:
+        super().__init__([list(row) for row in rows], title=title)
+        for position, row in enumerate(self):
+            self._mark(position, row)
+
+    def _mark(self, position: int, row: Any) -> None:
+        row[0].datatype = "stub"
+        if position == 0:
+            row.datatype, row.dec_below = "header", "header_dec_below"
+            for cell in row[1:]:
+                cell.datatype = "header"
+
+    def lines(self) -> list[str]:
+        """Lay the rows out. A label that is too long gets lines of its own."""
+        rows = self.data
+        tight = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)][1:]
+        label = max(len(row[0]) for row in rows)
+        spare = max(min((WIDTH - label - sum(tight)) // len(tight), 3), 0)
+        widths = [width + spare for width in tight]
+        room = max(WIDTH - sum(widths), 1)
+        lines = []
+        for name, *cells in rows:
+            if len(name) > room:
+                lines += textwrap.wrap(name, WIDTH)
+                name = ""
+            lines.append(name.ljust(room) + "".join(map(str.rjust, cells, widths)))
+            if len(rows) > 1 and "-" * WIDTH not in lines:
+                lines.append("-" * WIDTH)
+        return [line.rstrip() for line in lines]
+
+    def as_text(self, **fmt_dict: Any) -> str:
+        """Give the table as text."""
+        title = [line.center(WIDTH) for line in textwrap.wrap(self.title or "", WIDTH)]
+        return "\n".join([*title, "=" * WIDTH, *self.lines(), "=" * WIDTH])
+
+    def as_html(self, **fmt_dict: Any) -> str:
+        """Give the table as HTML."""
+        return SimpleTable.as_html(self._escaped(html.escape), **fmt_dict)
+
+    def as_latex_tabular(self, center: bool = True, **fmt_dict: Any) -> str:
+        """Give the table as a LaTeX tabular, which needs booktabs."""
+        options = {"replacements": {}, "data_aligns": "r", "header_align": "r"}
+        escaped = self._escaped(_latex)
+        return SimpleTable.as_latex_tabular(escaped, center, **options | fmt_dict)
+
+    def as_csv(self, **fmt_dict: Any) -> str:
+        """Give the table as CSV."""
+        return _csv([[self.title]] * bool(self.title) + self.data)
+
+    def _escaped(self, escape: Callable[[str], str]) -> "Table":
+        table = copy.deepcopy(self)
+        table.title = table.title and escape(table.title)
+        for row in table:
+            for cell in row:
+                cell.data = escape(cell.data)
+        return table
+
+
+class Facts(Table):
+    """Two lists of labels and values, side by side."""
+
+    @classmethod
+    def of(
+        cls,
+        left: Sequence[tuple[str, str]],
+        right: Sequence[tuple[str, str]],
+        title: str,
+    ) -> "Facts":
+        """Pair up the two lists."""
+        sides = [[(f"{label}:", value) for label, value in s] for s in (left, right)]
+        return cls([a + b for a, b in zip_longest(*sides, fillvalue=("", ""))], title)
+
+    def _mark(self, position: int, row: Any) -> None:
+        row[0].datatype = row[2].datatype = "stub"
+
+    def lines(self) -> list[str]:
+        """Lay the two lists out. A long value goes on below its label."""
+        left = [line for row in self.data for line in _fact(*row[:2], 39)]
+        right = [line for row in self.data for line in _fact(*row[2:], WIDTH - 42)]
+        pairs = zip_longest(left, right, fillvalue="")
+        return [f"{a:39}   {b}".rstrip() for a, b in pairs]
+
+
+def _fact(label: str, value: str, width: int) -> list[str]:
+    if len(label) + len(value) < width:
+        return [label + value.rjust(width - len(label))] * bool(label)
+    return [label, *(line.rjust(width) for line in textwrap.wrap(value, width))]
+
+
+class Summary(summary.Summary):
+    """A statsmodels summary of our tables, with numbered notes."""
+
+    def __init__(self, tables: Sequence[Table], notes: Sequence[str]) -> None:
+        super().__init__()
+        self.tables = list(tables)
+        numbered = [f"[{i}] {note}" for i, note in enumerate(notes, 1)]
+        # A note is one line here, so each format can break it in its own way.
+        self.add_extra_txt(["Notes:", *(" ".join(n.splitlines()) for n in numbered)])
+
+    def _notes(self) -> list[str]:
+        return (self.extra_txt or "").splitlines()
+
+    def as_text(self) -> str:
+        """Give the summary as text."""
+        wrap = textwrap.TextWrapper(
+            WIDTH, subsequent_indent="    ", break_on_hyphens=False
+        )
+        notes = "\n".join(map(wrap.fill, self._notes()))
+        return f"{summary.summary_return(self.tables, 'text')}\n\n{notes}"
+
+    def as_html(self) -> str:
+        """Give the summary as HTML."""
+        notes = "<br/>".join(map(html.escape, self._notes()))
+        return f"{summary.summary_return(self.tables, 'html')}<br/><br/>{notes}"
+
+    def as_latex(self) -> str:
+        """Give the summary as LaTeX, which needs booktabs."""
+        tables = "\n".join(table.as_latex_tabular() for table in self.tables)
+        return f"{tables}\n\n" + " \\newline\n".join(map(_latex, self._notes()))
+
+    def as_csv(self) -> str:
+        """Give the summary as CSV."""
+        notes = _csv([[note] for note in self._notes()])
+        return f"{summary.summary_return(self.tables, 'csv')}\n\n{notes}"
+
+
+class FrameSummary(summary2.Summary):
+    """statsmodels' second kind of summary: its tables are DataFrames."""
+
+    def __init__(self, printed: Summary, frames: Sequence[Any]) -> None:
+        super().__init__()
+        self.title, self._printed = printed.tables[0].title, printed
+        for frame in frames:
+            self.add_df(frame)
+
+    def _shown(self) -> Summary:
+        shown = copy.copy(self._printed)
+        shown.add_extra_txt([shown.extra_txt, *self.extra_txt])
+        return shown
+
+    def as_text(self) -> str:
+        """Give the summary as text."""
+        return self._shown().as_text()
+
+    def as_html(self) -> str:
+        """Give the summary as HTML."""
+        return self._shown().as_html()
+
+    def as_latex(self, label: str = "") -> str:
+        """Give the summary as a LaTeX table."""
+        head = f"\\caption{{{_latex(self.title)}}}\n\\label{{{label}}}"
+        return f"\\begin{{table}}\n{head}\n{self._shown().as_latex()}\n\\end{{table}}"
+
+
+def _latex(text: str) -> str:
+    return " ".join(text.splitlines()).translate(_LATEX)
+
+
+def _csv(rows: Sequence[Sequence[str]]) -> str:
+    def cell(text: str) -> str:
+        # A spreadsheet would run these as formulas.
+        formula = text.lstrip().startswith(tuple("=+-@")) and not _NUMBER.fullmatch(
+            text
+        )
+        return "'" + text if formula else text
+
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n").writerows(map(cell, row) for row in rows)
+    return buffer.getvalue().rstrip("\n")
