@@ -1,6 +1,7 @@
 """From moment conditions to an estimate: closed form if linear, else Gauss-Newton."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import optimize
@@ -12,11 +13,35 @@ from orthoreg.moments.base import Conditions, Estimate, Moment
 from orthoreg.notes import listing
 from orthoreg.residuals import Rows, Sample
 
+_STEP = 1e-5
+
+
+@dataclass(frozen=True)
+class Root:
+    """A solution whose covariance, a further pass over the rows, is yet to come."""
+
+    name: str
+    conditions: Conditions
+    params: Floats
+    bread: Floats  # (k, q), from mean scores to errors in θ
+    steps: Floats  # for differences in θ
+    weight_matrix: Floats
+    j_statistic: float
+    j_df: int
+
+    def influence(self, rows: Rows) -> Floats:
+        """Give a block's (n, k) influence rows."""
+        return self.conditions.scores(rows, self.params).dot(self.bread.T)
+
 
 def solve(moment: Moment, sample: Sample) -> Estimate:
     """Solve a moment, by two-step GMM if it has more equations than effects."""
-    conditions = moment.bind(sample)
-    problem = _Problem(moment.name, conditions, sample)
+    return finish(find(moment.name, moment.bind(sample), sample), sample)
+
+
+def find(name: str, conditions: Conditions, sample: Sample) -> Root:
+    """Solve bound conditions."""
+    problem = _Problem(name, conditions, sample)
     params, slope, weights = problem.first_step()
     n_equations, n_params = slope.shape
     j_statistic, j_df = 0.0, 0
@@ -26,13 +51,24 @@ def solve(moment: Moment, sample: Sample) -> Estimate:
         mean = problem.mean(params)
         j_statistic, j_df = float(mean @ weights @ mean), rank - n_params
     bread = problem.bread(slope, weights)
+    if conditions.linear() is None:
+        steps = _STEP * problem.least_squares[1]
+    else:
+        steps = np.where(params == 0, 1.0, np.abs(params))  # any step is exact
+    return Root(name, conditions, params, bread, steps, weights, j_statistic, j_df)
 
-    def influence(rows: Rows) -> Floats:
-        return conditions.scores(rows, params).dot(bread.T)
 
-    cov = sample.cov(influence)
+def finish(root: Root, sample: Sample, cov: Floats | None = None) -> Estimate:
+    """Add the covariance, computing it unless it is given."""
     return Estimate(
-        moment.name, conditions, params, cov, influence, weights, j_statistic, j_df
+        root.name,
+        root.conditions,
+        root.params,
+        sample.cov(root.influence) if cov is None else cov,
+        root.influence,
+        root.weight_matrix,
+        root.j_statistic,
+        root.j_df,
     )
 
 
@@ -53,13 +89,12 @@ class _Problem:
     def first_step(self) -> tuple[Floats, Floats, Floats]:
         """Give a consistent estimate, its slope and its weight matrix."""
         linear = self.conditions.linear()
-        start = self._least_squares()[0] if linear is None else np.empty(0)
+        start = self.least_squares[0] if linear is None else np.empty(0)
         if linear is not None and linear[1].shape[0] == linear[1].shape[1]:
             # The weights of a square system only put its equations on one scale.
-            size = np.abs(linear[1] / self._sizes()).max(axis=1)
-            weights = np.diag(np.where(size > 0, size, 1.0) ** -2.0)
+            weights = np.diag(_equation_sizes(linear[1]) ** -2.0)
         elif (weights := self.conditions.start_weights()) is None:
-            start = self._least_squares()[0]
+            start = self.least_squares[0]
             weights = inverse(self.cov(start))[0]
         return *self.minimise(weights, start), weights
 
@@ -67,7 +102,7 @@ class _Problem:
         """Give the minimiser, and minus the mean's derivative there."""
         if (linear := self.conditions.linear()) is not None:
             return self.bread(linear[1], weights) @ linear[0], linear[1]
-        unit = self._least_squares()[1]
+        unit = self.least_squares[1]
         scale = np.sqrt(np.diag(weights))
         scale[scale == 0] = 1.0
         values, vectors = np.linalg.eigh(weights / np.outer(scale, scale))
@@ -86,9 +121,9 @@ class _Problem:
                 f"The moment {self.name} has no solution near {start}, where the "
                 "search began. Check its equations, or give it another start."
             )
-        steps = 1e-5 * np.diag(unit)
+        steps = _STEP * np.diag(unit)
         slope = [self.mean(params - h) - self.mean(params + h) for h in steps]
-        return params, np.transpose(slope) / (2e-5 * unit)
+        return params, np.transpose(slope) / (2 * _STEP * unit)
 
     def bread(self, slope: Floats, weights: Floats) -> Floats:
         """Give (B′WB)⁻¹B′W, which maps mean scores to errors in θ."""
@@ -105,10 +140,8 @@ class _Problem:
             return np.linalg.solve(slope * scale[:, None], np.diag(scale))
         return information @ slope.T @ weights
 
-    def _sizes(self) -> Floats:
-        return np.sqrt(self.sample.mean(lambda rows: rows.treatment**2))
-
-    def _least_squares(self) -> tuple[Floats, Floats]:
+    @cached_property
+    def least_squares(self) -> tuple[Floats, Floats]:
         """Give a start for θ, and θ's natural units."""
 
         def gram(rows: Rows) -> Floats:
@@ -121,3 +154,13 @@ class _Problem:
             return start, np.where(start == 0, 1.0, np.abs(start))
         size = np.sqrt(np.diag(total))
         return inverse(total[1:, 1:])[0] @ total[1:, 0], size[0] / size[1:]
+
+
+def _equation_sizes(slope: Floats) -> Floats:
+    """Give scales for the rows of a square matrix, whatever its columns' units."""
+    square, rows = slope**2, np.ones(len(slope))
+    for _ in range(1 if len(slope) == 1 else 30):  # Sinkhorn's balancing
+        columns = (1 / rows) @ square
+        rows = square @ (1 / np.where(columns > 0, columns, 1.0))
+        rows[rows == 0] = 1.0
+    return np.sqrt(rows) * (abs(slope[0, 0]) or 1.0 if len(slope) == 1 else 1.0)

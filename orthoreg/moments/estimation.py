@@ -1,0 +1,129 @@
+"""From the residuals of every repeat to the estimate that is reported."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from orthoreg._typing import Floats
+from orthoreg.moments import choice
+from orthoreg.moments.base import Estimate
+from orthoreg.moments.dependence import Dependence, dependence
+from orthoreg.moments.evidence import Candidate, aggregate, compare, median
+from orthoreg.moments.first import First
+from orthoreg.moments.higher import HigherOrder
+from orthoreg.moments.plan import Plan, resolve
+from orthoreg.moments.solve import finish, solve
+from orthoreg.notes import Note
+from orthoreg.residuals import Sample
+
+__all__ = ["Plan", "Solution", "estimate", "resolve"]
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The reported estimate, and the evidence for its moment."""
+
+    name: str
+    params: Floats
+    cov: Floats
+    repeat: int  # the one nearest the median
+    estimate: Estimate  # of that repeat
+    first: Estimate  # first order on that repeat
+    first_params: Floats  # first order over all repeats
+    first_cov: Floats
+    notes: tuple[Note, ...]
+    # First order's own Hausman p-value is 1: it does not differ from itself.
+    comparison: pd.DataFrame
+    alternative: str | None  # the best identified higher-order moment in it
+    dependence: pd.DataFrame  # statistic, pvalue, effect_size; may have no rows
+
+
+def estimate(plan: Plan, samples: Sequence[Sample]) -> Solution:
+    """Solve the plan's moments on each repeat, and choose or check one."""
+    firsts = [solve(First(), sample) for sample in samples]
+    first_params, first_cov = aggregate(
+        [first.params for first in firsts], [first.cov for first in firsts]
+    )
+    k = len(first_params)
+    base = Candidate(
+        "first", (), first_params, first_cov, 1.0, np.ones(k), np.ones(k), 0.0
+    )
+    required = None if plan.moment is None else plan.moment.name
+    candidates = {"first": base, **compare(plan.compared, samples, firsts, required)}
+    evidence = choice.Evidence(samples[0], candidates, _dependence(plan, samples))
+    name, notes = choice.decide(plan, evidence)
+    used = candidates[name]
+
+    each = [t.root.params for t in used.trials] or [first.params for first in firsts]
+    scale = np.where(used.std_err > 0, used.std_err, 1.0)
+    distance = (((np.array(each) - used.params) / scale) ** 2).sum(axis=1)
+    # Two repeats are equally near their median, and rounding must not choose.
+    repeat = int(np.argmax(distance <= distance.min() * (1 + 1e-6)))
+    solved = firsts[repeat]
+    if used.trials:
+        trial = used.trials[repeat]
+        solved = finish(trial.root, samples[repeat], trial.cov)
+    treatments = samples[0].names.treatments
+    return Solution(
+        name,
+        used.params,
+        used.cov,
+        repeat,
+        solved,
+        firsts[repeat],
+        first_params,
+        first_cov,
+        notes,
+        _comparison(candidates, treatments),
+        choice.alternative(plan, evidence, name),
+        _dependence_table(evidence.dependence, treatments),
+    )
+
+
+def _dependence(plan: Plan, samples: Sequence[Sample]) -> Dependence | None:
+    if not plan.wants_probe:
+        return None
+    # What by= allows for is not held against it, if every member allows for it.
+    keys = {m.key for m in plan.members if isinstance(m, HigherOrder)}
+    by = keys.pop() if len(keys) == 1 else None
+    tests = [t for s in samples if (t := dependence(s.probe, by)) is not None]
+    if not tests:
+        return None
+    return Dependence(
+        median([test.statistic for test in tests]),
+        median([test.pvalue for test in tests]),
+        median([test.effect_size for test in tests]),
+    )
+
+
+def _comparison(
+    candidates: dict[str, Candidate], treatments: tuple[str, ...]
+) -> pd.DataFrame:
+    rows, k = list(candidates.values()), len(treatments)
+    index: pd.Index = pd.Index(list(candidates), name="moment")
+    if k > 1:
+        index = pd.MultiIndex.from_product(
+            [index, treatments], names=["moment", "parameter"]
+        )
+    std_err = np.array([row.std_err for row in rows])
+    ratio = np.divide(std_err, std_err[0], np.ones_like(std_err), where=std_err[0] > 0)
+    columns = {
+        "coef": np.concatenate([row.params for row in rows]),
+        "std_err": std_err.ravel(),
+        "se_ratio": ratio.ravel(),
+        "hausman_pvalue": np.concatenate([row.hausman_each for row in rows]),
+        "identified": np.repeat([row.identified for row in rows], k),
+    }
+    return pd.DataFrame(columns, index=index)
+
+
+def _dependence_table(
+    test: Dependence | None, treatments: tuple[str, ...]
+) -> pd.DataFrame:
+    values = np.empty((0, 3))
+    if test is not None:
+        values = np.column_stack([test.statistic, test.pvalue, test.effect_size])
+    index = pd.Index(treatments[: len(values)], name="treatment")
+    return pd.DataFrame(values, index, ["statistic", "pvalue", "effect_size"])

@@ -1,0 +1,227 @@
+"""Several moments solved on the same residuals, and what sets them apart."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from orthoreg._typing import Floats
+from orthoreg.errors import IdentificationError
+from orthoreg.linalg import inverse
+from orthoreg.moments.base import Estimate, Moment
+from orthoreg.moments.basis import chunks, products
+from orthoreg.moments.higher import HigherOrder
+from orthoreg.moments.known import KnownConditions
+from orthoreg.moments.smooth import SmoothConditions
+from orthoreg.moments.solve import Root, find, finish
+from orthoreg.residuals import Rows, Sample
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One moment on one repeat, set against first order."""
+
+    root: Root
+    cov: Floats
+    gap_cov: Floats  # of its estimate less first order's
+    hausman: float  # p-value for all treatments together
+    # Per treatment, the squared t ratio of the moment's slope in its effect.
+    strength: Floats
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One moment over all repeats: medians of its trials."""
+
+    name: str
+    trials: tuple[Trial, ...]
+    params: Floats
+    cov: Floats
+    hausman: float
+    hausman_each: Floats
+    strength: Floats
+    needed: float  # the strength below which it is not identified
+
+    @property
+    def identified(self) -> bool:
+        """Whether it is strong enough for a normal approximation."""
+        return bool((self.strength >= self.needed).all())
+
+    @property
+    def std_err(self) -> Floats:
+        """The standard errors."""
+        return np.sqrt(np.diag(self.cov))
+
+
+def compare(
+    moments: Sequence[Moment],
+    samples: Sequence[Sample],
+    firsts: Sequence[Estimate],
+    required: str | None,
+) -> dict[str, Candidate]:
+    """Solve the moments; leave out those without a solution, bar the required."""
+    repeats = [
+        _trials(moments, sample, first, required)
+        for sample, first in zip(samples, firsts, strict=True)
+    ]
+    return {
+        name: _candidate(name, [trials[name] for trials in repeats], firsts)
+        for name in repeats[0]
+        if all(name in trials for trials in repeats)
+    }
+
+
+def aggregate(
+    params: Sequence[Floats], covs: Sequence[Floats]
+) -> tuple[Floats, Floats]:
+    """Give the median estimate, and a covariance with the spread between repeats."""
+    if len(params) == 1:
+        return params[0], covs[0]
+    centre = np.median(params, axis=0)
+    gaps = np.array(params) - centre
+    each = np.array(covs) + gaps[:, :, None] * gaps[:, None, :]
+    # A median entry by entry need not be semi-definite, so only the variances are
+    # medians; the correlations are averaged.
+    scale = np.sqrt(np.diagonal(each, axis1=1, axis2=2))
+    safe = np.where(scale > 0, scale, 1.0)
+    correlation = (each / safe[:, :, None] / safe[:, None, :]).mean(axis=0)
+    std_err = np.sqrt(np.median(scale**2, axis=0))
+    return centre, correlation * np.outer(std_err, std_err)
+
+
+def median(values: Sequence[Floats] | Sequence[float]) -> Floats:
+    """Take the median over repeats."""
+    return np.asarray(values[0]) if len(values) == 1 else np.median(values, axis=0)
+
+
+def _candidate(
+    name: str, trials: Sequence[Trial], firsts: Sequence[Estimate]
+) -> Candidate:
+    params, cov = aggregate([t.root.params for t in trials], [t.cov for t in trials])
+    each = []
+    for trial, first in zip(trials, firsts, strict=True):
+        variance = np.diag(trial.gap_cov)
+        distinct = variance > _SAME * np.diag(first.cov)
+        gap = (trial.root.params - first.params) * distinct
+        each.append(special.chdtrc(1, gap**2 / np.where(distinct, variance, 1.0)))
+    conditions = trials[0].root.conditions
+    freedom = conditions.freedom if isinstance(conditions, SmoothConditions) else 1
+    return Candidate(
+        name,
+        tuple(trials),
+        params,
+        cov,
+        float(median([trial.hausman for trial in trials])),
+        median(each),
+        median([trial.strength for trial in trials]),
+        10.0 if freedom == 1 else 10.0 + 3.0 * freedom,
+    )
+
+
+_SAME = 1e-10  # a gap with this share of first order's variance is rounding
+
+
+def _trials(
+    moments: Sequence[Moment], sample: Sample, first: Estimate, required: str | None
+) -> dict[str, Trial]:
+    roots = _roots(moments, sample, required)
+    if not roots:
+        return {}
+    k = len(first.params)
+    covs = _joint(roots, sample, first)
+    trials = {}
+    for root, joint in zip(roots, covs, strict=True):
+        cov, gap_cov, slope_cov = (joint[i : i + k, i : i + k] for i in (0, k, 2 * k))
+        if len(sample.covariance.n_clusters) == 2:
+            cov = finish(root, sample).cov  # its floor depends on the other columns
+        if isinstance(root.conditions, KnownConditions):
+            slope_cov = _known_slope_cov(root, root.conditions, sample, first)
+        distinct = np.diag(gap_cov) > _SAME * np.diag(first.cov)
+        hausman = 1.0
+        if distinct.any():
+            weights, rank = inverse(gap_cov * np.outer(distinct, distinct))
+            gap = root.params - first.params
+            hausman = float(special.chdtrc(rank, gap @ weights @ gap))
+        strength = 1 / np.maximum(np.diag(slope_cov), 1e-12)
+        trials[root.name] = Trial(root, cov, gap_cov, hausman, strength)
+    return trials
+
+
+def _roots(
+    moments: Sequence[Moment], sample: Sample, required: str | None
+) -> list[Root]:
+    """Solve each moment; those with the same groups share one pass over the rows."""
+    smooth = [m for m in moments if isinstance(m, HigherOrder) and m.estimated]
+    shared = {
+        key: products(sample, max(m.degree for m in smooth if m.key == key), key)
+        for key in dict.fromkeys(moment.key for moment in smooth)
+    }
+    roots = []
+    for moment in moments:
+        try:
+            if isinstance(moment, HigherOrder) and moment.estimated:
+                roots.append(
+                    find(moment.name, moment.bind_on(shared[moment.key]), sample)
+                )
+            else:
+                roots.append(find(moment.name, moment.bind(sample), sample))
+        except IdentificationError:
+            if moment.name == required:
+                raise
+    return roots
+
+
+def _known_slope_cov(
+    root: Root, conditions: KnownConditions, sample: Sample, first: Estimate
+) -> Floats:
+    """Judge known moments by the part of their slope that is not first order's.
+
+    First-stage error adds to the residual's variance, and so gives them a slope
+    even under Gaussian noise. Estimating φ's level and slope takes that away.
+    """
+    k = len(root.params)
+    try:
+        net = find(root.name, conditions.fitted(sample, True, True), sample)
+    except IdentificationError:
+        return np.full((k, k), np.inf)
+    own, other = _joint([root, net], sample, first)
+    return np.maximum(own, other)[2 * k :, 2 * k :]
+
+
+def _joint(roots: Sequence[Root], sample: Sample, first: Estimate) -> list[Floats]:
+    """Give per root the covariance of its estimate, its gap and its slope."""
+    k = len(first.params)
+    base: Callable[[Rows], Floats] = first.influence
+
+    def scores(rows: Rows) -> Floats:
+        out = np.empty((len(roots), 3, k, len(rows.outcome)))
+        for span, part in chunks(rows):
+            terms: dict[int, Floats] = {}
+            start = base(part).T
+            for root, block in zip(roots, out[..., span], strict=True):
+                block[0], block[2] = _influences(root, part, terms)
+                block[1] = block[0] - start
+        return out.reshape(len(roots) * 3 * k, -1 if len(rows.outcome) else 0).T
+
+    cov = sample.cov(scores)
+    return [cov[i : i + 3 * k, i : i + 3 * k] for i in range(0, len(cov), 3 * k)]
+
+
+def _influences(
+    root: Root, rows: Rows, terms: dict[int, Floats]
+) -> tuple[Floats, Floats]:
+    """Give each row's influence on θ, and on the slope in units of the slope."""
+    conditions, k = root.conditions, len(root.params)
+    if isinstance(conditions, SmoothConditions):
+        key = id(conditions.basis)
+        if key not in terms:
+            terms[key] = conditions.basis.terms(rows)
+        parts = conditions.parts(rows, terms[key])
+        on_params = root.bread.dot(np.append(1.0, -root.params) @ parts)
+        return on_params, np.einsum("jl,ljn->jn", root.bread, parts[:, 1:]) - 1
+    on_slope = np.empty((k, len(rows.outcome)))
+    for j, step in enumerate(np.diag(root.steps)):
+        below, above = (conditions.scores(rows, root.params + h) for h in (-step, step))
+        on_slope[j] = (below - above) @ root.bread[j] / (2 * step[j]) - 1
+    return root.influence(rows).T, on_slope
