@@ -1,0 +1,116 @@
+"""Reduce rows to cross-products that add across blocks of rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.design import Design
+from orthoreg.errors import DataError
+
+
+@dataclass(frozen=True)
+class Grams:
+    """Each cell's weighted sums of z = [dense, sparse, targets] - centre."""
+
+    centre: Floats  # (q,)
+    count: Floats  # (cells,) rows
+    weight: Floats  # (cells,)
+    sums: Floats  # (cells, q)
+    products: Floats  # (cells, q, q)
+
+    def __add__(self, other: "Grams") -> "Grams":
+        if not np.array_equal(self.centre, other.centre):
+            raise DataError("Gram matrices about different centres do not add.")
+        return Grams(
+            self.centre,
+            self.count + other.count,
+            self.weight + other.weight,
+            self.sums + other.sums,
+            self.products + other.products,
+        )
+
+
+def n_controls(design: Design) -> int:
+    """Count the controls' columns, dense and sparse."""
+    extra = 0 if design.sparse is None else design.sparse.shape[1]
+    return int(design.dense.shape[1] + extra)
+
+
+def typical(columns: Floats) -> Floats:
+    """Give a middling value of each column, from a few of its rows."""
+    some = columns[:: max(len(columns) // 32, 1)]
+    return np.sort(some, axis=0)[len(some) // 2]
+
+
+def find_centre(design: Design) -> Floats:
+    """Choose the point about which to accumulate, so that large means cancel.
+
+    The answers do not depend on it beyond rounding. A sparse column is centred only
+    if it stores every row.
+    """
+    middle = np.empty(0)
+    if design.sparse is not None:
+        stored = np.bincount(design.sparse.indices, minlength=design.sparse.shape[1])
+        middle = np.where(stored == design.nobs, design.sparse[[0]].toarray()[0], 0.0)
+    return np.concatenate([typical(design.dense), middle, typical(design.targets)])
+
+
+def centre_sparse(matrix: sparse.csr_array, centre: Floats) -> sparse.csr_array:
+    """Subtract `centre` from the columns for which it is not zero."""
+    if not centre.any():
+        return matrix
+    ones = sparse.csr_array(np.ones((matrix.shape[0], 1)))
+    return sparse.csr_array(matrix - ones @ sparse.csr_array(centre[None]))
+
+
+def accumulate(design: Design, cells: Ints, n_cells: int, centre: Floats) -> Grams:
+    """Make one pass over a block of rows, a cache-sized piece at a time."""
+    q, t = len(centre), design.targets.shape[1]
+    d, p = design.dense.shape[1], q - t
+    plain, scattered = np.r_[:d, p:q], slice(d, p)
+    weights = design.weights
+    count = np.bincount(cells, minlength=n_cells).astype(float)
+    weight = count if weights is None else np.bincount(cells, weights, n_cells)
+    sums, products = np.zeros((n_cells, q)), np.zeros((n_cells, q, q))
+    dense, targets = (np.ascontiguousarray(a.T) for a in (design.dense, design.targets))
+    extra = None if p == d else centre_sparse(design.sparse, centre[scattered])
+    shift = centre[plain, None]
+    step = max(2**19 // len(plain), 1024) * min(n_cells, 5)
+    if len(plain) <= 256 and extra is None:
+        step = 2**19 // len(plain)
+    filled = np.zeros(n_cells, dtype=bool)
+    for start in range(0, design.nobs, step):
+        piece = cells[start : start + step]
+        order = start + np.argsort(
+            piece.astype(np.min_scalar_type(n_cells)), kind="stable"
+        )
+        sizes = np.bincount(piece)
+        ends = np.cumsum(sizes)
+        for cell in np.flatnonzero(sizes):
+            rows = order[ends[cell] - sizes[cell] : ends[cell]]
+            z = np.empty((len(plain), len(rows)))
+            # Any mode but "raise" writes straight into the output.
+            np.take(dense, rows, axis=1, out=z[:d], mode="clip")
+            np.take(targets, rows, axis=1, out=z[d:], mode="clip")
+            z -= shift
+            root = np.ones(len(rows))
+            if weights is not None:
+                root = np.sqrt(weights[rows])
+                z *= root
+            sums[cell, plain] += z @ root
+            if extra is not None:
+                s = sparse.csr_array(extra[rows].multiply(root[:, None]))
+                mixed = s.T @ z.T
+                sums[cell, scattered] += s.T @ root
+                products[cell][np.ix_(plain, plain)] += z @ z.T
+                products[cell][scattered, plain] += mixed
+                products[cell][plain, scattered] += mixed.T
+                products[cell][scattered, scattered] += (s.T @ s).toarray()
+            elif filled[cell]:
+                products[cell] += z @ z.T
+            else:
+                np.matmul(z, z.T, out=products[cell])
+                filled[cell] = True
+    return Grams(centre, count, weight, sums, products)

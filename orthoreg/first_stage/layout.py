@@ -1,0 +1,98 @@
+"""Which rows train, validate and test each fold's model.
+
+Rows are grouped into cells, the smallest sets that any split tells apart, so every
+sample is a mask over cells and its Gram matrix is a sum of theirs.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from orthoreg._typing import Bools, Ints
+
+
+@dataclass(frozen=True)
+class InnerSplits:
+    """The splits that choose a penalty. Folds of one group share the choice."""
+
+    training: Bools  # (distinct training samples, cells)
+    validation: Bools  # (distinct validation samples, cells)
+    trained_on: Ints  # per split, a row of `training`
+    validated_on: Ints  # per split, a row of `validation`
+    serves: Bools  # (groups, splits)
+    group: Ints  # per fold
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`k` folds, or with two `ways` k x k, each cut into `parts` per way."""
+
+    k: int
+    ways: int = 1
+
+    @property
+    def parts(self) -> int:
+        """Cells per fold and way. With four folds, the others can validate."""
+        return {2: 4, 3: 2}.get(self.k, 1)
+
+    @property
+    def n_folds(self) -> int:
+        """The number of fold models."""
+        return int(self.k**self.ways)
+
+    @property
+    def n_cells(self) -> int:
+        """The number of cells."""
+        return int((self.k * self.parts) ** self.ways)
+
+    @property
+    def fold_of_cell(self) -> Ints:
+        """The fold that holds out each cell."""
+        fold = np.repeat(np.arange(self.k), self.parts)
+        return fold if self.ways == 1 else np.add.outer(fold * self.k, fold).ravel()
+
+    @property
+    def training(self) -> Bools:
+        """Each fold's training cells: those that share no way's fold with it."""
+        fold = np.repeat(np.arange(self.k), self.parts)
+        return self._crossed(fold != np.arange(self.k)[:, None])
+
+    def inner(self, thin: bool = False) -> InnerSplits:
+        """Split each fold's training cells, sharing fits between folds.
+
+        A model trained without groups a and b serves a when validated on b, and b
+        when validated on a. With `thin`, only neighbouring groups are paired.
+        """
+        n_groups = self.k if self.k <= 6 else 5
+        group = np.arange(self.k) * n_groups // self.k
+        of_cell = np.repeat(group, self.parts)
+        piece = of_cell if self.parts == 1 else np.arange(len(of_cell))
+        neighbours = thin and self.parts == 1
+        pairs = [
+            (a, b)
+            for a in range(n_groups)
+            for b in sorted(set(piece[of_cell != a].tolist()))
+            if not neighbours or (a - b) % n_groups in (1, n_groups - 1)
+        ]
+        served, held = np.array(pairs).T[:, :, None]
+        training, trained_on = _distinct(
+            self._crossed((of_cell != served) & (piece != held))
+        )
+        validation, validated_on = _distinct(self._crossed(piece == held))
+        serves = self._crossed(served.T == np.arange(n_groups)[:, None])
+        if self.ways == 2:
+            group = np.add.outer(group * n_groups, group).ravel()
+        return InnerSplits(
+            training, validation, trained_on, validated_on, serves, group
+        )
+
+    def _crossed(self, masks: Bools) -> Bools:
+        return masks if self.ways == 1 else np.kron(masks, masks)
+
+
+def _distinct(masks: Bools) -> tuple[Bools, Ints]:
+    seen: dict[bytes, int] = {}
+    position = np.array([seen.setdefault(row.tobytes(), len(seen)) for row in masks])
+    distinct = np.empty((len(seen), masks.shape[1]), dtype=bool)
+    distinct[position] = masks
+    return distinct, position

@@ -1,0 +1,126 @@
+"""Categorical controls whose dummies cross-fitting cannot fit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from orthoreg._typing import Bools, Ints
+from orthoreg.design import Design, Factor
+from orthoreg.first_stage.absorb import is_nested
+from orthoreg.first_stage.folds import Folds
+from orthoreg.first_stage.samples import Samples
+from orthoreg.notes import Note, listing
+
+_MANY_LEVELS = 500
+
+
+def _group_sizes(codes: Ints, labels: Ints) -> Ints:
+    """Give each row the number of rows with its code and label."""
+    key = codes.astype(np.int64) * (labels.max() + 1) + labels
+    if key.max() > 10 * len(key):
+        key = np.unique(key, return_inverse=True)[1]
+    return np.bincount(key)[key]
+
+
+def unseen_rows(factor: Factor, folds: Folds) -> Bools:
+    """Mark the rows whose level is absent from their fold's training rows."""
+    codes, labels = factor.codes, folds.labels
+    barred = _group_sizes(codes, labels)
+    if folds.layout.ways == 2:
+        first, second = np.divmod(labels, folds.layout.k)
+        barred = _group_sizes(codes, first) + _group_sizes(codes, second) - barred
+    return barred == np.bincount(codes)[codes]
+
+
+def _matters(levels: int, share: float) -> bool:
+    return share >= 0.1 or (levels >= 5 and share >= 0.02)
+
+
+def review_categories(
+    design: Design, splits: Sequence[Folds], shrinks: bool
+) -> tuple[Design, list[Note], list[Note]]:
+    """Absorb the categorical controls that cannot be fitted as dummies.
+
+    `shrinks` says that the learner would not fit many dummies in full. Gives the
+    design, notes on what was absorbed, and warnings on what was not.
+    """
+    moved, notes, warnings = [], [], []
+    for factor in design.categories:
+        name = factor.name
+        if name in design.names.absorbed:
+            continue
+        unseen = max((unseen_rows(factor, folds) for folds in splits), key=np.sum)
+        total = int(np.count_nonzero(np.bincount(factor.codes)))
+        lost, share = len(np.unique(factor.codes[unseen])), float(unseen.mean())
+        held_out = (
+            f"The folds hold out {lost:,} of the {total:,} levels of {name} whole "
+            f"({share:.0%} of the rows), so their dummies"
+        )
+        can = name in design.absorbable
+        if can and share == 1:
+            note = Note(
+                f"Every level of {name} lies within one fold, so its dummies could "
+                "never be fitted. It was absorbed as a fixed effect."
+            )
+        elif can and share >= 0.5:
+            note = Note(
+                f"{held_out} could not be fitted. It was absorbed as a fixed effect; "
+                "move it to absorb() to confirm that.",
+                warning=True,
+            )
+        elif can and _too_many(design, total, shrinks):
+            note = Note(
+                f"{name} has {total:,} levels. A learner that shrinks so many dummies "
+                "leaves confounding behind, so it was absorbed as a fixed effect."
+            )
+        else:
+            if _matters(lost, share) and not _covered(factor, design):
+                advice = "Move it to absorb()" if can else "Use folds that split them"
+                text = f"{held_out} are never fitted and the estimate may be biased."
+                warnings.append(Note(f"{text} {advice}.", warning=True))
+            continue
+        moved.append(factor)
+        notes.append(note)
+    if moved:
+        absorbed = (*design.names.absorbed, *(factor.name for factor in moved))
+        names = replace(design.names, absorbed=absorbed)
+        design = replace(design, names=names, absorbed=(*design.absorbed, *moved))
+    return design, notes, warnings
+
+
+def _too_many(design: Design, levels: int, shrinks: bool) -> bool:
+    return shrinks and levels >= _MANY_LEVELS
+
+
+def _covered(factor: Factor, design: Design) -> bool:
+    """Tell whether an absorbed effect already spans a term's dummies."""
+    return factor.name in design.absorbable and any(
+        is_nested(effect.codes, factor.codes) for effect in design.absorbed
+    )
+
+
+def unfitted_column_notes(
+    controls: Sequence[str], whole: Samples, outer: Samples, skip: Bools
+) -> list[Note]:
+    """Warn of columns, such as hand-made dummies, that vary in one fold only."""
+    p = len(controls)
+    flat = (outer.scale[:, :p] == 0) & (outer.count[:, None] >= 2)
+    columns = np.flatnonzero(flat.any(axis=0) & (whole.scale[0, :p] > 0) & ~skip)
+    if not len(columns):
+        return []
+    usual = outer.mean[flat[:, columns].argmax(axis=0), columns]
+    gap = (whole.mean[0, columns] - usual) ** 2
+    # For a dummy, this is the share of rows on which it is not its usual value.
+    share = min(float((gap / (gap + whole.scale[0, columns] ** 2)).sum()), 1.0)
+    if not _matters(len(columns), share):
+        return []
+    return [
+        Note(
+            f"{len(columns):,} controls ({listing([controls[j] for j in columns], 4)}) "
+            "are constant in the training rows of the fold where they vary, so they "
+            "are never fitted and the estimate may be biased. If they are dummies, "
+            "put the variable that they code in absorb().",
+            warning=True,
+        )
+    ]

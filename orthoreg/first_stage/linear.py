@@ -1,0 +1,92 @@
+"""The built-in linear learners, in three steps that need not share a machine.
+
+1. `grams.accumulate`: a block of rows and their cells give Grams, which add.
+2. `fit_linear`: the summed Grams give every fold's coefficients.
+3. `LinearFolds.residuals`: a block of rows and their folds give residuals.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.design import Design
+from orthoreg.first_stage.grams import centre_sparse
+from orthoreg.first_stage.layout import Layout
+from orthoreg.first_stage.samples import Samples, Source, select
+from orthoreg.first_stage.tuning import coefficients
+from orthoreg.saved import record
+
+LINEAR = ("lasso", "ridge", "ols")
+
+
+@record("linear_model")
+@dataclass(frozen=True)
+class LinearModel:
+    """Predicts ``intercept + coef @ (controls - centre)``."""
+
+    centre: Floats  # (p,)
+    coef: Floats  # (t, p)
+    intercept: Floats  # (t,)
+
+    def predict(self, design: Design) -> Floats:
+        """Predict every target, shape (n, t)."""
+        values = np.empty((design.nobs, len(self.coef)), order="F")
+        for rows, piece in _products(design, self.centre, self.coef):
+            values[rows] = piece.T + self.intercept
+        return values
+
+
+@dataclass(frozen=True)
+class LinearFolds:
+    """Every fold's coefficients, about the centre of the controls and targets."""
+
+    centre: Floats  # (p + t,)
+    coef: Floats  # (folds, t, p)
+    intercept: Floats  # (folds, t)
+    used: Ints  # the folds that had rows to train on
+
+    def residuals(self, design: Design, labels: Ints) -> Floats:
+        """Give the out-of-fold residuals of a block of rows, column-major."""
+        k, t, p = self.coef.shape
+        residuals = np.subtract(design.targets, self.centre[p:], order="F")
+        stacked = self.coef.reshape(k * t, p)
+        for rows, piece in _products(design, self.centre[:p], stacked):
+            piece += self.intercept.reshape(-1, 1)
+            own = labels[rows]
+            residuals[rows] -= piece.reshape(k, t, -1)[own, :, np.arange(len(own))]
+        return residuals
+
+    def average(self) -> LinearModel:
+        """Give the mean of the fold models."""
+        p = self.coef.shape[2]
+        intercept = self.intercept[self.used].mean(axis=0) + self.centre[p:]
+        return LinearModel(
+            self.centre[:p], self.coef[self.used].mean(axis=0), intercept
+        )
+
+
+def fit_linear(
+    name: str, source: Source, layout: Layout, t: int, outer: Samples | None = None
+) -> LinearFolds:
+    """Fit learner `name` to the last t columns. `outer` saves selecting the folds."""
+    if outer is None:
+        outer = select(source, layout.training)
+    coef = coefficients(name, source, layout, outer, t)
+    intercept = outer.mean[:, -t:] - (coef @ outer.mean[:, :-t, None])[..., 0]
+    return LinearFolds(source.centre, coef, intercept, np.flatnonzero(outer.count >= 2))
+
+
+def _products(
+    design: Design, centre: Floats, coef: Floats
+) -> Iterator[tuple[slice, Floats]]:
+    """Yield ``coef @ (controls - centre).T`` for one run of rows after another."""
+    d = design.dense.shape[1]
+    step = max(2**18 // max(d, len(coef)), 64)
+    for start in range(0, design.nobs, step):
+        rows = slice(start, start + step)
+        piece = coef[:, :d] @ (design.dense[rows] - centre[:d]).T
+        if design.sparse is not None:
+            piece += (centre_sparse(design.sparse[rows], centre[d:]) @ coef[:, d:].T).T
+        yield rows, piece
