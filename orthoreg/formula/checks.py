@@ -1,0 +1,172 @@
+"""What the first rows show about how the table was read: errors and notes."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orthoreg.errors import DataError
+from orthoreg.formula import diagnose
+from orthoreg.formula.evaluate import Table
+from orthoreg.formula.expressions import Expression
+from orthoreg.formula.roles import Roles, factors_of
+from orthoreg.formula.rows import Rows, by_column
+from orthoreg.formula.summary import Seen, Summary
+from orthoreg.notes import Note, listing
+
+_TOTAL = re.compile(r"(.*\s)?(sub-?)?totals?:?|sum(me)?:?|gesamt|average|mean", re.I)
+
+
+def check_some_rows(given: Table, rows: Rows, dots: Collection[Any]) -> None:
+    """Say why no row is left."""
+    if len(rows.table):
+        return
+    n = len(given.index)
+    if not n:
+        raise DataError("The data are empty: they have 0 rows.")
+    if not len(given):
+        raise DataError(f"subset keeps 0 of the {diagnose.rows(n)}.")
+    if empty := [name for name, count in rows.missing.items() if count == len(given)]:
+        left_out = "".join(f" - {diagnose.quoted(x)}" for x in empty[:8] if x in dots)
+        remedy = f"nuisance(...{left_out})" if left_out else "another formula"
+        raise DataError(
+            f"{listing(empty)} is missing in all {diagnose.rows(len(given))}, so 0 are "
+            f"left. Check how the data were read, or leave it out with {remedy}."
+        )
+    causes = [f"values are missing in {by_column(rows.missing)}"] * bool(rows.missing)
+    causes += [f"{rows.n_weightless:,} have zero weight"] * bool(rows.n_weightless)
+    raise DataError(
+        f"0 of {diagnose.rows(len(given))} are left: {', and '.join(causes)}."
+    )
+
+
+def check_summary(
+    summary: Summary, roles: Roles, expressions: Mapping[str, Expression]
+) -> list[Note]:
+    """Refuse text that was not meant as categories, and warn of doubtful labels."""
+    _check_outcome(roles.outcome, summary.factors[roles.outcome], expressions)
+    notes = []
+    for key, seen in summary.factors.items():
+        if seen.levels is None or seen.counts is None:
+            continue
+        if key in expressions and seen.kind == "text" and not seen.marked:
+            name = _column(expressions[key])
+            diagnose.check_text(name, seen.levels, seen.counts)
+            if len(seen.levels) > max(0.9 * summary.nobs, 15):
+                raise DataError(
+                    f"{name} has {len(seen.levels):,} different labels in "
+                    f"{diagnose.rows(summary.nobs)}, such as "
+                    f"{diagnose.show(seen.levels[0])}, so it looks like an identifier. "
+                    f"Leave it out, as in nuisance(... - {diagnose.quoted(name)})."
+                )
+        notes += diagnose.label_notes(key, seen.levels)
+    return notes + _uncontrolled(summary, roles, expressions)
+
+
+def _column(expression: Expression) -> Any:
+    return (
+        expression.variables[0] if len(expression.variables) == 1 else expression.name
+    )
+
+
+def _check_outcome(
+    name: str, seen: Seen, expressions: Mapping[str, Expression]
+) -> None:
+    if seen.width != 1:
+        raise DataError(
+            f"There must be one outcome, and {name} has {seen.width} columns."
+        )
+    if seen.kind == "boolean" or (seen.kind == "number" and not seen.marked):
+        return
+    allowed = f"The outcome must be numbers or booleans, and {name} holds"
+    if seen.levels is None or seen.counts is None:
+        raise DataError(f"{allowed} dates or durations. Convert it, as with .dt.days.")
+    column = _column(expressions[name])
+    if seen.kind == "text":
+        diagnose.check_text(column, seen.levels, seen.counts, labels_allowed=False)
+    last = diagnose.show(max(seen.levels, key=str))
+    raise DataError(
+        f"{allowed} the {'text' if seen.kind == 'text' else 'categories'} "
+        f"{diagnose.some(seen.levels)}. Convert it, or model one label as in "
+        f"I({diagnose.quoted(column)} == {last})."
+    )
+
+
+def _uncontrolled(
+    summary: Summary, roles: Roles, expressions: Mapping[str, Expression]
+) -> list[Note]:
+    """Warn of treat(price:C(brand)) where nothing allows for the brands' levels."""
+    crossed = [term for term in roles.treatments if len(term) > 1]
+    if not crossed:
+        return []
+    alone = [term for term in roles.treatments if len(term) == 1]
+    present = factors_of(roles.controls, roles.absorbed, alone)
+    covered = {column for name in present for column in expressions[name].variables}
+    notes = []
+    for term in crossed:
+        groups = [name for name in term if summary.factors[name].levels is not None]
+        for name in groups if len(groups) < len(term) else ():
+            if covered.isdisjoint(expressions[name].variables):
+                rest = ":".join(other for other in term if other != name)
+                text = (
+                    f"{name} multiplies a treatment but is not a control, so differences "
+                    "between its levels are put down to the treatment. For an effect "
+                    f"that varies, write treat({rest}):{name}."
+                )
+                notes.append(Note(text, warning=True))
+    return notes
+
+
+def row_notes(rows: Rows) -> list[Note]:
+    """Say which rows were dropped, and warn of doubtful cluster labels."""
+    notes = []
+    if rows.n_missing:
+        most = rows.n_missing > len(rows.table)
+        share = f", {rows.n_missing / (rows.n_missing + len(rows.table)):.0%} of all"
+        text = (
+            f"Dropped {diagnose.rows(rows.n_missing)}{share * most} with missing values "
+            f"in {by_column(rows.missing)}."
+        )
+        notes.append(Note(text, warning=most))
+    if rows.n_weightless:
+        notes.append(
+            Note(f"Dropped {diagnose.rows(rows.n_weightless)} with zero weight.")
+        )
+    for cluster in rows.clusters:
+        notes += diagnose.label_notes(cluster.name, cluster.levels)
+    return notes
+
+
+def total_notes(rows: Rows, outcome: str, frame: pd.DataFrame | None) -> list[Note]:
+    """Warn of a spreadsheet's row of totals, which would dominate the fit."""
+    table, name = rows.table, rows.expressions[outcome].variables[0]
+    column = table.column(name)
+    if column.kind != "number" or column.missing is not None or len(table) < 10:
+        return []
+    values = column.values.astype(float, copy=False)
+    top = int(np.abs(values).argmax())
+    with np.errstate(all="ignore"):
+        is_sum = abs(values.sum() - 2 * values[top]) <= 1e-5 * abs(values[top])
+    found = None
+    if is_sum and np.count_nonzero(values) >= 10:
+        found = top, f"its {name} is the sum of all the others"
+    elif frame is not None:
+        texts = [i for i, dtype in enumerate(frame.dtypes) if dtype.kind in "OU"]
+        for i in texts[:20]:
+            cells = frame.iloc[:, i].array
+            for row in (top, len(table) - 1):
+                cell = cells[table.positions[row]]
+                if not (isinstance(cell, str) and _TOTAL.fullmatch(cell.strip()[:80])):
+                    continue
+                # A brand called Total has more rows than a total does.
+                if frame.iloc[:, i].isin([cell]).sum() <= max(1, len(frame) // 20):
+                    found = row, f"its {frame.columns[i]} is {cell!r}"
+    if found is None:
+        return []
+    text = (
+        f"The row labelled {diagnose.show(table.labels[found[0]])} looks like a row of "
+        f"totals: {found[1]}. If so, drop it and any like it with subset=."
+    )
+    return [Note(text, warning=True)]

@@ -1,0 +1,263 @@
+"""Where data enter: any column becomes numbers, booleans, times or labels."""
+
+import numbers
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.design import Factor
+from orthoreg.errors import DataError
+from orthoreg.formula.diagnose import no_such_column
+
+Kind = Literal["number", "boolean", "time", "text", "category"]
+_NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal", "empty")
+_BLOCK = 4096  # rows
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column in one of a few plain forms. It may be a view of the caller's data."""
+
+    values: Any  # a numpy array; for times and labels also a pandas array
+    kind: Kind
+    missing: Bools | None = None  # None if nothing is
+    finite: bool = True  # False if it may hold an infinite number
+
+    def take(self, rows: Ints | None) -> "Column":
+        """Keep some rows, or all."""
+        if rows is None:
+            return self
+        missing = None if self.missing is None else _any(self.missing[rows])
+        return Column(self.values[rows], self.kind, missing, self.finite)
+
+    def numbers(self) -> Floats:
+        """Give the values as numbers, times as days. Not for labels."""
+        return days(self.values) if self.kind == "time" else self.values
+
+    def series(self, index: pd.Index, integers: bool) -> pd.Series:
+        """Give a copy for a formula's code, wide enough not to overflow."""
+        values = self.values
+        if self.kind == "text":
+            values = np.array(values, dtype=object)
+            if self.missing is not None:
+                values[self.missing] = np.nan
+            return pd.Series(values, index, dtype=object, copy=False)
+        if self.kind in ("time", "category"):
+            return pd.Series(values, index, copy=True)
+        if self.missing is not None:
+            values = np.where(self.missing, np.nan, values.astype(float))
+        elif self.kind == "boolean" or (integers and values.dtype == np.uint64):
+            values = values.copy()
+        else:
+            whole = integers and values.dtype.kind in "iu"
+            values = values.astype(np.int64 if whole else float)
+        return pd.Series(values, index, copy=False)
+
+
+def read_columns(frame: pd.DataFrame, names: Sequence[Any]) -> dict[Any, Column]:
+    """Clean the named columns of a frame."""
+    check_frame(frame)
+    have = frame.columns
+    repeated = set() if have.is_unique else set(have[have.duplicated()])
+    for name in names:
+        if name in repeated:
+            raise DataError(
+                f"The data have {(have == name).sum()} columns named {name!r}. Rename "
+                "them, or keep the first: data.loc[:, ~data.columns.duplicated()]."
+            )
+        if name not in have:
+            raise no_such_column(name, frame)
+    return clean_all((name, frame[name]) for name in names)
+
+
+def check_frame(frame: Any) -> None:
+    """Refuse what is not a pandas frame with one row of names."""
+    if not isinstance(frame, pd.DataFrame):
+        remedy = ".to_pandas()" if hasattr(frame, "to_pandas") else "pd.DataFrame(data)"
+        raise DataError(
+            f"The data must be a pandas DataFrame, not {type(frame).__name__}. "
+            f"Convert them with {remedy}."
+        )
+    if isinstance(frame.columns, pd.MultiIndex):
+        raise DataError(
+            "The data's columns have several levels of names. Flatten them: "
+            'data.columns = ["_".join(map(str, name)) for name in data.columns].'
+        )
+
+
+def clean_all(named: Iterable[tuple[Any, Any]]) -> dict[Any, Column]:
+    """Clean many columns, with one pass over those that are finite floats."""
+    arrays = {name: _array(values) for name, values in named}
+    floats = [
+        name
+        for name, array in arrays.items()
+        if type(array) is np.ndarray and array.dtype.kind == "f"
+    ]
+    sums = np.zeros(len(floats))
+    with np.errstate(all="ignore"):
+        for rows in row_blocks([arrays[name] for name in floats]):
+            sums += [np.add.reduce(arrays[name][rows]) for name in floats]
+    finite = {name for name, ok in zip(floats, np.isfinite(sums), strict=True) if ok}
+    return {
+        name: Column(array, "number") if name in finite else clean(array, name)
+        for name, array in arrays.items()
+    }
+
+
+def row_blocks(arrays: Sequence[Floats]) -> list[slice]:
+    """Cut the rows, if these are columns of a row-major table, to suit the cache."""
+    if sum(not array.flags.c_contiguous for array in arrays) < 4:
+        return [slice(None)]
+    return [slice(i, i + _BLOCK) for i in range(0, len(arrays[0]), _BLOCK)]
+
+
+def _array(values: Any) -> Any:
+    if isinstance(values, pd.Series | pd.Index):
+        plain = isinstance(values.dtype, np.dtype)
+        return np.asarray(values.values) if plain else values.array
+    if isinstance(values, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(values), None, values.data.astype(object))
+    if isinstance(values, list | tuple):
+        return np.fromiter(values, dtype=object, count=len(values))
+    return values
+
+
+def clean(values: Any, name: Any) -> Column:
+    """Bring a one-dimensional array of any dtype to a plain form."""
+    array = _array(values)
+    dtype = array.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        return Column(array, "category", _any(array.codes < 0))
+    if isinstance(dtype, pd.SparseDtype):
+        return clean(np.asarray(array), name)
+    if isinstance(dtype, pd.StringDtype):
+        return Column(array, "text", _any(array.isna()))
+    if dtype.kind == "c":
+        raise DataError(f"{name} holds complex numbers. Use its real part or modulus.")
+    if dtype.kind in "Mm" or isinstance(dtype, pd.PeriodDtype):
+        if isinstance(dtype, np.dtype | pd.ArrowDtype):
+            index = pd.TimedeltaIndex if dtype.kind == "m" else pd.DatetimeIndex
+            plain = isinstance(dtype, np.dtype)
+            array = index(
+                array if plain else array.to_numpy(object, na_value=None)
+            ).array
+        return Column(array, "time", _any(array.isna()))
+    if dtype.kind == "f":
+        if not isinstance(dtype, np.dtype):
+            array = array.to_numpy(float, na_value=np.nan)
+        return Column(array, "number", _any(np.isnan(array)), not np.isinf(array).any())
+    if dtype.kind in "iub":
+        kind: Kind = "boolean" if dtype.kind == "b" else "number"
+        if isinstance(dtype, np.dtype):
+            return Column(array, kind)
+        # Whole numbers stay whole: as floats, long identifiers would merge.
+        filled = array.fillna(False if dtype.kind == "b" else 0)
+        return Column(filled.to_numpy(dtype.numpy_dtype), kind, _any(array.isna()))
+    return _clean_objects(np.asarray(array, dtype=object), name)
+
+
+def _clean_objects(array: Any, name: Any) -> Column:
+    missing = _any(pd.isna(array))
+    present = array if missing is None else array[~missing]
+    inferred = pd.api.types.infer_dtype(present, skipna=False)
+    if inferred in ("mixed", "mixed-integer", "complex") and all(
+        isinstance(value, numbers.Number | np.bool_) for value in present
+    ):
+        if any(isinstance(value, complex) for value in present):
+            return clean(present.astype(complex), name)
+        inferred = "floating"
+    if inferred in (*_NUMERIC, "boolean"):
+        dtype = {"boolean": bool, "integer": np.int64}.get(inferred, float)
+        try:
+            present = present.astype(dtype)
+        except OverflowError:
+            return Column(array, "text", missing)
+        values = np.zeros(len(array), dtype)
+        values[slice(None) if missing is None else ~missing] = present
+        kind: Kind = "boolean" if inferred == "boolean" else "number"
+        return Column(values, kind, missing, not np.isinf(values).any())
+    if inferred in ("date", "datetime", "datetime64", "timedelta", "period"):
+        index = {"timedelta": pd.TimedeltaIndex, "period": pd.PeriodIndex}
+        try:
+            given = array if missing is None else np.where(missing, None, array)
+            return clean(index.get(inferred, pd.DatetimeIndex)(given), name)
+        except (ValueError, TypeError) as error:
+            raise DataError(
+                f"The dates in {name} cannot be put on one scale ({error}). "
+                "Convert them with pd.to_datetime(column, utc=True)."
+            ) from None
+    return Column(array, "text", missing)
+
+
+def _any(mask: Any) -> Bools | None:
+    return np.asarray(mask) if mask.any() else None
+
+
+def days(times: Any) -> Floats:
+    """Count days, since 1970 for dates."""
+    index = pd.Index(times)
+    if isinstance(index, pd.PeriodIndex):
+        index = index.to_timestamp()
+    if isinstance(index, pd.DatetimeIndex):
+        naive = index if index.tz is None else index.tz_convert(None)
+        return (naive.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+    return index.to_numpy() / np.timedelta64(1, "D")
+
+
+def distinct(column: Column, name: Any) -> Factor:
+    """Give the labels that occur, in no set order."""
+    try:
+        codes, found = pd.factorize(column.values)
+    except TypeError:
+        raise DataError(
+            f"{name} holds lists or other objects that are neither numbers nor labels. "
+            "Spread them over columns, or leave it out."
+        ) from None
+    if column.kind == "category":
+        levels = found.categories.take(found.codes)
+        if not isinstance(levels.dtype, np.dtype | pd.IntervalDtype):
+            plain = clean(levels, name)
+            levels = _index(plain.values, plain.kind)
+        return Factor(str(name), codes, levels)
+    return Factor(str(name), codes, _index(found, column.kind))
+
+
+def _index(values: Any, kind: Kind) -> pd.Index:
+    if kind == "text":
+        return pd.Index(np.asarray(values, object), dtype=object, tupleize_cols=False)
+    wide = kind == "number" and values.dtype.kind == "f"
+    return pd.Index(values.astype(float) if wide else values)
+
+
+def sort_order(levels: pd.Index) -> Ints:
+    """Order labels; those of mixed types go numbers first, then by type and text."""
+    try:
+        return np.asarray(levels.argsort())
+    except TypeError:
+        keys = [
+            ("", level)
+            if isinstance(level, numbers.Real)
+            else (str(type(level)), str(level))
+            for level in levels
+        ]
+        return np.array(sorted(range(len(keys)), key=keys.__getitem__), dtype=np.intp)
+
+
+def sorted_factor(column: Column, name: Any) -> Factor:
+    """Code a column with no missing value by its sorted labels."""
+    found = distinct(column, name)
+    order = sort_order(found.levels)
+    return Factor(found.name, np.argsort(order)[found.codes], found.levels.take(order))
+
+
+def locate(labels: pd.Index, levels: pd.Index) -> Ints:
+    """Find labels among levels by value, so that 1 is 1.0 and True; -1 if absent."""
+    at = levels.get_indexer(labels)
+    if (at < 0).any():
+        position = {level: i for i, level in enumerate(levels)}
+        at = np.array([position.get(label, -1) for label in labels], dtype=np.intp)
+    return at

@@ -1,0 +1,241 @@
+"""Recognising names and labels that show a misread table, and saying so."""
+
+import datetime
+import difflib
+import numbers
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orthoreg._typing import Ints
+from orthoreg.errors import DataError, FormulaError
+from orthoreg.notes import Note, listing
+
+_SAMPLE = 2_000  # labels looked at, to tell what a text column holds
+_UNIT = r"(?:[$€£¥₹¢%‰]|[A-Z]{1,2}\$|USD|EUR|GBP|CHF|JPY|CAD|AUD|SEK|kr\.?|zł|Rs\.?)"
+_NUMBER = re.compile(
+    rf"['=\"]*[-+−–(<>]?\s*{_UNIT}?\s*[-+−–(]?"
+    r"(?:\d[\d.,'’_\s]*|[.,]\d+|inf)(?:[eE][-+]?\d+)?"
+    rf"\s*(?:{_UNIT}|[kKM]|kg|g|lbs?|oz|ml|l|cm|km|m|pcs|units?)?\s*[-)*\"]?"
+)
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    r"(?:[a-z]{3,9},? )?(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(?:\d\d)?"
+    rf"|(?:19|20)\d\d-[01]\d|(?:\d\d?(?:st|nd|rd|th|\.)?[- ]?)?{_MONTH}[- ,]*\d{{2,4}}"
+    rf"|{_MONTH} \d\d?(?:st|nd|rd|th)?,? \d{{4}})(?:[ T]\d\d?:\d\d.*)?",
+    re.I,
+)
+_BLANKS = {"", "-", "--", "–", "—", "?", ".", "n/a", "n.a.", "nan", "null", "#n/a"}
+_SPELLINGS = {"y": "yes", "true": "yes", "n": "no", "false": "no"}
+UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?")
+
+
+def rows(count: int) -> str:
+    """Write a count of rows."""
+    return f"{count:,} row{'' if count == 1 else 's'}"
+
+
+def show(value: Any) -> str:
+    """Write one value for a message."""
+    if isinstance(value, tuple):
+        return f"({', '.join(map(show, value))})"
+    if isinstance(value, float | np.floating):
+        return f"{value:.10g}"
+    return repr(str(value)[:80]) if isinstance(value, str) else str(value)[:80]
+
+
+def some(values: Sequence[Any] | pd.Index, limit: int = 6) -> str:
+    """Write the first few values, and count the rest."""
+    shown = [show(value) for value in values[:limit]]
+    return listing(shown + [""] * (len(values) - len(shown)), limit)
+
+
+def quoted(name: Any) -> str:
+    """Write a column's name as a formula needs it."""
+    if isinstance(name, str) and name.isidentifier():
+        return name
+    text = repr(name.item() if isinstance(name, np.generic) else name)
+    if isinstance(name, str) and '"' not in name and "'" not in name:
+        text = f'"{text[1:-1]}"'
+    return f"Q({text})"
+
+
+def no_such_column(
+    name: Any, frame: pd.DataFrame, outside: bool = False
+) -> FormulaError:
+    """Explain a name that is not a column; `outside` if the caller has such a name."""
+    message = f"The data have no column {name!r}."
+    if cause := _likely_cause(name, frame):
+        message += f" {cause}"
+    elif outside:
+        message += (
+            " A variable of that name exists outside the data, but rows are only "
+            f"read from the data: add it with data.assign({name}=...)."
+        )
+    found = some(frame.columns, 12) if len(frame.columns) else "none"
+    return FormulaError(f"{message} The columns are {found}.")
+
+
+def _likely_cause(name: Any, frame: pd.DataFrame) -> str | None:
+    if name in frame.index.names:
+        return "It is in the index: pass data.reset_index()."
+    texts = {str(column): column for column in frame.columns}
+    key = _squeeze(str(name))
+    squeezed = {_squeeze(text): column for text, column in texts.items()}
+    if key in squeezed:
+        return f"Did you mean {quoted(squeezed[key])}?"
+    for text in list(texts)[:3]:
+        if text.startswith("sep="):
+            return "The file starts with a sep= line: read it with skiprows=1 and that sep=."
+        for separator in (";", "\t", "|", ",", " "):
+            cells = [_squeeze(cell) for cell in text.split(separator)]
+            if len(cells) > 1 and key in cells and (len(texts) == 1 or len(cells) > 3):
+                return (
+                    "Several names are in one, so the file was probably read with the "
+                    f"wrong separator: pass sep={separator!r}."
+                )
+    top = frame.iloc[:20, :50]
+    for i, (label, *cells) in enumerate(top.itertuples(name=None)):
+        cells += label if isinstance(label, tuple) else [label]
+        words = [w for c in cells if isinstance(c, str) for w in re.split("[;\t|,]", c)]
+        if key in map(_squeeze, words):
+            return (
+                f"It appears in row {i + 1} of the data, so a title was probably read as "
+                "the header: skip the lines above the names with skiprows= or header=."
+            )
+    if len(texts) > 1 and all(_NUMBER.fullmatch(text) for text in texts):
+        return "The names are numbers, so the header is probably absent: pass names=."
+    near = difflib.get_close_matches(key[:100], list(squeezed), 1, 0.7)
+    near = near or [other for other in squeezed if len(key) > 2 and key in other]
+    if near:
+        return f"Did you mean {quoted(squeezed[near[0]])}?"
+    if sum(bool(UNNAMED.fullmatch(text)) for text in texts) > len(texts) / 2:
+        return "Most columns have no name, so a title was probably read as the header."
+    return None
+
+
+def _squeeze(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.removeprefix("ï»¿").casefold())
+
+
+def check_text(
+    name: Any, levels: pd.Index, counts: Ints, labels_allowed: bool = True
+) -> None:
+    """Refuse text that is mostly numbers or dates, or that repeats the header."""
+    step = max(1, len(levels) // _SAMPLE)
+    sample, weight = list(levels[::step]), counts[::step]
+    column = f"data[{name!r}]"
+    otherwise = f" If they are categories, write C({quoted(name)})." * labels_allowed
+
+    def most(matches: list[bool]) -> bool:
+        by_label = sum(matches) > len(matches) / 2
+        return by_label or bool(weight[matches].sum() > weight.sum() / 2)
+
+    dates = [_is_date(label) for label in sample]
+    numeric = [_is_number(label) for label in sample]
+    if (most(dates) or most(numeric)) and name in levels:
+        raise DataError(
+            f"{name} holds its own name among its values, so the header is repeated "
+            f"in the data. Drop those rows, data[{column} != {name!r}], and convert "
+            "the columns with pd.to_numeric."
+        )
+    if most(dates):
+        raise DataError(
+            f"{name} holds dates stored as text, such as {show(sample[dates.index(True)])}"
+            f". For a time trend, convert it with pd.to_datetime({column}, format=...)."
+            f"{otherwise}"
+        )
+    if most(numeric):
+        example, remedy = _conversion(levels, column)
+        raise DataError(
+            f"{name} holds numbers stored as text, such as {show(example)}. "
+            f"{remedy}{otherwise}"
+        )
+
+
+def _is_date(label: Any) -> bool:
+    if isinstance(label, str):
+        return len(label) < 60 and bool(_DATE.fullmatch(label.strip()))
+    return isinstance(label, datetime.date)
+
+
+def _is_number(label: Any) -> bool:
+    if isinstance(label, str):
+        return len(label) < 40 and bool(_NUMBER.fullmatch(label.strip()))
+    return isinstance(label, numbers.Number) and not isinstance(label, bool)
+
+
+def _conversion(levels: pd.Index, column: str) -> tuple[Any, str]:
+    """Pick a value that shows what is wrong, and the remedy for it."""
+    values = pd.Series(np.asarray(levels, dtype=object), dtype=object).map(str)
+    odd = list(values[pd.to_numeric(values, errors="coerce").isna()][:_SAMPLE])
+    if not odd:
+        return values[0], f"Convert it with pd.to_numeric({column})."
+    styled = [text for text in odd if _is_number(text)]
+    if not styled:
+        return odd[0], (
+            f"If that marks a missing value, read the file with na_values=[{odd[0]!r}], "
+            f'or convert with pd.to_numeric({column}, errors="coerce").'
+        )
+    for text in styled:
+        if sign := re.search(r"[^\d.,\s'’+\-]+", text):
+            return text, (
+                f"Remove or replace the {sign[0]!r} and convert: pd.to_numeric({column}"
+                f'.str.replace({sign[0]!r}, "")), minding signs and separators.'
+            )
+    for text in styled:
+        if re.search(r",(\d\d?|\d{4,})$|\.\d{3},|^\s*-?0,", text):
+            extra = ' and thousands="."' * any("." in other for other in styled)
+            return text, f'For a decimal comma, read the file with decimal=","{extra}.'
+    text = styled[0]
+    if mark := re.search(r"(?<=\d)[,.'’\s](?=\d{3})", text):
+        other = ', or with decimal="," if that is a decimal comma' * (mark[0] == ",")
+        return text, f"Read the file with thousands={mark[0]!r}{other}."
+    return text, f"Correct such values, and convert it with pd.to_numeric({column})."
+
+
+def check_late_levels(name: str, levels: pd.Index, new: pd.Index) -> None:
+    """Refuse a new level that is an old one in another type, as "7" is 7."""
+    known = {_canonical(level): level for level in levels}
+    for level in new:
+        old = known.get(_canonical(level), level)
+        if isinstance(old, str) != isinstance(level, str):
+            raise DataError(
+                f"{name} had the level {show(old)} and now has {show(level)}, one as "
+                "text and one not. Read every chunk with the same dtype=."
+            )
+
+
+def label_notes(name: str, levels: pd.Index) -> list[Note]:
+    """Warn of labels that are probably one category, or no category at all."""
+    if levels.dtype.kind != "O" or isinstance(levels.dtype, pd.IntervalDtype):
+        return []
+    groups: dict[Any, list[Any]] = {}
+    for level in levels:
+        groups.setdefault(_canonical(level), []).append(level)
+    notes = []
+    if alike := [group for group in groups.values() if len(group) > 1]:
+        more = f" ({len(alike) - 1:,} more sets are alike)" * (len(alike) > 1)
+        notes.append(
+            f"{name} has labels that differ only by case, spaces or spelling, and that "
+            f"count as different categories: {some(alike[0])}{more}. If they are one, "
+            "unify them, as with .str.strip().str.lower() or .replace()."
+        )
+    if blanks := [group[0] for key, group in groups.items() if key in _BLANKS]:
+        notes.append(
+            f"{name} has the label {some(blanks)}, which counts as a category. If it "
+            "marks a missing value, replace it by NaN or read the file with na_values=."
+        )
+    return [Note(text, warning=True) for text in notes]
+
+
+def _canonical(label: Any) -> Any:
+    text = " ".join(str(label).split()).casefold()
+    if re.fullmatch(r"\d+\.0", text):
+        text = text[:-2]
+    if text.isdecimal():
+        return text.lstrip("0") or "0"
+    return _SPELLINGS.get(text, text)

@@ -1,0 +1,240 @@
+"""A factor's values on some rows: numbers, or labels."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.design import Factor
+from orthoreg.errors import DataError, FormulaError, OrthoregError
+from orthoreg.formula import diagnose
+from orthoreg.formula.columns import Column, clean, distinct
+from orthoreg.formula.expressions import Categorical, Expression
+from orthoreg.formula.transforms import learn_state
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cleaned columns, and the positions of the rows in play (None for all)."""
+
+    columns: dict[Any, Column]
+    index: pd.Index  # of all rows
+    rows: Ints | None = None
+
+    def __len__(self) -> int:
+        return len(self.index if self.rows is None else self.rows)
+
+    @property
+    def positions(self) -> Ints:
+        """The rows in play."""
+        return np.arange(len(self.index)) if self.rows is None else self.rows
+
+    @property
+    def labels(self) -> pd.Index:
+        """The index of the rows in play."""
+        return self.index if self.rows is None else self.index[self.rows]
+
+    def column(self, name: Any) -> Column:
+        """Give one column on the rows in play."""
+        return self.columns[name].take(self.rows)
+
+    def without(self, drop: Bools) -> "Table":
+        """Leave out some of the rows in play."""
+        return replace(self, rows=self.positions[~drop]) if drop.any() else self
+
+
+@dataclass(frozen=True)
+class Values:
+    """What a factor gives, before its coding is known."""
+
+    column: Column  # two-dimensional for a basis
+    marked: Categorical | None = None  # the options of C()
+
+    def take(self, rows: Ints | None) -> "Values":
+        """Keep some rows, or all."""
+        return Values(self.column.take(rows), self.marked)
+
+
+def pending_arguments(expression: Expression, table: Table) -> tuple[Any, Any]:
+    """Evaluate (args, kwargs) of the first stateful call that has no state yet."""
+    return _run(expression, expression.calls[len(expression.states)][1], table)[0]
+
+
+def learn_states(expression: Expression, table: Table) -> Expression:
+    """Learn the stateful calls from the inside out."""
+    expression = replace(expression, states=()) if expression.states else expression
+    for function, _ in expression.calls:
+        args, kwargs = pending_arguments(expression, table)
+        try:
+            with np.errstate(all="ignore"):
+                state = learn_state(function, *args, **kwargs)
+        except Exception as error:
+            raise _failure(expression, table, error) from error
+        expression = expression.with_state(state)
+    return expression
+
+
+def evaluate(expression: Expression, table: Table, clip: bool = False) -> Values:
+    """Run a factor's code, and refuse values that are undefined or infinite."""
+    assert expression.code is not None
+    result, invalid = _run(expression, expression.code, table, clip)
+    values = _as_values(result, expression.name, table)
+    column = values.column
+    if not column.finite:
+        refuse_rows(expression, table, _by_row(np.isinf(column.values)), "infinite")
+    if column.missing is not None and column.kind == "number":
+        own_function = any(word in expression.objects for word in expression.words)
+        if not (expression.makes_missing or (own_function and not invalid)):
+            undefined = column.missing.copy()
+            for name in expression.variables:
+                if (missing := table.column(name).missing) is not None:
+                    undefined &= ~missing
+            refuse_rows(expression, table, undefined, "undefined (NaN)")
+    return values
+
+
+def is_rowwise(expression: Expression, table: Table, values: Values) -> bool:
+    """Tell whether a few rows on their own give what they gave among all."""
+    n = len(table)
+    if n < 2:
+        return not expression.makes_missing or "shift" not in expression.words
+    spread = np.unique(np.linspace(0, n - 1, min(n - 1, 24)).astype(int))[::-1]
+    # Rows from one end move any mean or quantile, even of sorted data.
+    probes = [spread]
+    if values.column.values.ndim == 1 and values.column.kind in ("number", "boolean"):
+        probes.append(np.array([values.column.values.argmax()]))
+    for rows in probes:
+        few = replace(table, rows=table.positions[rows])
+        try:
+            again = evaluate(expression, few).column
+        except OrthoregError:
+            return False
+        if not _same(values.column.take(rows), again):
+            return False
+    return True
+
+
+def _same(first: Column, second: Column) -> bool:
+    if not np.array_equal(first.missing, second.missing):  # type: ignore[arg-type]
+        return False
+    present = slice(None) if first.missing is None else ~first.missing
+    a, b = np.asarray(first.values)[present], np.asarray(second.values)[present]
+    if a.shape == b.shape and first.kind == second.kind == "number":
+        return bool(np.allclose(a, b, rtol=1e-9, atol=1e-12 * np.abs(a).max(initial=0)))
+    return a.tolist() == b.tolist()
+
+
+def refuse_rows(expression: Expression, table: Table, bad: Bools, what: str) -> None:
+    """Raise if a factor is unusable in some rows, and show the first."""
+    if not bad.any():
+        return
+    count, first = int(bad.sum()), table.positions[bad.argmax()]
+    where = f"such as the row labelled {table.index[first]}"
+    if expression.code is not None:
+        where = "such as where " + " and ".join(
+            f"{name} is {diagnose.show(table.columns[name].values[first])}"
+            for name in expression.variables[:3]
+        )
+    remedy = "Correct them, or drop them with subset=."
+    if expression.logarithm and what == "infinite":
+        remedy = (
+            "Drop them with subset=, or, if this is a count outcome, model it with "
+            'OrthoSGD(loss="poisson").'
+        )
+    raise DataError(
+        f"{expression.name} is {what} in {diagnose.rows(count)}, {where}. {remedy}"
+    )
+
+
+def _run(
+    expression: Expression, code: str, table: Table, clip: bool = False
+) -> tuple[Any, bool]:
+    """Give the code's result, and whether numpy met an invalid operation."""
+    columns = [table.column(name) for name in expression.variables]
+    index = table.labels
+    # Integers overflow in silence, so arithmetic is tried in floats first.
+    as_labels = code.startswith("C(") or "astype" in expression.words
+    failure = None
+    for integers in (True,) if as_labels else (False, True):
+        invalid: list[Any] = []
+        series = [column.series(index, integers) for column in columns]
+        try:
+            with np.errstate(
+                all="ignore",
+                invalid="call",
+                call=lambda *_, seen=invalid: seen.append(1),
+            ):
+                return expression.run(code, series, clip), bool(invalid)
+        except OrthoregError:
+            raise
+        except Exception as error:
+            failure = failure or error
+    assert failure is not None
+    raise _failure(expression, table, failure) from failure
+
+
+def _failure(expression: Expression, table: Table, error: Exception) -> OrthoregError:
+    hint = ""
+    for name in expression.variables:
+        column = table.column(name)
+        if column.kind == "text" and column.missing is None:
+            found = distinct(column, name)
+            diagnose.check_text(name, found.levels, counts(found))
+            hint = f" {name} holds text, such as {diagnose.show(found.levels[0])}."
+        elif column.kind == "number" and not column.finite:
+            plain = Expression(str(name), (name,))
+            refuse_rows(plain, table, np.isinf(column.values), "infinite")
+    return FormulaError(
+        f"Cannot evaluate {expression.name}: {type(error).__name__}: {error}.{hint}"
+    )
+
+
+def counts(factor: Factor) -> Ints:
+    """Count the rows at each level."""
+    return np.bincount(factor.codes, minlength=len(factor.levels))
+
+
+def _as_values(result: Any, name: str, table: Table) -> Values:
+    marked = None
+    while isinstance(result, Categorical):
+        outer = marked or result
+        marked = Categorical(
+            None,
+            result.contrast if outer.contrast is None else outer.contrast,
+            result.levels if outer.levels is None else outer.levels,
+        )
+        result = result.data
+    if isinstance(result, list):
+        result = pd.Series(result).to_numpy()
+    shape = getattr(result, "shape", None)
+    if not isinstance(shape, tuple) or shape[:1] != (len(table),) or len(shape) > 2:
+        raise FormulaError(
+            f"{name} must give one value per row, {len(table):,} in all, and gives "
+            f"{f'the shape {shape}' if shape else f'one {type(result).__name__}'}."
+        )
+    if isinstance(result, pd.Series | pd.DataFrame):
+        index = result.index
+        renumbered = index.equals(pd.RangeIndex(len(index)))
+        if not (renumbered or index.equals(table.labels)):
+            raise FormulaError(
+                f"{name} gives its rows in another order than the data's."
+            )
+    if len(shape) == 1:
+        return Values(clean(result, name), marked)
+    if shape[1] == 1:
+        return Values(clean(np.asarray(result)[:, 0], name), marked)
+    try:
+        matrix = np.asarray(result, dtype=float)
+    except (TypeError, ValueError):
+        matrix = None
+    if matrix is None or marked:
+        raise FormulaError(f"{name} gives several columns, which must then be numbers.")
+    missing = _by_row(np.isnan(matrix))
+    finite = not np.isinf(matrix).any()
+    return Values(Column(matrix, "number", missing if missing.any() else None, finite))
+
+
+def _by_row(mask: Floats) -> Bools:
+    return mask if mask.ndim == 1 else mask.any(axis=1)

@@ -1,0 +1,309 @@
+"""A factor's Python code, tied to columns and freed from the caller's namespace."""
+
+import ast
+import builtins
+import copy
+import importlib
+import sys
+import types
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import patsy
+import patsy.builtins
+
+from orthoreg.errors import DataError, FormulaError
+from orthoreg.formula.diagnose import no_such_column
+from orthoreg.formula.roles import MARKERS
+from orthoreg.formula.terms import DOTS, brief, parse_python
+from orthoreg.formula.transforms import State
+from orthoreg.saved import Foreign, record
+
+_PATSY = {name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__}
+_DEFAULTS = {**_PATSY, "np": np, "pd": pd}
+_READS_MISSING = {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "nan_to_num"}
+_MAKES_MISSING = {"nan", "NA", "where", "mask", "map", "replace", "to_numeric", "str"}
+_LAGS = {"shift", "diff", "pct_change", "rolling"}
+_LOGS = ("log", "log1p", "log2", "log10")
+_UNSUPPORTED = (ast.Lambda, ast.comprehension, ast.NamedExpr, ast.Await, ast.Yield)
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """What ``C()`` returns."""
+
+    data: Any
+    contrast: Any = None
+    levels: Any = None
+
+
+@record("expression")
+@dataclass(frozen=True)
+class Expression:
+    """One factor of a formula."""
+
+    name: str
+    variables: tuple[Any, ...]  # the columns that it reads
+    # None for a plain column. Column i is `_column{i}`, and stateful call i, counted
+    # from the inside out, is `_state{i}`.
+    code: str | None = None
+    modules: dict[str, str] = field(default_factory=dict)
+    objects: dict[str, Any] = field(default_factory=dict)  # constants, or Foreign
+    # Per stateful call: its function, and code that gives (args, kwargs).
+    calls: tuple[tuple[str | Foreign, str], ...] = ()
+    states: tuple[State, ...] = ()  # of the calls learned so far
+    words: tuple[str, ...] = ()  # the functions and attributes that it names
+    logarithm: str | None = None  # the numpy logarithm that it ends with
+    # False if a row's value depends on other rows, as in x - x.mean().
+    rowwise: bool = True
+
+    @property
+    def reads_missing(self) -> bool:
+        """It deals with missing values itself, as ``x.fillna(0)`` does."""
+        return not _READS_MISSING.isdisjoint(self.words)
+
+    @property
+    def makes_missing(self) -> bool:
+        """A NaN that it gives is meant as a missing value."""
+        marks = _READS_MISSING | _MAKES_MISSING | _LAGS
+        return not marks.isdisjoint(self.words)
+
+    @property
+    def lagged(self) -> bool:
+        """It gives another row's value, and so is a variable of its own."""
+        return "shift" in self.words
+
+    def with_state(self, state: State) -> "Expression":
+        """Record the state of the next stateful call."""
+        return replace(self, states=(*self.states, state))
+
+    def run(self, code: str, columns: list[pd.Series], clip: bool = False) -> Any:
+        """Evaluate `self.code`, or the arguments of the next stateful call."""
+        names: dict[str, Any] = {f"_column{i}": x for i, x in enumerate(columns)}
+        for i, state in enumerate(self.states):
+            names[f"_state{i}"] = partial(self._transform, state, clip)
+        return self._environment.eval(code, inner_namespace=names)
+
+    def _transform(self, state: State, clip: bool, *args: Any, **kwargs: Any) -> Any:
+        try:
+            values = state.apply(clip, *args, **kwargs)
+        except DataError as error:
+            raise DataError(f"{self.name} {error}") from None
+        if args and isinstance(args[0], pd.Series) and np.ndim(values) == 1:
+            return pd.Series(values, args[0].index)
+        return values
+
+    @cached_property
+    def _environment(self) -> patsy.EvalEnvironment:
+        names = {name: importlib.import_module(m) for name, m in self.modules.items()}
+        for name, value in self.objects.items():
+            names[name] = value.value if isinstance(value, Foreign) else value
+        ours = {"C": Categorical, "_arguments": lambda *args, **kwargs: (args, kwargs)}
+        return patsy.EvalEnvironment([names, ours, _DEFAULTS])
+
+
+def bind(code: str, frame: pd.DataFrame, env: patsy.EvalEnvironment) -> Expression:
+    """Resolve the names in a factor: columns first, then the caller's, then patsy's."""
+    if code.isidentifier():
+        if code not in frame.columns:
+            raise no_such_column(code, frame, code in env.namespace)
+        return Expression(code, (code,))
+    if code in frame.columns:
+        try:
+            return _bind(code, frame, env)
+        except FormulaError:
+            raise FormulaError(f'Write the column {code} as Q("{code}").') from None
+    return _bind(code, frame, env)
+
+
+def _bind(code: str, frame: pd.DataFrame, env: patsy.EvalEnvironment) -> Expression:
+    tree = parse_python(code).body
+    if isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.BitXor | ast.BitOr):
+        raise FormulaError(
+            f"`{brief(code)}` is Python's bitwise operator. Write a power as I(x**2), "
+            "fixed effects as absorb(g), and a logical operation inside I()."
+        )
+    binder = _Binder(code, frame, env.namespace)
+    try:
+        tree = binder.visit(tree)
+        bound = ast.unparse(tree)
+    except RecursionError:
+        raise FormulaError(
+            f"`{brief(code)}` chains too many operations. Compute it as a column first."
+        ) from None
+    if not binder.variables:
+        raise FormulaError(
+            f"`{brief(code)}` uses no column of the data. Name columns without quotes, "
+            'or as Q("unit price").'
+        )
+    if isinstance(tree, ast.Name):
+        return Expression(code, tuple(binder.variables))
+    return Expression(
+        name=code,
+        variables=tuple(binder.variables),
+        code=bound,
+        modules=binder.modules,
+        objects=binder.objects,
+        calls=tuple(binder.calls),
+        words=tuple(sorted(binder.words)),
+        logarithm=binder.logarithm(tree),
+    )
+
+
+class _Binder(ast.NodeTransformer):
+    """Rewrites columns and stateful calls, and captures every other name."""
+
+    def __init__(
+        self, code: str, frame: pd.DataFrame, scope: Mapping[str, Any]
+    ) -> None:
+        self.code, self.frame, self.scope = brief(code), frame, scope
+        self.variables: dict[Any, int] = {}
+        self.modules: dict[str, str] = {}
+        self.objects: dict[str, Any] = {}
+        self.calls: list[tuple[str | Foreign, str]] = []
+        self.words: set[str] = set()
+        self._tables: set[ast.AST] = set()  # names that may be look-up tables
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, _UNSUPPORTED):
+            raise FormulaError(
+                f"`{self.code}` has a lambda, comprehension or assignment, which patsy "
+                "does not support. Define a function and call it."
+            )
+        if isinstance(node, ast.Constant) and node.value is Ellipsis:
+            raise FormulaError(f"`{DOTS}` stands alone, and not within `{self.code}`.")
+        return super().visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self._tables.update(keyword.value for keyword in node.keywords)
+        if not isinstance(node.func, ast.Name):
+            if getattr(node.func, "attr", "") in ("map", "isin", "replace"):
+                self._tables.update(node.args)
+            function = self._resolve(node.func)
+            self.generic_visit(node)
+        elif node.func.id == "Q":
+            return self._quoted(node)
+        else:
+            function = self._function(node.func.id)
+            node.args = [self.visit(argument) for argument in node.args]
+            node.keywords = [self.visit(keyword) for keyword in node.keywords]
+        if not hasattr(function, "__patsy_stateful_transform__"):
+            return node
+        name = next((name for name, f in _PATSY.items() if f is function), None)
+        arguments = ast.Call(ast.Name("_arguments"), node.args, node.keywords)
+        foreign = Foreign(function, f"transform in {self.code}")
+        self.calls.append((name or foreign, ast.unparse(arguments)))
+        state = ast.Name(f"_state{len(self.calls) - 1}")
+        return ast.Call(state, node.args, node.keywords)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.words.add(node.attr)
+        if isinstance(node.value, ast.Name):
+            name, base = node.value.id, self._lookup(node.value.id)
+            # A column called np does not hide np.log, nor the module time a column.
+            if isinstance(base, types.ModuleType) and hasattr(base, node.attr):
+                self._capture(name, base)
+                return node
+            if (dotted := f"{name}.{node.attr}") in self.frame.columns:
+                raise FormulaError(f'Write the column {dotted} as Q("{dotted}").')
+        return self.generic_visit(node)
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        name = node.id
+        if name in self.frame.columns:
+            return self._column(name)
+        if not name.isascii():  # Python normalises names, and pandas does not
+            for column in self.frame.columns:
+                if unicodedata.normalize("NFKC", str(column)) == name:
+                    return self._column(column)
+        value = self._lookup(name)
+        if value is _ABSENT and name in ("int", "float", "str", "bool"):
+            self.words.add("astype")
+            return node
+        if value is _ABSENT:
+            raise no_such_column(name, self.frame)
+        sized = isinstance(value, list | tuple) or getattr(value, "shape", ()) != ()
+        if node not in self._tables and (
+            isinstance(value, pd.Series | pd.DataFrame)
+            or (sized and not callable(value) and len(value) == len(self.frame) > 1)
+        ):
+            raise no_such_column(name, self.frame, True)
+        self._capture(name, value)
+        return node
+
+    def logarithm(self, tree: ast.AST) -> str | None:
+        """Name the numpy logarithm that is the outermost call, if one is."""
+        while isinstance(tree, ast.Call) and len(tree.args) == 1 and not tree.keywords:
+            if getattr(tree.func, "id", "") != "I":
+                function = self._resolve(tree.func)
+                return next((n for n in _LOGS if function is getattr(np, n)), None)
+            tree = tree.args[0]
+        return None
+
+    def _quoted(self, node: ast.Call) -> ast.AST:
+        name: Any = _ABSENT
+        if len(node.args) == 1 and not node.keywords:
+            (argument,) = node.args
+            if isinstance(argument, ast.Constant):
+                name = argument.value
+            elif isinstance(argument, ast.Name):
+                name = self._lookup(argument.id)
+        if not isinstance(name, str | int | float):
+            raise FormulaError(
+                f'In `{self.code}`, Q() takes one name in quotes: Q("unit price").'
+            )
+        if name not in self.frame.columns:
+            raise no_such_column(name, self.frame)
+        return self._column(name)
+
+    def _column(self, name: Any) -> ast.AST:
+        return ast.Name(
+            f"_column{self.variables.setdefault(name, len(self.variables))}"
+        )
+
+    def _function(self, name: str) -> Any:
+        self.words.add(name)
+        if name in ("C", "I"):
+            return None
+        if name in MARKERS:
+            raise FormulaError(
+                f"{name}() cannot be part of `{self.code}`. Join markers with +, and "
+                "put transforms inside them: treat(np.log(price))."
+            )
+        for value in (self.scope.get(name), _PATSY.get(name)):
+            if callable(value):
+                self._capture(name, value)
+                return value
+        if callable(getattr(builtins, name, None)):
+            return None
+        hint = f" Did you mean np.{name}?" if hasattr(np, name) else ""
+        if name in ("c", "factor", "i"):
+            hint = " Categories are written C(x)."
+        raise FormulaError(f"`{self.code}` calls {name}, which is not defined.{hint}")
+
+    def _lookup(self, name: str) -> Any:
+        return self.scope.get(name, _DEFAULTS.get(name, _ABSENT))
+
+    def _resolve(self, node: ast.AST) -> Any:
+        """Give the object behind a name such as ``np.log``, if it is in a module."""
+        if isinstance(node, ast.Attribute):
+            base = self._resolve(node.value)
+            module = isinstance(base, types.ModuleType)
+            return getattr(base, node.attr, None) if module else None
+        return self._lookup(node.id) if isinstance(node, ast.Name) else None
+
+    def _capture(self, name: str, value: Any) -> None:
+        if value is _DEFAULTS.get(name, _ABSENT):
+            return
+        if isinstance(value, types.ModuleType) and value.__name__ in sys.modules:
+            self.modules[name] = value.__name__
+        elif isinstance(value, int | float | str | list | tuple | dict | np.ndarray):
+            self.objects[name] = copy.deepcopy(value)
+        else:
+            self.objects[name] = Foreign(value, f"{name} of the formula")
