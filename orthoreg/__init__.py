@@ -1,5 +1,6 @@
 """Orthogonal (double machine learning) regression for statsmodels."""
 
+from orthoreg import moments
 from orthoreg.errors import (
     DataError,
     FormulaError,
@@ -7,13 +8,21 @@ from orthoreg.errors import (
     OrthoregError,
     OrthoregWarning,
 )
+from orthoreg.model import OrthoGMM
+from orthoreg.results.plots import plot_coefficients
 
 __version__ = "0.1.0"
+
+plr = OrthoGMM.from_formula
 
 __all__ = [
     "DataError",
     "FormulaError",
     "IdentificationError",
+    "OrthoGMM",
     "OrthoregError",
     "OrthoregWarning",
+    "moments",
+    "plot_coefficients",
+    "plr",
 ]

@@ -1,6 +1,6 @@
 """Tests that a residual is Gaussian."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +10,15 @@ from scipy import special, stats
 from orthoreg._typing import Floats
 from orthoreg.notes import Note, listing
 from orthoreg.residuals import InMemory, Rows, Sample
+from orthoreg.residuals.covariance import meat
 from orthoreg.saved import record
 
 STRUCTURAL = "structural"
 # Above this many rows the Shapiro-Wilk p-value is not accurate.
 _SHAPIRO_ROWS = 5000
+# A sample that happens to lack tails has low kurtosis and a low estimate of its
+# variance. A floor, as a share of independent rows' variance, keeps the tests' size.
+_VARIANCE_FLOOR = 0.7
 
 
 @record("shape")
@@ -86,7 +90,7 @@ def test_residuals(sample: Sample, params: Floats) -> tuple[Shape, ...]:
             return (residuals(rows)[j] - centre[j]) / np.sqrt(second[j])
 
         if not sample.covariance.independent:
-            tests = robust_tests(sample, standardised, skewness, kurtosis)
+            tests = _robust_tests(sample, standardised, skewness, kurtosis)
         else:
             tests = from_moments(name, sample.nobs, skewness, kurtosis).tests
             if isinstance(sample.blocks, InMemory) and sample.nobs <= _SHAPIRO_ROWS:
@@ -100,8 +104,32 @@ def _pairs(x: Floats, square: Floats) -> list[tuple[Floats, Floats]]:
     return [(x, x), (x, square), (square, square)]
 
 
-def robust_tests(sample, standardised, skewness, kurtosis):
-    return {"joint (robust)": (0.0, 1.0)}
+def _robust_tests(
+    sample: Sample,
+    standardised: Callable[[Rows], Floats],
+    skewness: float,
+    kurtosis: float,
+) -> dict[str, tuple[float, float]]:
+    """Run Wald tests under the fit's covariance, after Bai and Ng (2005).
+
+    The scores are Hermite polynomials. For a Gaussian they are uncorrelated, and
+    not moved by the estimated mean and variance.
+    """
+    means = np.array([skewness, kurtosis - 3])
+
+    def scores(rows: Rows) -> Floats:
+        z = standardised(rows)
+        square = z * z
+        return np.column_stack([z * (square - 3), square * (square - 6) + 3]) - means
+
+    variance = np.diag(meat(sample.blocks, scores, sample.covariance)) / sample.nobs**2
+    floor = _VARIANCE_FLOOR * np.array([6, 24]) / sample.nobs
+    z = means / np.sqrt(np.maximum(variance, floor))
+    return {
+        "joint (robust)": _chi2(z @ z, 2),
+        "skewness (robust)": _normal(z[0]),
+        "kurtosis (robust)": _normal(z[1]),
+    }
 
 
 def explain(shapes: Sequence[Shape]) -> Note:

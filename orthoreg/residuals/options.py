@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from orthoreg._typing import Floats
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.notes import listing
 from orthoreg.residuals.covariance import KERNELS, Covariance
+from orthoreg.residuals.rows import Rows
 
 _KEYWORDS = {
     "HC0": (),
@@ -121,13 +121,17 @@ def settle(
     )
 
 
-def automatic_lags(scores: Floats) -> int:
+def automatic_lags(rows: Rows) -> int:
     """Choose Bartlett lags by the AR(1) rule of Andrews (1991).
 
-    The most persistent column decides, and Newey and West's rule of thumb is the
+    The most persistent first-order score decides, and Newey and West's rule of thumb is the
     least that is used.
     """
-    n = len(scores)
+    z = rows.instrument if rows.instrument.shape[1] else rows.treatment
+    error = rows.error(
+        np.linalg.lstsq(z.T @ rows.treatment, z.T @ rows.outcome, rcond=None)[0]
+    )
+    scores, n = rows.weighted(z * error[:, None]), len(error)
     centred = scores - scores.mean(axis=0)
     lagged = (centred[1:] * centred[:-1]).sum(axis=0)
     rho = min(np.abs(lagged / (centred**2).sum(axis=0)).max(), 0.97)

@@ -70,6 +70,7 @@ class Detail:
     weight_matrix: Floats
     first_params: Floats  # first order, over all repeats
     first_cov: Floats
+    repeat: int
     # Rows in memory only.
     index: pd.Index | None = None
     targets: Floats | None = None

@@ -124,7 +124,7 @@ def analyse(
     null: float,
     alpha: float,
     benchmarks: list[list[str]],
-    refit_without: Callable[[list[str]], Sample],
+    refit_without: Callable[[list[str], int], Sample],
 ) -> Sensitivity:
     """Compute the bounds, the robustness values and the benchmarks."""
     _check(fit, scenario, null)
@@ -145,7 +145,7 @@ def analyse(
     }
     keys, rows = [], []
     for controls in benchmarks:
-        short = confounding.exposure(refit_without(controls))
+        short = confounding.exposure(refit_without(controls, detail.repeat))
         for j, shares in enumerate(zip(*confounding.gains(repeat, short), strict=True)):
             reach = confounding.strength(shares[0], shares[1], rho)
             ends = exposure.bound(-reach)[j], exposure.bound(reach)[j]

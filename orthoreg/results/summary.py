@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from orthoreg.errors import OrthoregError
 from orthoreg.results.fit import Fit
@@ -26,7 +27,7 @@ def summarise(
     tables = [
         Facts.of(
             [("Dep. Variable", outcome), *fit.left],
-            [("No. Observations", str(fit.nobs)), *fit.right],
+            [("No. Observations", str(fit.nobs)), *fit.right, *_hansen(fit)],
             fit.title if title is None else str(title),
         ),
         _coefficients(coefficients, "t" if fit.use_t else "z", alpha),
@@ -37,6 +38,16 @@ def summarise(
     ]
     notes = [("Warning: " if note.warning else "") + note.text for note in fit.notes]
     return Summary([_relabel(table, shown) for table in tables if table], notes)
+
+
+def _hansen(fit: Fit) -> list[tuple[str, str]]:
+    if not fit.j_df:
+        return []
+    pvalue = stats.chi2.sf(fit.j_statistic, fit.j_df)
+    return [
+        ("Hansen J", statistic(fit.j_statistic)),
+        ("Prob (Hansen J)", statistic(pvalue)),
+    ]
 
 
 def _relabel(table: Table, shown: dict[str, str]) -> Table:

@@ -1,0 +1,85 @@
+"""Real data, against what DoubleML and pyfixest return."""
+
+import numpy as np
+import pytest
+
+import orthoreg
+
+# Small samples and weak instruments warn, rightly; here only the numbers matter.
+pytestmark = pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+
+LARGE = ["oj3", "401k", "401k_flex", "401k_iv", "bonus", "blp", "cheese"]
+EFFECTS = "nuisance(C(brand), feat, deal) + absorb(store, week)"
+DUMMIES = "nuisance(C(brand), feat, deal, C(store), C(week))"
+
+
+def on_stated_folds(real_data, name, learner, theirs):
+    case, frame = real_data(name)
+    peer = next(
+        r for r in case["doubleml"] if r["learner"] == theirs and not r["cluster"]
+    )
+    res = orthoreg.plr(case["formula"], frame).fit(
+        learner=learner, moment="first", cov_type="HC0", folds=np.arange(len(frame)) % 5
+    )
+    assert res.nobs == case["nobs"]
+    return res, peer
+
+
+@pytest.mark.parametrize("name", [*LARGE, "growth", "ajr", "tuna"])
+def test_ols_matches_doubleml(real_data, name):
+    res, peer = on_stated_folds(real_data, name, "ols", "ols")
+    assert res.params.iloc[0] == pytest.approx(peer["coef"], rel=1e-6)
+    assert res.bse.iloc[0] == pytest.approx(peer["se"], rel=1e-6)
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_lasso_is_within_half_an_error_of_doubleml(real_data, name):
+    res, peer = on_stated_folds(real_data, name, "lasso", "lassocv")
+    assert abs(res.params.iloc[0] - peer["coef"]) < peer["se"] / 2
+
+
+@pytest.mark.parametrize("controls", [EFFECTS, DUMMIES])
+@pytest.mark.parametrize("way", range(3))
+def test_fixed_effects_agree_with_pyfixest(real_data, controls, way):
+    case, frame = real_data("oj3_fixed_effects")
+    peer = case["pyfixest"][way]
+    formula = f"logmove ~ treat(np.log(price)) + {controls}"
+    res = orthoreg.plr(formula, frame, cluster=peer["cluster"]).fit()
+    assert abs(res.params.iloc[0] - peer["coef"]) < peer["se"] / 2
+    assert res.bse.iloc[0] == pytest.approx(peer["se"], rel=0.1)
+
+
+@pytest.mark.parametrize("cluster", [["week"], ["store"], ["store", "week"]])
+def test_elasticities_by_brand_agree_with_pyfixest(real_data, cluster):
+    pf = pytest.importorskip("pyfixest")
+    _, frame = real_data("oj3")
+    brands = sorted(frame["brand"].unique())
+    for i, brand in enumerate(brands):
+        frame[f"p{i}"] = np.log(frame["price"]) * (frame["brand"] == brand)
+    peer = pf.feols(
+        "logmove ~ p0 + p1 + p2 + C(brand) + feat + deal | store + week",
+        frame,
+        vcov={"CRV1": "+".join(cluster)},
+    )
+    coef, se = (x[["p0", "p1", "p2"]].to_numpy() for x in (peer.coef(), peer.se()))
+    formula = f"logmove ~ treat(np.log(price)):C(brand) + {EFFECTS}"
+    res = orthoreg.plr(formula, frame, cluster=cluster).fit()
+    assert list(res.params.index) == [f"np.log(price):C(brand)[{b}]" for b in brands]
+    assert (np.abs(res.params - coef) < se / 2).all()
+    np.testing.assert_allclose(res.bse, se, rtol=0.1)
+
+
+def test_predictions_in_levels_are_not_biased_low(real_data):
+    case, frame = real_data("oj3_fixed_effects")
+    res = orthoreg.plr(case["formula"], frame, cluster="week").fit()
+    sold = np.exp(frame["logmove"]).mean()
+    assert np.exp(res.predict(frame)).mean() < 0.85 * sold
+    assert res.predict(frame, levels=True).mean() == pytest.approx(sold, rel=0.06)
+
+
+@pytest.mark.parametrize("name", ["oj3", "oj3_fixed_effects"])
+def test_saved_fit_without_data_is_small(real_data, name, tmp_path):
+    case, frame = real_data(name)
+    res = orthoreg.plr(case["formula"], frame, cluster="week").fit()
+    res.save(tmp_path / "fit.pickle", remove_data=True)
+    assert (tmp_path / "fit.pickle").stat().st_size < 200_000
