@@ -107,7 +107,8 @@ def cross_fit(
     learners = read_learners(learner, design.names)
     _check_counts(design)
     plan = read_folds(folds, design, n_rep, seed)
-    shrinks = any(isinstance(one, str) and one != "ols" for one in learners)
+    built_in = all(isinstance(one, str) for one in learners)
+    shrinks = built_in and set(learners) != {"ols"}
     design, splits, notes = _settle_rows(design, plan, n_rep, seed, blocked, shrinks)
     for target, one in enumerate(learners):
         if not isinstance(one, str):
@@ -201,7 +202,7 @@ def _settle_rows(
             _check_counts(design)
         design = replace(design, clusters=tuple(map(_compact, design.clusters)))
         splits = make_folds(design, plan, n_rep, seed, blocked)
-        design, moved, warnings = levels.review_categories(design, splits, shrinks)
+        design, moved, remarks = levels.review_categories(design, splits, shrinks)
         notes += moved
         if not moved:
             break
@@ -212,7 +213,7 @@ def _settle_rows(
                 f"{listing(design.names.absorbed)}, were dropped."
             )
         )
-    return design, splits, notes + warnings + split_cluster_notes(design, splits[0])
+    return design, splits, notes + remarks + split_cluster_notes(design, splits[0])
 
 
 def _compact(factor: Factor) -> Factor:

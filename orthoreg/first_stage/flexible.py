@@ -1,14 +1,27 @@
-"""The built-in nonlinear learners."""
+"""The built-in nonlinear learners. Importing this module loads scikit-learn."""
 
 from typing import Any
 
+from orthoreg._typing import Floats, Ints
+from orthoreg.first_stage.stack import fit_stack
+from orthoreg.first_stage.trees import fit_forest, prepare_boosting
 
-def fit_flexible(name: str, x: Any, y: Any, weights: Any, inner: Any, seed: int) -> Any:
-    """Fit a forest or boosted trees."""
-    from sklearn import ensemble
 
+def fit_flexible(
+    name: str,
+    features: Floats,
+    target: Floats,
+    weights: Floats | None,
+    inner: Ints,
+    seed: int,
+) -> Any:
+    """Fit "forest", "boosting" or "stack", validating on the `inner` folds."""
     if name == "forest":
-        model = ensemble.RandomForestRegressor(min_samples_leaf=5, random_state=seed)
-    else:
-        model = ensemble.HistGradientBoostingRegressor(random_state=seed)
-    return model.fit(x, y, sample_weight=weights)
+        return fit_forest(features, target, weights, seed)
+    if name == "stack":
+        return fit_stack(features, target, weights, inner, seed)
+    boosting = prepare_boosting(features, weights, seed)
+    # One inner fold of a small sample is too noisy a judge.
+    judges = range(inner.max() + 1 if len(target) < 500 else 1)
+    counts = [boosting.search(target, inner == fold)[0] for fold in judges]
+    return boosting.fit(target, round(1.2 * sum(counts) / len(counts)))

@@ -12,8 +12,6 @@ from orthoreg.first_stage.folds import Folds
 from orthoreg.first_stage.samples import Samples
 from orthoreg.notes import Note, listing
 
-_MANY_LEVELS = 500
-
 
 def _group_sizes(codes: Ints, labels: Ints) -> Ints:
     """Give each row the number of rows with its code and label."""
@@ -43,12 +41,12 @@ def review_categories(
     """Absorb the categorical controls that cannot be fitted as dummies.
 
     `shrinks` says that the learner would not fit many dummies in full. Gives the
-    design, notes on what was absorbed, and warnings on what was not.
+    design, notes on what was absorbed, and notes on what was not.
     """
-    moved, notes, warnings = [], [], []
+    moved, notes, remarks = [], [], []
     for factor in design.categories:
         name = factor.name
-        if name in design.names.absorbed:
+        if name in design.names.absorbed or _covered(factor, design):
             continue
         unseen = max((unseen_rows(factor, folds) for folds in splits), key=np.sum)
         total = int(np.count_nonzero(np.bincount(factor.codes)))
@@ -69,16 +67,22 @@ def review_categories(
                 "move it to absorb() to confirm that.",
                 warning=True,
             )
-        elif can and _too_many(design, total, shrinks):
+        elif can and shrinks and too_many_to_shrink(total, design.nobs):
             note = Note(
                 f"{name} has {total:,} levels. A learner that shrinks so many dummies "
                 "leaves confounding behind, so it was absorbed as a fixed effect."
             )
         else:
-            if _matters(lost, share) and not _covered(factor, design):
+            if _matters(lost, share):
                 advice = "Move it to absorb()" if can else "Use folds that split them"
                 text = f"{held_out} are never fitted and the estimate may be biased."
-                warnings.append(Note(f"{text} {advice}.", warning=True))
+                remarks.append(Note(f"{text} {advice}.", warning=True))
+            elif shrinks and too_many_to_shrink(total, design.nobs // 4):
+                text = (
+                    f"The learner shrinks the terms for the {total:,} levels of {name}"
+                )
+                advice = "absorb()" if can else 'learner="ols"'
+                remarks.append(Note(f"{text}; {advice} would fit them in full."))
             continue
         moved.append(factor)
         notes.append(note)
@@ -86,11 +90,16 @@ def review_categories(
         absorbed = (*design.names.absorbed, *(factor.name for factor in moved))
         names = replace(design.names, absorbed=absorbed)
         design = replace(design, names=names, absorbed=(*design.absorbed, *moved))
-    return design, notes, warnings
+    return design, notes, remarks
 
 
-def _too_many(design: Design, levels: int, shrinks: bool) -> bool:
-    return shrinks and levels >= _MANY_LEVELS
+def too_many_to_shrink(levels: int, nobs: int) -> bool:
+    """Tell whether a categorical control is better absorbed than penalised.
+
+    Shrinking its dummies can bias the estimate by about levels / sqrt(nobs)
+    standard errors.
+    """
+    return levels >= 2000 or (levels >= 30 and levels**2 >= 2 * nobs)
 
 
 def _covered(factor: Factor, design: Design) -> bool:
