@@ -20,6 +20,9 @@ from orthoreg.first_stage.shuffle import derive
 from orthoreg.first_stage.within import Effects, Within
 from orthoreg.saved import Foreign
 
+# With more rows than this to a level, its mean of the controls' effect is stable.
+_ROWS_PER_LEVEL = 30
+
 
 @dataclass(frozen=True)
 class CrossFit:
@@ -135,6 +138,18 @@ def fit_other_targets(
     ]
     done = list(fits)
     results = _cross_fit(jobs, n_jobs, progress)
+    if (
+        within is not None
+        and _ROWS_PER_LEVEL * within.absorber.seen.sum() > design.nobs
+    ):
+        # Demeaning also took out each level's mean of the function to be learnt.
+        # Put back what the first pass knows of it, and learn again.
+        again = []
+        for job, (_, predicted) in zip(jobs, results, strict=True):
+            demeaned = predicted[:, None].copy()
+            within.absorber.remove(demeaned)
+            again.append(replace(job, target=job.target + predicted - demeaned[:, 0]))
+        results = _cross_fit(again, n_jobs, progress)
     for (repeat, j), job, (models, predicted) in zip(
         places, jobs, results, strict=True
     ):

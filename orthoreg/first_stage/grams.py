@@ -77,9 +77,8 @@ def accumulate(design: Design, cells: Ints, n_cells: int, centre: Floats) -> Gra
     dense, targets = (np.ascontiguousarray(a.T) for a in (design.dense, design.targets))
     extra = None if p == d else centre_sparse(design.sparse, centre[scattered])
     shift = centre[plain, None]
-    step = max(2**19 // len(plain), 1024) * min(n_cells, 5)
-    if len(plain) <= 256 and extra is None:
-        step = 2**19 // len(plain)
+    # Each product needs enough rows to outweigh adding a q x q matrix.
+    step = max(2**19 // len(plain), min(4 * q, 2048) * min(n_cells, 25))
     filled = np.zeros(n_cells, dtype=bool)
     for start in range(0, design.nobs, step):
         piece = cells[start : start + step]

@@ -74,8 +74,13 @@ def fit_linear(
     if outer is None:
         outer = select(source, layout.training)
     coef = coefficients(name, source, layout, outer, t)
-    intercept = outer.mean[:, -t:] - (coef @ outer.mean[:, :-t, None])[..., 0]
-    return LinearFolds(source.centre, coef, intercept, np.flatnonzero(outer.count >= 2))
+    # Only a centre that dwarfs its column's spread is worth subtracting from rows.
+    centre = source.centre.copy()
+    centre[:-t] *= np.abs(centre[:-t]) > 1e3 * outer.scale[:, :-t].max(axis=0)
+    centre[:-t] *= outer.scale[:, :-t].any(axis=0)
+    mean = outer.mean + (source.centre - centre)
+    intercept = mean[:, -t:] - (coef @ mean[:, :-t, None])[..., 0]
+    return LinearFolds(centre, coef, intercept, np.flatnonzero(outer.count >= 2))
 
 
 def _products(
@@ -83,10 +88,12 @@ def _products(
 ) -> Iterator[tuple[slice, Floats]]:
     """Yield ``coef @ (controls - centre).T`` for one run of rows after another."""
     d = design.dense.shape[1]
-    step = max(2**18 // max(d, len(coef)), 64)
+    shifted = centre[:d].any()
+    step = max(2**18 // max(d if shifted else 1, len(coef)), 64)
     for start in range(0, design.nobs, step):
         rows = slice(start, start + step)
-        piece = coef[:, :d] @ (design.dense[rows] - centre[:d]).T
+        block = design.dense[rows] - centre[:d] if shifted else design.dense[rows]
+        piece = coef[:, :d] @ block.T
         if design.sparse is not None:
             piece += (centre_sparse(design.sparse[rows], centre[d:]) @ coef[:, d:].T).T
         yield rows, piece

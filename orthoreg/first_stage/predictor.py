@@ -26,7 +26,7 @@ class FoldModels:
 @record("within_features")
 @dataclass(frozen=True)
 class WithinFeatures:
-    """Rebuilds what nonlinear learners saw: demeaned controls, then raw ones."""
+    """Rebuilds what nonlinear learners saw: raw controls, then demeaned ones."""
 
     columns: Ints
     centre: Floats
@@ -37,7 +37,7 @@ class WithinFeatures:
         """Replace a design's controls by the features."""
         raw = dense_columns(design, self.columns)
         demeaned = (raw - self.centre)[:, self.varying] - self.effects.of(design)
-        return replace(design, dense=np.hstack([demeaned, raw]), sparse=None)
+        return replace(design, dense=np.hstack([raw, demeaned]), sparse=None)
 
 
 @record("predictor")

@@ -1,0 +1,52 @@
+"""Run benchmarks by name, and print each as a markdown table.
+
+    python tests/benchmarks/run.py speed
+    python tests/benchmarks/run.py all --data ../shared/data
+
+The peers come from ``pip install doubleml econml pyfixest``.
+"""
+
+import argparse
+import os
+import platform
+import warnings
+from pathlib import Path
+
+CASES = {
+    "peers": ["speed", "error"],
+    "targets": ["small", "imports", "juice", "scaling", "memory", "absorb"],
+}
+THREADS = ["OMP", "OPENBLAS", "MKL", "NUMBA", "RAYON"]
+
+
+def main():
+    names = [name for group in CASES.values() for name in group]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cases", nargs="+", choices=[*names, "all"])
+    parser.add_argument("--threads", type=int, default=1, help="for every method")
+    parser.add_argument("--data", type=Path, help="folder of the real data sets")
+    parser.add_argument(
+        "--shrink", type=int, default=1, help="divide the sizes, for a trial run"
+    )
+    options = parser.parse_args()
+    # These must be set before numpy loads.
+    os.environ.update({f"{name}_NUM_THREADS": str(options.threads) for name in THREADS})
+    import harness
+    import peers
+    import targets
+
+    warnings.simplefilter("ignore")
+    print(
+        f"{platform.platform()}, Python {platform.python_version()}, "
+        f"{options.threads} of {os.cpu_count()} threads, sizes / {options.shrink}\n"
+    )
+    for name in names if "all" in options.cases else options.cases:
+        case = getattr(peers if name in CASES["peers"] else targets, name)
+        print(f"### {name}\n\n{case.__doc__}\n", flush=True)
+        harness.print_table(case(options))
+
+
+if __name__ == "__main__":
+    main()
