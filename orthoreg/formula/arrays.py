@@ -189,8 +189,8 @@ def _line_up(
             if order is None or (order < 0).any():
                 raise DataError(
                     f"The indexes of {first} and {what} differ, and the rows cannot be "
-                    "matched. Give them one index, or pass .to_numpy() to match rows by "
-                    "position."
+                    "matched. Give them one index, or pass .to_numpy() to match rows "
+                    "by position."
                 )
         cleaned = clean_all(zip(names[what], part.columns, strict=False))
         columns |= {name: column.take(order) for name, column in cleaned.items()}

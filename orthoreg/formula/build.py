@@ -211,6 +211,7 @@ def _build(
     design = encoder.assemble(rows, given=matrix)
     encoder = encoder.with_discrete(few_values(design.treatment))
     notes = [*plan.notes, *checks.row_notes(rows), *label_notes]
+    notes += checks.source_notes(rows)
     notes += checks.total_notes(rows, plan.roles.outcome, frame)
     design = replace(design, names=encoder.names, notes=tuple(dict.fromkeys(notes)))
     return design, encoder
@@ -268,7 +269,9 @@ def _row_labels(data: pd.DataFrame) -> set[Any]:
         if isinstance(name, str) and diagnose.UNNAMED.fullmatch(name):
             values = data.iloc[:, i].dropna()
             numeric = clean(values, name).kind == "number"
-            if numeric and values.is_unique and (values % 1 == 0).all() or values.empty:
+            if values.empty or (
+                numeric and values.is_unique and (values % 1 == 0).all()
+            ):
                 found.add(name)
     return found
 

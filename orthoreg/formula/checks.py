@@ -7,20 +7,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from orthoreg.errors import DataError
+from orthoreg._typing import Floats
+from orthoreg.errors import DataError, FormulaError
 from orthoreg.formula import diagnose
-from orthoreg.formula.evaluate import Table
+from orthoreg.formula.columns import distinct
+from orthoreg.formula.evaluate import Table, counts
 from orthoreg.formula.expressions import Expression
 from orthoreg.formula.roles import Roles, factors_of
 from orthoreg.formula.rows import Rows, by_column
 from orthoreg.formula.summary import Seen, Summary
 from orthoreg.notes import Note, listing
 
+_HANDLES_TEXT = {"C", "str", "map", "replace", "isin", "to_numeric", "to_datetime"}
 _TOTAL = re.compile(r"(.*\s)?(sub-?)?totals?:?|sum(me)?:?|gesamt|average|mean", re.I)
 
 
 def check_some_rows(given: Table, rows: Rows, dots: Collection[Any]) -> None:
-    """Say why no row is left."""
+    """Say why no row is left, or which column of ``...`` leaves next to none."""
+    for name, count in rows.missing.items():
+        if 0.9 * len(given) <= count < len(given) and name in dots:
+            raise DataError(
+                f"{name}, which `...` took, is missing in {count:,} of "
+                f"{diagnose.rows(len(given))}. Leave it out with nuisance(... - "
+                f"{diagnose.quoted(name)}), or name it to fit on the rows that have it."
+            )
     if len(rows.table):
         return
     n = len(given.index)
@@ -47,13 +57,20 @@ def check_summary(
 ) -> list[Note]:
     """Refuse text that was not meant as categories, and warn of doubtful labels."""
     _check_outcome(roles.outcome, summary.factors[roles.outcome], expressions)
+    for name, text in roles.nests:
+        if name in summary.factors and summary.factors[name].levels is None:
+            raise FormulaError(
+                f"In a formula, / nests one term within another, and {name} is not "
+                f"categorical. For a ratio write I({text}); to nest, write a + a:b."
+            )
     notes = []
     for key, seen in summary.factors.items():
         if seen.levels is None or seen.counts is None:
             continue
-        if key in expressions and seen.kind == "text" and not seen.marked:
+        if key in expressions and not seen.marked:
             name = _column(expressions[key])
-            diagnose.check_text(name, seen.levels, seen.counts)
+            if seen.kind == "text":
+                diagnose.check_text(name, seen.levels, seen.counts)
             if len(seen.levels) > max(0.9 * summary.nobs, 15):
                 raise DataError(
                     f"{name} has {len(seen.levels):,} different labels in "
@@ -111,9 +128,9 @@ def _uncontrolled(
             if covered.isdisjoint(expressions[name].variables):
                 rest = ":".join(other for other in term if other != name)
                 text = (
-                    f"{name} multiplies a treatment but is not a control, so differences "
-                    "between its levels are put down to the treatment. For an effect "
-                    f"that varies, write treat({rest}):{name}."
+                    f"{name} multiplies a treatment but is not a control, so "
+                    "differences between its levels are put down to the treatment. "
+                    f"For an effect that varies, write treat({rest}):{name}."
                 )
                 notes.append(Note(text, warning=True))
     return notes
@@ -126,8 +143,8 @@ def row_notes(rows: Rows) -> list[Note]:
         most = rows.n_missing > len(rows.table)
         share = f", {rows.n_missing / (rows.n_missing + len(rows.table)):.0%} of all"
         text = (
-            f"Dropped {diagnose.rows(rows.n_missing)}{share * most} with missing values "
-            f"in {by_column(rows.missing)}."
+            f"Dropped {diagnose.rows(rows.n_missing)}{share * most} with missing "
+            f"values in {by_column(rows.missing)}."
         )
         notes.append(Note(text, warning=most))
     if rows.n_weightless:
@@ -137,6 +154,54 @@ def row_notes(rows: Rows) -> list[Note]:
     for cluster in rows.clusters:
         notes += diagnose.label_notes(cluster.name, cluster.levels)
     return notes
+
+
+def source_notes(rows: Rows) -> list[Note]:
+    """Look at the columns behind the factors, which code such as x == 1 can hide."""
+    notes = []
+    for expression in rows.expressions.values():
+        if expression.code is None or not _HANDLES_TEXT.isdisjoint(expression.words):
+            continue
+        for name in expression.variables:
+            column = rows.table.columns[name]
+            if (
+                column.kind == "text"
+                and (column := column.take(rows.table.rows)).missing is None
+            ):
+                found = distinct(column, name)
+                if expression.needs_numbers:
+                    diagnose.check_text(name, found.levels, counts(found), False)
+                if not expression.objects:
+                    notes += diagnose.label_notes(name, found.levels)
+    for name, column in rows.table.columns.items():
+        if column.kind == "number" and _has_thousands_dots(column.values[:500]):
+            text = (
+                f"{name} mixes whole numbers in the hundreds with small ones that have "
+                "three decimals. If 1.234 was written for 1234, read the file with "
+                'thousands="." and decimal=",".'
+            )
+            notes.append(Note(text, warning=True))
+    return notes
+
+
+def _has_thousands_dots(values: Floats) -> bool:
+    if (
+        values.dtype != float
+        or not len(values)
+        or round(first := float(values[0]), 3) != first
+    ):
+        return False
+    values = np.abs(values[np.isfinite(values)])
+    whole = values % 1 == 0
+    if min(whole.sum(), (~whole).sum()) < 3 or values.max() >= 1000:
+        return False
+    large, small = values[whole], values[~whole]
+    return bool(
+        (small.round(3) == small).all()
+        and (small.round(2) != small).mean() > 0.5
+        and small.min() > 1
+        and np.median(large) > max(100, 20 * np.median(small))
+    )
 
 
 def total_notes(rows: Rows, outcome: str, frame: pd.DataFrame | None) -> list[Note]:

@@ -93,8 +93,8 @@ class Levels:
         at = locate(found.levels, self.levels)
         if (at < 0).any():
             raise DataError(
-                f"{self.unseen(found, at)} Its levels are {diagnose.some(self.levels)}. "
-                "Correct or drop those rows, or fit on data that have the level."
+                f"{self.unseen(found, at)} Correct or drop those rows, or fit on data "
+                f"that have it. The levels are {diagnose.some(self.levels)}."
             )
         return at[found.codes]
 

@@ -120,7 +120,7 @@ def _array(values: Any) -> Any:
         plain = isinstance(values.dtype, np.dtype)
         return np.asarray(values.values) if plain else values.array
     if isinstance(values, np.ma.MaskedArray):
-        return np.where(np.ma.getmaskarray(values), None, values.data.astype(object))
+        return np.where(np.ma.getmaskarray(values), np.nan, values.data.astype(object))
     if isinstance(values, list | tuple):
         return np.fromiter(values, dtype=object, count=len(values))
     return values

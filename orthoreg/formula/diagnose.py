@@ -89,7 +89,7 @@ def _likely_cause(name: Any, frame: pd.DataFrame) -> str | None:
         return f"Did you mean {quoted(squeezed[key])}?"
     for text in list(texts)[:3]:
         if text.startswith("sep="):
-            return "The file starts with a sep= line: read it with skiprows=1 and that sep=."
+            return "The first line sets a separator: pass skiprows=1 and that sep=."
         for separator in (";", "\t", "|", ",", " "):
             cells = [_squeeze(cell) for cell in text.split(separator)]
             if len(cells) > 1 and key in cells and (len(texts) == 1 or len(cells) > 3):
@@ -103,8 +103,8 @@ def _likely_cause(name: Any, frame: pd.DataFrame) -> str | None:
         words = [w for c in cells if isinstance(c, str) for w in re.split("[;\t|,]", c)]
         if key in map(_squeeze, words):
             return (
-                f"It appears in row {i + 1} of the data, so a title was probably read as "
-                "the header: skip the lines above the names with skiprows= or header=."
+                f"It appears in row {i + 1} of the data, so a title was probably read "
+                "as the header: skip the lines above it with skiprows= or header=."
             )
     if len(texts) > 1 and all(_NUMBER.fullmatch(text) for text in texts):
         return "The names are numbers, so the header is probably absent: pass names=."
@@ -144,9 +144,9 @@ def check_text(
         )
     if most(dates):
         raise DataError(
-            f"{name} holds dates stored as text, such as {show(sample[dates.index(True)])}"
-            f". For a time trend, convert it with pd.to_datetime({column}, format=...)."
-            f"{otherwise}"
+            f"{name} holds dates stored as text, such as "
+            f"{show(sample[dates.index(True)])}. For a time trend, convert it with "
+            f"pd.to_datetime({column}, format=...).{otherwise}"
         )
     if most(numeric):
         example, remedy = _conversion(levels, column)
@@ -172,12 +172,18 @@ def _conversion(levels: pd.Index, column: str) -> tuple[Any, str]:
     """Pick a value that shows what is wrong, and the remedy for it."""
     values = pd.Series(np.asarray(levels, dtype=object), dtype=object).map(str)
     odd = list(values[pd.to_numeric(values, errors="coerce").isna()][:_SAMPLE])
+    dotted = values[values.str.contains(".", regex=False)]
+    if len(dotted) and dotted.str.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+").all():
+        return dotted.iloc[0], (
+            'If the dot marks thousands, read the file with thousands="."; if not, '
+            f"convert it with pd.to_numeric({column})."
+        )
     if not odd:
         return values[0], f"Convert it with pd.to_numeric({column})."
     styled = [text for text in odd if _is_number(text)]
     if not styled:
         return odd[0], (
-            f"If that marks a missing value, read the file with na_values=[{odd[0]!r}], "
+            f"If that means missing, read the file with na_values=[{odd[0]!r}], "
             f'or convert with pd.to_numeric({column}, errors="coerce").'
         )
     for text in styled:

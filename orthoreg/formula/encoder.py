@@ -193,14 +193,23 @@ class Encoder:
         grown = {}
         for keys, found in cells.items():
             known, shape = self.cells.get(keys, found[:0]), self._shape(keys)
-            old = np.isin(*(np.ravel_multi_index(x.T, shape) for x in (found, known)))
+            numbers = [np.ravel_multi_index(tuple(x.T), shape) for x in (found, known)]
+            old = np.isin(numbers[0], numbers[1])
             if not old.all():
                 grown[keys] = np.vstack([known, found[~old]])
         return replace(self, cells=self.cells | grown) if grown else self
 
     def with_discrete(self, values: Sequence[Floats]) -> "Encoder":
         """Mark the treatments that take two values, given their `few_values`."""
-        discrete = tuple(len(distinct) == 2 for distinct in values)
+        dummies = [
+            b.categorical == b.term
+            for b in self.layout.treatments
+            for _ in range(b.width)
+        ]
+        discrete = tuple(
+            len(found) == 2 or (dummy and len(found) < 2)
+            for found, dummy in zip(values, dummies, strict=True)
+        )
         encoder = replace(self, discrete=discrete)
         # Thousands of terms are slow to lay out again.
         names = replace(self.names, discrete=discrete)
@@ -215,7 +224,7 @@ class Encoder:
         controls: bool = True,
         given: sparse.csr_array | None = None,
     ) -> Design:
-        """Build the design of selected rows; `given` are sparse controls on all rows."""
+        """Build the design of some rows; `given` are sparse controls on all rows."""
         layout, filler, table = self.layout, Filler(rows, self.codings), rows.table
         if training:
             targets = filler.dense(layout.treatments + layout.instruments, before=1)

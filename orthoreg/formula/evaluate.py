@@ -86,7 +86,8 @@ def evaluate(expression: Expression, table: Table, clip: bool = False) -> Values
         refuse_rows(expression, table, _by_row(np.isinf(column.values)), "infinite")
     if column.missing is not None and column.kind == "number":
         own_function = any(word in expression.objects for word in expression.words)
-        if not (expression.makes_missing or (own_function and not invalid)):
+        meant = expression.makes_missing or own_function
+        if not meant or (invalid and "nan" not in expression.words):
             undefined = column.missing.copy()
             for name in expression.variables:
                 if (missing := table.column(name).missing) is not None:
@@ -98,13 +99,14 @@ def evaluate(expression: Expression, table: Table, clip: bool = False) -> Values
 def is_rowwise(expression: Expression, table: Table, values: Values) -> bool:
     """Tell whether a few rows on their own give what they gave among all."""
     n = len(table)
-    if n < 2:
-        return not expression.makes_missing or "shift" not in expression.words
+    if expression.lagged or expression.elementwise or n < 2:
+        return not expression.lagged
     spread = np.unique(np.linspace(0, n - 1, min(n - 1, 24)).astype(int))[::-1]
-    # Rows from one end move any mean or quantile, even of sorted data.
+    # An extreme row on its own moves any mean or quantile.
     probes = [spread]
     if values.column.values.ndim == 1 and values.column.kind in ("number", "boolean"):
-        probes.append(np.array([values.column.values.argmax()]))
+        ends = values.column.values.argmin(), values.column.values.argmax()
+        probes += [np.array([end]) for end in ends]
     for rows in probes:
         few = replace(table, rows=table.positions[rows])
         try:
@@ -237,4 +239,4 @@ def _as_values(result: Any, name: str, table: Table) -> Values:
 
 
 def _by_row(mask: Floats) -> Bools:
-    return mask if mask.ndim == 1 else mask.any(axis=1)
+    return mask if mask.ndim == 1 else np.asarray(mask.any(axis=1))

@@ -58,7 +58,7 @@ class Expression:
     # Per stateful call: its function, and code that gives (args, kwargs).
     calls: tuple[tuple[str | Foreign, str], ...] = ()
     states: tuple[State, ...] = ()  # of the calls learned so far
-    words: tuple[str, ...] = ()  # the functions and attributes that it names
+    words: tuple[str, ...] = ()  # its functions and attributes, and "<" and "[]"
     logarithm: str | None = None  # the numpy logarithm that it ends with
     # False if a row's value depends on other rows, as in x - x.mean().
     rowwise: bool = True
@@ -78,6 +78,26 @@ class Expression:
     def lagged(self) -> bool:
         """It gives another row's value, and so is a variable of its own."""
         return "shift" in self.words
+
+    @property
+    def elementwise(self) -> bool:
+        """It is made only of parts that are known to work row by row."""
+        return not self.objects and all(
+            word in _PATSY or word == "<" or isinstance(vars(np).get(word), np.ufunc)
+            for word in self.words
+        )
+
+    @property
+    def needs_numbers(self) -> bool:
+        """It orders its columns, or compares them with numbers only."""
+        bare = set(self.words) <= {"I", "select"} and not self.objects
+        converts = not {"str", "astype", "to_numeric", "to_datetime"}.isdisjoint(
+            self.words
+        )
+        literal = "'" in (self.code or "") or len(self.variables) > 1
+        return (bare and not literal) or (
+            "<" in self.words and not (converts or self.objects)
+        )
 
     def with_state(self, state: State) -> "Expression":
         """Record the state of the next stateful call."""
@@ -178,6 +198,10 @@ class _Binder(ast.NodeTransformer):
             )
         if isinstance(node, ast.Constant) and node.value is Ellipsis:
             raise FormulaError(f"`{DOTS}` stands alone, and not within `{self.code}`.")
+        if isinstance(node, ast.Lt | ast.LtE | ast.Gt | ast.GtE):
+            self.words.add("<")
+        elif isinstance(node, ast.Subscript | ast.MatMult):
+            self.words.add("[]")
         return super().visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -203,7 +227,8 @@ class _Binder(ast.NodeTransformer):
         return ast.Call(state, node.args, node.keywords)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        self.words.add(node.attr)
+        # np.where makes no missing values, as the method does.
+        self.words.add("select" if self._resolve(node) is np.where else node.attr)
         if isinstance(node.value, ast.Name):
             name, base = node.value.id, self._lookup(node.value.id)
             # A column called np does not hide np.log, nor the module time a column.

@@ -73,8 +73,9 @@ def lay_out(roles: Roles, codings: Codings) -> Layout:
         raise FormulaError("The terms in treat() give no column.")
     if instruments and width(instruments) < width(treatments):
         raise IdentificationError(
-            f"There are fewer instruments ({listing(column_names(instruments, codings))})"
-            f" than treatments ({listing(column_names(treatments, codings))}): "
+            "There are fewer instruments "
+            f"({listing(column_names(instruments, codings))}) than treatments "
+            f"({listing(column_names(treatments, codings))}): "
             f"{width(instruments)} for {width(treatments)}. Add instruments; an effect "
             "that varies needs instrument(z):modifier, and an exogenous treatment is "
             "its own instrument."

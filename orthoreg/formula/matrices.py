@@ -119,7 +119,7 @@ class Filler:
         if len(product) > 1 and not (finite := np.isfinite(values)).all():
             raise DataError(
                 f"{block.name} is infinite in "
-                f"{diagnose.rows(int((~finite).any(axis=1).sum()))}. Rescale its factors."
+                f"{diagnose.rows(int((~finite).any(axis=1).sum()))}. Rescale it."
             )
         return where, values, count
 

@@ -35,8 +35,8 @@ def align(values: Any, data: pd.DataFrame | None, design: Design, what: str) -> 
     if isinstance(values, str):
         if data is None:
             raise DataError(
-                f"{what} is the name {values!r}, but this model has no frame to look it "
-                "up in. Pass one value per row."
+                f"{what} is the name {values!r}, but this model has no frame to look "
+                "it up in. Pass one value per row."
             )
         if len(data) != design.n_given or not data.index[rows].equals(design.index):
             raise DataError(
@@ -145,8 +145,8 @@ def _match(
         return None
     if data is None and design.index.equals(pd.Index(design.positions)):
         raise DataError(
-            f"{what} has an index of its own, and the model's arrays have none to match "
-            "it with. Pass .to_numpy() to match rows by position."
+            f"{what} has an index of its own, and the model's arrays have none to "
+            "match it with. Pass .to_numpy() to match rows by position."
         )
     return _by_label(labels, design.index, what)
 

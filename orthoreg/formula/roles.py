@@ -24,6 +24,7 @@ class Roles:
     controls: tuple[Term, ...] = ()
     absorbed: tuple[Term, ...] = ()
     modifiers: tuple[Term, ...] = ()  # also among the controls
+    nests: tuple[tuple[str, str], ...] = ()  # a factor before a /, and its product
 
     @property
     def factors(self) -> tuple[str, ...]:
@@ -54,19 +55,23 @@ def parse(formula: str, dots: Sequence[str] = ()) -> tuple[Roles, tuple[str, ...
             f"arithmetic write I({brief(left)}); otherwise fit each outcome apart."
         )
     found: dict[str, list[Term]] = {name: [] for name in (*MARKERS, "modifiers")}
-    marked, stray = [], []
+    marked, loose = [], []
     for sign, piece in syntax.summands(right):
         if sign == "-":
             raise FormulaError(
                 f"`- {brief(piece)}` is outside every marker. To leave out a column, "
                 f"write nuisance(... - {brief(piece)})."
             )
-        loose = _place(expander, piece, found)
-        if loose is None:
-            stray.append(piece)
-        else:
-            stray += loose
+        terms = _expand_summand(expander, piece)
+        rest = [term for term in terms if not _place(expander, term, found)]
+        if len(rest) < len(terms):
             marked.append(piece)
+            loose += [(":".join(term), [term]) for term in rest]
+        else:
+            loose.append((piece, rest))
+    # A modifier may also stand alone, as it does in treat(price) * income.
+    modifiers = set(map(frozenset, found["modifiers"]))
+    stray = [text for text, rest in loose if not modifiers >= set(map(frozenset, rest))]
     if stray or not found["treat"]:
         raise _suggest(left, marked, stray, bool(found["treat"]))
     roles = Roles(
@@ -76,50 +81,49 @@ def parse(formula: str, dots: Sequence[str] = ()) -> tuple[Roles, tuple[str, ...
         controls=unique(found["nuisance"] + found["modifiers"]),
         absorbed=unique(found["absorb"]),
         modifiers=unique(found["modifiers"]),
+        nests=tuple(expander.nests.items()),
     )
     return roles, tuple(expander.mentioned)
 
 
-def _place(
-    expander: Expander, piece: str, found: dict[str, list[Term]]
-) -> list[str] | None:
-    """File the terms of one summand. Give those left over, or None if unmarked."""
-    if len(syntax.split(piece, (",",))) > 1:
+def _expand_summand(expander: Expander, piece: str) -> tuple[Term, ...]:
+    if len(syntax.split(piece, (",", "|"))) > 1:
         raise FormulaError(
-            f"Join the markers in `{brief(piece)}` with +, as in {_EXAMPLE}."
+            f"Cannot read `{brief(piece)}`. Join the markers with +, as in {_EXAMPLE}, "
+            "and write fixed effects as absorb(store)."
         )
-    loose, any_marker = [], piece == "1"
-    for term in expander.expand(piece):
-        calls = {f: call for f in term if (call := syntax.call(f, MARKERS))}
-        if not calls:
-            loose.append(term)
-            continue
-        any_marker = True
-        (text, (marker, arguments)), *others = calls.items()
-        at = term.index(text)
-        modifier = term[:at] + term[at + 1 :]
-        if others or (modifier and marker in ("nuisance", "absorb")):
+    return expander.expand(piece)
+
+
+def _place(expander: Expander, term: Term, found: dict[str, list[Term]]) -> bool:
+    """File what a term's marker holds, and tell whether it has one."""
+    calls = [
+        (at, call) for at, f in enumerate(term) if (call := syntax.call(f, MARKERS))
+    ]
+    if not calls:
+        return False
+    at, (marker, arguments) = calls[0]
+    modifier, text = term[:at] + term[at + 1 :], brief(":".join(term))
+    if len(calls) > 1 or (modifier and marker in ("nuisance", "absorb")):
+        raise FormulaError(
+            f"`{text}` multiplies a marker that cannot be multiplied. Only treat() and "
+            "instrument() take a modifier, as in treat(price):C(brand); other products "
+            "go inside, as in treat(a:b) or nuisance(a:b)."
+        )
+    if DOTS in modifier:
+        raise FormulaError("`...` belongs in nuisance(), and not in a modifier.")
+    inner_terms = _arguments(expander, marker, arguments)
+    expander.spend(len(inner_terms), text)
+    for inner in inner_terms:
+        if not set(inner).isdisjoint(modifier):
             raise FormulaError(
-                f"`{brief(':'.join(term))}` multiplies a marker that cannot be "
-                "multiplied. Only treat() and instrument() take a modifier, as in "
-                "treat(price):C(brand); other products go inside, as in treat(a:b) "
-                "or nuisance(a:b)."
+                f"In `{text}`, {':'.join(inner)} modifies its own effect. Put powers "
+                "inside the marker, as in treat(x, I(x**2))."
             )
-        if modifier and DOTS in piece and DOTS in expander.mentioned:
-            _plain(Expander(MARKERS), ":".join(modifier), "a modifier")
-        for inner in _arguments(expander, marker, arguments):
-            if set(inner) & set(modifier):
-                raise FormulaError(
-                    f"In `{brief(piece)}`, {':'.join(inner)} modifies its own effect. "
-                    "Put powers inside the marker, as in treat(x, I(x**2))."
-                )
-            found[marker].append(term[:at] + inner + term[at + 1 :])
-        if modifier:
-            found["modifiers"] += [*((factor,) for factor in modifier), modifier]
-    if not any_marker:
-        return None
-    modifiers = set(map(frozenset, found["modifiers"])) if loose else set()
-    return [":".join(term) for term in loose if frozenset(term) not in modifiers]
+        found[marker].append(term[:at] + inner + term[at + 1 :])
+    if modifier:
+        found["modifiers"] += [*((factor,) for factor in modifier), modifier]
+    return True
 
 
 def _arguments(expander: Expander, marker: str, arguments: str) -> list[Term]:
@@ -211,6 +215,13 @@ def check_clashes(roles: Roles, reads: Mapping[str, Sequence[str]]) -> None:
     for role, term in treatments + instruments:
         if columns(term) == columns((roles.outcome,)) and columns(term):
             raise _clash(*outcome[0], role, term)
+    for role, term in treatments:
+        alike = [pair for pair in instruments if columns(pair[1]) == columns(term)]
+        # An exogenous treatment is its own instrument.
+        if alike and not any(
+            pair[1] in roles.treatments or pair[1] == term for pair in alike
+        ):
+            raise _clash(role, term, *alike[0])
     for other, terms in (("a control", roles.controls), ("absorbed", roles.absorbed)):
         for control in terms:
             used = columns(control)

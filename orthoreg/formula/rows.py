@@ -165,7 +165,8 @@ def _weights(table: Table, name: Any) -> Floats:
         found = distinct(column, name)
         diagnose.check_text(name, found.levels, counts(found), labels_allowed=False)
         raise DataError(
-            f"Weights must be numbers, and {name} holds {diagnose.show(found.levels[0])}."
+            f"Weights must be numbers, and {name} holds "
+            f"{diagnose.show(found.levels[0])}."
         )
     weights = column.values.astype(float)
     bad = ~(np.isfinite(weights) & (weights >= 0))

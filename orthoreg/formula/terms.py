@@ -18,14 +18,14 @@ MAX_LENGTH = 1_000_000  # characters in a formula
 MAX_NESTING = 30  # brackets within brackets
 MAX_FACTOR_LENGTH = 10_000  # characters in one Python expression
 MAX_OPERANDS = 50  # in one product
-MAX_TERMS = 200_000  # formed while multiplying out, repeats included
+MAX_TERMS = 300_000  # formed while multiplying out, repeats included
 
 DOTS = "..."
 Term = tuple[str, ...]  # the names of its factors
 
 _STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _NUMBER = r"(?<![\w.])(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_TOKEN = re.compile(rf"""{_STRING}|{_NUMBER}|\*\*|//|[-+*/:,~()\[\]{{}}"'#]""", re.S)
+_TOKEN = re.compile(rf"""{_STRING}|{_NUMBER}|\*\*|//|[-+*/:,~|()\[\]{{}}"'#]""", re.S)
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -142,6 +142,7 @@ class Expander:
     def __init__(self, markers: Collection[str], dots: Sequence[str] = ()) -> None:
         self.markers, self.dots = markers, dots
         self.mentioned: dict[str, None] = {}
+        self.nests: dict[str, str] = {}  # each factor before a /, and its product
         self._formed = 0
 
     def expand(self, text: str) -> tuple[Term, ...]:
@@ -153,7 +154,9 @@ class Expander:
             for term in self._product(piece):
                 if sign != "-":
                     terms.setdefault(frozenset(term), term)
-                elif terms.pop(frozenset(term), None) is None and not has_dots:
+                elif terms.pop(frozenset(term), None) is None and not (
+                    has_dots and len(term) == 1
+                ):
                     raise FormulaError(
                         f"In `{brief(text)}`, the minus leaves out a term, and "
                         f"{':'.join(term)} is not among those before it. For a "
@@ -182,6 +185,8 @@ class Expander:
             terms = self._operand(piece, text)
             if not terms:
                 raise _arithmetic(text)
+            if operator == "/":
+                self.nests |= dict.fromkeys(aliases, text)
             size, last = size * last, len(terms)
             if operator in ("*", "/"):
                 done, size = (done + 1) * (size + 1) - 1, 1
@@ -190,7 +195,7 @@ class Expander:
                 for term in terms
             ]
             code += operator + _balanced(names)
-        self._spend((done + 1) * (size * last + 1) - 1, text)
+        self.spend((done + 1) * (size * last + 1) - 1, text)
         factors = {alias: factor for factor, alias in aliases.items()}
         return [
             tuple(factors[factor.name()] for factor in term.factors)
@@ -201,11 +206,12 @@ class Expander:
         """Count the terms of a sum of `size` terms to a power."""
         count = size
         for order in range(2, min(size, power) + 1):
-            self._spend(size * count, text)
+            self.spend(size * count, text)
             count += math.comb(size, order)
         return count
 
-    def _spend(self, count: int, text: str) -> None:
+    def spend(self, count: int, text: str) -> None:
+        """Count terms against the limit."""
         self._formed += count
         if self._formed > MAX_TERMS:
             raise FormulaError(
@@ -224,7 +230,7 @@ class Expander:
         if re.fullmatch(_NUMBER, text):
             raise _arithmetic(context)
         if text == DOTS and self.dots:
-            self._spend(len(self.dots), context)
+            self.spend(len(self.dots), context)
             return [(name,) for name in self.dots]
         if call(text, self.markers):
             return [(text,)]

@@ -151,7 +151,10 @@ def _learn_spline(
 
 def as_numbers(x: Any) -> Floats:
     """Give a transform's argument as floats, dates as days."""
-    return np.asarray(_untimed(x), dtype=float)
+    values = np.asarray(_untimed(x))
+    if values.dtype == object and any(isinstance(value, str) for value in values.flat):
+        raise TypeError("it needs numbers")
+    return values.astype(float, copy=False)
 
 
 def _untimed(x: Any) -> Any:

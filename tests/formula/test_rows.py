@@ -1,0 +1,282 @@
+import datetime
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from orthoreg import DataError, FormulaError, OrthoregError
+from orthoreg.formula import align, factor
+
+SIMPLE = "sales ~ treat(price) + nuisance(income)"
+
+
+def test_one_mask_serves_every_role(build, shop):
+    for row, name in enumerate(["sales", "income", "brand", "store", "cost"]):
+        shop[name] = shop[name].mask(shop.index == row)
+    shop.loc[5, "cost"] = 0
+    before = shop.copy()
+    formula = "sales ~ treat(price) + nuisance(bs(income, df=4)) + absorb(brand)"
+    options = {"cluster": "store", "weights": "cost"}
+    design, _ = build(formula, shop, subset=shop.index != 6, **options)
+    expected, _ = build(formula, shop[7:], **options)
+    assert (design.n_given, design.n_missing) == (240, 5)
+    assert_array_equal(design.positions, np.arange(7, 240))
+    assert_array_equal(design.dense, expected.dense)
+    assert_array_equal(design.weights, shop.cost[7:])
+    assert_array_equal(design.clusters[0].codes, shop.store[7:] - 1)
+    assert "1 row with zero weight" in design.notes[1].text
+    pd.testing.assert_frame_equal(shop, before)
+
+
+def test_losing_most_rows_warns_and_names_the_column(build, shop):
+    shop.loc[50:, "income"] = np.nan
+    (note,) = build(SIMPLE, shop)[0].notes
+    assert note.warning and "income (190)" in note.text
+
+
+@pytest.mark.parametrize("term", ["x", "I(x**9)", "C(x)", "center(x)"])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "int8",
+        "uint8",
+        "int64",
+        "float16",
+        "Int8",
+        "Float32",
+        "object",
+        "Sparse[float]",
+        "int16[pyarrow]",
+        "double[pyarrow]",
+        Decimal,
+    ],
+)
+def test_any_numeric_dtype_gives_the_float_answer(build, shop, dtype, term):
+    formula = f"sales ~ treat(price) + nuisance({term})"
+    x = shop.age + 57
+    other = x.map(Decimal) if dtype is Decimal else x.astype(dtype)
+    if "pyarrow" in str(dtype) or str(dtype)[0] in "IFo":
+        x, other = x.mask(x == 90), other.mask(x == 90)
+    expected, _ = build(formula, shop.assign(x=x.astype(float)))
+    assert_array_equal(build(formula, shop.assign(x=other))[0].dense, expected.dense)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtypes"),
+    [
+        ("brand", ["string", "string[pyarrow]", "category", "large_string[pyarrow]"]),
+        ("feat", ["boolean", "bool[pyarrow]", "category"]),
+    ],
+)
+def test_any_label_dtype_gives_the_same_dummies(build, shop, name, dtypes):
+    shop[name] = shop[name].astype(object).mask(shop.index == 3, None)
+    formula = f"sales ~ treat({name})"
+    expected, _ = build(formula, shop.dropna())
+    for dtype in [object, *dtypes]:
+        design, _ = build(formula, shop.astype({name: dtype}), cluster=name)
+        assert design.names == expected.names
+        assert_array_equal(design.targets, expected.targets)
+
+
+def test_long_identifiers_stay_distinct(build, shop):
+    shop["id"] = (shop.store + 2**60).astype("Int64").mask(shop.index == 0)
+    design, _ = build("sales ~ treat(price) + nuisance(C(id))", shop, cluster="id")
+    assert len(design.clusters[0].levels) == 6 and design.dense.shape[1] == 5
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: x.astype("datetime64[s]"),
+        lambda x: x.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"),
+        lambda x: x.dt.date,
+        lambda x: x.dt.to_period("D"),
+        lambda x: x.astype("timestamp[us][pyarrow]"),
+        lambda x: x.astype("date32[pyarrow]"),
+        lambda x: x - datetime.datetime(1970, 1, 1),
+    ],
+)
+def test_dates_count_in_days(build, shop, convert):
+    days = (shop.age + 19_000).mask(shop.index == 0)
+    shop["date"] = convert(pd.to_datetime(days, unit="D"))
+    design, _ = build(
+        "sales ~ treat(price) + nuisance(date, center(date), C(date))", shop
+    )
+    assert_allclose(design.dense[:, 0], days[1:])
+    assert_allclose(design.dense[:, 1], days[1:] - days.mean())
+    assert design.dense.shape[1] == 1 + days.nunique()
+
+
+def test_a_callers_functions_and_constants_are_found(build, shop):
+    def double(x):
+        return 2 * x
+
+    rate, sizes = 3, pd.Series(np.arange(7.0) ** 2)  # noqa: F841
+    formula = "sales ~ treat(double(price)) + nuisance(I(age * rate), store.map(sizes))"
+    design, _ = build(formula, shop)
+    assert_array_equal(design.treatment[:, 0], double(shop.price))
+    assert_array_equal(design.dense.T, [3 * shop.age, shop.store**2])
+
+
+@pytest.mark.parametrize(
+    "term", ["z", "np.log(z)", "I(age * z)", "shop.age", "I(age * s)"]
+)
+def test_a_callers_rows_are_never_read(build, shop, term):
+    z, s = np.ones(len(shop)), shop.cost[:100]  # noqa: F841
+    with pytest.raises(FormulaError, match="outside the data"):
+        build(f"sales ~ treat(price) + nuisance({term})", shop)
+
+
+def test_a_function_cannot_change_the_data(build, shop):
+    def spoil(x):
+        x[:] = 0.0
+        return x
+
+    before = shop.copy()
+    build("sales ~ treat(price) + nuisance(spoil(income))", shop)
+    pd.testing.assert_frame_equal(shop, before)
+
+
+def test_a_lag_does_not_skip_dropped_rows(build, shop):
+    shop.loc[10, "sales"] = np.nan
+    design, encoder = build("sales ~ treat(price) + nuisance(price.shift(1))", shop)
+    assert_array_equal(design.dense[:, 0], shop.price.shift(1).drop([0, 10]))
+    with pytest.raises(DataError, match="depends on other rows"):
+        encoder.encode_new(shop)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "I(age - age.mean())",
+        "I(age / age.max())",
+        "pd.qcut(income, 3)",
+        "age.rank()",
+        "I(income > income.median())",
+        "I(age - age.min())",
+        "np.cumsum(age)",
+    ],
+)
+def test_a_term_that_reads_other_rows_fits_but_is_not_reused(build, shop, term):
+    _, encoder = build(f"sales ~ treat(price) + nuisance({term})", shop)
+    with pytest.raises(DataError, match="depends on other rows"):
+        encoder.encode(shop[:50])
+
+
+def test_a_term_may_fill_or_make_missing_values(build, shop):
+    shop.loc[:4, "income"] = np.nan
+    design, _ = build(
+        "sales ~ treat(price) + nuisance(income.fillna(0), income.isna())", shop
+    )
+    assert design.nobs == 240 and design.dense[:, 1].sum() == 5
+    design, _ = build(
+        "sales ~ treat(price) + nuisance(np.where(feat, age, np.nan))", shop
+    )
+    assert_array_equal(design.index, shop.index[shop.feat])
+
+
+@pytest.mark.parametrize(
+    "term", ["np.log(x)", "I(x**0.5)", "center(np.log(x))", "bs(np.log(x), df=4)"]
+)
+def test_undefined_values_are_counted_and_not_dropped(build, shop, term):
+    shop["x"] = shop.income.mask(shop.index < 3, -1)
+    with pytest.raises(DataError, match=r"undefined .* 3 rows, such as where x is -1"):
+        build(f"sales ~ treat(price) + nuisance({term})", shop)
+
+
+@pytest.mark.parametrize(
+    "subset",
+    [
+        lambda data: data.feat,
+        lambda data: data.feat[::-1],
+        lambda data: data.feat.tolist(),
+        lambda data: data.feat.astype("boolean").where(data.feat),
+        lambda data: data.index[data.feat],
+        lambda data: list(data.index[data.feat])[::-1],
+    ],
+)
+def test_subset_is_a_mask_or_labels(build, shop, subset):
+    shop.index = shop.index[::-1] + 1000
+    design, _ = build(SIMPLE, shop, subset=subset(shop))
+    assert_array_equal(design.outcome, shop.sales[shop.feat])
+    assert design.n_missing == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"missing": "none"}, '"drop" or "raise"'),
+        ({"cluster": ["store", "brand", "age"]}, "list of two"),
+        ({"cluster": ["store", "store"]}, "twice"),
+        ({"cluster": "Store"}, "Did you mean store"),
+        ({"cluster": np.arange(5)}, "240 rows"),
+        ({"weights": "brand"}, "must be numbers"),
+        ({"weights": 2.0}, "column name"),
+        ({"weights": np.zeros(240)}, "240 have zero weight"),
+        ({"subset": "price > 2"}, "boolean mask"),
+        ({"subset": [True, False]}, "240 rows"),
+        ({"subset": np.arange(240) % 2}, "astype"),
+        ({"subset": [1, 999]}, "999"),
+        ({"subset": np.zeros(240, bool)}, "keeps 0 of the 240"),
+    ],
+)
+def test_a_bad_option_is_refused(build, shop, options, message):
+    with pytest.raises(OrthoregError, match=message):
+        build(SIMPLE, shop, **options)
+
+
+def test_clusters_and_weights_may_be_values(build, shop):
+    shop["brand"] = pd.Categorical(shop.brand, ["trop", "own", "maid"])
+    cluster = [shop.brand[::-1], shop.store.to_numpy()]
+    design, _ = build(SIMPLE, shop, cluster=cluster, weights=2 * shop.cost[::-1])
+    assert list(design.clusters[0].levels) == ["maid", "own", "trop"]
+    assert_array_equal(design.clusters[0].levels[design.clusters[0].codes], shop.brand)
+    assert_array_equal(design.clusters[1].codes, shop.store - 1)
+    assert_array_equal(design.weights, 2 * shop.cost)
+
+
+@pytest.mark.parametrize("multi", [False, True])
+def test_align_follows_the_rows_kept(build, shop, multi):
+    shop = shop.sample(frac=1, random_state=0)
+    if multi:
+        shop = shop.set_index("brand", append=True).rename_axis(["row", "brand"])
+    shop.loc[shop.feat, ["income", "store"]] = np.nan
+    design, _ = build(SIMPLE, shop)
+    store, kept = shop.store, shop.store.dropna()
+    forms = [
+        "store",
+        store,
+        store[::-1],
+        store.values,
+        list(store),
+        kept.values,
+        kept[::-1],
+    ]
+    for values in forms + ([store.swaplevel()] if multi else []):
+        assert_array_equal(align(values, shop, design, "folds"), kept)
+    both = align(shop[["store", "age"]][::-1], shop, design, "groups")
+    assert_array_equal(both[:, 1], shop.age[~shop.feat])
+
+
+def test_align_refuses_what_it_cannot_match(build, shop):
+    design, _ = build(SIMPLE, shop)
+    for values, message in [
+        (shop.store[1:], "lacks 1 row"),
+        (shop.store.mask(shop.index < 2), "missing in 2 rows"),
+        (np.arange(7), "7 entries"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            align(values, shop, design, "folds")
+    shop.index //= 2
+    design, _ = build(SIMPLE, shop)
+    assert_array_equal(align(shop.store, shop, design, "folds"), shop.store)
+    with pytest.raises(DataError, match="ambiguous"):
+        align(shop.store.reset_index(drop=True), shop, design, "folds")
+
+
+def test_factor_sorts_labels_of_mixed_types():
+    found = factor(np.array(["b", 10, 2, "a", 10], dtype=object), "g")
+    assert list(found.levels) == [2, 10, "a", "b"]
+    assert list(found.codes) == [3, 1, 0, 2, 1]
