@@ -9,10 +9,10 @@ import pandas as pd
 from orthoreg._typing import Floats
 from orthoreg.moments import choice
 from orthoreg.moments.base import Estimate
-from orthoreg.moments.dependence import Dependence, dependence
-from orthoreg.moments.evidence import Candidate, aggregate, compare, median
+from orthoreg.moments.checks import collect
+from orthoreg.moments.comparison import Candidate, aggregate, compare
+from orthoreg.moments.dependence import Dependence
 from orthoreg.moments.first import First
-from orthoreg.moments.higher import HigherOrder
 from orthoreg.moments.plan import Plan, resolve
 from orthoreg.moments.solve import finish, solve
 from orthoreg.notes import Note
@@ -46,13 +46,11 @@ def estimate(plan: Plan, samples: Sequence[Sample]) -> Solution:
     first_params, first_cov = aggregate(
         [first.params for first in firsts], [first.cov for first in firsts]
     )
-    k = len(first_params)
-    base = Candidate(
-        "first", (), first_params, first_cov, 1.0, np.ones(k), np.ones(k), 0.0
-    )
+    one = np.ones(len(first_params))
+    base = Candidate("first", (), first_params, first_cov, 1.0, one, 0 * one, one, 0.0)
     required = None if plan.moment is None else plan.moment.name
     candidates = {"first": base, **compare(plan.compared, samples, firsts, required)}
-    evidence = choice.Evidence(samples[0], candidates, _dependence(plan, samples))
+    evidence = collect(plan, samples, firsts, candidates)
     name, notes = choice.decide(plan, evidence)
     used = candidates[name]
 
@@ -77,24 +75,8 @@ def estimate(plan: Plan, samples: Sequence[Sample]) -> Solution:
         first_cov,
         notes,
         _comparison(candidates, treatments),
-        choice.alternative(plan, evidence, name),
+        choice.alternative(plan, candidates, name),
         _dependence_table(evidence.dependence, treatments),
-    )
-
-
-def _dependence(plan: Plan, samples: Sequence[Sample]) -> Dependence | None:
-    if not plan.wants_probe:
-        return None
-    # What by= allows for is not held against it, if every member allows for it.
-    keys = {m.key for m in plan.members if isinstance(m, HigherOrder)}
-    by = keys.pop() if len(keys) == 1 else None
-    tests = [t for s in samples if (t := dependence(s.probe, by)) is not None]
-    if not tests:
-        return None
-    return Dependence(
-        median([test.statistic for test in tests]),
-        median([test.pvalue for test in tests]),
-        median([test.effect_size for test in tests]),
     )
 
 

@@ -9,16 +9,13 @@ import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
-from orthoreg.moments import known, smooth
+from orthoreg.moments import known, smooth, stein
 from orthoreg.moments.base import Conditions, Moment, Request
 from orthoreg.moments.basis import Products, products
 from orthoreg.residuals import Sample
 
 MAX_POWER = 8
 MAX_STEIN_ORDER = 4
-# Weights of the squared means of φ″, φ‴ and φ⁗ against φ's variance, per row.
-PENALTIES = (1.5e-4, 1.5e-4, 5e-5)
-_RIDGE = 1e-6
 
 
 class HigherOrder(Moment):
@@ -268,27 +265,8 @@ class Stein(HigherOrder):
         return self.order - 1
 
     def bind_on(self, products: Products) -> smooth.SmoothConditions:
-        """Project z on the functions that meet the constraints."""
-        basis, gram = products.basis, products.gram
-        used = np.r_[0, 1, basis.degree + 1 : basis.size]
-        gram = gram[..., used[:, None], used]
-        derivative = basis.derivative()[used[:, None], used]
-        means = [gram[..., 0]]  # of each function, and of its derivatives
-        for _ in range(len(PENALTIES) + 1):
-            means.append(means[-1] @ derivative.T)
-        # The ridge is for residuals with few values, whose Gram matrix is singular.
-        cost = gram + _RIDGE * np.eye(len(used))
-        count = products.count[:, None, None, None]
-        for penalty, mean in zip(PENALTIES, means[2:], strict=True):
-            cost += count * penalty * mean[..., None] * mean[..., None, :]
-        constraints = np.stack(means[: self.order], axis=-1)
-        free = np.linalg.qr(constraints, mode="complete")[0][..., self.order :]
-        across = free.swapaxes(-1, -2)
-        best = free @ np.linalg.solve(across @ cost @ free, across @ gram[..., 1:2])
-        psi = np.zeros(products.gram.shape[:-1])
-        psi[..., used] = best[..., 0] * basis.scale[..., None]
-        freedom = (free.shape[-1]) * int((products.count > 0).sum())
-        return smooth.conditions(products, psi, self.order, freedom)
+        """Estimate φ from cross-products that several moments share."""
+        return stein.conditions(products, self.order)
 
 
 def _monomial(products: Products, r: int) -> Floats:

@@ -12,7 +12,7 @@ from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
 from orthoreg.moments.base import Conditions, Request
 from orthoreg.moments.basis import residuals
-from orthoreg.notes import listing
+from orthoreg.notes import Note, listing
 from orthoreg.residuals import Rows, Sample
 from orthoreg.saved import record
 
@@ -138,6 +138,36 @@ def bind(r: int, moments: Mapping[int, Any], sample: Sample) -> KnownConditions:
     zero = np.zeros(len(names))
     given = KnownConditions(r, sources(r), sources(r - 1), *[zero] * 5)
     return given.fitted(sample, r not in moments, r > 2 and r - 1 not in moments)
+
+
+def contradictions(conditions: Conditions, sample: Sample) -> list[Note]:
+    """Warn of a given even moment that exceeds the residual's.
+
+    First-stage error can only add to an even moment, so the reverse proves nothing.
+    """
+    if not isinstance(conditions, KnownConditions):
+        return []
+    j = conditions.r - conditions.r % 2
+    sources = conditions.top if j == conditions.r else conditions.lower
+
+    def both(rows: Rows) -> Floats:
+        given = [_per_row(source, rows) for source in sources]
+        return np.column_stack([*given, rows.treatment**j])
+
+    given, found = np.split(sample.mean(both), 2)
+    variance = sample.cov(
+        lambda rows: np.subtract(*np.split(both(rows), 2, axis=1)) - (given - found)
+    )
+    margin = np.maximum(4 * np.sqrt(np.diag(variance)), 0.1 * given)
+    return [
+        Note(
+            f"noise_moments[{j}] is {given[i]:.3g} on average, but the residual of "
+            f"{sample.names.treatments[i]} has only {found[i]:.3g}. Check its units, "
+            "or leave noise_moments out to have them estimated.",
+            warning=True,
+        )
+        for i in np.flatnonzero(given - found > margin)
+    ]
 
 
 def _given(r: int, moments: Mapping[int, Any]) -> list[tuple[int, Any]]:

@@ -24,13 +24,16 @@ class SmoothConditions(Conditions):
     mean: Floats  # of φ_j·(v, u), (k, 1 + k)
     freedom: int  # directions in which φ was fitted to look non-Gaussian
 
-    def values(self, rows: Rows, params: Floats) -> Floats:
-        out = np.empty((len(params), len(rows.outcome)))
+    def instruments(self, rows: Rows) -> Floats:
+        """Give each φ_j(u_j), in the shape (k, n)."""
+        out = np.empty(rows.treatment.T.shape)
         for span, part in chunks(rows):
             terms, codes = self.basis.terms(part), self.basis.codes(part)
-            phi = _combine(self.phi[:, :, None], terms, codes)[:, 0]
-            out[:, span] = phi * part.error(params)
-        return out.T
+            out[:, span] = _combine(self.phi[:, :, None], terms, codes)[:, 0]
+        return out
+
+    def values(self, rows: Rows, params: Floats) -> Floats:
+        return (self.instruments(rows) * rows.error(params)).T
 
     def scores(self, rows: Rows, params: Floats) -> Floats:
         out = np.empty((len(params), len(rows.outcome)))

@@ -1,6 +1,6 @@
 """Several moments solved on the same residuals, and what sets them apart."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,12 @@ from orthoreg.moments.known import KnownConditions
 from orthoreg.moments.smooth import SmoothConditions
 from orthoreg.moments.solve import Root, find, finish
 from orthoreg.residuals import Rows, Sample
+
+_SAME = 1e-10  # a gap with this share of first order's variance is rounding
+# A moment is identified if its strength is at least 10, the usual rule for a first
+# stage's F, plus allowances for fitting φ and for a variance from few clusters.
+# With these, Gaussian noise passes less than once in a hundred fits.
+_STRONG, _PER_FREEDOM, _FEW_CLUSTERS, _NULL_SCALE = 10.0, 2.0, 30.0, 8.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Candidate:
     cov: Floats
     hausman: float
     hausman_each: Floats
+    gap_variance: Floats
     strength: Floats
     needed: float  # the strength below which it is not identified
 
@@ -66,7 +73,7 @@ def compare(
         for sample, first in zip(samples, firsts, strict=True)
     ]
     return {
-        name: _candidate(name, [trials[name] for trials in repeats], firsts)
+        name: _candidate(name, [trials[name] for trials in repeats], firsts, samples[0])
         for name in repeats[0]
         if all(name in trials for trials in repeats)
     }
@@ -96,7 +103,7 @@ def median(values: Sequence[Floats] | Sequence[float]) -> Floats:
 
 
 def _candidate(
-    name: str, trials: Sequence[Trial], firsts: Sequence[Estimate]
+    name: str, trials: Sequence[Trial], firsts: Sequence[Estimate], sample: Sample
 ) -> Candidate:
     params, cov = aggregate([t.root.params for t in trials], [t.cov for t in trials])
     each = []
@@ -104,9 +111,12 @@ def _candidate(
         variance = np.diag(trial.gap_cov)
         distinct = variance > _SAME * np.diag(first.cov)
         gap = (trial.root.params - first.params) * distinct
-        each.append(special.chdtrc(1, gap**2 / np.where(distinct, variance, 1.0)))
+        each.append(_tail(gap**2 / np.where(distinct, variance, 1.0), 1, sample))
     conditions = trials[0].root.conditions
     freedom = conditions.freedom if isinstance(conditions, SmoothConditions) else 1
+    needed = _STRONG + _PER_FREEDOM * (freedom - 1)
+    if sample.covariance.n_clusters:
+        needed *= 1 + _FEW_CLUSTERS / min(sample.covariance.n_clusters)
     return Candidate(
         name,
         tuple(trials),
@@ -114,12 +124,46 @@ def _candidate(
         cov,
         float(median([trial.hausman for trial in trials])),
         median(each),
+        median([np.diag(trial.gap_cov) for trial in trials]),
         median([trial.strength for trial in trials]),
-        10.0 if freedom == 1 else 10.0 + 3.0 * freedom,
+        needed,
     )
 
 
-_SAME = 1e-10  # a gap with this share of first order's variance is rounding
+def _tail(statistic: Floats, df: int, sample: Sample) -> Floats:
+    """Give a Wald statistic's p-value, allowing for few clusters as Hotelling does."""
+    if not sample.covariance.n_clusters:
+        return special.chdtrc(df, statistic)
+    count = min(sample.covariance.n_clusters)
+    left = max(count - df, 1)
+    return special.fdtrc(df, left, statistic * left / (df * max(count - 1, 1)))
+
+
+def _strength(root: Root, joint: Floats, sample: Sample, first: Estimate) -> Floats:
+    """Give the squared t ratio of the slope, whose mean is small for Gaussian noise."""
+    k, conditions = len(root.params), root.conditions
+    variance = np.diag(joint)[2 * k :]
+    if isinstance(conditions, KnownConditions):
+        # First-stage error adds to the residual's variance, and so gives known moments
+        # a slope even under Gaussian noise. Estimating φ's level and tilt removes it.
+        try:
+            net = find(root.name, conditions.fitted(sample, True, True), sample)
+        except IdentificationError:
+            return np.zeros(k)
+        variance = np.maximum(
+            variance, np.diag(_joint([net], sample, first)[0])[2 * k :]
+        )
+    strength = 1 / np.maximum(variance, 1e-12)
+    plain = sample.covariance.independent and not (
+        sample.names.weights or sample.names.absorbed
+    )
+    if plain and isinstance(conditions, SmoothConditions) and conditions.freedom > 1:
+        # The t ratio understates a fitted φ that is steep between the noise's modes.
+        # Its precision beside first order's, scaled to the Gaussian null, does not.
+        own, base = np.diag(joint)[:k], np.diag(first.cov)
+        precision = np.divide(base, own, out=np.ones(k), where=own > base)
+        strength = np.maximum(strength, sample.nobs * precision / _NULL_SCALE)
+    return strength
 
 
 def _trials(
@@ -132,18 +176,16 @@ def _trials(
     covs = _joint(roots, sample, first)
     trials = {}
     for root, joint in zip(roots, covs, strict=True):
-        cov, gap_cov, slope_cov = (joint[i : i + k, i : i + k] for i in (0, k, 2 * k))
+        cov, gap_cov = joint[:k, :k], joint[k : 2 * k, k : 2 * k]
         if len(sample.covariance.n_clusters) == 2:
             cov = finish(root, sample).cov  # its floor depends on the other columns
-        if isinstance(root.conditions, KnownConditions):
-            slope_cov = _known_slope_cov(root, root.conditions, sample, first)
         distinct = np.diag(gap_cov) > _SAME * np.diag(first.cov)
         hausman = 1.0
         if distinct.any():
             weights, rank = inverse(gap_cov * np.outer(distinct, distinct))
             gap = root.params - first.params
-            hausman = float(special.chdtrc(rank, gap @ weights @ gap))
-        strength = 1 / np.maximum(np.diag(slope_cov), 1e-12)
+            hausman = float(_tail(gap @ weights @ gap, rank, sample))
+        strength = _strength(root, joint, sample, first)
         trials[root.name] = Trial(root, cov, gap_cov, hausman, strength)
     return trials
 
@@ -172,37 +214,19 @@ def _roots(
     return roots
 
 
-def _known_slope_cov(
-    root: Root, conditions: KnownConditions, sample: Sample, first: Estimate
-) -> Floats:
-    """Judge known moments by the part of their slope that is not first order's.
-
-    First-stage error adds to the residual's variance, and so gives them a slope
-    even under Gaussian noise. Estimating φ's level and slope takes that away.
-    """
-    k = len(root.params)
-    try:
-        net = find(root.name, conditions.fitted(sample, True, True), sample)
-    except IdentificationError:
-        return np.full((k, k), np.inf)
-    own, other = _joint([root, net], sample, first)
-    return np.maximum(own, other)[2 * k :, 2 * k :]
-
-
 def _joint(roots: Sequence[Root], sample: Sample, first: Estimate) -> list[Floats]:
     """Give per root the covariance of its estimate, its gap and its slope."""
     k = len(first.params)
-    base: Callable[[Rows], Floats] = first.influence
 
     def scores(rows: Rows) -> Floats:
         out = np.empty((len(roots), 3, k, len(rows.outcome)))
         for span, part in chunks(rows):
             terms: dict[int, Floats] = {}
-            start = base(part).T
+            start = first.influence(part).T
             for root, block in zip(roots, out[..., span], strict=True):
                 block[0], block[2] = _influences(root, part, terms)
                 block[1] = block[0] - start
-        return out.reshape(len(roots) * 3 * k, -1 if len(rows.outcome) else 0).T
+        return out.reshape(len(roots) * 3 * k, len(rows.outcome)).T
 
     cov = sample.cov(scores)
     return [cov[i : i + 3 * k, i : i + 3 * k] for i in range(0, len(cov), 3 * k)]

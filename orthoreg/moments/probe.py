@@ -1,0 +1,166 @@
+"""Regressions of residuals on the controls, in the sample's probe.
+
+There may be more regressors than clusters, so no statistic here is a Wald form.
+Each adds up products of scores from different clusters only, which have mean zero
+under the null whatever happens within a cluster.
+"""
+
+import operator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import linalg
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.residuals import InMemory, Rows, Sample
+from orthoreg.residuals.covariance import cluster_sums
+
+_CLIP = 3.0  # a control's outliers, in standard deviations, must not rule the fit
+_RIDGE = 1e-6  # a dummy and its square are collinear
+_MIN_CLUSTERS = 5
+_MAX_PAIRED = 15  # controls whose products are all taken
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A probe's rows in one block, with functions of their controls."""
+
+    rows: Rows
+    share: Floats  # each row's share of the weight
+    # Uncorrelated, of variance one, and times the shares: y @ regressors is a fit.
+    regressors: Floats
+
+    def sums(self, values: Floats) -> list[tuple[int, Floats]]:
+        """Sum scores by cluster, with signs that count each dependent pair once."""
+        scores = self.regressors * values[:, None]
+        if not self.rows.clusters:
+            return [(1, scores)]
+        sums = cluster_sums(InMemory(self.rows), lambda _: scores)
+        return list(zip((1, 1, -1), sums, strict=False))
+
+
+@dataclass(frozen=True)
+class Leak:
+    """The bias of a moment e·φ that comes from e and φ both being predictable.
+
+    It sees only what the probe's regressors can predict. The fields are (k,).
+    """
+
+    size: Floats
+    std_err: Floats
+
+
+def gather(sample: Sample, flexible: bool = False) -> Probe | None:
+    """Prepare the probe, unless it is absent or too small.
+
+    The regressors are the controls and their squares. `flexible` adds third and
+    fourth powers and, for a few controls, their products.
+    """
+    if sample.probe is None:
+        return None
+    rows = _one_block(sample.probe)
+    n = len(rows.outcome)
+    counts = [np.count_nonzero(np.bincount(codes)) for codes in rows.clusters]
+    if min([n // 4, *counts]) < _MIN_CLUSTERS:
+        return None
+    share = np.full(n, 1 / n) if rows.weights is None else rows.weights
+    share = share / share.sum()
+    return Probe(rows, share, _regressors(rows.controls, share, flexible))
+
+
+def leak(probe: Probe, phi: Floats, params: Floats) -> Leak:
+    """Estimate the covariance of the fitted values of e and of each row of φ.
+
+    φ is scaled so that the estimate's error is the mean of e·φ.
+    """
+    error = probe.rows.error(params)
+    size, variance = np.zeros((2, len(phi)))
+    error_fit, error_left, of_error = _split(probe, error)
+    for j, values in enumerate(phi):
+        phi_fit, phi_left, of_phi = _split(probe, values)
+        size[j] = phi_fit @ error_fit
+        for (sign, a), (_, b) in zip(of_error, of_phi, strict=True):
+            size[j] -= sign * np.einsum("gp,gp->", a, b)
+        # There is no leak if either is unpredictable; take the less favourable case.
+        variance[j] = max(
+            _variance(probe, error_left * (probe.regressors @ phi_fit)),
+            _variance(probe, phi_left * (probe.regressors @ error_fit)),
+        )
+    return Leak(size, np.sqrt(variance))
+
+
+def _split(
+    probe: Probe, values: Floats
+) -> tuple[Floats, Floats, list[tuple[int, Floats]]]:
+    """Give a regression's coefficients, its residuals and its scores' sums."""
+    fit = values @ probe.regressors
+    left = values - probe.share @ values - probe.regressors @ fit / probe.share
+    # Fitting shrinks the residuals, and with few clusters their sums far more.
+    if probe.rows.clusters:
+        left = values - probe.share @ values
+    return fit, left / np.sqrt(max(1 - len(fit) / len(left), 0.1)), probe.sums(values)
+
+
+def _variance(probe: Probe, scores: Floats) -> float:
+    ways = [np.bincount(codes, scores) for codes in probe.rows.clusters] or [scores]
+    return sum(float(sums @ sums) for sums in ways)
+
+
+def _one_block(probe: Sample) -> Rows:
+    """Put the probe's blocks together; it is small by construction."""
+    blocks = probe.blocks.reduce(lambda rows: [rows], operator.add)
+    rows = blocks[0]
+    if len(blocks) > 1:
+
+        def join(name: str) -> Floats:
+            return np.concatenate([getattr(block, name) for block in blocks])
+
+        def join_each(name: str) -> tuple[Ints, ...]:
+            each = zip(*(getattr(block, name) for block in blocks), strict=True)
+            return tuple(map(np.concatenate, each))
+
+        rows = Rows(
+            *map(join, ("outcome", "treatment", "instrument")),
+            None if rows.weights is None else join("weights"),
+            join_each("clusters"),
+            {c: np.concatenate([b.columns[c] for b in blocks]) for c in rows.columns},
+            None if rows.controls is None else join("controls"),
+            join_each("absorbed"),
+        )
+    if probe.covariance.kind == "HAC":
+        # Runs of rows stand in for clusters.
+        n = len(rows.outcome)
+        length = max(1, min(5 * (probe.covariance.maxlags + 1), n // 20))
+        return replace(rows, clusters=(np.arange(n) // length,))
+    return rows if probe.covariance.kind == "cluster" else replace(rows, clusters=())
+
+
+def _regressors(controls: Floats | None, share: Floats, flexible: bool) -> Floats:
+    n = len(share)
+    if controls is None:
+        return np.empty((n, 0))
+    centre = share @ controls
+    x = controls - centre
+    variance = np.einsum("n,np,np->p", share, x, x)
+    varies = variance > 1e-20 * centre**2
+    if not varies.all():
+        x, variance = x[:, varies], variance[varies]
+    p, degree = len(variance), 4 if flexible else 2
+    if not p:
+        return x
+    paired = flexible and p <= _MAX_PAIRED and 10 * p * p <= n
+    left, right = np.triu_indices(p, 1) if paired else (np.empty(0, int),) * 2
+    out = np.empty((n, degree * p + len(left)), order="F")
+    x /= np.sqrt(variance)
+    x = np.clip(x, -_CLIP, _CLIP, out=out[:, :p])
+    for start in range(p, degree * p, p):
+        np.multiply(out[:, start - p : start], x, out=out[:, start : start + p])
+    out[:, degree * p :] = x[:, left] * x[:, right]
+    out -= share @ out
+    root = np.sqrt(share)[:, None]
+    out *= root
+    factor = np.linalg.cholesky(out.T @ out + _RIDGE * np.eye(out.shape[1]))
+    out *= root
+    return linalg.blas.dtrsm(
+        1.0, factor, out, side=1, lower=1, trans_a=1, overwrite_b=1
+    )
