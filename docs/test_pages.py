@@ -15,8 +15,14 @@ PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.S | re.M)
 
 
-def words(text):
-    return text.split()
+NUMBER = re.compile(r"-?\d+\.\d+")
+
+
+def assert_same_output(printed, shown):
+    assert NUMBER.sub("#", printed).split() == NUMBER.sub("#", shown).split()
+    found, expected = (list(map(float, NUMBER.findall(t))) for t in (printed, shown))
+    # Tree learners move a little between scikit-learn releases.
+    assert found == pytest.approx(expected, rel=0.02, abs=0.002)
 
 
 @pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
@@ -32,7 +38,7 @@ def test_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile(code, str(page), "exec"), namespace)
         if shown:
-            assert words(printed.getvalue()) == words(shown)
+            assert_same_output(printed.getvalue(), shown)
 
 
 @pytest.mark.parametrize(

@@ -119,18 +119,17 @@ class OrthoGMM(GMM):
         _refuse(unknown, cls.from_formula, "plr")
         if not isinstance(eval_env, int | EvalEnvironment):
             raise OrthoregError("eval_env must be a depth or a patsy.EvalEnvironment.")
-        design, encoder = build_design(
-            formula,
-            data,
-            cluster=cluster,
-            weights=weights,
-            subset=subset,
-            missing=missing,
-            env=EvalEnvironment.capture(eval_env, reference=1),
-        )
+        env = EvalEnvironment.capture(eval_env, reference=1)
+        options = {"cluster": cluster, "weights": weights, "subset": subset}
         model = cls.__new__(cls)
-        # The shallow copy keeps its rows and columns if the caller sorts or drops some.
-        model._start(MemorySource(design, encoder, data.copy(deep=False)))
+        if hasattr(data, "__dask_graph__") and hasattr(data, "columns"):
+            from orthoreg.distributed import open_frame
+
+            model._start(open_frame(formula, data, missing=missing, env=env, **options))
+        else:
+            built = build_design(formula, data, missing=missing, env=env, **options)
+            # A shallow copy keeps its rows if the caller sorts or drops some.
+            model._start(MemorySource(*built, data.copy(deep=False)))
         return model
 
     def fit(

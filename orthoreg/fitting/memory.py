@@ -8,12 +8,11 @@ import pandas as pd
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import ControlTerm, Design, Factor, Names
-from orthoreg.errors import DataError, OrthoregError
+from orthoreg.errors import OrthoregError
 from orthoreg.first_stage import FirstStage, cross_fit
 from orthoreg.fitting import source
 from orthoreg.fitting.source import CrossFitted, Options
 from orthoreg.formula import Encoder, align, factor
-from orthoreg.moments.base import Request
 from orthoreg.notes import Note, listing
 from orthoreg.residuals import Covariance, InMemory, Rows, Sample
 from orthoreg.residuals.options import CovarianceOptions, automatic_lags, settle
@@ -49,7 +48,7 @@ class MemorySource:
             folds = align(folds, self.data, design, "folds")
         # Read before the first stage, so that a mistake shows at once.
         columns = {
-            request.key: request_values(request, self.data, design)
+            request.key: source.request_values(request, self.data, design)
             for request in options.plan.requests
         }
         stage = cross_fit(
@@ -89,20 +88,14 @@ class MemorySource:
 
     def _with_groups(self, options: CovarianceOptions) -> tuple[Design, list[Note]]:
         """Let ``cov_kwds["groups"]`` shape the folds too, as ``cluster=`` does."""
-        own = listing([way.name for way in self.design.clusters])
+        own = [way.name for way in self.design.clusters]
         if options.groups is None:
-            if not own or options.kind == "cluster":
-                return self.design, []
-            text = (
-                f"With cov_type={options.kind!r}, the clusters ({own}) shape only the "
-                "folds. The standard errors take rows to be independent."
-            )
-            return self.design, [Note(text)]
+            return self.design, source.ignored_clusters(own, options)
         clusters = tuple(
             factor(align(values, self.data, self.design, "groups"), name)
             for name, values in _ways(options.groups)
         )
-        text = f'cov_kwds["groups"] takes the place of the model\'s clusters ({own}).'
+        text = f'cov_kwds["groups"] replaces the model\'s clusters ({listing(own)}).'
         return replace(self.design, clusters=clusters), [Note(text)] * bool(own)
 
     def without(self, controls: list[str]) -> "MemorySource":
@@ -116,19 +109,6 @@ class MemorySource:
                 )
         kept = [t for t in terms if not set(controls) & {t.name, *t.variables}]
         return replace(self, design=_keep_terms(self.design, kept))
-
-
-def request_values(
-    request: Request, data: pd.DataFrame | None, design: Design
-) -> Floats:
-    """Give the kept rows' values of what a moment asked for."""
-    values = align(request.source, data, design, request.key)
-    if request.categorical:
-        return factor(values, request.key).codes
-    numbers = pd.to_numeric(pd.Series(values), errors="coerce").to_numpy(float)
-    if bad := np.count_nonzero(~np.isfinite(numbers)):
-        raise DataError(f"{request.key} is not a finite number in {bad:,} rows.")
-    return numbers
 
 
 def _ways(groups: Any) -> list[tuple[str, Any]]:

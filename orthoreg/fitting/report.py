@@ -32,6 +32,8 @@ def second_stage(
     if names.instruments:
         instruments = strength.instrument_strength(sample, products)
         notes += strength.weak_instruments(instruments)
+        solved = solution.estimate
+        notes += strength.invalid_instruments(solved.j_statistic, solved.j_df)
     df_resid = float(sample.nobs - len(params) - crossed.absorbed_df)
     df_inference = df_resid
     if covariance.n_clusters and options.covariance.df_correction:

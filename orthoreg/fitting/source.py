@@ -1,5 +1,6 @@
 """What rows in memory and rows on Dask have in common."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,9 +9,11 @@ import pandas as pd
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.design import Design, Names
-from orthoreg.formula import Encoder
+from orthoreg.errors import DataError
+from orthoreg.formula import Encoder, align, factor
+from orthoreg.moments.base import Request
 from orthoreg.moments.estimation import Plan
-from orthoreg.notes import Note
+from orthoreg.notes import Note, listing
 from orthoreg.residuals import Rows, Sample
 from orthoreg.residuals.options import CovarianceOptions
 from orthoreg.results.fit import Predictor
@@ -76,6 +79,28 @@ class Source(Protocol):
 
     def without(self, controls: list[str]) -> "Source":
         """Leave out the control terms with these names or columns."""
+
+
+def request_values(
+    request: Request, data: pd.DataFrame | None, design: Design
+) -> Floats:
+    """Give the kept rows' values of what a moment asked for."""
+    values = align(request.source, data, design, request.key)
+    if request.categorical:
+        return factor(values, request.key).codes
+    numbers = pd.to_numeric(pd.Series(values), errors="coerce").to_numpy(float)
+    if bad := np.count_nonzero(~np.isfinite(numbers)):
+        raise DataError(f"{request.key} is not a finite number in {bad:,} rows.")
+    return numbers
+
+
+def ignored_clusters(names: Sequence[str], options: CovarianceOptions) -> list[Note]:
+    """Say so if the model has clusters and the covariance does not use them."""
+    text = (
+        f"With cov_type={options.kind!r}, the clusters ({listing(names)}) shape only "
+        "the folds. The standard errors take rows to be independent."
+    )
+    return [Note(text)] if names and options.kind != "cluster" else []
 
 
 def residual_rows(

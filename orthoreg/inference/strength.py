@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from orthoreg._typing import Floats
 from orthoreg.linalg import inverse
@@ -62,6 +63,17 @@ def weak_instruments(strength: pd.DataFrame) -> tuple[Note, ...]:
         f"The instruments are weak for {listing(weak.index)} (effective F "
         f"{weak.min():.1f}, below {WEAK_F:.0f}), so the estimate may be biased and "
         "its interval too narrow. Report robust_conf_int()."
+    )
+    return (Note(text, warning=True),)
+
+
+def invalid_instruments(statistic: float, df: int) -> tuple[Note, ...]:
+    """Warn if the J test rejects at the 1% level."""
+    if not df or (pvalue := stats.chi2.sf(statistic, df)) >= 0.01:
+        return ()
+    text = (
+        f"The J test rejects (p = {pvalue:.2g}): the instruments imply different "
+        "effects. Some may be invalid, or the effect may vary. Try them one at a time."
     )
     return (Note(text, warning=True),)
 

@@ -120,7 +120,11 @@ def contours(
     edge = min(max(1.25 * np.max(list(points.values())), 0.05), 0.95)
     x, y = np.meshgrid(*[np.linspace(0, edge, 80)] * 2)
     values = bound(x, y)
-    axes.clabel(axes.contour(x, y, values, 10, colors="0.5", linewidths=0.8))
+    # The bound runs off to infinity in one corner, which would take all the levels.
+    ticker = require("matplotlib.ticker", "plot")
+    levels = ticker.MaxNLocator(9).tick_values(*np.quantile(values, [0.05, 0.95]))
+    style = {"colors": "0.5", "linewidths": 0.8, "linestyles": "solid"}
+    axes.clabel(axes.contour(x, y, values, levels[levels != null], **style))
     if values.min() < null < values.max():
         axes.clabel(axes.contour(x, y, values, [null], colors="C3", linestyles="solid"))
     for label, point in points.items():

@@ -11,6 +11,7 @@ from orthoreg._typing import Floats
 from orthoreg.design import Design
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import Encoder
+from orthoreg.formula.roles import factors_of
 from orthoreg.residuals import Sample
 from orthoreg.results.fit import Fit
 
@@ -87,13 +88,16 @@ def treatment_change(fit: Fit, before: Any, after: Any) -> pd.DataFrame:
 
 def _refuse_other_changes(fit: Fit, before: Any, after: Any) -> None:
     """A changed control moves the outcome too, and θ says nothing about that."""
-    if _encoder(fit).formula is None:
+    encoder = _encoder(fit)
+    if encoder.formula is None:
         return
     before, after = _frame(before), _frame(after)
-    for name in {v for term in fit.names.control_terms for v in term.variables}:
-        if name in before and name in after:
-            a, b = (rows[name].astype(object) for rows in (before, after))
-            if not a.equals(b):
+    for factor in factors_of(encoder.roles.controls, encoder.roles.absorbed):
+        for name in encoder.expressions[factor].variables:
+            both = [
+                rows[name].astype(object) for rows in (before, after) if name in rows
+            ]
+            if len(both) == 2 and not both[0].equals(both[1]):
                 raise DataError(
                     f"{name} differs between before and after, but it is a control, "
                     "whose effect is not estimated. Change only the treatments."

@@ -22,11 +22,30 @@ def test_bounds_and_robustness_values_match_doubleml(frame):
     ends = [
         theirs[kind][end][0] for kind in ("theta", "ci") for end in ("lower", "upper")
     ]
-    np.testing.assert_allclose(ours.bounds.loc["d"].iloc[1:], ends, rtol=1e-8)
+    found = ours.bounds.loc["d"].iloc[1:].to_numpy()
+    np.testing.assert_allclose(found[:2], ends[:2], rtol=1e-8)
+    # DoubleML gives each bound the other's standard error; see the jackknife below.
+    margins = np.subtract(ends[:2], ends[2:])[::-1]
+    np.testing.assert_allclose(found[2:] - found[:2], margins, rtol=1e-6)
     assert ours.robustness_value["d"] == pytest.approx(theirs["rv"][0], abs=1e-4)
-    assert ours.robustness_value_ci["d"] == pytest.approx(theirs["rva"][0], abs=1e-4)
+    assert ours.robustness_value_ci["d"] == pytest.approx(theirs["rva"][0], abs=2e-3)
     gains = peer.sensitivity_benchmark(["x2"])[["cf_y", "cf_d", "delta_theta"]]
     np.testing.assert_allclose(ours.benchmarks.iloc[:, :3], gains, rtol=1e-6)
+
+
+def test_confidence_bounds_have_the_jackknife_error(frame):
+    # Skewed noise whose size goes with d makes the two bounds' errors differ.
+    noise = np.random.default_rng(1).exponential(size=len(frame)) - 1
+    frame["y"] += noise * np.exp((frame["d"] - frame["x1"]) / 2)
+    res = orthoreg.plr(FORMULA, frame).fit(moment="first")
+    bounds = res.sensitivity(0.5, 0.5).bounds.loc["d"]
+    u, v = res.resid_treatment["d"].to_numpy(), res.resid_outcome.to_numpy()
+    uu, uv, vv = (x.sum() - x for x in (u * u, u * v, v * v))
+    bias = np.sqrt(0.5 * (vv - uv**2 / uu) / uu)
+    errors = [np.std(uv / uu + side * bias) * np.sqrt(len(u)) for side in (-1, 1)]
+    margins = [bounds.lower - bounds.ci_lower, bounds.ci_upper - bounds.upper]
+    assert errors[1] > 1.3 * errors[0]
+    np.testing.assert_allclose(np.divide(margins, 1.6449), errors, rtol=0.05)
 
 
 @pytest.mark.parametrize("treatments", ["d", "d, x3"])

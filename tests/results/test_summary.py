@@ -136,7 +136,7 @@ def test_stargazer_sets_us_beside_ols(res, ols):
 def test_maketables_sets_us_beside_ols(res, ols):
     maketables = pytest.importorskip("maketables")
     latex = maketables.ETable([res, ols]).make(type="tex")
-    assert all(f"{r.params['price']:.2f}" in latex for r in (res, ols))
+    assert all(f"{r.params['price']:.3f}" in latex for r in (res, ols))
 
 
 def test_tables_that_are_returned_are_copies(res):
