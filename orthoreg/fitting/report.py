@@ -102,7 +102,8 @@ def _describe(covariance: Covariance, cluster_names: tuple[str, ...]) -> str:
     if covariance.kind == "HAC":
         return (
             "Standard errors are heteroscedasticity and autocorrelation robust (HAC, "
-            f"{covariance.kernel} kernel, {covariance.maxlags} lags, rows in time order)"
+            f"{covariance.kernel} kernel, {covariance.maxlags} lags), with the rows "
+            "taken to be in time order"
         )
     return f"Standard errors are heteroscedasticity robust ({covariance.kind})"
 

@@ -85,6 +85,6 @@ def robustness_value(
 
 
 def gains(full: Exposure, short: Exposure) -> tuple[Floats, Floats]:
-    """Give the cf_y and cf_d of a confounder as strong as the controls `short` lacks."""
+    """Give cf_y and cf_d of a confounder as strong as the controls `short` lacks."""
     cf_y = np.full(len(full.params), short.sigma2 / full.sigma2 - 1)
     return np.clip(cf_y, 0, 1), np.clip(full.nu2 / short.nu2 - 1, 0, 1)

@@ -124,8 +124,8 @@ def settle(
 def automatic_lags(rows: Rows) -> int:
     """Choose Bartlett lags by the AR(1) rule of Andrews (1991).
 
-    The most persistent first-order score decides, and Newey and West's rule of thumb is the
-    least that is used.
+    The most persistent first-order score decides, and Newey and West's rule of
+    thumb is the least that is used.
     """
     z = rows.instrument if rows.instrument.shape[1] else rows.treatment
     error = rows.error(

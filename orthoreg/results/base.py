@@ -26,6 +26,8 @@ class NoRowsError(OrthoregError, AttributeError):
 class RecordedResults(GMMResults):
     """GMM results whose numbers were all fixed when the model was fitted."""
 
+    model: Any
+
     def __init__(
         self, model: Any, fit: Fit, detail: Detail | None, removed: bool = False
     ) -> None:

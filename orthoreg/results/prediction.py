@@ -79,7 +79,7 @@ def treatment_change(fit: Fit, before: Any, after: Any) -> pd.DataFrame:
         frames.append(pd.DataFrame(values, index))
     if not frames[0].index.equals(frames[1].index):
         raise DataError(
-            f"before ({len(frames[0]):,} rows) and after ({len(frames[1]):,} rows) must "
+            f"before ({len(frames[0]):,} rows) and after ({len(frames[1]):,}) must "
             "have the same index. Make one from the other: before.assign(price=...)."
         )
     _refuse_other_changes(fit, before, after)

@@ -42,7 +42,7 @@ class OrthoResults(RecordedResults):
 
     @property
     def first_stage(self) -> pd.DataFrame:
-        """A row per target: its ``learner``, and the out-of-fold ``r2`` and ``rmse``."""
+        """A row per target: its ``learner``, and out-of-fold ``r2`` and ``rmse``."""
         return self._fit.first_stage.copy()
 
     @property

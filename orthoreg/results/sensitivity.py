@@ -199,7 +199,7 @@ def _notes(fit: Fit, null: float, benchmarked: bool) -> list[str]:
         )
     if benchmarked:
         notes.append(
-            "A benchmark gives the bounds under a confounder as strong as that control, "
-            "and the change in the estimate when the control is left out."
+            "A benchmark gives the bounds under a confounder as strong as that "
+            "control, and the change in the estimate when the control is left out."
         )
     return notes

@@ -121,8 +121,8 @@ class Facts(Table):
 
     def lines(self) -> list[str]:
         """Lay the two lists out. A long value goes on below its label."""
-        left = [line for row in self.data for line in _fact(*row[:2], 39)]
-        right = [line for row in self.data for line in _fact(*row[2:], WIDTH - 42)]
+        left = [line for row in self.data for line in _fact(row[0], row[1], 39)]
+        right = [line for row in self.data for line in _fact(row[2], row[3], 36)]
         pairs = zip_longest(left, right, fillvalue="")
         return [f"{a:39}   {b}".rstrip() for a, b in pairs]
 
