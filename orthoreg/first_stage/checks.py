@@ -23,7 +23,7 @@ class Survey:
 
     variance: Floats  # (t,)
     correlation: Floats  # (t, p), with the controls
-    unexplained: Floats  # (t,) share of variance that least squares leaves
+    unexplained: Floats  # (t,) share of variance that least squares leaves, or 1
     strongest: Ints  # the controls that vary, strongest first
 
 
@@ -89,11 +89,14 @@ def survey(
     if len(usable) > room or (whole.rows is not None and len(usable) > 2000):
         columns = _pursue(whole, t, min(room // 2, 500))
     left, coef = _regress(whole, columns, t)
-    if room >= 0:
-        _check_variation(names, left, coef, columns)
+    _check_variation(names, left, coef, columns)
+    # Chosen or nearly saturating controls flatter the fit.
+    spare = room - len(usable)
+    honest = len(columns) == len(usable) and spare >= 10
+    unexplained = np.diag(left) * room / spare if honest else np.ones(t)
     strength = np.round((correlation[: 1 + len(names.treatments)] ** 2).max(axis=0), 10)
     strongest = usable[np.argsort(-strength[usable], kind="stable")]
-    return Survey(whole.scale[0, p:] ** 2, correlation, np.diag(left), strongest)
+    return Survey(whole.scale[0, p:] ** 2, correlation, unexplained, strongest)
 
 
 def _regress(whole: Samples, columns: Ints, t: int) -> tuple[Floats, Floats]:
@@ -186,6 +189,20 @@ def variation_notes(
                 )
             )
     return notes
+
+
+def interpolation_notes(outer: Samples, n_controls: int) -> list[Note]:
+    """Warn that least squares has no more training rows than it has controls."""
+    nobs = int(outer.count[outer.count >= 2].min())
+    if n_controls < nobs - 1:
+        return []
+    return [
+        Note(
+            f'learner="ols" fits {n_controls:,} controls to {nobs:,} training rows, so '
+            'it interpolates them and the estimate is unreliable. Use "lasso".',
+            warning=True,
+        )
+    ]
 
 
 def leakage_notes(design: Design, correlation: Floats, columns: Ints) -> list[Note]:

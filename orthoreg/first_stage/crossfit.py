@@ -126,6 +126,8 @@ def cross_fit(
     found = checks.survey(whole, inner.names, absorbed_df, total_variance)
     outer = select(source, layout.training)
     notes += checks.leakage_notes(design, found.correlation[0], columns)
+    if "ols" in map(label, learners):
+        notes += checks.interpolation_notes(outer, len(found.strongest))
     coded = _coded_columns(design)[columns]
     notes += levels.unfitted_column_notes(inner.names.controls, whole, outer, coded)
 

@@ -64,6 +64,12 @@ def strata(discrete: Floats, highest: Floats) -> Ints:
     return np.where(on.any(axis=1), on.argmax(axis=1) + 1, 0)
 
 
+def is_unseeded_splitter(value: Any) -> bool:
+    """Tell whether `value` is a splitter that would shuffle differently each time."""
+    unseeded = hasattr(value, "split") and getattr(value, "random_state", 0) is None
+    return unseeded and bool(getattr(value, "shuffle", True))
+
+
 def read_folds(
     folds: Any, design: Design, n_rep: int, seed: int
 ) -> int | tuple[Ints, ...]:
@@ -71,8 +77,7 @@ def read_folds(
     if isinstance(folds, Integral) and not isinstance(folds, bool) and int(folds) >= 2:
         return int(folds)
     if hasattr(folds, "split") and hasattr(folds, "get_n_splits"):
-        unseeded = getattr(folds, "random_state", 0) is None
-        if unseeded and getattr(folds, "shuffle", True):
+        if is_unseeded_splitter(folds):
             states = [derive(seed, repeat) % 2**32 for repeat in range(n_rep)]
             return tuple(_split(folds, design, state) for state in states)
         labels = _split(folds, design, None)

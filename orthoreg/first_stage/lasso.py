@@ -18,6 +18,7 @@ from orthoreg.first_stage.samples import Samples
 _RIDGE = 1e-10
 _ROUNDING = 1e-12
 _MAX_ROUNDS = 1000
+_FAILED = 'The lasso did not converge. Try learner="ridge".'
 
 
 def solve(
@@ -27,19 +28,20 @@ def solve(
     start: Floats,
     live: Bools,
     gradient: Floats | None = None,
-    slack: float = 0.0,
+    rough: bool = False,
 ) -> tuple[Floats, Floats]:
     """Solve the `live` problems from `start`; give coefficients and c - Rb.
 
-    `gradient` is a guess at the solution's, to pick the first controls to try. With
-    `slack`, a control enters only if it passes the penalty by that share.
+    `gradient` is a guess at the solution's, to pick the first controls to try. A
+    `rough` solution, good enough to rank penalties, may miss the conditions for an
+    optimum by a tenth of the penalty.
     """
     coef, live = start.copy(), live.copy()
     if gradient is None:
         gradient = cross - samples.correlate(coef, np.arange(len(coef)))
     gradient = gradient.copy()
-    for attempt in range(_MAX_ROUNDS):
-        bar = penalty * (1 + (slack if attempt else 0.0)) + _ROUNDING
+    for attempt in range(30 if rough else _MAX_ROUNDS):
+        bar = penalty * (1.1 if rough and attempt else 1.0) + _ROUNDING
         entering = (np.abs(gradient) > bar[..., None]) & (coef == 0)
         if attempt:
             live &= entering.any(axis=2)
@@ -60,18 +62,21 @@ def solve(
                     cross[i, j, columns] - penalty[i, j] * signs[columns],
                     signs[columns],
                     coef[i, j, columns],
+                    0.01 * penalty[i, j] if rough else 0.0,
                 )
             # Only rounding can call for a control that then cannot enter.
             if attempt and np.array_equal(np.sign(coef[i, j]), before):
                 live[i, j] = False
         product = samples.correlate(coef[which] * moved[which, :, None], which)
         gradient[moved] = (cross[which] - product)[moved[which]]
-    raise OrthoregError('The lasso did not converge. Try learner="ridge".')
+    if rough:
+        return coef, gradient
+    raise OrthoregError(_FAILED)
 
 
 def _strongest(entering: Bools, gradient: Floats, coef: Floats, nobs: float) -> Ints:
     """Limit the newcomers, so that the system stays small and of full rank."""
-    new, size = np.flatnonzero(entering), np.count_nonzero(coef)
+    new, size = np.flatnonzero(entering), int(np.count_nonzero(coef))
     room = max(min(max(size, 32), int(nobs - size) // 3), 1)
     if len(new) <= room:
         return new
@@ -79,18 +84,22 @@ def _strongest(entering: Bools, gradient: Floats, coef: Floats, nobs: float) -> 
 
 
 def _descend(
-    matrix: Floats | LinearOperator, right: Floats, signs: Floats, start: Floats
+    matrix: Floats | LinearOperator,
+    right: Floats,
+    signs: Floats,
+    start: Floats,
+    error: float,
 ) -> Floats:
     """Lower b'Rb/2 - right'b from `start`, keeping each sign or reaching zero."""
     everything = np.ones(len(right), dtype=bool)
-    first = _solve_on(matrix, right, everything, start)
+    first = _solve_on(matrix, right, everything, start, error)
     if (first * signs >= 0).all():
         return first
     # Dropping every wrong sign at once is fast, and nearly always a descent.
     keep, goal = everything.copy(), first
     while (wrong := goal * signs < 0).any():
         keep &= ~wrong
-        goal = _solve_on(matrix, right, keep, goal)
+        goal = _solve_on(matrix, right, keep, goal, error)
     height = start @ (matrix @ start + _RIDGE * start) / 2 - right @ start
     if -right @ goal / 2 < height - 1e-14 * abs(height):
         return goal
@@ -101,24 +110,32 @@ def _descend(
         point = point + reach.min() * (goal - point)
         keep[crossing[reach <= reach.min()]] = False
         point[~keep | (point * signs < 0)] = 0.0
-        goal = _solve_on(matrix, right, keep, point)
+        goal = _solve_on(matrix, right, keep, point, error)
     return goal
 
 
 def _solve_on(
-    matrix: Floats | LinearOperator, right: Floats, keep: Bools, guess: Floats
+    matrix: Floats | LinearOperator,
+    right: Floats,
+    keep: Bools,
+    guess: Floats,
+    error: float,
 ) -> Floats:
-    if isinstance(matrix, LinearOperator):
+    """Solve for the `keep` columns, allowing each equation about `error`."""
+    implicit = isinstance(matrix, LinearOperator)
+    # A few products cost less than a large factorisation, if they get there.
+    if implicit or (error and len(right) > 150):
         solution, converged = conjugate_gradients(
             lambda v: keep * (matrix @ v) + _RIDGE * v,
             keep * right,
-            1e-10,
-            10 * len(right),
+            max(error * np.sqrt(len(right)), 1e-10),
+            10 * len(right) if implicit else 12,
             keep * guess,
         )
-        if not converged:
-            raise OrthoregError('The lasso did not converge. Try learner="ridge".')
-        return solution
+        if converged:
+            return solution
+        if implicit:
+            raise OrthoregError(_FAILED)
     solution, kept = np.zeros(len(right)), np.flatnonzero(keep)
     if not len(kept):
         return solution
@@ -131,7 +148,7 @@ def _solve_on(
         )
         if not failed:
             return solution
-    raise OrthoregError('The lasso did not converge. Try learner="ridge".')
+    raise OrthoregError(_FAILED)
 
 
 def solve_narrow(samples: Samples, cross: Floats, penalties: Floats) -> Floats:
@@ -147,7 +164,8 @@ def solve_narrow(samples: Samples, cross: Floats, penalties: Floats) -> Floats:
     right = np.repeat(cross.reshape(m * t, p), shape[2], axis=0)
     bar = penalties.reshape(-1, 1)
     signs = np.sign(right) * (np.abs(right) > bar)
-    coef, todo = np.zeros(right.shape), np.flatnonzero(signs.any(axis=1))
+    coef: Floats = np.zeros(right.shape)
+    todo = np.flatnonzero(signs.any(axis=1))
     for _ in range(12):
         if not len(todo):
             break

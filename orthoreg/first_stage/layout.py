@@ -79,7 +79,7 @@ class Layout:
             self._crossed((of_cell != served) & (piece != held))
         )
         validation, validated_on = _distinct(self._crossed(piece == held))
-        serves = self._crossed(served.T == np.arange(n_groups)[:, None])
+        serves = self._crossed(np.arange(n_groups)[:, None] == served.T)
         if self.ways == 2:
             group = np.add.outer(group * n_groups, group).ravel()
         return InnerSplits(

@@ -10,6 +10,7 @@ import numpy as np
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
+from orthoreg.first_stage.folds import is_unseeded_splitter
 from orthoreg.first_stage.linear import LINEAR
 from orthoreg.notes import listing
 
@@ -108,11 +109,6 @@ def _weight_keywords(estimator: Any) -> list[str]:
 
 def _seed(value: Any, seed: int) -> None:
     """Set every unset ``random_state`` in an estimator and in what it holds."""
-    if (
-        getattr(value, "random_state", 0) is None
-        and getattr(value, "shuffle", 0) is True
-    ):
-        value.random_state = seed  # a splitter, which has no set_params
     if hasattr(value, "get_params") and not isinstance(value, type):
         for key, parameter in value.get_params(deep=False).items():
             if key == "random_state" and parameter is None:
@@ -121,9 +117,8 @@ def _seed(value: Any, seed: int) -> None:
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             _seed(item, seed)
-    elif hasattr(value, "split") and getattr(value, "random_state", 0) is None:
-        if not hasattr(value, "shuffle"):
-            value.random_state = seed
+    elif is_unseeded_splitter(value):
+        value.random_state = seed
 
 
 @dataclass(frozen=True)

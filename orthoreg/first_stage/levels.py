@@ -126,7 +126,7 @@ def unfitted_column_notes(
         return []
     return [
         Note(
-            f"{len(columns):,} controls ({listing([controls[j] for j in columns], 4)}) "
+            f"{len(columns):,} controls ({listing([controls[int(j)] for j in columns], 4)}) "
             "are constant in the training rows of the fold where they vary, so they "
             "are never fitted and the estimate may be biased. If they are dummies, "
             "put the variable that they code in absorb().",

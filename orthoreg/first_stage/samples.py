@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import blas
 from scipy.sparse.linalg import LinearOperator
 
 from orthoreg._typing import Bools, Floats, Ints
@@ -107,6 +108,7 @@ class Samples:
     def covary(self, vectors: Floats, which: Ints) -> Floats:
         """Multiply ``vectors[i]``, (r, q), by sample ``which[i]``'s covariance."""
         m, r, q = vectors.shape
+        product: Floats
         if self.rows is not None:
             values = self.rows.times(vectors.reshape(m * r, q)).reshape(m, r, -1)
             values *= self.table[which, None]
@@ -114,10 +116,13 @@ class Samples:
         elif q <= 64:
             product = vectors @ self.table[which]
         else:
-            product = np.empty(vectors.shape)
+            product = np.zeros(vectors.shape)
             for i, sample in enumerate(which):
                 used = np.flatnonzero(vectors[i].any(axis=0))
-                product[i] = vectors[i][:, used] @ self.table[sample][used]
+                # A few rows at a time stay in the cache.
+                for start in range(0, len(used), 64):
+                    some = used[start : start + 64]
+                    product[i] += vectors[i][:, some] @ self.table[sample, some]
         mean = self.mean[which, None]
         return product - (vectors * mean).sum(axis=2, keepdims=True) * mean
 
@@ -137,13 +142,15 @@ class Samples:
     def correlation(self, sample: int, columns: Ints) -> Floats:
         """Give one sample's correlation matrix of some ascending columns."""
         if self.rows is None:
-            q = self.mean.shape[1]
-            block = self.table[sample].take(columns[:, None] * q + columns)
+            block = np.empty((len(columns), len(columns)))
+            for start in range(0, len(columns), 32):
+                some = slice(start, start + 32)
+                self.table[sample, columns[some]].take(columns, 1, block[some], "clip")
         else:
             z = self._weighted(sample, columns)
             block = (z.T @ z).toarray() if sparse.issparse(z) else z.T @ z
         mean, inverse = self.mean[sample, columns], self.inverse[sample, columns]
-        block -= mean[:, None] * mean
+        block = blas.dger(-1.0, mean, mean, a=block.T, overwrite_a=1).T
         block *= inverse
         block *= inverse[:, None]
         return block

@@ -173,7 +173,7 @@ def _promising_pairs(
     if m < 2:
         return ()
     features, residual = features[::step], residual[::step]
-    z = np.zeros((len(residual), m, 3))
+    z: Floats = np.zeros((len(residual), m, 3))
     for i, curve in enumerate(model.curves):
         basis = curve.basis(features)[:, :3]
         z[:, i, : basis.shape[1]] = basis

@@ -57,6 +57,11 @@ class _Validation:
         total = weight.sum(axis=1, keepdims=True)
         return weight / np.where(total > 0, total, 1.0)
 
+    @property
+    def blind(self) -> Bools:
+        """Which folds have too few clusters or rows to validate anything."""
+        return self.shares.sum(axis=1)[self.splits.group] == 0
+
     def growth(self, outer: Samples) -> Floats:
         """Give each fold's training rows over those that chose its penalty."""
         inner = self.shares @ self.training.count[self.splits.trained_on]
@@ -114,17 +119,17 @@ def _tuned_lasso(validation: _Validation, outer: Samples, cross: Floats) -> Floa
         losses, starts = validation.losses(path), None
     else:
         losses, starts = _walk_path(validation)
-    # The best penalty falls as the root of the rows.
-    penalty = (
-        _RATIO ** _lowest(losses)[group] / np.sqrt(validation.growth(outer))[:, None]
-    )
-    blind = ~validation.shares.any(axis=1)[group]
+    # More rows call for less penalty, but admit more noise too: go halfway to 1/√n.
+    growth = validation.growth(outer)[:, None]
+    penalty = _RATIO ** _lowest(losses)[group] / growth**0.25
+    blind = validation.blind
     penalty[blind] = np.sqrt(np.log(p + 1) / np.maximum(outer.count[blind, None], 1))
     if starts is None:
         return lasso.solve_narrow(outer, cross, penalty[..., None])[:, :, 0]
     start = starts[group] * (outer.scale[:, None, :p] > 0)
     live = np.ones(penalty.shape, dtype=bool)
-    return lasso.solve(outer, cross, penalty, start, live)[0]
+    start, gradient = lasso.solve(outer, cross, penalty, start, live, rough=True)
+    return lasso.solve(outer, cross, penalty, start, live, gradient)[0]
 
 
 def _walk_path(validation: _Validation) -> tuple[Floats, Floats]:
@@ -145,7 +150,7 @@ def _walk_path(validation: _Validation) -> tuple[Floats, Floats]:
         if not live.any():
             break
         coef, found = lasso.solve(
-            training, cross, np.full((m, t), penalty), coef, live, guess, slack=0.1
+            training, cross, np.full((m, t), penalty), coef, live, guess, rough=True
         )
         # The path is piecewise linear, so its last stretch predicts the next.
         gradient, guess = found, found + _RATIO * (found - gradient)
@@ -186,7 +191,7 @@ def _tuned_ridge(validation: _Validation, outer: Samples, cross: Floats) -> Floa
     else:
         losses = _walk_ridge(validation)
     chosen = _RIDGE_GRID[0] * 0.5 ** _lowest(losses)[validation.splits.group]
-    blind = ~validation.shares.any(axis=1)[validation.splits.group]
+    blind = validation.blind
     chosen[blind] = cross.shape[2]
     # The best ridge on sums of squares does not change with the rows.
     penalty = chosen / validation.growth(outer)[:, None]

@@ -64,3 +64,14 @@ def data():
     x = rng.normal(size=(300, 5))
     d = 0.8 * x[:, 0] + 0.5 * x[:, 1] + rng.normal(size=300)
     return -1.5 * d + 2 * x[:, 0] - x[:, 2] + rng.normal(size=300), d, x
+
+
+@pytest.fixture
+def slope():
+    """Give a function from a first stage to its first-order estimate."""
+
+    def estimate(stage):
+        outcome, treatment = stage.repeats[0].residuals.T[:2]
+        return outcome @ treatment / (treatment @ treatment)
+
+    return estimate
