@@ -32,7 +32,7 @@ from orthoreg.formula.per_row import column_for, subset_rows
 from orthoreg.formula.roles import Roles, check_clashes, parse
 from orthoreg.formula.rows import select_rows
 from orthoreg.formula.summary import Summary, few_values, summarize
-from orthoreg.formula.terms import DOTS
+from orthoreg.formula.terms import DOTS, unquoted
 from orthoreg.notes import Note, listing
 
 
@@ -85,7 +85,7 @@ def build_design(
     if len(set(clusters)) < len(clusters):
         raise OrthoregError(f"cluster names {clusters[0]!r} twice.")
     weights = None if weights is None else _named(weights, "weights", data, extra)
-    plan = resolve(formula, data, env, clusters, weights, missing, _row_labels(data))
+    plan = resolve(formula, data, env, clusters, weights, missing, row_labels(data))
     used = [name for e in plan.expressions.values() for name in e.variables]
     used += [x for x in (*clusters, weights) if x is not None and x not in extra]
     columns = read_columns(data, list(dict.fromkeys(used))) | extra
@@ -141,8 +141,14 @@ def resolve(
     _check_missing(missing)
     if not isinstance(formula, str):
         raise FormulaError(f"The formula must be text, not {type(formula).__name__}.")
-    roles, mentioned = parse(formula)
-    known = {code: bind(code, frame, env) for code in mentioned if code != DOTS}
+    try:
+        roles, mentioned = parse(formula)
+        known = {code: bind(code, frame, env) for code in mentioned if code != DOTS}
+    except FormulaError as error:
+        if (name := unquoted(formula, frame.columns)) is None:
+            raise
+        hint = f"Write the column {name} as {diagnose.quoted(name)}."
+        raise FormulaError(f"{hint} As it stands: {error}") from None
     dots, notes = [], []
     if DOTS in mentioned:
         taken = {name for expression in known.values() for name in expression.variables}
@@ -262,7 +268,7 @@ def _named(values: Any, what: str, data: pd.DataFrame, extra: dict[Any, Column])
     return name
 
 
-def _row_labels(data: pd.DataFrame) -> set[Any]:
+def row_labels(data: pd.DataFrame) -> set[Any]:
     """Find the nameless columns that are empty, or that number the rows."""
     found = set()
     for i, name in enumerate(data.columns.tolist()):

@@ -19,6 +19,8 @@ from orthoreg.formula.summary import Seen, Summary
 from orthoreg.notes import Note, listing
 
 _HANDLES_TEXT = {"C", "str", "map", "replace", "isin", "to_numeric", "to_datetime"}
+_FIRST = 2_000  # rows looked at for signs of misread numbers
+_CODES = (-99, -999, -9999, -99999)
 _TOTAL = re.compile(r"(.*\s)?(sub-?)?totals?:?|sum(me)?:?|gesamt|average|mean", re.I)
 
 
@@ -138,21 +140,29 @@ def _uncontrolled(
 
 def row_notes(rows: Rows) -> list[Note]:
     """Say which rows were dropped, and warn of doubtful cluster labels."""
-    notes = []
-    if rows.n_missing:
-        most = rows.n_missing > len(rows.table)
-        share = f", {rows.n_missing / (rows.n_missing + len(rows.table)):.0%} of all"
-        text = (
-            f"Dropped {diagnose.rows(rows.n_missing)}{share * most} with missing "
-            f"values in {by_column(rows.missing)}."
-        )
-        notes.append(Note(text, warning=most))
-    if rows.n_weightless:
-        notes.append(
-            Note(f"Dropped {diagnose.rows(rows.n_weightless)} with zero weight.")
-        )
+    notes = dropped_notes(
+        len(rows.table), rows.n_missing, rows.missing, rows.n_weightless
+    )
     for cluster in rows.clusters:
         notes += diagnose.label_notes(cluster.name, cluster.levels)
+    return notes
+
+
+def dropped_notes(
+    nobs: int, n_missing: int, lacking: Mapping[Any, int], n_weightless: int
+) -> list[Note]:
+    """Count the rows dropped, and warn if most were."""
+    notes = []
+    if n_missing:
+        most = n_missing > nobs
+        share = f", {n_missing / (n_missing + nobs):.0%} of all," * most
+        text = (
+            f"Dropped {diagnose.rows(n_missing)}{share} with missing values in "
+            f"{by_column(lacking)}."
+        )
+        notes.append(Note(text, warning=most))
+    if n_weightless:
+        notes.append(Note(f"Dropped {diagnose.rows(n_weightless)} with zero weight."))
     return notes
 
 
@@ -173,15 +183,36 @@ def source_notes(rows: Rows) -> list[Note]:
                     diagnose.check_text(name, found.levels, counts(found), False)
                 if not expression.objects:
                     notes += diagnose.label_notes(name, found.levels)
-    for name, column in rows.table.columns.items():
-        if column.kind == "number" and _has_thousands_dots(column.values[:500]):
-            text = (
+    return notes + _number_notes(rows)
+
+
+def _number_notes(rows: Rows) -> list[Note]:
+    table, texts = rows.table, []
+    first = slice(_FIRST) if table.rows is None else table.rows[:_FIRST]
+    as_numbers = {
+        name: None
+        for expression in rows.expressions.values()
+        if expression.elementwise and not {"C", "<"}.intersection(expression.words)
+        for name in expression.variables
+    }
+    for name in as_numbers:
+        if table.columns[name].kind != "number":
+            continue
+        values = table.columns[name].values[first]
+        if (low := float(values.min())) in _CODES and values[values > low].min(
+            initial=0
+        ) > low / 10:
+            texts.append(
+                f"{name} has the value {low:g}, far below all its others. If that is "
+                "a code for missing, replace it by NaN or read it with na_values=."
+            )
+        if _has_thousands_dots(values):
+            texts.append(
                 f"{name} mixes whole numbers in the hundreds with small ones that have "
                 "three decimals. If 1.234 was written for 1234, read the file with "
                 'thousands="." and decimal=",".'
             )
-            notes.append(Note(text, warning=True))
-    return notes
+    return [Note(text, warning=True) for text in texts]
 
 
 def _has_thousands_dots(values: Floats) -> bool:
@@ -213,7 +244,9 @@ def total_notes(rows: Rows, outcome: str, frame: pd.DataFrame | None) -> list[No
     values = column.values.astype(float, copy=False)
     top = int(np.abs(values).argmax())
     with np.errstate(all="ignore"):
-        is_sum = abs(values.sum() - 2 * values[top]) <= 1e-5 * abs(values[top])
+        # The total also counts the rows that are not kept.
+        total = np.nansum(table.columns[name].values, dtype=float)
+        is_sum = abs(total - 2 * values[top]) <= 1e-5 * abs(values[top])
     found = None
     if is_sum and np.count_nonzero(values) >= 10:
         found = top, f"its {name} is the sum of all the others"

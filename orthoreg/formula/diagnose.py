@@ -2,8 +2,10 @@
 
 import datetime
 import difflib
+import html
 import numbers
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +17,14 @@ from orthoreg.errors import DataError, FormulaError
 from orthoreg.notes import Note, listing
 
 _SAMPLE = 2_000  # labels looked at, to tell what a text column holds
+_FEW = 15  # up to this many labels such as "64 oz" are taken for categories
 _UNIT = r"(?:[$€£¥₹¢%‰]|[A-Z]{1,2}\$|USD|EUR|GBP|CHF|JPY|CAD|AUD|SEK|kr\.?|zł|Rs\.?)"
 _NUMBER = re.compile(
     rf"['=\"]*[-+−–(<>]?\s*{_UNIT}?\s*[-+−–(]?"
     r"(?:\d[\d.,'’_\s]*|[.,]\d+|inf)(?:[eE][-+]?\d+)?"
-    rf"\s*(?:{_UNIT}|[kKM]|kg|g|lbs?|oz|ml|l|cm|km|m|pcs|units?)?\s*[-)*\"]?"
+    rf"\s*(?:{_UNIT}|[kKM])?\s*[-)*\"]?"
 )
+_MEASURE = re.compile(r"[-+−]?\d[\d.,]*\s?[^\W\d]{1,8}\.?")  # 12 weeks, 1.50 PLN
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     r"(?:[a-z]{3,9},? )?(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(?:\d\d)?"
@@ -29,7 +33,9 @@ _DATE = re.compile(
     re.I,
 )
 _BLANKS = {"", "-", "--", "–", "—", "?", ".", "n/a", "n.a.", "nan", "null", "#n/a"}
-_SPELLINGS = {"y": "yes", "true": "yes", "n": "no", "false": "no"}
+_YES, _NO = {"yes", "y", "true", "t", "1"}, {"no", "n", "false", "f", "0"}
+_MARKUP = re.compile(r"</?[a-z][^<>]*>|\x1b\[[\d;]*m|^[*`]+(?=\w)|(?<=\w\w)(\*\*|`)$")
+_SPACES = re.compile(r"[\s\x00-\x1f\u200b\ufeff]+")
 UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?")
 
 
@@ -106,12 +112,12 @@ def _likely_cause(name: Any, frame: pd.DataFrame) -> str | None:
                 f"It appears in row {i + 1} of the data, so a title was probably read "
                 "as the header: skip the lines above it with skiprows= or header=."
             )
-    if len(texts) > 1 and all(_NUMBER.fullmatch(text) for text in texts):
-        return "The names are numbers, so the header is probably absent: pass names=."
     near = difflib.get_close_matches(key[:100], list(squeezed), 1, 0.7)
     near = near or [other for other in squeezed if len(key) > 2 and key in other]
     if near:
         return f"Did you mean {quoted(squeezed[near[0]])}?"
+    if sum(map(_is_number, texts)) >= max(2, len(texts) / 2):
+        return "The names are numbers, so the header is probably absent: pass names=."
     if sum(bool(UNNAMED.fullmatch(text)) for text in texts) > len(texts) / 2:
         return "Most columns have no name, so a title was probably read as the header."
     return None
@@ -136,6 +142,10 @@ def check_text(
 
     dates = [_is_date(label) for label in sample]
     numeric = [_is_number(label) for label in sample]
+    if len(levels) > _FEW:
+        numeric = [
+            is_one or _is_measure(x) for is_one, x in zip(numeric, sample, strict=True)
+        ]
     if (most(dates) or most(numeric)) and name in levels:
         raise DataError(
             f"{name} holds its own name among its values, so the header is repeated "
@@ -164,8 +174,13 @@ def _is_date(label: Any) -> bool:
 
 def _is_number(label: Any) -> bool:
     if isinstance(label, str):
-        return len(label) < 40 and bool(_NUMBER.fullmatch(label.strip()))
+        text = unicodedata.normalize("NFKC", label).strip()
+        return len(text) < 40 and bool(_NUMBER.fullmatch(text))
     return isinstance(label, numbers.Number) and not isinstance(label, bool)
+
+
+def _is_measure(label: Any) -> bool:
+    return isinstance(label, str) and bool(_MEASURE.fullmatch(label.strip()[:40]))
 
 
 def _conversion(levels: pd.Index, column: str) -> tuple[Any, str]:
@@ -180,17 +195,24 @@ def _conversion(levels: pd.Index, column: str) -> tuple[Any, str]:
         )
     if not odd:
         return values[0], f"Convert it with pd.to_numeric({column})."
-    styled = [text for text in odd if _is_number(text)]
+    styled = [text for text in odd if _is_number(text) or _is_measure(text)]
     if not styled:
         return odd[0], (
             f"If that means missing, read the file with na_values=[{odd[0]!r}], "
             f'or convert with pd.to_numeric({column}, errors="coerce").'
         )
+    # No remedy may be "delete it" where that would change the number.
     for text in styled:
-        if sign := re.search(r"[^\d.,\s'’+\-]+", text):
+        if re.search(r"[−–(]|\d-$", text):
             return text, (
-                f"Remove or replace the {sign[0]!r} and convert: pd.to_numeric({column}"
-                f'.str.replace({sign[0]!r}, "")), minding signs and separators.'
+                "That is a negative number: write it with a leading -, and convert "
+                f"with pd.to_numeric({column})."
+            )
+    for text in styled:
+        if unit := re.search(rf"{_UNIT}|[^\W\d]+$", text):
+            return text, (
+                f"Bring the values to one unit, take off the {unit[0]!r} and any "
+                f"thousands separator, and convert with pd.to_numeric({column})."
             )
     for text in styled:
         if re.search(r",(\d\d?|\d{4,})$|\.\d{3},|^\s*-?0,", text):
@@ -222,6 +244,11 @@ def label_notes(name: str, levels: pd.Index) -> list[Note]:
     groups: dict[Any, list[Any]] = {}
     for level in levels:
         groups.setdefault(_canonical(level), []).append(level)
+    if set(groups) - _BLANKS <= _YES | _NO:
+        for answer in (_YES, _NO):
+            groups[min(answer)] = [
+                x for key in sorted(answer) for x in groups.pop(key, [])
+            ]
     notes = []
     if alike := [group for group in groups.values() if len(group) > 1]:
         more = f" ({len(alike) - 1:,} more sets are alike)" * (len(alike) > 1)
@@ -238,10 +265,12 @@ def label_notes(name: str, levels: pd.Index) -> list[Note]:
     return [Note(text, warning=True) for text in notes]
 
 
-def _canonical(label: Any) -> Any:
-    text = " ".join(str(label).split()).casefold()
-    if re.fullmatch(r"\d+\.0", text):
-        text = text[:-2]
-    if text.isdecimal():
-        return text.lstrip("0") or "0"
-    return _SPELLINGS.get(text, text)
+def _canonical(label: Any) -> str:
+    """Reduce a label to what a reader sees of it."""
+    text = unicodedata.normalize("NFKC", html.unescape(str(label)))
+    text = _MARKUP.sub("", text.casefold())
+    text = _SPACES.sub(" ", text).strip()
+    text = re.sub(r"(?<!\d) | (?!\d)", "", text) if " " in text else text
+    if text.removesuffix(".0").isdecimal():
+        return text.removesuffix(".0").lstrip("0") or "0"
+    return text

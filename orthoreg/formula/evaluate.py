@@ -140,7 +140,8 @@ def refuse_rows(expression: Expression, table: Table, bad: Bools, what: str) -> 
             for name in expression.variables[:3]
         )
     remedy = "Correct them, or drop them with subset=."
-    if expression.logarithm and what == "infinite":
+    source = table.columns[expression.variables[0]]
+    if expression.logarithm and source.kind == "number" and source.values[first] == 0:
         remedy = (
             "Drop them with subset=, or, if this is a count outcome, model it with "
             'OrthoSGD(loss="poisson").'
@@ -183,8 +184,9 @@ def _failure(expression: Expression, table: Table, error: Exception) -> Orthoreg
         column = table.column(name)
         if column.kind == "text" and column.missing is None:
             found = distinct(column, name)
-            diagnose.check_text(name, found.levels, counts(found))
-            hint = f" {name} holds text, such as {diagnose.show(found.levels[0])}."
+            diagnose.check_text(name, found.levels, counts(found), labels_allowed=False)
+            example = diagnose.show(found.levels[0])
+            hint = f" {name} holds text, such as {example}: convert it first."
         elif column.kind == "number" and not column.finite:
             plain = Expression(str(name), (name,))
             refuse_rows(plain, table, np.isinf(column.values), "infinite")

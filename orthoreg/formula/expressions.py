@@ -29,6 +29,7 @@ _DEFAULTS = {**_PATSY, "np": np, "pd": pd}
 _READS_MISSING = {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "nan_to_num"}
 _MAKES_MISSING = {"nan", "NA", "where", "mask", "map", "replace", "to_numeric", "str"}
 _LAGS = {"shift", "diff", "pct_change", "rolling"}
+_TABLES = ("knots", "levels", "bins", "labels", "scores")
 _LOGS = ("log", "log1p", "log2", "log10")
 _UNSUPPORTED = (ast.Lambda, ast.comprehension, ast.NamedExpr, ast.Await, ast.Yield)
 _ABSENT = object()
@@ -94,7 +95,7 @@ class Expression:
         converts = not {"str", "astype", "to_numeric", "to_datetime"}.isdisjoint(
             self.words
         )
-        literal = "'" in (self.code or "") or len(self.variables) > 1
+        literal = "'" in (self.code or "")
         return (bare and not literal) or (
             "<" in self.words and not (converts or self.objects)
         )
@@ -134,15 +135,6 @@ def bind(code: str, frame: pd.DataFrame, env: patsy.EvalEnvironment) -> Expressi
         if code not in frame.columns:
             raise no_such_column(code, frame, code in env.namespace)
         return Expression(code, (code,))
-    if code in frame.columns:
-        try:
-            return _bind(code, frame, env)
-        except FormulaError:
-            raise FormulaError(f'Write the column {code} as Q("{code}").') from None
-    return _bind(code, frame, env)
-
-
-def _bind(code: str, frame: pd.DataFrame, env: patsy.EvalEnvironment) -> Expression:
     tree = parse_python(code).body
     if isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.BitXor | ast.BitOr):
         raise FormulaError(
@@ -205,7 +197,9 @@ class _Binder(ast.NodeTransformer):
         return super().visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        self._tables.update(keyword.value for keyword in node.keywords)
+        self._tables.update(
+            keyword.value for keyword in node.keywords if keyword.arg in _TABLES
+        )
         if not isinstance(node.func, ast.Name):
             if getattr(node.func, "attr", "") in ("map", "isin", "replace"):
                 self._tables.update(node.args)
@@ -236,7 +230,7 @@ class _Binder(ast.NodeTransformer):
                 self._capture(name, base)
                 return node
             if (dotted := f"{name}.{node.attr}") in self.frame.columns:
-                raise FormulaError(f'Write the column {dotted} as Q("{dotted}").')
+                raise FormulaError(f"Python reads {dotted} as an attribute of {name}.")
         return self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> ast.AST:

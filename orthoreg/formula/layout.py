@@ -4,8 +4,10 @@ import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import patsy
@@ -130,10 +132,12 @@ def check_size(n: int, columns: int, widest: Block | None) -> None:
 @lru_cache
 def memory() -> int:
     """Give the machine's memory in bytes, or a generous guess."""
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError, OSError):
-        return 256 * 10**9
+    size = 256 * 10**9
+    with suppress(AttributeError, ValueError, OSError):
+        size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        # A container may have less.
+        size = min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return size
 
 
 def _check_width(blocks: Sequence[Block], role: str, limit: int, remedy: str) -> None:

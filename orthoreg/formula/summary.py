@@ -49,7 +49,7 @@ def summarize(rows: Rows, roles: Roles) -> Summary:
         return Summary(0, {})
     factors = {}
     number = Seen("number")
-    for name in roles.factors:
+    for name in replace(roles, absorbed=()).factors:
         source = rows.source(name)
         plain = source is not None and source.kind == "number"
         factors[name] = number if plain else _see(rows, name, False)

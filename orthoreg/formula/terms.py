@@ -97,6 +97,18 @@ def call(text: str, names: Collection[str]) -> tuple[str, str] | None:
     return None if arguments is None else (name.strip(), arguments)
 
 
+def unquoted(formula: str, columns: Iterable[object]) -> str | None:
+    """Find a column that the formula names without the Q() that it needs."""
+    bare = re.sub(_STRING, '""', formula[:MAX_LENGTH])
+    names = [x for x in columns if isinstance(x, str) and not x.strip().isidentifier()]
+    for name in sorted(names, key=len, reverse=True):
+        if len(name.strip()) > 1 and name in bare:
+            pattern = rf"(?<![\w.=]){re.escape(name)}(?![\w.])"
+            if re.search(pattern, bare):
+                return name
+    return None
+
+
 def brief(text: str, limit: int = 60) -> str:
     """Shorten text for a message."""
     return text if len(text) <= limit else text[:limit] + " [...]"
@@ -121,10 +133,9 @@ def parse_python(code: str) -> ast.Expression:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(code, mode="eval")
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        name = code.rpartition("(")[2].partition(")")[0].strip("` ") or code
         raise FormulaError(
             f"Cannot read `{brief(code)}`. Separate terms with + or a comma, and "
-            f'write a name with spaces or signs as Q("{brief(name)}").'
+            'write a name with spaces or signs as in Q("unit price").'
         ) from None
 
 
