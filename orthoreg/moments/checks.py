@@ -1,9 +1,9 @@
 """The evidence on whether a moment's assumptions hold in this sample."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from orthoreg.moments.plan import Plan
 from orthoreg.moments.probe import Leak, Probe
 from orthoreg.moments.smooth import SmoothConditions
 from orthoreg.moments.solve import Root, find
-from orthoreg.residuals import Sample
+from orthoreg.residuals import Rows, Sample
 
 
 @dataclass(frozen=True)
@@ -35,23 +35,39 @@ class Curvature:
 
 
 @dataclass(frozen=True)
+class Leaks:
+    """The bias that shows against the controls; None where it cannot be measured."""
+
+    first: Leak | None = None
+    higher: Leak | None = None  # of the moment asked for, or else of Stein's
+    remainder: Floats | None = None  # the same, predicted by `probe.remainder`
+
+
+@dataclass(frozen=True)
 class Evidence:
     """All that the choice rests on, as medians over repeats."""
 
     samples: Sequence[Sample]
     firsts: Sequence[Estimate]
     candidates: dict[str, Candidate]
+    higher: Candidate | None  # the moment asked for, or else Stein's
     dependence: Dependence | None
-    first_leak: Leak | None
-    higher_leak: Leak | None  # of the moment asked for, or else of Stein's
+    leaks: Leaks
 
     # The rest takes further passes over the rows, and few choices turn on it.
 
     @cached_property
-    def flexible_leak(self) -> Leak | None:
-        """First order's leak, against more functions of the controls."""
-        probes = (probe.gather(sample, flexible=True) for sample in self.samples)
-        return _median(list(map(_first_leak, probes, self.firsts)))
+    def flexible(self) -> Leaks:
+        """The leaks against more functions of the controls."""
+        found = []
+        for repeat, sample in enumerate(self.samples):
+            gathered = probe.gather(sample, flexible=True)
+            root = _smooth_root(self.higher, repeat)
+            leaks = _leaks(gathered, self.firsts[repeat], root)
+            if gathered is not None and root is not None:
+                leaks = replace(leaks, remainder=_remainder(gathered, root))
+            found.append(leaks)
+        return _median(found)
 
     @cached_property
     def curvature(self) -> Curvature | None:
@@ -71,39 +87,50 @@ def collect(
     keys = {member.key for member in plan.members if isinstance(member, HigherOrder)}
     by = keys.pop() if len(keys) == 1 else None
     higher = candidates.get("stein" if plan.moment is None else plan.moment.name)
-    tests, first_leaks, higher_leaks = [], [], []
-    for repeat, sample in enumerate(samples if plan.wants_probe else ()):
-        if (gathered := probe.gather(sample)) is None:
-            continue
-        tests.append(dependence(gathered, by))
-        first_leaks.append(_first_leak(gathered, firsts[repeat]))
-        if higher is not None and higher.trials and higher.identified:
-            higher_leaks.append(_higher_leak(gathered, higher.trials[repeat].root))
-    found = map(_median, (tests, first_leaks, higher_leaks))
-    return Evidence(samples, firsts, candidates, *found)
+    tests, leaks = [], []
+    for repeat, sample in enumerate(samples):
+        gathered = probe.gather(sample) if plan.wants_probe else None
+        tests.append(None if gathered is None else dependence(gathered, by))
+        # The automatic choice measures Stein's leak later, and only if it matters.
+        root = _smooth_root(higher, repeat) if plan.moment else None
+        leaks.append(_leaks(gathered, firsts[repeat], root))
+    return Evidence(samples, firsts, candidates, higher, _median(tests), _median(leaks))
 
 
-def _median(records: Sequence[Any]) -> Any:
-    """Take the median of each field; give None if any repeat has nothing."""
-    if not records or any(record is None for record in records):
+def _median(values: Sequence[Any]) -> Any:
+    """Take medians field by field; give None where any repeat has nothing."""
+    if any(value is None for value in values):
         return None
-    names = [field.name for field in fields(records[0])]
-    return type(records[0])(*(median([getattr(r, n) for r in records]) for n in names))
+    if not is_dataclass(kind := type(values[0])):
+        return median(values)
+    return kind(*(_median([getattr(v, f.name) for v in values]) for f in fields(kind)))
 
 
-def _first_leak(gathered: Probe | None, first: Estimate) -> Leak | None:
+def _smooth_root(candidate: Candidate | None, repeat: int) -> Root | None:
+    if candidate is None or not (candidate.trials and candidate.identified):
+        return None
+    root = candidate.trials[repeat].root
+    return root if isinstance(root.conditions, SmoothConditions) else None
+
+
+def _leaks(gathered: Probe | None, first: Estimate, root: Root | None) -> Leaks:
     if gathered is None:
-        return None
+        return Leaks()
     u = gathered.rows.treatment.T
     phi = inverse(u * gathered.share @ u.T)[0] @ u
-    return probe.leak(gathered, phi, first.params)
+    of_first = probe.leak(gathered, phi, first.params)
+    if root is None:
+        return Leaks(of_first)
+    phi = root.bread @ cast(SmoothConditions, root.conditions).instruments(
+        gathered.rows
+    )
+    return Leaks(of_first, probe.leak(gathered, phi, root.params))
 
 
-def _higher_leak(gathered: Probe, root: Root) -> Leak | None:
-    if not isinstance(root.conditions, SmoothConditions):
-        return None
-    phi = root.bread @ root.conditions.instruments(gathered.rows)
-    return probe.leak(gathered, phi, root.params)
+def _remainder(gathered: Probe, root: Root) -> Floats:
+    phi = cast(SmoothConditions, root.conditions).instruments
+    slopes = np.array([phi(gathered.rows, order) @ gathered.share for order in (2, 3)])
+    return root.bread @ probe.remainder(gathered, slopes, root.params)
 
 
 def _curvature(sample: Sample, root: Root) -> Curvature | None:
@@ -116,7 +143,7 @@ def _curvature(sample: Sample, root: Root) -> Curvature | None:
     except IdentificationError:
         return None
 
-    def gaps(rows: Any) -> Floats:
+    def gaps(rows: Rows) -> Floats:
         base = root.influence(rows)
         return np.hstack([other.influence(rows) - base for other in matched])
 

@@ -7,7 +7,7 @@ from orthoreg.moments import doubts, known
 from orthoreg.moments.base import Moment
 from orthoreg.moments.checks import Evidence
 from orthoreg.moments.comparison import Candidate, median
-from orthoreg.moments.doubts import CLEAR, named, p_text
+from orthoreg.moments.doubts import CLEAR, named, number, p_text
 from orthoreg.moments.higher import HigherOrder
 from orthoreg.moments.plan import Plan
 from orthoreg.moments.probe import Leak
@@ -28,16 +28,26 @@ def decide(plan: Plan, evidence: Evidence) -> Choice:
         return plan.moment.name, tuple(_review(plan, plan.moment, evidence))
     if plan.obstacle:
         return "first", (Note(f"{_FIRST}: {plan.obstacle}."),)
-    stein = evidence.candidates.get("stein")
-    doubt = doubts.discrete(evidence) or doubts.dependent(evidence)
-    if doubt:
+    first, stein = evidence.candidates["first"], evidence.candidates.get("stein")
+    if doubt := doubts.discrete(evidence):
+        # Here the moments differ whenever effects vary, so their gap proves nothing.
+        warnings = _underfitted(evidence.flexible.first, evidence)
+        return "first", (Note(f"{_FIRST}: {doubt}."), *warnings)
+    if doubt := doubts.dependent(evidence):
         return _keep_first(doubt, evidence)
     if stein is None or not stein.identified:
         return _too_gaussian(evidence)
-    doubt = doubts.small(evidence) or doubts.leaky(evidence, stein)
-    if not doubt and stein.hausman < 0.05:
-        doubt = doubts.curved(evidence)
-    return _keep_first(doubt, evidence) if doubt else _weigh(stein, evidence)
+    if doubt := doubts.small(evidence):
+        return _keep_first(doubt, evidence)
+    name, notes = _weigh(stein, evidence)
+    # The dearer checks are for a gap that would change the answer.
+    if stein.hausman < 0.05 or (name == "stein" and _matters(stein, first)):
+        leak = evidence.flexible.higher
+        if doubt := doubts.leaky(evidence, stein, leak) or doubts.curved(evidence):
+            return _keep_first(doubt, evidence)
+        if name == "stein":
+            notes += _unrepaired(stein, evidence)
+    return name, notes
 
 
 def alternative(plan: Plan, candidates: dict[str, Candidate], used: str) -> str | None:
@@ -89,12 +99,12 @@ def _weigh(stein: Candidate, evidence: Evidence) -> Choice:
             )
         return "stein", (_stein_note(reason),)
     # Where the Hausman test has little power, the bias may show directly.
-    leak = evidence.flexible_leak
+    leak = evidence.flexible.first
     worth = np.maximum(first.std_err, np.sqrt(stein.gap_variance) / 2)
     if leak is not None and (hit := doubts.shows(leak, 3.0, worth)).any():
         reason = (
             "The controls still predict the residuals, which biases first order by "
-            f"about {abs(leak.size[hit][0]):.2g} or more ({versus})"
+            f"about {number(abs(leak.size[hit][0]), 2)} or more ({versus})"
         )
         return "stein", (_stein_note(reason),)
     if stein.hausman < _DISAGREE and _matters(stein, first):
@@ -120,8 +130,9 @@ def _stein_note(reason: str) -> Note:
 def _keep_first(doubt: str, evidence: Evidence) -> Choice:
     """Keep first order, as no higher order can be trusted; warn if they disagree."""
     note = Note(f"{_FIRST}: {doubt}.")
-    warnings = _disagreement(evidence) or _underfitted(evidence.flexible_leak, evidence)
-    return "first", (note, *warnings)
+    if warnings := _disagreement(evidence):
+        return "first", (note, *warnings)
+    return "first", (note, *_underfitted(evidence.flexible.first, evidence))
 
 
 def _too_gaussian(evidence: Evidence) -> Choice:
@@ -140,7 +151,7 @@ def _too_gaussian(evidence: Evidence) -> Choice:
         "to Gaussian to identify a higher-order moment, so that check on the first "
         "stage's bias cannot be made."
     )
-    return "first", (Note(text), *_underfitted(evidence.first_leak, evidence))
+    return "first", (Note(text), *_underfitted(evidence.leaks.first, evidence))
 
 
 def _disagreement(evidence: Evidence) -> tuple[Note, ...]:
@@ -149,12 +160,8 @@ def _disagreement(evidence: Evidence) -> tuple[Note, ...]:
     for name in ("stein", "skewness", "kurtosis"):
         if (other := found.get(name)) is None or not _matters(other, first):
             continue
-        # Only Stein's test keeps its size when the moment is weak.
-        if name == "stein":
-            level = _DISAGREE if other.identified else CLEAR
-        else:
-            level = CLEAR if other.identified else 0.0
-        if other.hausman < level:
+        main = name == "stein" and other.identified
+        if other.hausman < (_DISAGREE if main else CLEAR):
             text = (
                 f"The {name} moment disagrees with first order "
                 f"({_versus(other, evidence)}) but cannot be trusted in its place. "
@@ -172,11 +179,30 @@ def _underfitted(leak: Leak | None, evidence: Evidence) -> tuple[Note, ...]:
     if leak is None or not (hit := doubts.shows(leak, 4.0, 2 * std_err)).any():
         return ()
     j = int(np.argmax(hit))
+    name = evidence.samples[0].names.treatments[j]
     text = (
         "The controls still predict the residuals, so the first stage has missed "
-        f"something. That biases the effect of {evidence.samples[0].names.treatments[j]}"
-        f" by about {leak.size[j]:+.2g}, beside a standard error of {std_err[j]:.2g}. "
-        f"Try {_BETTER_FIT}."
+        f"something. That biases the effect of {name} by about "
+        f"{number(leak.size[j], 2)}, beside a standard error of "
+        f"{number(std_err[j], 2)}. Try {_BETTER_FIT}."
+    )
+    return (Note(text, warning=True),)
+
+
+def _unrepaired(used: Candidate, evidence: Evidence) -> tuple[Note, ...]:
+    """Warn if the first stage misses too much even for a higher-order moment."""
+    leak, remainder = evidence.flexible.first, evidence.flexible.remainder
+    if leak is None or remainder is None:
+        return ()
+    hit = doubts.shows(leak, 3.0, used.std_err) & (np.abs(remainder) > used.std_err)
+    if not hit.any():
+        return ()
+    j = int(np.argmax(hit))
+    name = evidence.samples[0].names.treatments[j]
+    text = (
+        f"The first stage has missed more than the {used.name} moment can repair. A "
+        f"bias of about {number(remainder[j], 2)} may remain in the effect of {name}, "
+        f"beside a standard error of {number(used.std_err[j], 2)}. Try {_BETTER_FIT}."
     )
     return (Note(text, warning=True),)
 
@@ -189,12 +215,8 @@ def _review(plan: Plan, moment: Moment, evidence: Evidence) -> list[Note]:
     notes = _weakness(plan, used, evidence)
     higher = [member for member in plan.members if isinstance(member, HigherOrder)]
     if any(member.pooled for member in higher):
-        doubt = doubts.dependent(evidence) or doubts.leaky(evidence, used)
-        if evidence.dependence is not None:
-            two_valued = np.flatnonzero(evidence.samples[0].names.discrete)
-            if (evidence.dependence.pvalue[two_valued] < CLEAR).any():
-                doubt = doubts.discrete(evidence)
-        if doubt:
+        leak = evidence.leaks.higher
+        if doubt := doubts.dependent(evidence) or doubts.leaky(evidence, used, leak):
             text = (
                 f"The {used.name} estimate may be biased: {doubt}. Use by= if the "
                 'noise differs by group, learner="stack" if the first stage fits '
@@ -253,12 +275,8 @@ def _versus(other: Candidate, evidence: Evidence) -> str:
     """Quote the two estimates of the effect on which they differ most."""
     names, j = evidence.samples[0].names.treatments, int(np.argmin(other.hausman_each))
     label = f"for {names[j]}, " if len(names) > 1 else ""
-    own, base = (_number(c.params[j]) for c in (other, evidence.candidates["first"]))
+    own, base = (number(c.params[j]) for c in (other, evidence.candidates["first"]))
     return f"{label}{own} against {base}, Hausman {p_text(other.hausman)}"
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def _price(stein: Candidate, first: Candidate) -> str:

@@ -224,8 +224,10 @@ def _joint(roots: Sequence[Root], sample: Sample, first: Estimate) -> list[Float
             terms: dict[int, Floats] = {}
             start = first.influence(part).T
             for root, block in zip(roots, out[..., span], strict=True):
-                block[0], block[2] = _influences(root, part, terms)
-                block[1] = block[0] - start
+                block[0], block[1], block[2] = _influences(
+                    root, first.params, part, terms
+                )
+                block[1] -= start
         return out.reshape(len(roots) * 3 * k, len(rows.outcome)).T
 
     cov = sample.cov(scores)
@@ -233,19 +235,28 @@ def _joint(roots: Sequence[Root], sample: Sample, first: Estimate) -> list[Float
 
 
 def _influences(
-    root: Root, rows: Rows, terms: dict[int, Floats]
-) -> tuple[Floats, Floats]:
-    """Give each row's influence on θ, and on the slope in units of the slope."""
-    conditions, k = root.conditions, len(root.params)
+    root: Root, null: Floats, rows: Rows, terms: dict[int, Floats]
+) -> tuple[Floats, Floats, Floats]:
+    """Give each row's influence on θ, the same at θ = `null`, and on the slope.
+
+    The Hausman test takes it at first order's estimate: at its own, a weak moment
+    or one that leans on a few rows understates the variance. The slope's is
+    relative to the slope.
+    """
+    conditions, gap = root.conditions, (root.params - null)[:, None]
     if isinstance(conditions, SmoothConditions):
         key = id(conditions.basis)
         if key not in terms:
             terms[key] = conditions.basis.terms(rows)
         parts = conditions.parts(rows, terms[key])
-        on_params = root.bread.dot(np.append(1.0, -root.params) @ parts)
-        return on_params, np.einsum("jl,ljn->jn", root.bread, parts[:, 1:]) - 1
-    on_slope = np.empty((k, len(rows.outcome)))
+        contrasts = np.array([[1.0, *-root.params], [1.0, *-null]])
+        own, at_null = (root.bread.dot(x) for x in (contrasts @ parts).swapaxes(0, 1))
+        return own, at_null - gap, np.einsum("jl,ljn->jn", root.bread, parts[:, 1:]) - 1
+    on_slope = np.empty((len(null), len(rows.outcome)))
     for j, step in enumerate(np.diag(root.steps)):
         below, above = (conditions.scores(rows, root.params + h) for h in (-step, step))
         on_slope[j] = (below - above) @ root.bread[j] / (2 * step[j]) - 1
-    return root.influence(rows).T, on_slope
+    own = root.influence(rows).T
+    if conditions.linear() is None:
+        return own, own, on_slope  # its parameters need not mean what first order's do
+    return own, root.bread @ conditions.scores(rows, null).T - gap, on_slope

@@ -20,7 +20,7 @@ class Dependence:
     statistic: Floats  # the larger of the two shapes' normal scores
     pvalue: Floats
     effect_size: Floats
-    chance: Floats  # an effect size that sampling error alone seldom reaches
+    error: Floats  # the standard error of its square, under the null
     # For u² and the levels of the absorbed effect in which it differs most.
     level_statistic: Floats
     level_effect_size: Floats
@@ -71,6 +71,8 @@ def _shapes(u: Floats, groups: Ints, share: Floats) -> tuple[Floats, Floats]:
         for other in (z, *tested):
             shape = shape - ratio(mean(shape * other), mean(other * other)) * other
         tested.append(shape)
+    if share @ tested[0] ** 2 < 0.03 * (share @ sized[0] ** 2):
+        tested = sized  # the noise has two values, so all that is left is misfit
     level = max(float(share @ square), 1e-10)
     return np.array(tested) / level, np.array(sized) / level
 
@@ -87,7 +89,7 @@ def _on_controls(tested: Floats, sized: Floats, probe: Probe) -> tuple[float, ..
             fourth += sign * (lengths @ lengths)
         noise, variance = np.trace(meat), 2 * ((meat * meat).sum() - fourth)
         if noise < 1e-14 or variance < 1e-10 * noise**2:
-            continue  # the shape is a linear function of z, as when u has two values
+            continue  # the shape is constant, or there are no regressors
         # The explained variance less its noise is about a centred chi-square.
         excess = ((shape @ regressors) ** 2).sum() - noise
         df = 2 * noise**2 / variance
@@ -97,14 +99,15 @@ def _on_controls(tested: Floats, sized: Floats, probe: Probe) -> tuple[float, ..
         tails.append((score, special.chdtrc(df, df * ratio)))
         wider = (measure @ measure) / (shape @ shape)
         explained = ((measure @ regressors) ** 2).sum() - wider * noise
-        chance = 3 * wider * np.sqrt(variance)
-        sizes.append((explained > chance, max(explained, 0.0), chance))
+        error = wider * np.sqrt(variance)
+        sizes.append((explained > 3 * error, max(explained, 0.0), error))
     if not tails:
         return 0.0, 1.0, 0.0, 0.0
     score, pvalue = max(tails)
     if len(tails) == 2:
         pvalue *= 2 - pvalue  # Šidák: the two shapes are uncorrelated
-    return score, pvalue, *np.sqrt(max(sizes)[1:])
+    _, explained, error = max(sizes)
+    return score, pvalue, np.sqrt(explained), error
 
 
 def _on_levels(shape: Floats, codes: Ints, share: Floats) -> tuple[float, float]:

@@ -9,15 +9,21 @@ from orthoreg.moments.probe import Leak
 from orthoreg.notes import listing
 
 CLEAR = 0.001  # the level of tests whose rejection rules a moment out
-# First-stage error alone makes u² vary with the controls by up to about 0.25 while
-# higher order still repairs it; from about 0.35 on, higher order can be biased.
-_LARGE_EFFECT = 0.3
+# First-stage error alone makes u² vary with the controls by up to about 0.2 while
+# higher order still repairs it; by 0.35, higher order can be badly biased.
+_LARGE_EFFECT = 0.25
 _MIN_ROWS, _MIN_CLUSTERS = 200, 20
 
 
 def p_text(pvalue: float) -> str:
     """Write a p-value for a note."""
     return "p < 0.001" if pvalue < 0.001 else f"p = {pvalue:.2g}"
+
+
+def number(value: float, digits: int = 4) -> str:
+    """Write a number for a note, with no exponent at everyday sizes."""
+    text = f"{value:.{digits}g}"
+    return f"{float(text):,.0f}" if 10**digits <= abs(float(text)) < 1e9 else text
 
 
 def named(evidence: Evidence, which: Bools) -> str:
@@ -32,8 +38,9 @@ def discrete(evidence: Evidence) -> str | None:
     if not flags.any():
         return None
     return (
-        f"{named(evidence, flags)} takes two values, so its noise changes with the "
-        "chance of treatment, and higher-order moments assume that it does not"
+        f"{named(evidence, flags)} takes two values, so the chance of treatment sets "
+        "the shape of its noise, and a higher-order moment would reweight the rows "
+        "without removing bias"
     )
 
 
@@ -41,7 +48,9 @@ def dependent(evidence: Evidence) -> str | None:
     """Doubt noise whose shape clearly, and by much, depends on the controls."""
     if (test := evidence.dependence) is None:
         return None
-    large = test.effect_size > np.maximum(test.chance, _LARGE_EFFECT)
+    # One standard error is taken off the squared effect size.
+    lower = test.effect_size**2 - test.error
+    large = lower > np.maximum(2 * test.error, _LARGE_EFFECT**2)
     if (hit := (test.pvalue < CLEAR) & large).any():
         return (
             f"the noise in {named(evidence, hit)} depends on the controls (its spread "
@@ -60,14 +69,13 @@ def dependent(evidence: Evidence) -> str | None:
     return None
 
 
-def leaky(evidence: Evidence, moment: Candidate) -> str | None:
+def leaky(evidence: Evidence, moment: Candidate, leak: Leak | None) -> str | None:
     """Doubt a higher-order moment whose own bias shows against the controls."""
-    leak = evidence.higher_leak
-    if leak is None or not (hit := shows(leak, 3.3, moment.std_err)).any():
+    if leak is None or not (hit := shows(leak, 3.3, 1.5 * moment.std_err)).any():
         return None
     return (
         f"the noise in {named(evidence, hit)} depends on the controls enough to bias "
-        f"the {moment.name} estimate by about {abs(leak.size[hit][0]):.2g}"
+        f"the {moment.name} estimate by about {number(abs(leak.size[hit][0]), 2)}"
     )
 
 
@@ -98,9 +106,9 @@ def curved(evidence: Evidence) -> str | None:
     square, cube = shift > np.maximum(3.3 * curvature.std_err, [gap / 4, gap / 2])
     # Skewed first-stage errors look like a cubic response too, so that counts only
     # where nothing else points at the first stage.
-    test, leak = evidence.dependence, evidence.flexible_leak if cube.any() else None
+    test, leak = evidence.dependence, evidence.flexible.first
     if test is not None and leak is not None:
-        cube &= (test.pvalue > 0.01) & ~shows(leak, 2.5, 0 * gap)
+        cube &= (test.pvalue > 0.01) & ~shows(leak, 3.0, 0 * gap)
     if not (hit := square | cube).any():
         return None
     return (

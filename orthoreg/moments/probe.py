@@ -89,6 +89,22 @@ def leak(probe: Probe, phi: Floats, params: Floats) -> Leak:
     return Leak(size, np.sqrt(variance))
 
 
+def remainder(probe: Probe, slopes: Floats, params: Floats) -> Floats:
+    """Predict each mean of e·φ_j from the first-stage errors that the probe can see.
+
+    `slopes` holds the means of φ″ and φ‴, (2, k). They multiply the errors' third and
+    fourth cumulants. This is far less noisy than `leak`, but assumes one noise law.
+    """
+    both = np.column_stack([probe.rows.error(params), probe.rows.treatment])
+    fitted = probe.regressors @ (probe.regressors.T @ both) / probe.share[:, None]
+    missed, delta = probe.share * fitted[:, 0], fitted[:, 1:]
+    third = missed @ delta**2
+    fourth = missed @ (delta * delta**2) - 3 * (missed @ delta) * (
+        probe.share @ delta**2
+    )
+    return slopes[0] * third / 2 + slopes[1] * fourth / 6
+
+
 def _split(
     probe: Probe, values: Floats
 ) -> tuple[Floats, Floats, list[tuple[int, Floats]]]:

@@ -24,12 +24,15 @@ class SmoothConditions(Conditions):
     mean: Floats  # of φ_j·(v, u), (k, 1 + k)
     freedom: int  # directions in which φ was fitted to look non-Gaussian
 
-    def instruments(self, rows: Rows) -> Floats:
-        """Give each φ_j(u_j), in the shape (k, n)."""
+    def instruments(self, rows: Rows, derivative: int = 0) -> Floats:
+        """Give each φ_j(u_j), or a derivative in u_j, in the shape (k, n)."""
+        phi = self.phi
+        for _ in range(derivative):
+            phi = phi @ self.basis.derivative() / self.basis.scale[..., None]
         out = np.empty(rows.treatment.T.shape)
         for span, part in chunks(rows):
             terms, codes = self.basis.terms(part), self.basis.codes(part)
-            out[:, span] = _combine(self.phi[:, :, None], terms, codes)[:, 0]
+            out[:, span] = _combine(phi[:, :, None], terms, codes)[:, 0]
         return out
 
     def values(self, rows: Rows, params: Floats) -> Floats:

@@ -9,7 +9,7 @@ from orthoreg.moments.basis import Products
 # The bias of e·φ is Σ cum(ξ, δ, …, δ)·mean(φ^(j)) / j!, for first-stage errors δ in
 # u and ξ in e. These weigh the squared means for j = 2 to 5 against φ's variance.
 # They count once per row, since variance falls with the rows and bias need not.
-_PENALTIES = (5e-5, 2e-4, 1.5e-5, 5e-6)
+_PENALTIES = (1e-4, 2e-4, 1.5e-5, 5e-6)
 _RIDGE = 1e-6  # residuals with few values have a singular Gram matrix
 
 
