@@ -131,8 +131,8 @@ def learn_coding(name: str, seen: Seen) -> Numeric | Levels:
     try:
         if listed is not None:
             levels = pd.Index(list(listed), tupleize_cols=False)
-            if not levels.is_unique:
-                raise ValueError("levels= has repeats")
+            if levels.empty or not levels.is_unique:
+                raise ValueError("levels= must list each level once")
         elif seen.kind == "boolean":
             levels = pd.Index([False, True])
         elif seen.order is not None:

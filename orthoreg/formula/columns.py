@@ -118,7 +118,9 @@ def row_blocks(arrays: Sequence[Floats]) -> list[slice]:
 def _array(values: Any) -> Any:
     if isinstance(values, pd.Series | pd.Index):
         plain = isinstance(values.dtype, np.dtype)
-        return np.asarray(values.values) if plain else values.array
+        values = values.values if plain else values.array
+    if type(values) is np.ndarray and not values.dtype.isnative:
+        return values.astype(values.dtype.newbyteorder("="))
     if isinstance(values, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(values), np.nan, values.data.astype(object))
     if isinstance(values, list | tuple):

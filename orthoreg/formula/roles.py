@@ -213,7 +213,8 @@ def check_clashes(roles: Roles, reads: Mapping[str, Sequence[str]]) -> None:
         for column in sorted(columns(term), key=str)[:1]:
             guarded.setdefault(column, []).append((role, term))
     for role, term in treatments + instruments:
-        if columns(term) == columns((roles.outcome,)) and columns(term):
+        parts = [term, *((factor,) for factor in term)]
+        if columns((roles.outcome,)) in map(columns, parts):
             raise _clash(*outcome[0], role, term)
     for role, term in treatments:
         alike = [pair for pair in instruments if columns(pair[1]) == columns(term)]

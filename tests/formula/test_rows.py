@@ -44,6 +44,7 @@ def test_losing_most_rows_warns_and_names_the_column(build, shop):
         "uint8",
         "int64",
         "float16",
+        ">f8",
         "Int8",
         "Float32",
         "object",

@@ -113,6 +113,8 @@ def test_a_term_outside_the_markers_gets_a_suggestion(build, shop, right, meant)
         ("sales ~ treat(price) + nuisance(price:brand)", "treat(price) * income"),
         ("sales ~ treat(price) + absorb(price)", "absorbed"),
         ("sales ~ treat(np.log(sales))", "the outcome"),
+        ("sales ~ treat(price:sales)", "the outcome"),
+        ("sales ~ treat(C(brand, levels=[]))", "each level once"),
         ("sales ~ treat(price):price", "its own effect"),
         ("sales ~ treat(price, cost) + treat(price):cost", "a modifier"),
         ("sales ~ treat(price) + instrument(sales)", "an instrument"),
