@@ -20,7 +20,7 @@ import patsy
 from scipy import sparse
 
 from orthoreg.design import Design
-from orthoreg.errors import FormulaError, OrthoregError
+from orthoreg.errors import DataError, FormulaError, OrthoregError
 from orthoreg.formula import checks, diagnose
 from orthoreg.formula.arrays import first_table
 from orthoreg.formula.coding import learn_coding
@@ -209,7 +209,11 @@ def _build(
         missing=plan.missing,
         learn=True,
     )
-    checks.check_some_rows(table, rows, plan.dots)
+    if len(table.index) and not len(table):
+        raise DataError(f"subset keeps 0 of the {diagnose.rows(len(table.index))}.")
+    checks.check_some_rows(
+        len(rows.table), rows.n_missing, rows.missing, rows.n_weightless, plan.dots
+    )
     plan = replace(plan, expressions=dict(rows.expressions))
     encoder, label_notes = learn_encoder(plan, summarize(rows, plan.roles))
     encoder = replace(encoder, **fields) if fields else encoder

@@ -11,7 +11,7 @@ from orthoreg._typing import Floats
 from orthoreg.errors import DataError, FormulaError
 from orthoreg.formula import diagnose
 from orthoreg.formula.columns import distinct
-from orthoreg.formula.evaluate import Table, counts
+from orthoreg.formula.evaluate import counts
 from orthoreg.formula.expressions import Expression
 from orthoreg.formula.roles import Roles, factors_of
 from orthoreg.formula.rows import Rows, by_column
@@ -24,34 +24,36 @@ _CODES = (-99, -999, -9999, -99999)
 _TOTAL = re.compile(r"(.*\s)?(sub-?)?totals?:?|sum(me)?:?|gesamt|average|mean", re.I)
 
 
-def check_some_rows(given: Table, rows: Rows, dots: Collection[Any]) -> None:
+def check_some_rows(
+    nobs: int,
+    n_missing: int,
+    lacking: Mapping[Any, int],
+    n_weightless: int,
+    dots: Collection[Any],
+) -> None:
     """Say why no row is left, or which column of ``...`` leaves next to none."""
-    for name, count in rows.missing.items():
-        if 0.9 * len(given) <= count < len(given) and name in dots:
+    given = nobs + n_missing + n_weightless
+    for name, count in lacking.items():
+        if 0.9 * given <= count < given and name in dots:
             raise DataError(
                 f"{name}, which `...` took, is missing in {count:,} of "
-                f"{diagnose.rows(len(given))}. Leave it out with nuisance(... - "
+                f"{diagnose.rows(given)}. Leave it out with nuisance(... - "
                 f"{diagnose.quoted(name)}), or name it to fit on the rows that have it."
             )
-    if len(rows.table):
+    if nobs:
         return
-    n = len(given.index)
-    if not n:
+    if not given:
         raise DataError("The data are empty: they have 0 rows.")
-    if not len(given):
-        raise DataError(f"subset keeps 0 of the {diagnose.rows(n)}.")
-    if empty := [name for name, count in rows.missing.items() if count == len(given)]:
+    if empty := [name for name, count in lacking.items() if count == given]:
         left_out = "".join(f" - {diagnose.quoted(x)}" for x in empty[:8] if x in dots)
         remedy = f"nuisance(...{left_out})" if left_out else "another formula"
         raise DataError(
-            f"{listing(empty)} is missing in all {diagnose.rows(len(given))}, so 0 are "
+            f"{listing(empty)} is missing in all {diagnose.rows(given)}, so 0 are "
             f"left. Check how the data were read, or leave it out with {remedy}."
         )
-    causes = [f"values are missing in {by_column(rows.missing)}"] * bool(rows.missing)
-    causes += [f"{rows.n_weightless:,} have zero weight"] * bool(rows.n_weightless)
-    raise DataError(
-        f"0 of {diagnose.rows(len(given))} are left: {', and '.join(causes)}."
-    )
+    causes = [f"values are missing in {by_column(lacking)}"] * bool(lacking)
+    causes += [f"{n_weightless:,} have zero weight"] * bool(n_weightless)
+    raise DataError(f"0 of {diagnose.rows(given)} are left: {', and '.join(causes)}.")
 
 
 def check_summary(
