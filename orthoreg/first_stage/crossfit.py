@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from orthoreg._typing import Bools, Floats, Ints
+from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.first_stage import checks, fitting, levels
+from orthoreg.first_stage import checks, dummies, fitting, levels
 from orthoreg.first_stage.absorb import degrees_of_freedom, without_singletons
 from orthoreg.first_stage.fitting import CrossFit, is_linear
 from orthoreg.first_stage.folds import (
@@ -128,8 +128,9 @@ def cross_fit(
     notes += checks.leakage_notes(design, found.correlation[0], columns)
     if "ols" in map(label, learners):
         notes += checks.interpolation_notes(outer, len(found.strongest))
-    coded = _coded_columns(design)[columns]
-    notes += levels.unfitted_column_notes(inner.names.controls, whole, outer, coded)
+    plain = dummies.plain_columns(design)[columns]
+    unfitted = dummies.unfitted_column_notes(inner.names.controls, whole, outer, plain)
+    notes += unfitted or dummies.dummy_set_notes(design, splits[0], shrinks)
 
     linear = all(map(is_linear, learners))
     steps = fitting.fit_linear_targets(
@@ -224,13 +225,3 @@ def _compact(factor: Factor) -> Factor:
     if used.all():
         return factor
     return Factor(factor.name, (np.cumsum(used) - 1)[factor.codes], factor.levels[used])
-
-
-def _coded_columns(design: Design) -> Bools:
-    """Mark the controls that belong to categorical terms."""
-    coded = np.zeros(n_controls(design), dtype=bool)
-    categorical = {factor.name for factor in design.categories}
-    for term in design.names.control_terms:
-        if term.name in categorical:
-            coded[term.start : term.stop] = True
-    return coded

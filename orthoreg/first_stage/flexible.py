@@ -22,6 +22,6 @@ def fit_flexible(
         return fit_stack(features, target, weights, inner, seed)
     boosting = prepare_boosting(features, weights, seed)
     # One inner fold of a small sample is too noisy a judge.
-    judges = range(inner.max() + 1 if len(target) < 500 else 1)
+    judges = range(2 if len(target) < 500 else 1)
     counts = [boosting.search(target, inner == fold)[0] for fold in judges]
     return boosting.fit(target, round(1.2 * sum(counts) / len(counts)))

@@ -15,7 +15,7 @@ from orthoreg.first_stage.conjugate import conjugate_gradients
 from orthoreg.first_stage.samples import Samples
 
 # Makes the solution unique when controls are collinear.
-_RIDGE = 1e-10
+_RIDGE = 1e-9
 _ROUNDING = 1e-12
 _MAX_ROUNDS = 1000
 _FAILED = 'The lasso did not converge. Try learner="ridge".'

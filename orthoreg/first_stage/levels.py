@@ -9,8 +9,7 @@ from orthoreg._typing import Bools, Ints
 from orthoreg.design import Design, Factor
 from orthoreg.first_stage.absorb import is_nested
 from orthoreg.first_stage.folds import Folds
-from orthoreg.first_stage.samples import Samples
-from orthoreg.notes import Note, listing
+from orthoreg.notes import Note
 
 
 def _group_sizes(codes: Ints, labels: Ints) -> Ints:
@@ -31,7 +30,8 @@ def unseen_rows(factor: Factor, folds: Folds) -> Bools:
     return barred == np.bincount(codes)[codes]
 
 
-def _matters(levels: int, share: float) -> bool:
+def matters(levels: int, share: float) -> bool:
+    """Tell whether unfitted levels, on this share of the rows, call for a warning."""
     return share >= 0.1 or (levels >= 5 and share >= 0.02)
 
 
@@ -45,8 +45,8 @@ def review_categories(
     """
     moved, notes, remarks = [], [], []
     for factor in design.categories:
-        name = factor.name
-        if name in design.names.absorbed or _covered(factor, design):
+        name, can = factor.name, factor.name in design.absorbable
+        if name in design.names.absorbed or (can and is_spanned(factor, design)):
             continue
         unseen = max((unseen_rows(factor, folds) for folds in splits), key=np.sum)
         total = int(np.count_nonzero(np.bincount(factor.codes)))
@@ -55,7 +55,6 @@ def review_categories(
             f"The folds hold out {lost:,} of the {total:,} levels of {name} whole "
             f"({share:.0%} of the rows), so their dummies"
         )
-        can = name in design.absorbable
         if can and share == 1:
             note = Note(
                 f"Every level of {name} lies within one fold, so its dummies could "
@@ -73,7 +72,7 @@ def review_categories(
                 "leaves confounding behind, so it was absorbed as a fixed effect."
             )
         else:
-            if _matters(lost, share):
+            if matters(lost, share):
                 advice = "Move it to absorb()" if can else "Use folds that split them"
                 text = f"{held_out} are never fitted and the estimate may be biased."
                 remarks.append(Note(f"{text} {advice}.", warning=True))
@@ -102,34 +101,6 @@ def too_many_to_shrink(levels: int, nobs: int) -> bool:
     return levels >= 2000 or (levels >= 30 and levels**2 >= 2 * nobs)
 
 
-def _covered(factor: Factor, design: Design) -> bool:
-    """Tell whether an absorbed effect already spans a term's dummies."""
-    return factor.name in design.absorbable and any(
-        is_nested(effect.codes, factor.codes) for effect in design.absorbed
-    )
-
-
-def unfitted_column_notes(
-    controls: Sequence[str], whole: Samples, outer: Samples, skip: Bools
-) -> list[Note]:
-    """Warn of columns, such as hand-made dummies, that vary in one fold only."""
-    p = len(controls)
-    flat = (outer.scale[:, :p] == 0) & (outer.count[:, None] >= 2)
-    columns = np.flatnonzero(flat.any(axis=0) & (whole.scale[0, :p] > 0) & ~skip)
-    if not len(columns):
-        return []
-    usual = outer.mean[flat[:, columns].argmax(axis=0), columns]
-    gap = (whole.mean[0, columns] - usual) ** 2
-    # For a dummy, this is the share of rows on which it is not its usual value.
-    share = min(float((gap / (gap + whole.scale[0, columns] ** 2)).sum()), 1.0)
-    if not _matters(len(columns), share):
-        return []
-    return [
-        Note(
-            f"{len(columns):,} controls ({listing([controls[int(j)] for j in columns], 4)}) "
-            "are constant in the training rows of the fold where they vary, so they "
-            "are never fitted and the estimate may be biased. If they are dummies, "
-            "put the variable that they code in absorb().",
-            warning=True,
-        )
-    ]
+def is_spanned(factor: Factor, design: Design) -> bool:
+    """Tell whether an absorbed effect already spans a factor's dummies."""
+    return any(is_nested(effect.codes, factor.codes) for effect in design.absorbed)

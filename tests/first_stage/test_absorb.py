@@ -154,7 +154,22 @@ def test_hand_made_dummies_nested_in_the_folds_warn(build):
     assert "40 controls (x2," in warnings_of(
         cross_fit(build(y, d, dummies, clusters={"u": unit}))
     )
-    assert not cross_fit(build(y, d, dummies)).notes
+    uneven = np.random.default_rng(1).integers(6, size=len(y))
+    design = build(y, d, dummies, clusters={"u": unit}, absorb={"t": uneven})
+    assert "never fitted" in warnings_of(cross_fit(design))
+
+
+def test_hand_made_dummies_that_the_lasso_shrinks_warn(build):
+    y, d, x, unit, _ = panel()
+    dummies = pd.get_dummies(unit).to_numpy(float)
+    for design in (
+        build(y, d, np.hstack([x, dummies])),
+        build(y, d, x, sparse=sparse.csr_array(dummies)),
+    ):
+        assert "shrinks 40 controls (x2," in warnings_of(cross_fit(design))
+        assert not cross_fit(design, learner="ols").notes
+    unrelated = np.random.default_rng(1).random(dummies.shape) < 0.05
+    assert not cross_fit(build(y, d, np.hstack([x, unrelated]))).notes
 
 
 def test_many_thin_levels_are_absorbed_rather_than_shrunk(build, slope):

@@ -63,10 +63,10 @@ def test_ten_rows_and_a_constant_control_fit(build, data, name):
 def test_weights_reach_the_built_in_learners(build, data, name):
     _, d, x = data
     heavy = np.arange(300) % 2 == 0
-    y = np.where(heavy, 3, -3) * x[:, 0] + d / 10
+    y = np.where(heavy, 3, -3) + x[:, 0]
     design = build(y, d, x[:, :1], weights=np.where(heavy, 100.0, 1.0))
     learner = {"outcome": name, "treatment": "ols"}
-    assert residuals(design, learner)[heavy, 0].std() < 1.5
+    assert residuals(design, learner)[heavy, 0].mean() < 1.5  # 3 without weights
 
 
 def test_the_stack_removes_wiggly_confounding(build, slope):
