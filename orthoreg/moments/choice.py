@@ -151,7 +151,7 @@ def _too_gaussian(evidence: Evidence) -> Choice:
         "to Gaussian to identify a higher-order moment, so that check on the first "
         "stage's bias cannot be made."
     )
-    return "first", (Note(text), *_underfitted(evidence.leaks.first, evidence))
+    return "first", (Note(text), *_underfitted(evidence.leaks.first, evidence, 4.0))
 
 
 def _disagreement(evidence: Evidence) -> tuple[Note, ...]:
@@ -173,10 +173,12 @@ def _disagreement(evidence: Evidence) -> tuple[Note, ...]:
     return ()
 
 
-def _underfitted(leak: Leak | None, evidence: Evidence) -> tuple[Note, ...]:
+def _underfitted(
+    leak: Leak | None, evidence: Evidence, z: float = 3.0
+) -> tuple[Note, ...]:
     """Warn if what the first stage left out visibly biases first order."""
     std_err = evidence.candidates["first"].std_err
-    if leak is None or not (hit := doubts.shows(leak, 4.0, 2 * std_err)).any():
+    if leak is None or not (hit := doubts.shows(leak, z, z / 2 * std_err)).any():
         return ()
     j = int(np.argmax(hit))
     name = evidence.samples[0].names.treatments[j]

@@ -64,7 +64,8 @@ def _shapes(u: Floats, groups: Ints, share: Floats) -> tuple[Floats, Floats]:
     square = z * z * damp
     cube = square * z * damp
     slopes = 2 * z * damp**2, square * damp**2 * (3 - z * z / 9)
-    tested, sized = [], []
+    tested: list[Floats] = []
+    sized = []
     for shape, slope in zip((square, cube), slopes, strict=True):
         shape = shape - mean(shape)
         sized.append(shape - mean(slope) * z)

@@ -1,6 +1,7 @@
 """The power moment when the noise's moments are known by design."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -98,7 +99,9 @@ def check(r: int, moments: Any) -> None:
     for j, value in _given(r, moments):
         if isinstance(value, str):
             continue
-        if np.ndim(value) == 0 and not (isinstance(value, Real) and np.isfinite(value)):
+        if np.ndim(value) == 0 and not (
+            isinstance(value, Real) and math.isfinite(value)
+        ):
             raise OrthoregError(
                 f"noise_moments[{j}] must be a finite number, a column's name or one "
                 f"number per row, not {value!r}."

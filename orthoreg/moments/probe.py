@@ -60,7 +60,7 @@ def gather(sample: Sample, flexible: bool = False) -> Probe | None:
         return None
     rows = _one_block(sample.probe)
     n = len(rows.outcome)
-    counts = [np.count_nonzero(np.bincount(codes)) for codes in rows.clusters]
+    counts = [int(np.count_nonzero(np.bincount(codes))) for codes in rows.clusters]
     if min([n // 4, *counts]) < _MIN_CLUSTERS:
         return None
     share = np.full(n, 1 / n) if rows.weights is None else rows.weights
@@ -136,7 +136,9 @@ def _one_block(probe: Sample) -> Rows:
             return tuple(map(np.concatenate, each))
 
         rows = Rows(
-            *map(join, ("outcome", "treatment", "instrument")),
+            join("outcome"),
+            join("treatment"),
+            join("instrument"),
             None if rows.weights is None else join("weights"),
             join_each("clusters"),
             {c: np.concatenate([b.columns[c] for b in blocks]) for c in rows.columns},

@@ -89,6 +89,7 @@ class _Problem:
     def first_step(self) -> tuple[Floats, Floats, Floats]:
         """Give a consistent estimate, its slope and its weight matrix."""
         linear = self.conditions.linear()
+        weights: Floats | None
         start = self.least_squares[0] if linear is None else np.empty(0)
         if linear is not None and linear[1].shape[0] == linear[1].shape[1]:
             # The weights of a square system only put its equations on one scale.

@@ -1,0 +1,168 @@
+"""Redraw the three experiments of Mackey, Syrgkanis and Zadik (2018)."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.linear_model import Lasso
+
+from orthoreg.extras import require
+from orthoreg.moments import Power
+from orthoreg.simulation import study
+from orthoreg.simulation.designs import DISCOUNT_MOMENTS, EFFECT, sparse_draw
+from orthoreg.simulation.runner import monte_carlo
+
+_MAIN, _MAIN_SPARSITY = (5000, 1000), 100
+_SPARSITIES = {
+    (2000, 2000): (10, 25, 50, 100),
+    (2000, 5000): (10, 25, 50, 100),
+    _MAIN: (20, _MAIN_SPARSITY, 200, 400),
+}
+_RUNS, _QUICK_RUNS = 100, 8
+_HISTOGRAM_RUNS = 5  # times as many, as a histogram needs more than a mean does
+_KNOWN = Power(3, noise_moments=DISCOUNT_MOMENTS)
+_LABELS = {
+    "first": "first order",
+    _KNOWN.name: "r = 3, known moments",
+    "kurtosis": "kurtosis",
+    "skewness": "skewness",
+    "stein": "stein",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add this study's options."""
+    size = parser.add_mutually_exclusive_group()
+    study.add_options(parser, runs=_RUNS, runs_in=size)
+    size.add_argument(
+        "--quick",
+        action="store_const",
+        const=_QUICK_RUNS,
+        dest="runs",
+        help=f"{_QUICK_RUNS} runs per cell, for a few minutes in all",
+    )
+    parser.add_argument("--output", type=Path, default=Path(), help="figures' folder")
+
+
+def run(options: argparse.Namespace) -> None:
+    """Write the figures, and print the numbers behind the second."""
+    require("matplotlib.figure", "plot")  # before the work, not after it
+    options.output.mkdir(parents=True, exist_ok=True)
+    cells = [
+        {"n": n, "p": p, "sparsity": sparsity}
+        for (n, p), sparsities in _SPARSITIES.items()
+        for sparsity in sparsities
+    ]
+    main = {"n": _MAIN[0], "p": _MAIN[1], "sparsity": _MAIN_SPARSITY}
+    cells.remove(main)
+    common = {"seed": options.seed, "n_jobs": options.jobs}
+    runs = pd.concat(
+        [
+            monte_carlo(trial, _HISTOGRAM_RUNS * options.runs, [main], **common),
+            monte_carlo(trial, options.runs, cells, **common),
+        ],
+        ignore_index=True,
+    )
+    if options.csv:
+        runs.to_csv(options.csv, index=False)
+    draw(runs, options.output)
+    print(study.markdown(_table(runs)))
+
+
+def trial(seed: int, n: int, p: int, sparsity: int) -> pd.DataFrame:
+    """Solve every moment on one draw, with two folds and the paper's fixed penalty."""
+    data, noise = sparse_draw(n, p, sparsity, seed)
+    lasso = Lasso(alpha=np.sqrt(np.log(p) / n))
+    results, _ = study.quiet_fit(data, learner=lasso, moment=_KNOWN, folds=2, seed=seed)
+    missed = results.resid_treatment["d"].to_numpy() - noise
+    table = results.compare_moments()[["coef", "std_err"]]
+    return table.assign(first_stage_error=np.sqrt(np.mean(missed**2)))
+
+
+def draw(runs: pd.DataFrame, folder: Path) -> None:
+    """Write the three figures."""
+    stats = _statistics(runs)
+    figures = {
+        "histograms": _histograms(runs),
+        "sparsity": _sparsity(stats.loc[_MAIN]),
+        "shapes": _shapes(stats),
+    }
+    for name, figure in figures.items():
+        figure.savefig(folder / f"{name}.png", dpi=80)
+
+
+def _statistics(runs: pd.DataFrame) -> pd.DataFrame:
+    error = runs.coef - EFFECT
+    each = runs.assign(
+        error=error, square=error**2, covers=error.abs() <= study.Z_95 * runs.std_err
+    )
+    return each.groupby(["n", "p", "moment", "sparsity"]).agg(
+        bias=("error", "mean"),
+        spread=("error", "std"),
+        mse=("square", "mean"),
+        coverage=("covers", "mean"),
+        first_stage_error=("first_stage_error", "mean"),
+        runs=("run", "size"),
+    )
+
+
+def _table(runs: pd.DataFrame) -> pd.DataFrame:
+    stats = _statistics(runs).loc[_MAIN]
+    text = stats.apply(
+        lambda row: f"{row.bias:+.3f} ({row.spread:.3f}), {row.coverage:.2f}", axis=1
+    )
+    table = text.unstack("moment")[list(_LABELS)].rename(columns=_LABELS)
+    table.insert(0, "Runs", stats.runs.loc["first"])
+    return table.rename_axis("Sparsity").reset_index()
+
+
+def _subplots(rows: int, columns: int, **options: Any) -> tuple[Any, Any]:
+    figure = require("matplotlib.figure", "plot").Figure(
+        figsize=(9.5, 3.2 * rows), layout="constrained"
+    )
+    return figure, figure.subplots(rows, columns, **options).ravel()
+
+
+def _histograms(runs: pd.DataFrame) -> Any:
+    main = runs[(runs.n == _MAIN[0]) & (runs.sparsity == _MAIN_SPARSITY)]
+    shown = main[main.moment.isin(["first", "kurtosis"])]
+    bins = np.histogram_bin_edges([*shown.coef, EFFECT], 40)
+    figure, axes = _subplots(1, 2, sharex=True, sharey=True)
+    for panel, name in zip(axes, ["first", "kurtosis"], strict=True):
+        colour = f"C{list(_LABELS).index(name)}"
+        panel.hist(shown.coef[shown.moment == name], bins, color=colour)
+        panel.axvline(EFFECT, color="black", linestyle="--", label="true effect")
+        panel.set(title=_LABELS[name], xlabel="estimate")
+    axes[0].set_ylabel("runs")
+    axes[0].legend(loc="upper center")
+    return figure
+
+
+def _lines(panel: Any, values: pd.Series, title: str, log: bool = False) -> None:
+    for name, label in _LABELS.items():
+        panel.plot(values.loc[name], marker="o", markersize=4, label=label)
+    panel.set(title=title, xlabel="sparsity", yscale="log" if log else "linear")
+
+
+def _sparsity(stats: pd.DataFrame) -> Any:
+    figure, axes = _subplots(2, 2)
+    _lines(axes[0], stats.bias, "bias")
+    _lines(axes[1], stats.spread, "standard deviation")
+    _lines(axes[2], stats.mse, "mean squared error", log=True)
+    axes[3].plot(stats.first_stage_error.loc["first"], color="black", marker="o")
+    axes[3].set(title="treatment's first stage: RMS error", xlabel="sparsity")
+    axes[0].legend()
+    return figure
+
+
+def _shapes(stats: pd.DataFrame) -> Any:
+    figure, axes = _subplots(1, len(_SPARSITIES), sharey=True)
+    for panel, (n, p) in zip(axes, _SPARSITIES, strict=True):
+        _lines(panel, stats.mse.loc[n, p], f"n = {n}, p = {p}", log=True)
+    axes[0].set_ylabel("mean squared error")
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5
+    )
+    return figure

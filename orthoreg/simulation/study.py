@@ -1,0 +1,52 @@
+"""What the command-line studies share."""
+
+import argparse
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from orthoreg.errors import OrthoregWarning
+from orthoreg.model import OrthoGMM
+
+Z_95 = 1.959964
+
+
+def quiet_fit(data: pd.DataFrame, **options: Any) -> tuple[Any, bool]:
+    """Fit y on d and every other column; say whether it warned, but do not warn."""
+    model = OrthoGMM.from_formula(
+        "y ~ treat(d) + nuisance(...)",
+        data,
+        cluster="cluster" if "cluster" in data else None,
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", OrthoregWarning)
+        results = model.fit(progress=False, **options)
+    # Read from the notes, as threads would see each other's caught warnings.
+    return results, any(note.warning for note in results._fit.notes)
+
+
+def count(text: str) -> int:
+    """Parse a whole number of at least zero."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def add_options(
+    parser: argparse.ArgumentParser, runs: int, runs_in: Any = None
+) -> None:
+    """Add the options of a Monte Carlo study; `runs_in` is a group for --runs."""
+    (runs_in or parser).add_argument(
+        "--runs", type=count, default=runs, help="runs per cell"
+    )
+    parser.add_argument("--seed", type=count, default=0)
+    parser.add_argument("--jobs", type=int, default=-1, help="default: every core")
+    parser.add_argument("--csv", type=Path, help="also write every run to this file")
+
+
+def markdown(table: pd.DataFrame) -> str:
+    """Lay out a table of text."""
+    rows = [list(table), ["---"] * table.shape[1], *table.to_numpy().tolist()]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
