@@ -10,6 +10,7 @@ from orthoreg.errors import (
 )
 from orthoreg.model import OrthoGMM
 from orthoreg.results.plots import plot_coefficients
+from orthoreg.streaming import OrthoSGD
 
 __version__ = "0.1.0"
 
@@ -20,6 +21,7 @@ __all__ = [
     "FormulaError",
     "IdentificationError",
     "OrthoGMM",
+    "OrthoSGD",
     "OrthoregError",
     "OrthoregWarning",
     "moments",

@@ -1,0 +1,112 @@
+"""Refuse values that cannot be used, and first rows that identify no effect."""
+
+import numpy as np
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.design import Design, Names
+from orthoreg.errors import DataError, IdentificationError
+from orthoreg.first_stage.checks import leakage_notes
+from orthoreg.notes import Note, listing
+from orthoreg.streaming import losses, ridge
+from orthoreg.streaming.losses import Loss
+from orthoreg.streaming.rows import Rows
+
+_LEAST_EVENTS = 10
+_LARGEST = 1e50  # fourth powers must stay finite
+_DETERMINED = 1e-7  # a treatment with less of its variance left has no effect to find
+
+
+def check_values(loss: Loss, design: Design) -> None:
+    """Refuse values that the loss, or floating point, cannot take."""
+    names = design.names
+    losses.check_outcome(loss, design.outcome, names.outcome)
+    for values, labels in (
+        (design.targets, names.targets),
+        (design.dense, names.controls),
+    ):
+        if values.size and max(values.max(), -values.min()) > _LARGEST:
+            row, column = np.argwhere(np.abs(values) > _LARGEST)[0]
+            raise DataError(
+                f"{labels[column]} has the value {values[row, column]:g}, on which the "
+                "fit would diverge. If that marks a missing value, replace it by NaN; "
+                "otherwise rescale the column."
+            )
+
+
+def check_variation(loss: Loss, design: Design) -> None:
+    """Refuse a constant treatment or outcome, and too few events."""
+    names = design.names
+    first = f"the first {design.nobs:,} rows"
+    flat = np.ptp(design.targets, axis=0) <= 1e-14 * np.abs(design.targets).max(axis=0)
+    if flat[1:].any():
+        listed = listing(np.array(names.treatments)[flat[1:]].tolist())
+        raise IdentificationError(
+            f"The treatment {listed} is constant in {first}, so it has no effect to "
+            "estimate."
+        )
+    if flat[0]:
+        raise DataError(f"The outcome {names.outcome} is constant in {first}.")
+    if (events := losses.events(loss, design.outcome)) < _LEAST_EVENTS:
+        raise DataError(
+            f"{names.outcome} takes its rarer value in only {events} of {first}, and "
+            f"an estimate needs {_LEAST_EVENTS - events} more such rows."
+        )
+
+
+def check_residuals(features: Floats, groups: Ints, rows: Rows, names: Names) -> None:
+    """Refuse standardised treatments that the controls determine."""
+    x, zero = rows.treatment, np.zeros(len(rows))
+    sums = ridge.accumulate(features, x, zero, zero, zero + 1)
+    root = ridge.factor(sums, ridge.least_penalty(sums, groups))
+    u = x - ridge.combine(ridge.solve(sums, root)[:, :-1], features).T
+    values, vectors = np.linalg.eigh(u.T @ u / len(x))
+    weights = np.abs(vectors[:, values <= _DETERMINED])
+    involved = np.array(names.treatments)[(weights > 1e-3).any(axis=1)].tolist()
+    if len(involved) > 1:
+        finding = (
+            f"The treatments {listing(involved)} are collinear, given the controls,"
+        )
+    elif found := _function_of_one(rows):
+        treatment, control = names.treatments[found[0]], names.controls[found[1]]
+        finding = f"The treatment {treatment} is determined by the control {control}"
+    elif involved:
+        finding = f"The treatment {involved[0]} is determined by the controls"
+    else:
+        return
+    raise IdentificationError(
+        f"{finding} in the first {len(x):,} rows, so there is no variation left to "
+        "estimate an effect from."
+    )
+
+
+def _function_of_one(rows: Rows) -> tuple[int, int] | None:
+    """Find a treatment that follows one control without noise.
+
+    The basis cannot fit a jump exactly, and would take its own error for noise.
+    """
+    some = np.random.default_rng(0).permutation(len(rows))[:8192]
+    x = rows.treatment[some]
+    scale = x.std(axis=0)
+    for column, control in enumerate(rows.controls.T):
+        jumps = np.abs(np.diff(x[np.argsort(control[some])], axis=0))
+        for j in np.flatnonzero((jumps**2).sum(axis=0) < 40 * scale**2):
+            if np.median(jumps[:, j]) < 10 * scale[j] / len(x):
+                return int(j), column
+    return None
+
+
+def leaks(design: Design, rows: Rows) -> list[Note]:
+    """Warn of a control that restates the outcome, and refuse a copy of it."""
+    columns = np.flatnonzero(np.ptp(rows.controls, axis=0) > 0)
+    if not len(columns):
+        return []
+    controls = rows.controls[:, columns] - rows.controls[:, columns].mean(axis=0)
+    outcome = rows.outcome - rows.outcome.mean()
+    sizes = np.linalg.norm(controls, axis=0) * np.linalg.norm(outcome)
+    correlation = outcome @ controls / sizes
+    if len(copies := columns[correlation**2 > 1 - 1e-12]):
+        raise DataError(
+            f"The control {design.names.controls[copies[0]]} is a copy of the outcome "
+            f"{design.names.outcome}, up to units. Remove it from nuisance()."
+        )
+    return leakage_notes(design, correlation, columns)

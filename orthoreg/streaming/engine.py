@@ -1,0 +1,295 @@
+"""The default algorithm on encoded rows: a warm-up, then one step per mini-batch.
+
+Every function returns a new state and changes none, so a failure costs nothing.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from orthoreg._typing import Floats
+from orthoreg.design import Names
+from orthoreg.saved import record
+from orthoreg.streaming import checks, losses, monitor, sieve
+from orthoreg.streaming import learner as own
+from orthoreg.streaming.learner import Learners
+from orthoreg.streaming.losses import DIVERGED, Diverged, Logistic, Loss, Poisson
+from orthoreg.streaming.monitor import Drift, Extremes
+from orthoreg.streaming.rows import Rows, stack
+from orthoreg.streaming.selection import choose_basis
+from orthoreg.streaming.sieve import Prediction, Sieve
+
+BATCH = 2048
+_GROWTH = 8  # the basis is chosen anew each time the rows have grown so many times
+_WINDOW = 16_384  # and fitted to at least so many recent rows
+_CAP = 20  # times the warm-up's mean count
+
+
+@dataclass(frozen=True)
+class Method:
+    """What the user chose."""
+
+    loss: Loss
+    orthogonal: bool = True
+    learner: Any = None
+    seed: int = 0
+
+    def capped(self, cap: float) -> "Method":
+        """Bound the weight of a count."""
+        counts = isinstance(self.loss, Poisson)
+        return replace(self, loss=Poisson(cap)) if counts else self
+
+
+@record("stream_totals")
+@dataclass(frozen=True)
+class Totals:
+    """Sums over the rows seen, with u = x − γ, s = u·ℓ′ and c = ℓ″."""
+
+    hessian: Floats  # Σcuu′
+    meat: Floats  # Σss′
+    fourth: Floats  # Σs⁴, which says how many rows the meat rests on
+    leverage: Floats  # the largest cu² of any row
+    spread: Floats  # Σc, Σcx and Σcx², a column per treatment
+    powers: Floats  # weighted, of u, of ℓ′, and of ℓ′ at the profile
+    weight: float  # the rows' weights in the gradient
+
+    def plus(self, other: "Totals") -> "Totals":
+        """Add other rows."""
+        summed = {name: getattr(self, name) + new for name, new in vars(other).items()}
+        summed["leverage"] = np.maximum(self.leverage, other.leverage)
+        return Totals(**summed)
+
+
+@record("stream_state")
+@dataclass(frozen=True)
+class State:
+    """All that is remembered. Treatments, and so θ, are in standard units."""
+
+    center: Floats
+    scale: Floats
+    theta: Floats
+    nuisance: Sieve | Learners
+    totals: Totals
+    columns: Drift  # outcome, treatments, controls
+    extremes: Extremes  # outcome, treatments
+    scores: Drift
+    trace: Floats  # rows seen, estimates, standard errors
+    cap: float  # on the weight of a count
+    warm_up: int
+    grow_at: int
+    # On the warm-up rows, how far the user's options are from the default's estimate,
+    # in its standard errors.
+    gap: float
+    window: tuple[Rows, ...] = ()
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows seen."""
+        return self.columns.nobs
+
+    @property
+    def params(self) -> Floats:
+        """θ in the treatments' own units."""
+        return self.theta / self.scale
+
+    @property
+    def cov(self) -> Floats:
+        """The sandwich covariance of `params`."""
+        bread = np.linalg.inv(self.totals.hessian) / self.scale[:, None]
+        return bread @ self.totals.meat @ bread.T
+
+
+def start(method: Method, rows: Rows, names: Names) -> State:
+    """Fit the warm-up rows by cross-fitting."""
+    with _bounded():
+        cap = _CAP * float(rows.outcome.mean())
+        method = method.capped(cap)
+        loss, rng = method.loss, np.random.default_rng([method.seed, 0])
+        k, columns = len(names.treatments), Drift.start(_columns(rows))
+        extremes = Extremes.start(_columns(rows)[:, : 1 + k])
+        center, scale = rows.treatment.mean(axis=0), rows.treatment.std(axis=0)
+        rows = replace(rows, treatment=(rows.treatment - center) / scale)
+        basis = choose_basis(rows.controls, rows.treatment, len(rows), rng)
+        features = basis.expand(rows.controls)
+        checks.check_residuals(features, basis.groups, rows, names)
+
+        nuisance: Sieve | Learners
+        nuisance = sieve.blank(basis, k, _constant(loss, rows.outcome))
+        nuisance, fitted = sieve.cross_fit(nuisance, loss, rows, features, None, rng)
+        _refuse_separation(loss, rows.outcome, nuisance)
+        nothing = np.zeros((k, k))
+        theta = nothing[0]
+        theta, index, totals, scores = _descend(
+            replace(method, orthogonal=True), rows, fitted, theta, nothing
+        )
+        default, bread = theta, np.linalg.inv(totals.hessian)
+        error = np.sqrt(np.diag(bread @ totals.meat @ bread)) + 1e-12
+        if method.learner is not None:
+            nuisance, fitted = own.start(method.learner, loss, rows, index, theta, rng)
+        if method.learner is not None or not method.orthogonal:
+            theta, _, totals, scores = _descend(method, rows, fitted, theta, nothing)
+        state = State(
+            center=center,
+            scale=scale,
+            theta=theta,
+            nuisance=nuisance,
+            totals=totals,
+            columns=columns,
+            extremes=extremes,
+            scores=Drift.start(scores),
+            trace=np.empty((0, 1 + 2 * k)),
+            cap=cap,
+            warm_up=len(rows),
+            grow_at=_GROWTH * len(rows),
+            gap=float(np.abs((theta - default) / error).max()),
+        )
+        return _recorded(state)
+
+
+def advance(method: Method, state: State, rows: Rows) -> State:
+    """Take one mini-batch: predict its nuisances, move θ, then learn from it."""
+    with _bounded():
+        method = method.capped(state.cap)
+        loss, nuisance = method.loss, state.nuisance
+        values = _columns(rows)
+        columns, drifted = state.columns.plus(values)
+        extremes = state.extremes.plus(values[:, : 1 + len(state.theta)])
+        rows = replace(rows, treatment=(rows.treatment - state.center) / state.scale)
+        trained = False
+        if isinstance(nuisance, Learners):
+            fitted = nuisance.predict(rows.controls)
+        else:
+            nuisance = nuisance.widened(rows.controls)
+            features = nuisance.basis.expand(rows.controls)
+            fitted = nuisance.predict(loss, features)
+            index = fitted.index(rows.treatment, state.theta)
+            trained = drifted or sieve.is_novel(nuisance, loss, rows, features, index)
+            if trained:
+                rng = np.random.default_rng([method.seed, state.nobs])
+                nuisance, fitted = sieve.cross_fit(
+                    nuisance, loss, rows, features, state.theta, rng
+                )
+        theta, index, totals, scores = _descend(
+            method, rows, fitted, state.theta, state.totals.hessian
+        )
+        if isinstance(nuisance, Learners):
+            nuisance = own.train(nuisance, loss, rows, index)
+        elif not trained:
+            nuisance = sieve.train(nuisance, loss, rows, features, fitted, theta)
+        state = replace(
+            state,
+            theta=theta,
+            nuisance=nuisance,
+            totals=state.totals.plus(totals),
+            columns=columns,
+            extremes=extremes,
+            scores=state.scores.plus(scores)[0],
+        )
+        return _recorded(_grown(method, state, rows) if len(rows) == BATCH else state)
+
+
+def is_unusual(method: Method, state: State, rows: Rows) -> bool:
+    """Say whether a step on these rows could fail."""
+    if method.learner is not None or isinstance(method.loss, losses.OwnLoss):
+        return True
+    past = state.columns
+    values = _columns(rows)[:, : len(past.mean)]
+    reach = 100 * np.sqrt(past.squares / past.nobs) + 1.0 * (past.squares == 0)
+    return bool((np.abs(values - past.mean) > reach).any())
+
+
+def _descend(
+    method: Method,
+    rows: Rows,
+    fitted: Prediction,
+    theta: Floats,
+    precision: Floats,
+) -> tuple[Floats, Floats, Totals, Floats]:
+    """Take an implicit gradient step, preconditioned by the past's `precision`.
+
+    Gives the new θ, and at it the rows' index, totals and scores.
+    """
+    loss, y, x = method.loss, rows.outcome, rows.treatment
+    u, base = (x - fitted.gamma, fitted.profile) if method.orthogonal else (x, fitted.g)
+    weights = fitted.weights
+    theta = theta + losses.proximal(loss, y, base + u @ theta, u, weights, precision)
+    index = base + u @ theta
+    derivative, c = loss.derivative(y, index), weights * loss.curvature(y, index)
+    scores = u * (weights * derivative)[:, None]
+    residuals = x - fitted.gamma, derivative, _outcome_error(loss, y, fitted)
+    totals = Totals(
+        hessian=(u.T * c) @ u,
+        meat=scores.T @ scores,
+        fourth=((scores**2) ** 2).sum(axis=0),
+        leverage=(u.T**2 * c).max(axis=1),
+        spread=np.array([np.full(len(theta), c.sum()), c @ x, c @ x**2]),
+        powers=monitor.power_sums(_side_by_side(*residuals), weights),
+        weight=float(weights.sum()),
+    )
+    return theta, index, totals, scores
+
+
+def _outcome_error(loss: Loss, y: Floats, fitted: Prediction) -> Floats:
+    """Give the error of predicting the outcome from the controls alone."""
+    if isinstance(loss, Poisson):
+        return np.exp(np.minimum(fitted.profile, np.log(y.max() + loss.cap))) - y
+    return loss.derivative(y, fitted.profile)
+
+
+def _grown(method: Method, state: State, rows: Rows) -> State:
+    """Keep the rows that come just before the basis grows, and then grow it."""
+    size = max(_WINDOW, state.warm_up)
+    if isinstance(state.nuisance, Learners) or state.nobs <= state.grow_at - size:
+        return state
+    window = (*state.window, rows)
+    if state.nobs < state.grow_at:
+        return replace(state, window=window)
+    rng = np.random.default_rng([method.seed, state.nobs, 1])
+    grown = sieve.regrow(
+        state.nuisance, method.loss, stack(window), state.theta, state.nobs, rng
+    )
+    return replace(state, nuisance=grown, window=(), grow_at=_GROWTH * state.grow_at)
+
+
+def _recorded(state: State) -> State:
+    point = np.r_[state.nobs, state.params, np.sqrt(np.diag(state.cov))]
+    checked = [point, state.totals.fourth, state.totals.powers, state.columns.squares]
+    if isinstance(state.nuisance, Sieve):
+        checked += [state.nuisance.sums.cross, state.nuisance.coefficients]
+    if not all(np.isfinite(values).all() for values in checked):
+        raise Diverged(DIVERGED)
+    return replace(state, trace=monitor.traced(state.trace, point))
+
+
+@contextmanager
+def _bounded() -> Iterator[None]:
+    """Let trial steps overflow quietly; `_recorded` refuses a state that did."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except np.linalg.LinAlgError:
+        raise Diverged(DIVERGED) from None
+
+
+def _refuse_separation(loss: Loss, y: Floats, fitted: Sieve) -> None:
+    """The ridge keeps coefficients finite even when nothing is left to chance."""
+    if isinstance(loss, Logistic) and fitted.sums.gram[0, 0] < 0.02 * len(y) * y.var():
+        raise Diverged(DIVERGED)
+
+
+def _columns(rows: Rows) -> Floats:
+    return _side_by_side(rows.outcome, rows.treatment, rows.controls)
+
+
+def _side_by_side(*parts: Floats) -> Floats:
+    return np.vstack([part.T for part in parts]).T  # column-major, for fast sums
+
+
+def _constant(loss: Loss, y: Floats) -> float:
+    """Give the best constant index."""
+    ones, none = np.ones((len(y), 1)), np.zeros((1, 1))
+    guess = np.log(y.mean()) if isinstance(loss, Poisson) else 0.0
+    return guess + losses.proximal(loss, y, guess + 0 * y, ones, ones[:, 0], none)[0]

@@ -1,0 +1,332 @@
+"""OrthoSGD: the options, the current state, and checkpoints."""
+
+import ast
+import numbers
+import os
+import pickle
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from patsy import EvalEnvironment
+
+from orthoreg import saved
+from orthoreg.errors import DataError, FormulaError, OrthoregError
+from orthoreg.formula.columns import check_frame
+from orthoreg.formula.roles import parse
+from orthoreg.formula.terms import DOTS, parse_python
+from orthoreg.notes import warn
+from orthoreg.results import Fit, OrthoResultsWrapper, make_results
+from orthoreg.saved import Foreign
+from orthoreg.streaming import learner as learners
+from orthoreg.streaming import losses, report, warmup
+from orthoreg.streaming.engine import Method
+from orthoreg.streaming.stream import WARM_UP, Stream, conclude, feed
+
+_BATCH_ONLY = ("cluster", "weights", "moment", "folds", "cov_type", "subset")
+
+
+@saved.record("ortho_sgd")
+class OrthoSGD:
+    """Orthogonalized stochastic gradient descent, for data that keeps arriving.
+
+    The model is E[y | x, w] = mean(θ′x + g(w)), with treatments x, controls w and g
+    unknown. Each row is used once, memory does not grow, and there is nothing to
+    tune. Results do not depend on how the rows are cut into chunks.
+
+    Parameters
+    ----------
+    formula : str
+        As for `orthoreg.plr`, without ``instrument()`` and ``absorb()``.
+    loss : {"squared", "logistic", "poisson"} or Loss
+        For a continuous outcome, a yes/no one, or a count or other amount that is
+        never negative. For a loss of your own, see `orthoreg.streaming.Loss`.
+    gradient : {"orthogonal", "plugin"}
+        "plugin" is the ordinary gradient. It is for comparison: its interval is not
+        valid, and its results warn.
+    seed : int
+        Drives the basis, the folds, a learner's randomness and `fit`'s shuffle.
+    learner : regressor with ``partial_fit``, optional
+        Learns the nuisances from the standardised controls. It is copied. The
+        default is ridge regression on a nonlinear basis that grows with the stream.
+    missing : {"drop", "raise"}
+        What to do with rows that have a missing value in a column that is used.
+    eval_env : int or patsy.EvalEnvironment
+        Where the formula's functions are looked up; 0 is the caller.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> model = OrthoSGD("units ~ treat(promo) + nuisance(season)", loss="poisson")
+    >>> for _ in range(10):
+    ...     season = rng.uniform(0, 6, 1000)
+    ...     promo = rng.binomial(1, 0.4 + 0.3 * np.sin(season))
+    ...     units = rng.poisson(np.exp(1 + 0.5 * promo + np.sin(season)))
+    ...     chunk = pd.DataFrame({"units": units, "promo": promo, "season": season})
+    ...     _ = model.partial_fit(chunk)
+    >>> model.results().params.round(1).to_dict()
+    {'promo': 0.5}
+    """
+
+    def __init__(
+        self,
+        formula: str,
+        *,
+        loss: Any = "squared",
+        gradient: str = "orthogonal",
+        seed: int = 0,
+        learner: Any = None,
+        missing: str = "drop",
+        eval_env: int | EvalEnvironment = 0,
+        **unknown: Any,
+    ) -> None:
+        _check_options(gradient, seed, missing, eval_env, unknown)
+        resolved = losses.resolve(loss)
+        if learner is not None:
+            learners.check(learner, resolved)
+        scope = _scope(formula, EvalEnvironment.capture(eval_env, reference=1))
+        self._options = {
+            "formula": formula,
+            "loss": loss if isinstance(loss, str) else Foreign(loss, "loss"),
+            "gradient": gradient,
+            "seed": int(seed),
+            "learner": None
+            if learner is None
+            else Foreign(deepcopy(learner), "learner"),
+            "missing": missing,
+        }
+        self._scope = scope
+        self._stream: Stream | None = None
+
+    @property
+    def formula(self) -> str:
+        """The formula."""
+        return str(self._options["formula"])
+
+    @property
+    def nobs(self) -> int:
+        """The number of complete rows seen so far."""
+        return self._stream.nobs if self._stream else 0
+
+    def partial_fit(self, chunk: pd.DataFrame) -> "OrthoSGD":
+        """Learn from more rows. If this raises an error, the model is as it was.
+
+        Parameters
+        ----------
+        chunk : DataFrame
+            Any number of rows, in the stream's order.
+
+        Returns
+        -------
+        OrthoSGD
+            This model.
+        """
+        self._stream = self._fed(self._stream, chunk)
+        return self
+
+    def results(self) -> OrthoResultsWrapper:
+        """Give the results of all the rows so far. The model is not changed.
+
+        Returns
+        -------
+        OrthoResults
+            A snapshot, which later rows leave alone.
+
+        Raises
+        ------
+        DataError
+            If there are too few rows yet. It says how many more are needed.
+        IdentificationError
+            If a treatment has so far been constant, or determined by the controls.
+        """
+        fit = self._describe(self._stream)
+        warn(fit.notes)
+        return make_results(fit)
+
+    def fit(self, data: pd.DataFrame | Iterable[pd.DataFrame]) -> OrthoResultsWrapper:
+        """Start afresh, learn from all of `data`, and give the results.
+
+        Parameters
+        ----------
+        data : DataFrame or iterable of DataFrames
+            One frame is read in shuffled order. Chunks are read as they come.
+
+        Returns
+        -------
+        OrthoResults
+        """
+        stream = None
+        for chunk in _chunks(data, self._method.seed):
+            stream = self._fed(stream, chunk)
+        fit = self._describe(stream)
+        self._stream = stream
+        warn(fit.notes)
+        return make_results(fit)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint. The file is replaced whole, or not at all.
+
+        Parameters
+        ----------
+        path : str or path
+            The checkpoint holds some of the latest rows, so guard it as the data.
+        """
+        if not isinstance(path, str | os.PathLike):
+            raise OrthoregError("save takes a path. For an open file, use pickle.dump.")
+        content, target = pickle.dumps(self), Path(os.path.realpath(path))
+        draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+        try:
+            with open(draft, "xb") as file:
+                if target.exists():
+                    draft.chmod(target.stat().st_mode & 0o777)
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "OrthoSGD":
+        """Read a checkpoint, to go on exactly where it stopped.
+
+        Parameters
+        ----------
+        path : str or path
+            It is a pickle, so load only files that you trust.
+
+        Returns
+        -------
+        OrthoSGD
+        """
+        try:
+            model = pickle.loads(Path(path).read_bytes())
+        except (pickle.UnpicklingError, EOFError, KeyError, IndexError) as error:
+            raise OrthoregError(
+                f"{path} is not a whole OrthoSGD checkpoint ({error})."
+            ) from None
+        if not isinstance(model, cls):
+            raise OrthoregError(
+                f"{path} holds {type(model).__name__}, and not an OrthoSGD checkpoint. "
+                "Saved results open with statsmodels.api.load."
+            )
+        return model
+
+    def __repr__(self) -> str:
+        return f"<OrthoSGD {self.formula!r}, {self.nobs:,} rows seen>"
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return saved.reduce(self)
+
+    def _to_state(self) -> dict[str, Any]:
+        return {"options": self._options, "scope": self._scope, "stream": self._stream}
+
+    @classmethod
+    def _from_state(cls, options: Any, scope: Any, stream: Any) -> "OrthoSGD":
+        model = cls.__new__(cls)
+        model._options, model._scope, model._stream = options, scope, stream
+        return model
+
+    @property
+    def _method(self) -> Method:
+        options: dict[str, Any] = _opened(self._options)
+        loss, orthogonal = options["loss"], options["gradient"] == "orthogonal"
+        return Method(
+            losses.resolve(loss), orthogonal, options["learner"], options["seed"]
+        )
+
+    def _fed(self, stream: Stream | None, chunk: pd.DataFrame) -> Stream | None:
+        check_frame(chunk)
+        if not len(chunk):
+            return stream
+        if stream is not None:
+            return feed(self._method, stream, chunk)
+        env = EvalEnvironment([_opened(self._scope)])
+        missing = str(self._options["missing"])
+        warm = warmup.open_warm_up(self.formula, chunk, env, missing, WARM_UP)
+        stream = feed(self._method, Stream(warm), chunk)
+        # A caller's array that shares a column's name must not end up in checkpoints.
+        read = {v for e in warm.plan.expressions.values() for v in e.variables}
+        self._scope = {
+            name: value
+            for name, value in self._scope.items()
+            if name not in read or callable(value.value)
+        }
+        return stream
+
+    def _describe(self, stream: Stream | None) -> Fit:
+        running = conclude(self._method, stream)
+        assert stream is not None
+        return report.describe(self._method, stream, running)
+
+
+def _opened(values: dict[str, Any]) -> dict[str, Any]:
+    return {k: v.value if isinstance(v, Foreign) else v for k, v in values.items()}
+
+
+def _check_options(
+    gradient: Any, seed: Any, missing: Any, eval_env: Any, unknown: dict[str, Any]
+) -> None:
+    for name in unknown:
+        hint = "Its options are loss, gradient, seed, learner, missing and eval_env."
+        if name in _BATCH_ONLY:
+            hint = "Streams do not support it; orthoreg.plr does."
+        elif name == "data":
+            hint = "Pass the data to fit or to partial_fit."
+        raise OrthoregError(f"OrthoSGD has no option {name}. {hint}")
+    if not isinstance(gradient, str) or gradient not in ("orthogonal", "plugin"):
+        raise OrthoregError(
+            f'gradient must be "orthogonal" or "plugin", not {gradient!r}.'
+        )
+    if not isinstance(missing, str) or missing not in ("drop", "raise"):
+        raise OrthoregError(f'missing must be "drop" or "raise", not {missing!r}.')
+    if (
+        not isinstance(seed, numbers.Integral)
+        or isinstance(seed, bool)
+        or int(seed) < 0
+    ):
+        raise OrthoregError(f"seed must be a whole number, 0 or more, not {seed!r}.")
+    if not isinstance(eval_env, int | EvalEnvironment):
+        raise OrthoregError("eval_env must be a depth or a patsy.EvalEnvironment.")
+
+
+def _scope(formula: Any, env: EvalEnvironment) -> dict[str, Foreign]:
+    """Check the formula, and capture the caller's names that its code mentions."""
+    if not isinstance(formula, str):
+        raise FormulaError(f"The formula must be text, not {type(formula).__name__}.")
+    roles, mentioned = parse(formula)
+    if roles.instruments:
+        raise FormulaError("Streams do not support instrument(). Use orthoreg.plr.")
+    if roles.absorbed:
+        raise FormulaError(
+            "Streams do not support absorb(). Put the categories among the controls, "
+            "as in nuisance(C(store)), or use orthoreg.plr."
+        )
+    codes = [code for code in mentioned if code != DOTS and not code.isidentifier()]
+    nodes = [node for code in codes for node in ast.walk(parse_python(code))]
+    names = sorted({node.id for node in nodes if isinstance(node, ast.Name)})
+    scope = env.namespace
+    return {name: Foreign(scope[name], name) for name in names if name in scope}
+
+
+def _chunks(data: Any, seed: int) -> Iterator[pd.DataFrame]:
+    if isinstance(data, pd.DataFrame):
+        check_frame(data)
+        order = np.random.default_rng(seed).permutation(len(data))
+        for start in range(0, len(data), 65_536):
+            yield data.take(order[start : start + 65_536])
+    elif hasattr(data, "__dask_graph__"):
+        raise DataError(
+            "Pass a Dask frame as its partitions: "
+            "fit(part.compute() for part in data.partitions)."
+        )
+    elif isinstance(data, str | dict | np.ndarray) or hasattr(data, "columns"):
+        check_frame(data)
+    elif isinstance(data, Iterable):
+        yield from data
+    else:
+        check_frame(data)

@@ -1,0 +1,116 @@
+"""Running summaries of a stream: drift, residual shapes and the estimate's path."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from orthoreg._typing import Bools, Floats
+from orthoreg.saved import record
+from orthoreg.streaming.rows import padded
+
+# Shuffled rows pass this about once in a billion comparisons.
+DRIFT_Z = 6.0
+_LEAST_ROWS = 100
+_TRACE_POINTS = 200
+
+
+@record("stream_drift")
+@dataclass(frozen=True)
+class Drift:
+    """Each column's mean and sum of squares, and its largest shift so far."""
+
+    nobs: int
+    mean: Floats
+    squares: Floats
+    worst: Floats  # in standard errors
+
+    @classmethod
+    def start(cls, values: Floats) -> "Drift":
+        """Begin with rows in their order of arrival, comparing each quarter."""
+        drift = cls(0, *np.zeros((3, values.shape[1])))
+        for part in np.array_split(values, 4):
+            drift = drift.plus(part)[0]
+        return drift
+
+    def plus(self, values: Floats) -> tuple["Drift", bool]:
+        """Add rows, and say whether their means differ from the past's."""
+        size, width = values.shape
+        mean, squares = padded(self.mean, width), padded(self.squares, width)
+        new_mean = values.mean(axis=0)
+        centred = values - new_mean
+        new_squares = np.einsum("ij,ij->j", centred, centred)
+        shift, total = new_mean - mean, self.nobs + size
+        z = np.zeros(width)
+        if min(size, self.nobs) >= _LEAST_ROWS:
+            # The larger variance, or a rare level or a long tail would raise alarms.
+            variance = np.maximum(squares / self.nobs, new_squares / size)
+            error = np.sqrt(variance * (1 / size + 1 / self.nobs))
+            z = np.abs(shift) / (error + 1e-12 * np.abs(mean) + 1e-150)
+        updated = Drift(
+            total,
+            mean + shift * size / total,
+            squares + new_squares + shift**2 * self.nobs * size / total,
+            np.maximum(padded(self.worst, width), z),
+        )
+        return updated, bool((z > DRIFT_Z).any())
+
+
+@record("stream_extremes")
+@dataclass(frozen=True)
+class Extremes:
+    """Each column's usual values in the warm-up, and its furthest value since."""
+
+    center: Floats
+    width: Floats
+    furthest: Floats
+
+    @classmethod
+    def start(cls, values: Floats) -> "Extremes":
+        """Begin with the warm-up's rows, in which no column is constant."""
+        # Of the distinct values, since most of a count may be zeros.
+        low, high = np.transpose(
+            [np.quantile(np.unique(x), [0.1, 0.9], method="lower") for x in values.T]
+        )
+        width = np.where(high > low, high - low, np.ptp(values, axis=0))
+        return cls(low, width, low).plus(values)
+
+    def plus(self, values: Floats) -> "Extremes":
+        """Add rows."""
+        ends = np.array([self.furthest, values.min(axis=0), values.max(axis=0)])
+        furthest = np.choose(np.abs(ends - self.center).argmax(axis=0), ends)
+        return Extremes(self.center, self.width, furthest)
+
+    def wild(self, squares: Floats) -> Bools:
+        """Mark the columns with a value like a typo, given their sums of squares."""
+        distance = np.abs(self.furthest - self.center)
+        dominant = (distance > 50 * self.width) & (distance**2 > 0.5 * squares)
+        return dominant | (distance > 1000 * self.width)
+
+
+def power_sums(values: Floats, weights: Floats) -> Floats:
+    """Sum the powers 0 to 4 of each column, whose mean must be near zero."""
+    values = np.where(weights[:, None] > 1e-12, values, 0.0)  # may have overflowed
+    square = values * values
+    powers = np.ones_like(values), values, square, square * values, square * square
+    return np.array([weights @ power for power in powers])
+
+
+def shape(sums: Floats) -> tuple[float, float, float]:
+    """Give a column's variance, skewness and kurtosis from its `power_sums`."""
+    m1, m2, m3, m4 = sums[1:] / sums[0]
+    variance = m2 - m1**2
+    if not variance > 0:
+        return 0.0, np.nan, np.nan
+    third = m3 - 3 * m1 * m2 + 2 * m1**3
+    fourth = m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4
+    return variance, third / variance**1.5, fourth / variance**2
+
+
+def traced(trace: Floats, point: Floats) -> Floats:
+    """Append a point, whose first entry is the rows seen, to a path of bounded size."""
+    # The last point is always the newest; it stays once it is 3% past the one before.
+    if len(trace) > 1 and trace[-1, 0] < 1.03 * trace[-2, 0]:
+        trace = trace[:-1]
+    if len(trace) >= _TRACE_POINTS:
+        trace = trace[::2]
+    return np.vstack([trace, point])

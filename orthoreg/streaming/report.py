@@ -1,0 +1,252 @@
+"""From a stream's state to the record that results are built from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from orthoreg._typing import Floats
+from orthoreg.design import Design, Names
+from orthoreg.errors import DataError
+from orthoreg.formula import diagnose
+from orthoreg.formula.coding import Levels
+from orthoreg.formula.rows import by_column
+from orthoreg.inference import normality
+from orthoreg.notes import Note, listing
+from orthoreg.results import Fit
+from orthoreg.saved import record
+from orthoreg.streaming import monitor, ridge
+from orthoreg.streaming.basis import Basis
+from orthoreg.streaming.engine import Method, State
+from orthoreg.streaming.learner import Learners
+from orthoreg.streaming.losses import Logistic, OwnLoss, Poisson, Squared
+from orthoreg.streaming.stream import Running, Stream, rows_of
+
+# Each loss's name, its link, and what an effect is measured in.
+_LOSSES: dict[type, tuple[str, str, str]] = {
+    Squared: ("squared", "identity", ""),
+    Logistic: ("logistic", "logit", "the log odds of"),
+    Poisson: ("poisson", "log", "the log of expected"),
+}
+
+
+@record("stream_predictor")
+@dataclass(frozen=True)
+class Predictor:
+    """The nuisances as last fitted, in the data's own units."""
+
+    controls: tuple[str, ...]
+    fitted: "tuple[Basis, Floats] | Learners"
+    center: Floats  # of the profile, then of each treatment
+    scale: Floats
+
+    def predict(self, design: Design) -> Floats:
+        """Give the index at x = γ, then each γ."""
+        starts = range(0, design.nobs, 8192)
+        pieces = (np.arange(i, min(i + 8192, design.nobs)) for i in starts)
+        values = np.vstack([self._standard(design.take(rows)) for rows in pieces])
+        return self.center + self.scale * values
+
+    def _standard(self, design: Design) -> Floats:
+        controls = rows_of(design, self.controls).controls
+        if isinstance(self.fitted, Learners):
+            fitted = self.fitted.predict(controls)
+            return np.column_stack([fitted.profile, fitted.gamma])
+        basis, coefficients = self.fitted
+        if len(unseen := np.flatnonzero(basis.unseen(controls).any(axis=0))):
+            raise DataError(
+                f"{listing([self.controls[j] for j in unseen])} did not vary in the "
+                "rows that the stream's current fit comes from, so its effect is "
+                "unknown. Leave out the rows that have it."
+            )
+        return np.roll(ridge.combine(coefficients, basis.expand(controls)), 1, axis=0).T
+
+
+def describe(method: Method, stream: Stream, running: Running) -> Fit:
+    """Build the record of a stream whose rows are all in `running.state`."""
+    state, names = running.state, running.encoder.names
+    custom = type(getattr(method.loss, "loss", None)).__name__, "identity", ""
+    loss, link, units = _LOSSES.get(type(method.loss), custom)
+    learner = "ridge on a basis"
+    if method.learner is not None:
+        learner = type(method.learner).__name__
+    gradient = "orthogonal" if method.orthogonal else "plugin"
+    left = {"Model": "OrthoSGD", "Loss": loss, "Gradient": gradient}
+    right = {
+        "Rows Dropped (missing)": stream.dropped,
+        "No. Controls": len(names.controls),
+    }
+    if not isinstance(state.nuisance, Learners):
+        right["No. Features"] = len(state.nuisance.coefficients)
+    right["Warm-up Rows"] = state.warm_up
+    shapes = _shapes(method, state, names)
+    notes = [
+        *_method_notes(method, state),
+        *_drift_notes(state, names, running.controls),
+        *_support_notes(state, names),
+        *running.notes,
+        *_data_notes(stream, running),
+        Note("Standard errors are robust to heteroskedasticity, for independent rows."),
+    ]
+    if units:
+        notes.append(Note(f"Effects are on {units} {names.outcome}."))
+    columns = pd.MultiIndex.from_product([["coef", "std_err"], names.treatments])
+    rows_seen = pd.Index(state.trace[:, 0].astype(int), name="rows")
+    return Fit(
+        names=names,
+        params=state.params,
+        cov=state.cov,
+        nobs=state.nobs,
+        df_resid=float(state.nobs - len(names.treatments)),
+        moment="first",
+        left=(*left.items(), ("Covariance Type", "HC0")),
+        right=tuple((label, str(value)) for label, value in right.items()),
+        normality=shapes,
+        first_stage=_first_stage(method, state, names, learner),
+        notes=tuple(sorted(dict.fromkeys(notes), key=lambda note: not note.warning)),
+        title="Orthogonal SGD Results",
+        encoder=running.encoder,
+        # A loss of one's own has a link that results do not know.
+        predictor=None if isinstance(method.loss, OwnLoss) else _predictor(running),
+        link=link,
+        trace=pd.DataFrame(state.trace[:, 1:], rows_seen, columns, copy=True),
+    )
+
+
+def _predictor(running: Running) -> Predictor:
+    state, nuisance = running.state, running.state.nuisance
+    scale = np.r_[1.0, state.scale]
+    if isinstance(nuisance, Learners):
+        return Predictor(running.controls, nuisance, np.r_[0.0, state.center], scale)
+    fitted = nuisance.basis, nuisance.coefficients
+    center = np.r_[nuisance.offset, state.center]
+    return Predictor(running.controls, fitted, center, scale)
+
+
+def _shapes(method: Method, state: State, names: Names) -> tuple[normality.Shape, ...]:
+    # No one expects Gaussian residuals of counts or of yes/no outcomes.
+    labels = names.treatments + (normality.STRUCTURAL,) * isinstance(
+        method.loss, Squared
+    )
+    shapes = []
+    for label, sums in zip(labels, state.totals.powers.T, strict=False):
+        variance, skewness, kurtosis = monitor.shape(sums)
+        if variance > 0:
+            shapes.append(normality.from_moments(label, state.nobs, skewness, kurtosis))
+    return tuple(shapes)
+
+
+def _unexplained(state: State) -> Floats:
+    """Give the share of each treatment's weighted variance that is left."""
+    weight, total, squares = state.totals.spread
+    return np.diag(state.totals.hessian) / (squares - total**2 / weight)
+
+
+def _first_stage(
+    method: Method, state: State, names: Names, learner: str
+) -> pd.DataFrame:
+    powers, k = state.totals.powers, len(names.treatments)
+    # A weighted mean is off the plain one by design, so treatments' errors are centred.
+    spread = [monitor.shape(sums)[0] for sums in powers.T[:k]] * state.scale**2
+    error = np.r_[powers[2, -1] / powers[0, -1], spread]
+    variance = state.columns.squares[: 1 + k] / state.nobs
+    columns = {"learner": learner, "r2": 1 - error / variance, "rmse": np.sqrt(error)}
+    frame = pd.DataFrame(columns, index=list(names.targets))
+    return frame.iloc[1:] if isinstance(method.loss, OwnLoss) else frame
+
+
+def _method_notes(method: Method, state: State) -> list[Note]:
+    notes = []
+    if not method.orthogonal:
+        text = (
+            'With gradient="plugin", errors in the nuisance pass straight into the '
+            "estimate, and the interval leaves them out. Use it for comparison only."
+        )
+        notes.append(Note(text, warning=True))
+    elif method.learner is not None:
+        name = type(method.learner).__name__
+        text = (
+            f"The interval holds only if {name} learns the controls' effects well in "
+            "one pass. Compare with the default learner."
+        )
+        if state.gap > 2:
+            text = (
+                f"On the warm-up rows, {name} moves the estimate {state.gap:.1f} "
+                f"standard errors from the default learner's. {text}"
+            )
+        notes.append(Note(text, warning=state.gap > 2))
+    return notes
+
+
+def _drift_notes(state: State, names: Names, controls: tuple[str, ...]) -> list[Note]:
+    notes = []
+    if moved := _moved(state.columns.worst, names.targets + controls):
+        text = (
+            f"The stream drifts: the mean of {listing(moved, 3)} changes along it, by "
+            "far more than chance. The interval assumes rows in random order, and may "
+            "be too narrow or off centre. If the rows are sorted, shuffle them, as "
+            "fit(frame) does; if they change with time, add time to the controls."
+        )
+        notes.append(Note(text, warning=True))
+    if moved := _moved(state.scores.worst, names.treatments):
+        text = (
+            f"The effect of {listing(moved, 3)} drifts along the stream, and the "
+            "estimate is an average of it. See results.plot_convergence()."
+        )
+        notes.append(Note(text, warning=True))
+    return notes
+
+
+def _moved(worst: Floats, labels: tuple[str, ...]) -> list[str]:
+    order = np.argsort(-worst, kind="stable")
+    return [labels[j] for j in order if worst[j] > monitor.DRIFT_Z]
+
+
+def _support_notes(state: State, names: Names) -> list[Note]:
+    """Warn of estimates that rest on little."""
+    totals, texts = state.totals, []
+    effective = np.diag(totals.meat) ** 2 / np.maximum(totals.fourth, 1e-300)
+    largest = totals.leverage / np.diag(totals.hessian)
+    for name, left, rows, share in zip(
+        names.treatments, _unexplained(state), effective, largest, strict=True
+    ):
+        if left < 1e-3:
+            texts.append(
+                f"The treatment {name} has almost no variation left: the controls "
+                f"explain all but {left:.1e} of its variance. The estimate and its "
+                "interval are unreliable; look for a control that restates it."
+            )
+        elif 0 < rows < 8 or share > 0.25:
+            texts.append(
+                f"The estimate for {name} rests on a handful of rows, so its interval "
+                "is unreliable. Look for outliers, or wait for more events."
+            )
+    wild = state.extremes.wild(state.columns.squares[: len(names.targets)])
+    texts += [
+        f"{names.targets[j]} has the value {state.extremes.furthest[j]:g}, far beyond "
+        "its others, which can distort the estimate and its interval. If it is a typo "
+        "or marks a missing value, remove it and fit again."
+        for j in np.flatnonzero(wild)
+    ]
+    if totals.weight < 0.5 * state.nobs:
+        texts.append(
+            "The controls have too many columns for these rows: they count as only "
+            f"{totals.weight:,.0f} of {state.nobs:,}, and the interval is unreliable."
+        )
+    return [Note(text, warning=True) for text in texts]
+
+
+def _data_notes(stream: Stream, running: Running) -> list[Note]:
+    notes = []
+    for name, coding in running.encoder.codings.items():
+        if isinstance(coding, Levels):
+            notes += diagnose.label_notes(name, coding.levels)
+    if stream.dropped:
+        most = stream.dropped > stream.nobs
+        share = f", {stream.dropped / (stream.dropped + stream.nobs):.0%} of all"
+        text = (
+            f"Dropped {diagnose.rows(stream.dropped)}{share * most} with missing "
+            f"values in {by_column(stream.lacking)}."
+        )
+        notes.append(Note(text, warning=most))
+    return notes

@@ -1,0 +1,153 @@
+"""Weighted ridge regressions of the treatments and the index, from running sums.
+
+Write φ for the features, x for the treatments, c = ℓ″ for the curvature and
+z = index − ℓ′/c for the working response. Then γ is the c-weighted regression of
+x on φ, and g that of z − θ′x.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.saved import record
+from orthoreg.streaming.basis import CONSTANT, LINEAR
+from orthoreg.streaming.losses import DIVERGED, Diverged
+from orthoreg.streaming.rows import padded
+
+
+@record("stream_sums")
+@dataclass(frozen=True)
+class Sums:
+    """Σcφφ′, Σcφ(x, z)′, Σcx(x, z)′ and Σℓ′², over `nobs` rows."""
+
+    gram: Floats
+    cross: Floats
+    own: Floats
+    squares: float
+    nobs: int
+
+    def plus(self, other: "Sums", sign: int = 1) -> "Sums":
+        """Add other rows, or take them out."""
+        return Sums(
+            self.gram + sign * other.gram,
+            self.cross + sign * other.cross,
+            self.own + sign * other.own,
+            self.squares + sign * other.squares,
+            self.nobs + sign * other.nobs,
+        )
+
+    def widened(self, size: int) -> "Sums":
+        """Append features that were zero on these rows."""
+        gram = padded(padded(self.gram, size).T, size)
+        return Sums(gram, padded(self.cross, size), self.own, self.squares, self.nobs)
+
+    @property
+    def dispersion(self) -> float:
+        """The noise variance of z at unit weight."""
+        return self.squares / self.gram[0, 0]
+
+
+def accumulate(
+    features: Floats,
+    x: Floats,
+    index: Floats,
+    derivative: Floats,
+    curvature: Floats,
+) -> Sums:
+    """Sum over rows, with the loss expanded around `index`."""
+    features = features.astype(float)
+    targets = np.column_stack([x * curvature[:, None], curvature * index - derivative])
+    squares = float(derivative @ derivative)
+    cross = features @ targets
+    features *= np.sqrt(curvature)
+    return Sums(features @ features.T, cross, x.T @ targets, squares, len(x))
+
+
+def sketch(
+    features: Floats,
+    x: Floats,
+    index: Floats,
+    derivative: Floats,
+    curvature: Floats,
+    coefficients: Floats,
+    chances: Floats,
+) -> Sums:
+    """Do as `accumulate`, with Σcφφ′ from a sample of rows, given their `chances`.
+
+    Residuals from `coefficients` are still summed over every row. So the solution
+    is a Newton step with the whole gradient, and loses next to no precision.
+    """
+    kept = np.flatnonzero(np.diff(np.floor(np.cumsum(chances) + 0.5), prepend=0.0))
+    rooted = features.take(kept, axis=1) * np.sqrt(curvature[kept] / chances[kept])
+    gram = rooted @ rooted.T
+    residuals = np.vstack([x.T, index]) - combine(coefficients, features)
+    weighted = residuals * curvature
+    weighted[-1] -= derivative
+    scale = np.abs(weighted).max(axis=1) + 1e-300
+    sums = [features @ row for row in (weighted / scale[:, None]).astype(np.float32)]
+    rest = np.column_stack(sums) * scale
+    cross = gram @ coefficients + rest
+    own = coefficients.T @ cross + rest.T @ coefficients + residuals @ weighted.T
+    return Sums(gram, cross, own[:-1], float(derivative @ derivative), len(x))
+
+
+def combine(coefficients: Floats, features: Floats) -> Floats:
+    """Give coefficients′·features, without copying the features to double."""
+    scale = np.abs(coefficients).max(axis=0) + 1e-300
+    columns = (coefficients / scale).T.astype(np.float32, order="C")
+    return np.array([column @ features for column in columns]) * scale[:, None]
+
+
+def least_penalty(sums: Sums, groups: Ints) -> Floats:
+    """Give a ridge just large enough to be stable, in rows of average weight.
+
+    Shrinking both nuisances biases θ by the product of what each loses. So γ
+    always has this ridge, whatever g has.
+    """
+    rows = np.where(groups == LINEAR, 1e-6, 1e-2) * (groups != CONSTANT)
+    return rows * sums.gram[0, 0] / sums.nobs + 1e-12 * np.abs(np.diag(sums.gram))
+
+
+def factor(sums: Sums, penalty: Floats) -> Floats:
+    """Give the lower Cholesky factor of the penalised Σcφφ′."""
+    matrix = sums.gram + np.diag(penalty)
+    if not np.isfinite(matrix).all():
+        raise Diverged(DIVERGED)
+    return linalg.cholesky(matrix, lower=True, overwrite_a=True, check_finite=False)
+
+
+def solve(sums: Sums, root: Floats) -> Floats:
+    """Regress (x, z) on the features, given their `factor`."""
+    return linalg.cho_solve((root, True), sums.cross, check_finite=False)
+
+
+def joint_effect(sums: Sums, coefficients: Floats) -> Floats:
+    """Give x's coefficients when z is regressed on x and the features together."""
+    left = sums.own - sums.cross[:, :-1].T @ coefficients
+    return np.linalg.lstsq(left[:, :-1], left[:, -1], rcond=None)[0]
+
+
+def tune(
+    sums: Sums, groups: Ints, penalties: Floats, theta: Floats, rounds: int
+) -> Floats:
+    """Move each group's penalty for g towards the most likely one.
+
+    This is the evidence fixed point: penalty = dispersion × degrees of freedom /
+    sum of squared coefficients. With few events it leaves g nearly linear.
+    """
+    least = least_penalty(sums, groups)
+    target = sums.cross @ np.append(-theta, 1.0)
+    for _ in range(rounds):
+        penalty = least + penalties[groups]
+        root = linalg.lapack.dtrtri(factor(sums, penalty), lower=True)[0]
+        g = root.T @ (root @ target)
+        freedom = 1 - penalty * np.einsum("ij,ij->j", root, root)
+        freedom = np.bincount(groups, freedom, len(penalties)).clip(0)
+        size = np.bincount(groups, g**2, len(penalties))
+        best = sums.dispersion * freedom / np.maximum(size, 1e-200)
+        # Bounded, so that a group that was switched off can come back.
+        penalties = np.clip(best, 1e-8 * sums.gram[0, 0] / sums.nobs, sums.gram[0, 0])
+        penalties[CONSTANT] = 0.0
+    return penalties

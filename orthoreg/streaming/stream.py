@@ -1,0 +1,217 @@
+"""From chunks of any size to the engine's mini-batches.
+
+The batches depend on the order of the complete rows, and never on where chunks end.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orthoreg.design import Design
+from orthoreg.errors import DataError, IdentificationError
+from orthoreg.formula import Encoder, diagnose
+from orthoreg.formula.rows import Rows as Selected
+from orthoreg.notes import Note, listing
+from orthoreg.saved import record
+from orthoreg.streaming import checks, engine, losses, warmup
+from orthoreg.streaming.engine import BATCH, Method, State
+from orthoreg.streaming.losses import Diverged
+from orthoreg.streaming.rows import Rows, stack
+from orthoreg.streaming.warmup import WarmUp
+
+WARM_UP = 4096
+LONGEST_WARM_UP = 131_072
+MAX_CONTROLS = 1500
+_LEAST_ROWS = 500  # for any estimate
+_ROWS_PER_CONTROL = 5
+_ENOUGH = 100  # events, and rows where each treatment is not at its usual value
+_CELLS = 2**24  # bounds the arrays that are made at once
+
+
+@record("stream_running")
+@dataclass(frozen=True)
+class Running:
+    """A stream after its warm-up."""
+
+    encoder: Encoder
+    controls: tuple[str, ...]  # in the engine's order: late levels come last
+    notes: tuple[Note, ...]
+    state: State
+    pending: Rows | None = None  # fewer than a batch
+
+
+@record("stream")
+@dataclass(frozen=True)
+class Stream:
+    """All that a stream remembers."""
+
+    phase: WarmUp | Running
+    dropped: int = 0
+    lacking: dict[Any, int] = field(default_factory=dict)  # missing values by column
+
+    @property
+    def nobs(self) -> int:
+        """The number of complete rows seen."""
+        if isinstance(self.phase, WarmUp):
+            return len(self.phase.frame)
+        return self.phase.state.nobs + len(self.phase.pending or ())
+
+
+def feed(method: Method, stream: Stream, chunk: pd.DataFrame) -> Stream:
+    """Give the stream as it is after a chunk."""
+    while len(chunk):
+        phase = stream.phase
+        if isinstance(phase, WarmUp):
+            phase, selected = _warm(method, phase, chunk)
+        else:
+            size = _CELLS // (len(phase.controls) + 200)
+            phase, selected = _run(method, phase, chunk.iloc[:size])
+        lacking = Counter(stream.lacking) + Counter(selected.missing)
+        stream = Stream(phase, stream.dropped + selected.n_missing, dict(lacking))
+        chunk = chunk.iloc[len(selected.table.index) :]
+    return stream
+
+
+def conclude(method: Method, stream: Stream | None) -> Running:
+    """Give the state that the stream would have if it ended here."""
+    if stream is None or stream.nobs < _LEAST_ROWS:
+        raise _too_few(stream.nobs if stream else 0, _LEAST_ROWS, stream)
+    phase = stream.phase
+    if isinstance(phase, WarmUp):
+        design, encoder = warmup.encode(phase)
+        needed = _ROWS_PER_CONTROL * (design.targets.shape[1] + _width(design))
+        if design.nobs < needed:
+            raise _too_few(design.nobs, needed, stream)
+        return _start(method, design, encoder)
+    if not phase.pending:
+        return phase
+    return replace(phase, state=engine.advance(method, phase.state, phase.pending))
+
+
+def rows_of(design: Design, controls: tuple[str, ...]) -> Rows:
+    """Give a design's rows, with the named controls in that order."""
+    values = design.dense
+    if design.sparse is not None:
+        values = np.hstack([values, design.sparse.toarray()])
+    if controls != design.names.controls:
+        position = {name: j for j, name in enumerate(design.names.controls)}
+        values = values[:, [position[name] for name in controls]]
+    return Rows(design.outcome, design.treatment, values)
+
+
+def _warm(
+    method: Method, warm: WarmUp, chunk: pd.DataFrame
+) -> tuple[WarmUp | Running, Selected]:
+    """Hold the chunk's rows up to the target, and try to start there."""
+    wanted = warm.target - len(warm.frame)
+    chunk = chunk.iloc[: max(wanted, WARM_UP)]
+    selected, design = warmup.screen(warm, chunk)
+    if len(selected.table) >= wanted:
+        end = selected.table.positions[wanted - 1] + 1
+        if end < len(chunk):
+            selected, design = warmup.screen(warm, chunk.iloc[:end])
+    if design is not None and not warm.plan.expressions[design.names.outcome].calls:
+        checks.check_values(method.loss, design)
+    if len(selected.table):
+        warm = warmup.hold(warm, chunk.iloc[selected.table.positions])
+    if len(warm.frame) < warm.target:
+        return warm, selected
+
+    last = warm.target >= LONGEST_WARM_UP
+    try:
+        design, encoder = warmup.encode(warm)
+        last = last or design.nobs * _width(design) >= _CELLS
+        if last or _is_enough(method, design):
+            return _start(method, design, encoder), selected
+    except (IdentificationError, Diverged) as error:
+        # Later rows may bring the variation or the events that these lack.
+        if last:
+            raise type(error)(
+                f"{error} A stream waits no longer than this. If the rows are sorted, "
+                "shuffle them, as fit(frame) does."
+            ) from None
+    return replace(warm, target=2 * warm.target), selected
+
+
+def _is_enough(method: Method, design: Design) -> bool:
+    unusual = (design.treatment != np.median(design.treatment, axis=0)).sum(axis=0)
+    events = losses.events(method.loss, design.outcome)
+    columns = design.targets.shape[1] + _width(design)
+    return (
+        min(events, *unusual) >= _ENOUGH and design.nobs >= _ROWS_PER_CONTROL * columns
+    )
+
+
+def _start(method: Method, design: Design, encoder: Encoder) -> Running:
+    names = design.names
+    _width(design)
+    checks.check_values(method.loss, design)
+    checks.check_variation(method.loss, design)
+    rows = stack([rows_of(design, names.controls)])
+    notes = (*design.notes, *checks.leaks(design, rows))
+    state = engine.start(method, rows, names)
+    return Running(encoder, names.controls, notes, state)
+
+
+def _run(
+    method: Method, running: Running, chunk: pd.DataFrame
+) -> tuple[Running, Selected]:
+    """Take every whole batch that the pending rows and the chunk make."""
+    encoder = running.encoder.with_levels_of(chunk)
+    selected = encoder.select(chunk, clip=True)
+    if not len(selected.table):
+        return running, selected
+    design = encoder.assemble(selected)
+    _width(design)
+    checks.check_values(method.loss, design)
+    controls = running.controls + _late(design, running.controls)
+    rows, state = rows_of(design, controls), running.state
+    parts, start = [running.pending] if running.pending else [], 0
+    for stop in range(BATCH - sum(map(len, parts)), len(rows) + 1, BATCH):
+        batch = stack([*parts, rows.take(slice(start, stop))])
+        state, parts, start = engine.advance(method, state, batch), [], stop
+    if start < len(rows):
+        parts.append(rows.take(slice(start, None)))
+        # Rows that will fail must fail with their own chunk, not with a later one.
+        if engine.is_unusual(method, state, parts[-1]):
+            engine.advance(method, state, stack(parts))
+    pending = stack(parts) if parts else None
+    return Running(encoder, controls, running.notes, state, pending), selected
+
+
+def _late(design: Design, known: tuple[str, ...]) -> tuple[str, ...]:
+    """Give the new columns in the order in which rows first use them."""
+    if len(known) == len(design.names.controls):
+        return ()
+    new = tuple(sorted(set(design.names.controls).difference(known)))
+    used = rows_of(design, new).controls != 0
+    order = np.argsort(used.argmax(axis=0), kind="stable")
+    return tuple(new[j] for j in order if used[:, j].any())
+
+
+def _width(design: Design) -> int:
+    """Count the controls' columns, and refuse too many."""
+    names = design.names
+    if len(names.controls) > MAX_CONTROLS:
+        widest = max(names.control_terms, key=lambda term: term.stop - term.start)
+        raise DataError(
+            f"The controls have {len(names.controls):,} columns, and a stream takes "
+            f"at most {MAX_CONTROLS:,}. The widest term, {widest.name}, has "
+            f"{widest.stop - widest.start:,}. Merge rare levels, or use orthoreg.plr, "
+            "which can absorb() them."
+        )
+    return len(names.controls)
+
+
+def _too_few(nobs: int, needed: int, stream: Stream | None) -> DataError:
+    text = (
+        f"The stream is warming up: it has {diagnose.rows(nobs)}, and needs "
+        f"{needed - nobs:,} more before it can give results."
+    )
+    if stream and stream.dropped:
+        text += f" It dropped {stream.dropped:,} for missing values in "
+        text += f"{listing(list(stream.lacking))}."
+    return DataError(f"{text} For a small sample, use orthoreg.plr.")

@@ -1,0 +1,145 @@
+"""The first rows of a stream, held as they came until they can fix the coding."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import patsy
+
+from orthoreg.design import Design
+from orthoreg.errors import FormulaError, IdentificationError
+from orthoreg.formula import Encoder, checks
+from orthoreg.formula.build import Plan, learn_encoder, resolve, row_labels
+from orthoreg.formula.columns import read_columns
+from orthoreg.formula.evaluate import Table
+from orthoreg.formula.expressions import Expression
+from orthoreg.formula.rows import Rows as Selected
+from orthoreg.formula.rows import select_rows
+from orthoreg.formula.summary import summarize
+from orthoreg.saved import record
+
+_CONTEXT = 200  # held rows beside which a new chunk is checked
+
+
+@record("stream_warm_up")
+@dataclass(frozen=True)
+class WarmUp:
+    """A formula tied to the stream's columns, and the complete rows so far."""
+
+    plan: Plan
+    frame: pd.DataFrame
+    target: int  # the number of rows at which to try to start
+
+    def _to_state(self) -> dict[str, Any]:
+        # A saved frame has plain columns, and categories decide the reference level.
+        categories = {
+            name: (dtype.categories, bool(dtype.ordered))
+            for name, dtype in self.frame.dtypes.items()
+            if isinstance(dtype, pd.CategoricalDtype)
+        }
+        return {**vars(self), "plan": vars(self.plan), "categories": categories}
+
+    @classmethod
+    def _from_state(
+        cls, plan: Any, frame: pd.DataFrame, target: int, categories: Any
+    ) -> "WarmUp":
+        for name, (levels, ordered) in categories.items():
+            frame[name] = pd.Categorical(frame[name], levels, ordered)
+        return cls(Plan(**plan), frame, target)
+
+
+def open_warm_up(
+    formula: str,
+    chunk: pd.DataFrame,
+    env: patsy.EvalEnvironment,
+    missing: str,
+    target: int,
+) -> WarmUp:
+    """Tie the formula to the first chunk's columns."""
+    plan = resolve(formula, chunk, env, missing=missing, skip=row_labels(chunk))
+    return WarmUp(plan, pd.DataFrame(columns=_variables(plan)), target)
+
+
+def screen(warm: WarmUp, chunk: pd.DataFrame) -> tuple[Selected, Design | None]:
+    """Find a chunk's complete rows, and raise now what its values would raise later.
+
+    The design, if these rows can give one, is for checks only.
+    """
+    # Transforms with a state may need more rows; their columns stand in for them.
+    expressions = {
+        name: Expression(name, e.variables[:1]) if e.calls else e
+        for name, e in warm.plan.expressions.items()
+    }
+    plan = replace(warm.plan, expressions=expressions)
+    selected = _select(plan, chunk)
+    if not len(selected.table):
+        return selected, None
+    complete = chunk.iloc[selected.table.positions]
+    together = _select(plan, _joined(warm.frame.iloc[:_CONTEXT], complete))
+    checks.source_notes(together)
+    # So few rows cannot tell labels from identifiers, nor show every level.
+    summary = replace(summarize(together, plan.roles), nobs=10**9)
+    try:
+        encoder, _ = learn_encoder(plan, summary)
+        design = encoder.with_cells(encoder.cells_of(together)).assemble(together)
+    except (IdentificationError, FormulaError):
+        return selected, None
+    return selected, design
+
+
+def hold(warm: WarmUp, complete: pd.DataFrame) -> WarmUp:
+    """Keep a copy of more rows."""
+    return replace(warm, frame=_joined(warm.frame, complete))
+
+
+def encode(warm: WarmUp) -> tuple[Design, Encoder]:
+    """Learn the coding from the rows held, and apply it to them."""
+    selected = _select(warm.plan, warm.frame)
+    plan = replace(warm.plan, expressions=dict(selected.expressions))
+    encoder, notes = learn_encoder(plan, summarize(selected, plan.roles))
+    encoder = encoder.with_cells(encoder.cells_of(selected))
+    notes = [*plan.notes, *notes, *checks.source_notes(selected)]
+    notes += checks.total_notes(selected, plan.roles.outcome, warm.frame)
+    return replace(encoder.assemble(selected), notes=tuple(notes)), encoder
+
+
+def _variables(plan: Plan) -> list[Any]:
+    return list(
+        dict.fromkeys(v for e in plan.expressions.values() for v in e.variables)
+    )
+
+
+def _select(plan: Plan, frame: pd.DataFrame) -> Selected:
+    table = Table(read_columns(frame, _variables(plan)), frame.index)
+    selected = select_rows(table, plan.expressions, missing=plan.missing, learn=True)
+    for name, expression in selected.expressions.items():
+        if expression.lagged or not expression.rowwise:
+            raise FormulaError(
+                f"{name} depends on other rows than its own, so in a stream it would "
+                "depend on where the chunks end. Compute it as a column first, or use "
+                "center() or standardize(), which remember the first rows."
+            )
+    return selected
+
+
+def _joined(held: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    if not len(held):
+        return new[list(held.columns)].reset_index(drop=True).copy()
+    return pd.DataFrame({name: _column(held[name], new[name]) for name in held.columns})
+
+
+def _column(old: pd.Series, new: pd.Series) -> pd.Series:
+    """Join two columns whose dtypes may differ; the formula cleans the result."""
+    dtypes = old.dtype, new.dtype
+    if isinstance(old.dtype, pd.CategoricalDtype):
+        values = np.concatenate([old.to_numpy(object), new.to_numpy(object)])
+        fresh = [v for v in new.dropna().unique() if v not in old.dtype.categories]
+        levels = [*old.dtype.categories, *fresh] if fresh else old.dtype.categories
+        return pd.Series(pd.Categorical(values, levels, old.dtype.ordered))
+    if old.dtype == new.dtype:
+        return pd.concat([old, new], ignore_index=True)
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes):
+        return pd.Series(np.concatenate([old, new]))
+    values = np.concatenate([old.to_numpy(object), new.to_numpy(object)])
+    return pd.Series(values, dtype=object)
