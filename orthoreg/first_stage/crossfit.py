@@ -128,9 +128,10 @@ def cross_fit(
     notes += checks.leakage_notes(design, found.correlation[0], columns)
     if "ols" in map(label, learners):
         notes += checks.interpolation_notes(outer, len(found.strongest))
-    plain = dummies.plain_columns(design)[columns]
-    unfitted = dummies.unfitted_column_notes(inner.names.controls, whole, outer, plain)
-    notes += unfitted or dummies.dummy_set_notes(design, splits[0], shrinks)
+    plain = dummies.plain_columns(design.names, [f.name for f in design.categories])
+    notes += dummies.unfitted_column_notes(
+        inner.names.controls, whole, outer, plain[columns]
+    ) or dummies.dummy_set_notes(design, plain, splits[0], shrinks)
 
     linear = all(map(is_linear, learners))
     steps = fitting.fit_linear_targets(

@@ -1,26 +1,24 @@
 """Dummies that the user made, which have the troubles of a categorical control."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Bools, Ints
-from orthoreg.design import Design, Factor
+from orthoreg.design import Design, Factor, Names
 from orthoreg.first_stage import levels
 from orthoreg.first_stage.folds import Folds
-from orthoreg.first_stage.grams import n_controls
 from orthoreg.first_stage.samples import Samples
 from orthoreg.notes import Note, listing
 
 _ADVICE = "If they are dummies, put the variable that they code in absorb()."
 
 
-def plain_columns(design: Design) -> Bools:
-    """Mark the controls that belong to no categorical term."""
-    plain = np.ones(n_controls(design), dtype=bool)
-    categorical = {factor.name for factor in design.categories}
-    for term in design.names.control_terms:
+def plain_columns(names: Names, categorical: Collection[str]) -> Bools:
+    """Mark the controls that belong to none of the `categorical` terms."""
+    plain = np.ones(len(names.controls), dtype=bool)
+    for term in names.control_terms:
         if term.name in categorical:
             plain[term.start : term.stop] = False
     return plain
@@ -53,13 +51,15 @@ def _never_fitted(names: Sequence[str]) -> Note:
     )
 
 
-def dummy_set_notes(design: Design, folds: Folds, shrinks: bool) -> list[Note]:
+def dummy_set_notes(
+    design: Design, plain: Bools, folds: Folds, shrinks: bool
+) -> list[Note]:
     """Warn of sets of dummies that are too many to shrink, or held out whole.
 
     Demeaning hides the latter from `unfitted_column_notes`.
     """
     some = design.dense[:: max(design.nobs // 32, 1)]
-    candidates = plain_columns(design)
+    candidates = plain.copy()
     candidates[: some.shape[1]] &= ((some == 0) | (some == 1)).all(axis=0)
     many = shrinks and levels.too_many_to_shrink(int(candidates.sum()), design.nobs)
     notes = []

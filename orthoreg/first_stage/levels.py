@@ -1,7 +1,7 @@
 """Categorical controls whose dummies cross-fitting cannot fit."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,56 +35,77 @@ def matters(levels: int, share: float) -> bool:
     return share >= 0.1 or (levels >= 5 and share >= 0.02)
 
 
+@dataclass(frozen=True)
+class HeldOut:
+    """The levels of a categorical control that the folds hold out whole."""
+
+    lost: int
+    total: int  # levels with rows
+    share: float  # of the rows, in the lost levels
+    nobs: int
+
+
+def review(
+    name: str, held: HeldOut, absorbable: bool, shrinks: bool
+) -> tuple[bool, Note | None]:
+    """Tell whether a categorical control must be absorbed, and what to say of it.
+
+    `shrinks` says that the learner would not fit many dummies in full.
+    """
+    dummies = (
+        f"The folds hold out {held.lost:,} of the {held.total:,} levels of {name} "
+        f"whole ({held.share:.0%} of the rows), so their dummies"
+    )
+    if absorbable and held.share == 1:
+        return True, Note(
+            f"Every level of {name} lies within one fold, so its dummies could "
+            "never be fitted. It was absorbed as a fixed effect."
+        )
+    if absorbable and held.share >= 0.5:
+        return True, Note(
+            f"{dummies} could not be fitted. It was absorbed as a fixed effect; "
+            "move it to absorb() to confirm that.",
+            warning=True,
+        )
+    if absorbable and shrinks and too_many_to_shrink(held.total, held.nobs):
+        return True, Note(
+            f"{name} has {held.total:,} levels. A learner that shrinks so many dummies "
+            "leaves confounding behind, so it was absorbed as a fixed effect."
+        )
+    if matters(held.lost, held.share):
+        advice = "Move it to absorb()" if absorbable else "Use folds that split them"
+        text = f"{dummies} are never fitted and the estimate may be biased."
+        return False, Note(f"{text} {advice}.", warning=True)
+    if shrinks and too_many_to_shrink(held.total, held.nobs // 4):
+        text = f"The learner shrinks the terms for the {held.total:,} levels of {name}"
+        advice = "absorb()" if absorbable else 'learner="ols"'
+        return False, Note(f"{text}; {advice} would fit them in full.")
+    return False, None
+
+
 def review_categories(
     design: Design, splits: Sequence[Folds], shrinks: bool
 ) -> tuple[Design, list[Note], list[Note]]:
     """Absorb the categorical controls that cannot be fitted as dummies.
 
-    `shrinks` says that the learner would not fit many dummies in full. Gives the
-    design, notes on what was absorbed, and notes on what was not.
+    Gives the design, notes on what was absorbed, and notes on what was not.
     """
-    moved, notes, remarks = [], [], []
+    moved = []
+    notes: list[Note] = []
+    remarks: list[Note] = []
     for factor in design.categories:
         name, can = factor.name, factor.name in design.absorbable
         if name in design.names.absorbed or (can and is_spanned(factor, design)):
             continue
         unseen = max((unseen_rows(factor, folds) for folds in splits), key=np.sum)
         total = int(np.count_nonzero(np.bincount(factor.codes)))
-        lost, share = len(np.unique(factor.codes[unseen])), float(unseen.mean())
-        held_out = (
-            f"The folds hold out {lost:,} of the {total:,} levels of {name} whole "
-            f"({share:.0%} of the rows), so their dummies"
-        )
-        if can and share == 1:
-            note = Note(
-                f"Every level of {name} lies within one fold, so its dummies could "
-                "never be fitted. It was absorbed as a fixed effect."
-            )
-        elif can and share >= 0.5:
-            note = Note(
-                f"{held_out} could not be fitted. It was absorbed as a fixed effect; "
-                "move it to absorb() to confirm that.",
-                warning=True,
-            )
-        elif can and shrinks and too_many_to_shrink(total, design.nobs):
-            note = Note(
-                f"{name} has {total:,} levels. A learner that shrinks so many dummies "
-                "leaves confounding behind, so it was absorbed as a fixed effect."
-            )
-        else:
-            if matters(lost, share):
-                advice = "Move it to absorb()" if can else "Use folds that split them"
-                text = f"{held_out} are never fitted and the estimate may be biased."
-                remarks.append(Note(f"{text} {advice}.", warning=True))
-            elif shrinks and too_many_to_shrink(total, design.nobs // 4):
-                text = (
-                    f"The learner shrinks the terms for the {total:,} levels of {name}"
-                )
-                advice = "absorb()" if can else 'learner="ols"'
-                remarks.append(Note(f"{text}; {advice} would fit them in full."))
-            continue
-        moved.append(factor)
-        notes.append(note)
+        lost = len(np.unique(factor.codes[unseen]))
+        held = HeldOut(lost, total, float(unseen.mean()), design.nobs)
+        absorb, note = review(name, held, can, shrinks)
+        if absorb:
+            moved.append(factor)
+        if note:
+            (notes if absorb else remarks).append(note)
     if moved:
         absorbed = (*design.names.absorbed, *(factor.name for factor in moved))
         names = replace(design.names, absorbed=absorbed)

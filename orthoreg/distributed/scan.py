@@ -1,0 +1,170 @@
+"""The first pass: the coding of all rows, and where each partition starts."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.design import Design
+from orthoreg.distributed.states import with_states
+from orthoreg.distributed.tasks import dask, each, merged, unsupported
+from orthoreg.first_stage.folds import strata
+from orthoreg.first_stage.grams import find_centre
+from orthoreg.formula import Encoder, checks, diagnose
+from orthoreg.formula.build import Plan, learn_encoder
+from orthoreg.formula.columns import locate, read_columns, sort_order
+from orthoreg.formula.evaluate import Table, is_rowwise
+from orthoreg.formula.rows import select_rows
+from orthoreg.formula.summary import Summary, append, few_values, summarize
+from orthoreg.notes import Note
+
+_MAX_NOTES = 10  # each partition may word the same fault in its own way
+
+
+@dataclass(frozen=True)
+class Scan:
+    """All that later passes need to treat a partition as part of the whole."""
+
+    encoder: Encoder
+    counts: Ints  # rows kept, by partition and by stratum of the folds
+    highest: Floats  # each discrete treatment's upper value
+    centre: Floats  # about which Grams are summed
+    clusters: pd.Index | None  # sorted labels
+    n_missing: int
+    notes: tuple[Note, ...]
+
+
+@dataclass(frozen=True)
+class _Seen:
+    summary: Summary
+    sizes: tuple[int, ...]
+    lacking: Counter[Any]
+    n_missing: int
+    n_weightless: int
+    clusters: pd.Index | None
+    notes: tuple[Note, ...]
+
+    def merge(self, other: "_Seen") -> "_Seen":
+        return _Seen(
+            self.summary.merge(other.summary),
+            self.sizes + other.sizes,
+            self.lacking + other.lacking,
+            self.n_missing + other.n_missing,
+            self.n_weightless + other.n_weightless,
+            union(self.clusters, other.clusters),
+            tuple(dict.fromkeys(self.notes + other.notes))[:_MAX_NOTES],
+        )
+
+
+def union(first: pd.Index | None, second: pd.Index | None) -> pd.Index | None:
+    """Merge two sets of labels, in sorted order."""
+    if first is None or second is None:
+        return second if first is None else first
+    both = append(first, second[locate(second, first) < 0])
+    return both.take(sort_order(both))
+
+
+def scan(plan: Plan, partitions: list[Any]) -> Scan:
+    """Learn the coding, and count the rows."""
+    for expression in plan.expressions.values():
+        if expression.lagged:
+            raise _reads_other_rows(expression.name)
+    plan = with_states(plan, partitions)
+    seen = merged(each(partial(_see, plan), partitions), _Seen.merge).compute()
+    dropped = seen.summary.nobs, seen.n_missing, seen.lacking, seen.n_weightless
+    checks.check_some_rows(*dropped, plan.dots)
+    encoder, notes = learn_encoder(plan, seen.summary)
+    notes = [*checks.dropped_notes(*dropped), *notes, *seen.notes]
+    if seen.clusters is not None:
+        notes += diagnose.label_notes(plan.clusters[0], seen.clusters)
+
+    largest = partitions[int(np.argmax(seen.sizes))]
+    centre, found = each(partial(_peek, encoder), [largest])[0].compute()
+    counts, highest = np.array(seen.sizes)[:, None], np.empty(0)
+    values = found.values
+    if found.cells or any(len(distinct) < 3 for distinct in values):
+        census = dask.compute(*each(partial(_census, encoder), partitions))
+        encoder = reduce(Encoder.with_cells, (one.cells for one in census), encoder)
+        columns = zip(*(one.values for one in census), strict=True)
+        values = [np.unique(np.concatenate(column)) for column in columns]
+        if discrete := [j for j, distinct in enumerate(values) if len(distinct) == 2]:
+            highest = np.array([values[j][1] for j in discrete])
+            counts = np.array([one.by_stratum(discrete, highest) for one in census])
+    encoder = encoder.with_discrete(values)
+    notes = [*plan.notes, *notes]
+    return Scan(
+        encoder, counts, highest, centre, seen.clusters, seen.n_missing, tuple(notes)
+    )
+
+
+def _reads_other_rows(name: str) -> Exception:
+    return unsupported(
+        f"{name}, which depends on other rows than its own,",
+        "Compute it as a column first, or use center() or standardize().",
+    )
+
+
+def _see(plan: Plan, frame: pd.DataFrame) -> _Seen:
+    rows = select_rows(
+        Table(read_columns(frame, list(frame.columns)), frame.index),
+        plan.expressions,
+        clusters=plan.clusters,
+        weights=plan.weights,
+        missing=plan.missing,
+    )
+    for name, values in rows.computed.items():
+        if not is_rowwise(plan.expressions[name], rows.table, values):
+            raise _reads_other_rows(name)
+    kept, notes = len(rows.table), []
+    if kept:
+        notes = checks.source_notes(rows)
+        notes += checks.total_notes(rows, plan.roles.outcome, frame)
+    return _Seen(
+        summarize(rows, plan.roles),
+        (kept,),
+        Counter(rows.missing),
+        rows.n_missing,
+        rows.n_weightless,
+        rows.clusters[0].levels if rows.clusters and kept else None,
+        tuple(notes),
+    )
+
+
+@dataclass(frozen=True)
+class _Census:
+    """A partition's cells of crossed factors, and its few-valued treatments."""
+
+    cells: dict[Any, Ints]
+    values: list[Floats]
+    patterns: Floats  # the distinct rows of the treatments, others being zeroed
+    counts: Ints
+
+    def by_stratum(self, discrete: list[int], highest: Floats) -> Ints:
+        stratum = strata(self.patterns[:, discrete], highest)
+        return np.bincount(stratum, self.counts, len(discrete) + 1).astype(np.int64)
+
+
+def _count(
+    encoder: Encoder, frame: pd.DataFrame, controls: bool
+) -> tuple[Design, _Census]:
+    rows = encoder.select(frame)
+    cells = encoder.cells_of(rows)
+    design = encoder.with_cells(cells).assemble(rows, controls=controls)
+    values = few_values(design.treatment)
+    few = design.treatment * [len(distinct) < 3 for distinct in values]
+    counts = pd.DataFrame(few).value_counts()
+    patterns = counts.index.to_frame().to_numpy(float)
+    return design, _Census(cells, values, patterns, counts.to_numpy())
+
+
+def _census(encoder: Encoder, frame: pd.DataFrame) -> _Census:
+    return _count(encoder, frame, controls=False)[1]
+
+
+def _peek(encoder: Encoder, frame: pd.DataFrame) -> tuple[Floats, _Census]:
+    design, census = _count(encoder, frame, controls=True)
+    return find_centre(design), census

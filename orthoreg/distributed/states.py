@@ -1,0 +1,145 @@
+"""Means and spline knots over all partitions, exactly as in memory."""
+
+import operator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.distributed.tasks import dask, each, merged, unsupported
+from orthoreg.errors import DataError, FormulaError
+from orthoreg.formula.build import Plan
+from orthoreg.formula.columns import read_columns
+from orthoreg.formula.evaluate import Table, pending_arguments
+from orthoreg.formula.rows import complete_rows, select_rows
+from orthoreg.formula.transforms import (
+    Center,
+    Standardize,
+    State,
+    as_numbers,
+    knot_probabilities,
+    learn_state,
+)
+
+_SUPPORTED = ("center", "standardize", "scale", "bs")
+_SPLINE_OPTIONS = (
+    "df",
+    "knots",
+    "degree",
+    "include_intercept",
+    "lower_bound",
+    "upper_bound",
+)
+_CUTS = 2**13  # per round; five rounds tell any two floats apart
+
+
+def with_states(plan: Plan, partitions: list[Any]) -> Plan:
+    """Learn the stateful transforms: one pass for each level of nesting."""
+    for expression in plan.expressions.values():
+        if any(function not in _SUPPORTED for function, _ in expression.calls):
+            raise unsupported(expression.name, "Use bs(), center() or standardize().")
+    while pending := [
+        name for name, e in plan.expressions.items() if len(e.states) < len(e.calls)
+    ]:
+        held = dask.persist(*each(partial(_arguments, plan, pending), partitions))
+        expressions = dict(plan.expressions)
+        for name in pending:
+            expression = expressions[name]
+            function = str(expression.calls[len(expression.states)][0])
+            parts = each(partial(_part, name), held)
+            try:
+                expressions[name] = expression.with_state(_state(function, parts))
+            except DataError as error:
+                raise DataError(f"{name} {error}") from None
+            except (TypeError, ValueError) as error:
+                raise FormulaError(f"Cannot evaluate {name}: {error}.") from error
+        plan = replace(plan, expressions=expressions)
+    return plan
+
+
+def _arguments(plan: Plan, pending: list[str], frame: pd.DataFrame) -> dict[str, Any]:
+    """Give each pending call's finite values, sorted, and its other arguments."""
+    table = Table(read_columns(frame, list(frame.columns)), frame.index)
+    table, _ = complete_rows(table, plan.expressions)
+    ready = {name: e for name, e in plan.expressions.items() if name not in pending}
+    used = {plan.weights, *(name for e in ready.values() for name in e.variables)}
+    fewer = replace(
+        table, columns={k: v for k, v in table.columns.items() if k in used}
+    )
+    table = replace(
+        table, rows=select_rows(fewer, ready, weights=plan.weights).table.rows
+    )
+    found = {}
+    for name in pending if len(table) else ():
+        args, kwargs = pending_arguments(plan.expressions[name], table)
+        values = as_numbers(args[0] if args else kwargs.pop("x"))
+        if values.ndim > 1:
+            raise unsupported(f"{name}, a transform of several columns,")
+        found[name] = np.sort(values[np.isfinite(values)]), (args[1:], kwargs)
+    return found
+
+
+def _part(name: str, found: dict[str, Any]) -> tuple[Floats, Any]:
+    return found.get(name, (np.empty(0), None))
+
+
+def _describe(part: tuple[Floats, Any]) -> Any:
+    x, options = part
+    if not len(x):
+        return None
+    return [len(x), x.mean(), ((x - x.mean()) ** 2).sum(), x[0], x[-1]], options
+
+
+def _state(function: str, parts: list[Any]) -> State:
+    described = [one for one in dask.compute(*each(_describe, parts)) if one]
+    if not described:
+        raise DataError("has no row with a finite value.")
+    counts, means, squares, lows, highs = np.transpose([one[0] for one in described])
+    count, mean = int(counts.sum()), np.average(means, weights=counts)
+    if function == "center":
+        return Center(np.asarray(mean))
+    if function != "bs":
+        spread = squares.sum() + counts @ (means - mean) ** 2
+        return Standardize(count, np.asarray(mean), np.asarray(spread))
+    args, kwargs = described[0][1]
+    if any(repr(one[1]) != repr((args, kwargs)) for one in described):
+        raise DataError("has options that depend on the rows. Give them as numbers.")
+    options = dict(zip(_SPLINE_OPTIONS, args, strict=False)) | kwargs
+    ends = np.array([lows.min(), highs.max()])
+    if options.get("df") is not None and options.get("knots") is None:
+        shape = options.get("degree", 3), options.get("include_intercept", False)
+        places = knot_probabilities(options["df"], *shape) * (count - 1)
+        below = np.floor(places).astype(np.int64)
+        ranks = np.concatenate([below, np.minimum(below + 1, count - 1)])
+        low, high = np.split(_order_statistics(parts, ranks, ends), 2)
+        options["knots"] = low + (high - low) * (places - below)
+    return learn_state("bs", ends, **options)
+
+
+def _order_statistics(parts: list[Any], ranks: Ints, ends: Floats) -> Floats:
+    """Find the values at `ranks` by counting rows below ever closer cuts."""
+    start, stop = _reorder(ends.view(np.int64)).tolist()
+    lows, width = [start] * len(ranks), stop - start + 1
+    while width > 1 and len(ranks):
+        width = -(-width // _CUTS)
+        keys = [
+            [min(low + width * i - 1, stop) for i in range(1, _CUTS + 1)]
+            for low in lows
+        ]
+        cuts = _reorder(np.array(keys, dtype=np.int64)).view(float)
+        counts = merged(each(partial(_count, cuts), parts), operator.add).compute()
+        passed = (counts <= ranks[:, None]).sum(axis=1).tolist()
+        lows = [low + width * n for low, n in zip(lows, passed, strict=True)]
+    return _reorder(np.array(lows, dtype=np.int64)).view(float)
+
+
+def _count(cuts: Floats, part: tuple[Floats, Any]) -> Ints:
+    return np.searchsorted(part[0], cuts, side="right")
+
+
+def _reorder(bits: Ints) -> Ints:
+    """Map floats' bits to integers in the same order, and back."""
+    return np.where(bits < 0, bits ^ np.int64(2**63 - 1), bits)

@@ -1,0 +1,52 @@
+"""Map and reduce over Dask's delayed objects."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, TypeVar
+
+from orthoreg.errors import OrthoregError
+from orthoreg.extras import require
+from orthoreg.residuals import Rows
+
+dask = require("dask", "dask")
+T = TypeVar("T")
+_FAN_IN = 8
+
+
+def each(function: Callable[..., Any], *arguments: Sequence[Any]) -> list[Any]:
+    """Delay one call per partition. Bind what all calls share with ``partial``."""
+    call = dask.delayed(function, pure=False)
+    return [call(*own) for own in zip(*arguments, strict=True)]
+
+
+def merged(parts: Sequence[Any], merge: Callable[[Any, Any], Any]) -> Any:
+    """Delay a merge in a fixed tree, so that rounding does not depend on timing."""
+    while len(parts) > 1:
+        groups = [parts[i : i + _FAN_IN] for i in range(0, len(parts), _FAN_IN)]
+        parts = each(partial(reduce, merge), groups)
+    return parts[0]
+
+
+def unsupported(what: str, remedy: str = "") -> OrthoregError:
+    """Refuse something by name."""
+    remedy = remedy or "Use a pandas frame, such as data.compute()."
+    return OrthoregError(f"{what} is not supported for Dask frames. {remedy}")
+
+
+@dataclass(frozen=True)
+class OnWorkers:
+    """Residuals that stay where they were computed.
+
+    Dask keeps the tasks that made them, and runs those again if a worker is lost.
+    """
+
+    parts: Sequence[Any]
+
+    def reduce(self, function: Callable[[Rows], T], merge: Callable[[T, T], T]) -> T:
+        """Apply `function` to every block, and merge the results."""
+        return merged(each(function, self.parts), merge).compute()
+
+    def __reduce__(self) -> Any:
+        # A task's closure may mention its sample, but never reads other blocks.
+        return OnWorkers, ((),)

@@ -1,0 +1,179 @@
+"""Dask frames give the fit of the same rows in memory."""
+
+import pickle
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LinearRegression
+
+import orthoreg
+from orthoreg import DataError, IdentificationError, OrthoregError
+from orthoreg.fitting import source
+from orthoreg.moments import Cumulant, Power, Stein
+
+dask = pytest.importorskip("dask")
+dd = pytest.importorskip("dask.dataframe")
+pytestmark = pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+
+PLAIN = "y ~ treat(d) + nuisance(x1, x2, x3)"
+CUTS = [0, 1, 1, 130, 700, 701, 1200]  # with an empty partition and one-row ones
+
+
+@pytest.fixture(scope="module")
+def rows():
+    rng = np.random.default_rng(0)
+    x1, x2, x3, z1, z2, e = rng.normal(size=(6, 1200))
+    d = x1 + z1 / 2 + z2 / 2 + 2 * rng.exponential(size=1200)
+    frame = pd.DataFrame(
+        {"d": d, "x1": x1, "x2": x2 + 1e9, "x3": x3, "z1": z1, "z2": z2}
+    )
+    frame["y"] = -d + x1 + x2 + e
+    frame["kind"] = np.sort(rng.choice(list("abc"), 1200))[::-1]
+    frame["arm"] = rng.choice(["none", "low", "high"], 1200)
+    frame["store"] = "s" + pd.Series(rng.integers(40, size=1200)).astype(str)
+    frame["w"] = rng.integers(0, 9, 1200)
+    frame["m2"] = 4.0
+    frame.loc[[0, 5, 900], "x3"] = np.nan
+    return frame
+
+
+def partitioned(frame, cuts=CUTS):
+    parts = [frame[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+    return dd.from_map(lambda i: parts[i], range(len(parts)), meta=frame[:0])
+
+
+def assert_same(ours, memory):
+    np.testing.assert_allclose(ours.params, memory.params, rtol=1e-7)
+    np.testing.assert_allclose(ours.bse, memory.bse, rtol=1e-7)
+    pd.testing.assert_frame_equal(ours.compare_moments(), memory.compare_moments())
+    assert str(ours.summary()) == str(memory.summary())
+
+
+@pytest.mark.parametrize(
+    ("formula", "model", "fit"),
+    [
+        (PLAIN, {}, {}),
+        (PLAIN, {"cluster": "store", "weights": "w"}, {"n_rep": 2, "seed": 4}),
+        (PLAIN, {}, {"learner": {"outcome": "ridge", "treatment": "ols"}, "folds": 2}),
+        (PLAIN, {}, {"moment": Stein(by="kind")}),
+        (PLAIN, {}, {"moment": Power(2, {2: "m2"}), "cov_type": "HC0"}),
+        (PLAIN, {"weights": "w"}, {"moment": ["skewness", Cumulant(4)]}),
+        (PLAIN + " + instrument(z1, z2)", {"cluster": "store"}, {}),
+        ("y ~ treat(arm, d) + nuisance(kind * C(x1 > 0), x2)", {}, {}),
+        ("y ~ treat(d):kind + nuisance(... - store - m2)", {}, {}),
+        (
+            "y ~ treat(standardize(d)) + nuisance(bs(center(x1), df=6), bs(w, 5), x3)",
+            {"weights": "w"},
+            {},
+        ),
+    ],
+)
+def test_any_partitioning_gives_the_fit_in_memory(
+    rows, formula, model, fit, monkeypatch
+):
+    monkeypatch.setattr(source, "PROBE_ROWS", 800)
+    ours, memory = (
+        orthoreg.plr(formula, data, **model).fit(**fit)
+        for data in (partitioned(rows), rows)
+    )
+    assert_same(ours, memory)
+    loaded = pickle.loads(pickle.dumps(ours))
+    np.testing.assert_allclose(
+        loaded.predict(rows[6:9]), memory.predict(rows[6:9]), rtol=1e-6
+    )
+
+
+def test_bounds_and_robust_sets_run_on_the_partitions(rows):
+    ours, memory = (
+        orthoreg.plr(PLAIN, data).fit() for data in (partitioned(rows), rows)
+    )
+    pd.testing.assert_frame_equal(
+        ours.sensitivity().bounds, memory.sensitivity().bounds
+    )
+    pd.testing.assert_frame_equal(ours.robust_conf_int(), memory.robust_conf_int())
+    with pytest.raises(OrthoregError, match="not supported for Dask"):
+        _ = ours.resid
+
+
+def test_three_passes_and_no_rows_reach_the_client(rows):
+    reads, sizes = [], []
+
+    def read(i):
+        reads.append(i)
+        return pd.concat([rows] * 10)
+
+    def scheduler(graph, keys, **options):
+        found = dask.get(graph, keys)
+        sizes.append(len(pickle.dumps(found)))
+        return found
+
+    with dask.config.set(scheduler=scheduler):
+        orthoreg.plr(PLAIN, dd.from_map(read, range(3), meta=rows[:0])).fit()
+    assert reads.count(2) == 3
+    # The one large result is the residuals, which a cluster keeps on its workers.
+    assert sorted(sizes)[-2] < 10_000
+
+
+@pytest.mark.parametrize(
+    ("formula", "model", "fit", "name"),
+    [
+        (PLAIN + " + absorb(store)", {}, {}, r"absorb\(\)"),
+        (PLAIN, {"cluster": ["store", "kind"]}, {}, "Two-way"),
+        (PLAIN, {"subset": [1, 2]}, {}, "subset"),
+        (PLAIN, {}, {"learner": "forest"}, "forest"),
+        (PLAIN, {}, {"folds": np.arange(1200) % 5}, "folds"),
+        (PLAIN, {}, {"cov_type": "HAC"}, "HAC"),
+        (PLAIN, {}, {"n_jobs": 2}, "n_jobs"),
+        ("y ~ treat(d) + nuisance(cr(x1, df=4))", {}, {}, r"cr\(x1"),
+        ("y ~ treat(d) + nuisance(I((x1 - x1.mean())**2))", {}, {}, "other rows"),
+        ("y ~ treat(d) + nuisance(x1.shift())", {}, {}, "other rows"),
+        ("y ~ treat(d) + nuisance(store)", {"cluster": "store"}, {}, "store.*absorbed"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(rows, formula, model, fit, name):
+    with pytest.raises(OrthoregError, match=f"{name}.*not supported for Dask"):
+        orthoreg.plr(formula, partitioned(rows), **model).fit(**fit)
+
+
+def test_bad_data_get_the_errors_of_memory(rows):
+    with pytest.raises(IdentificationError, match="copy of the treatment"):
+        orthoreg.plr(PLAIN, partitioned(rows.assign(x1=2 * rows["d"]))).fit()
+    with pytest.raises(OrthoregError, match="Did you mean x1"):
+        orthoreg.plr("y ~ treat(d) + nuisance(X1)", partitioned(rows))
+    with pytest.raises(DataError, match="x1 is missing in all"):
+        orthoreg.plr(PLAIN, partitioned(rows.assign(x1=np.nan)))
+
+
+def test_rows_that_change_between_passes_are_an_error(rows):
+    sizes = iter(range(1000, 0, -1))
+    data = dd.from_map(lambda _: rows[: next(sizes)], [0], meta=rows[:0])
+    with pytest.raises(DataError, match="persist"):
+        orthoreg.plr(PLAIN, data).fit()
+
+
+def test_cluster_survives_a_restart_and_serves_joblib(rows):
+    import joblib
+    from distributed import Client, LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    with (
+        warnings.catch_warnings(action="ignore", category=UserWarning),
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        ours = orthoreg.plr(PLAIN, partitioned(rows), cluster="store").fit()
+        memory = orthoreg.plr(PLAIN, rows, cluster="store").fit()
+        assert_same(ours, memory)
+        holder = max(client.has_what().items(), key=lambda item: len(item[1]))
+        assert holder[1]
+        client.restart_workers([holder[0]])
+        pd.testing.assert_frame_equal(ours.robust_conf_int(), memory.robust_conf_int())
+
+        model = orthoreg.plr(PLAIN, rows)
+        with joblib.parallel_config(backend="dask"):
+            remote = model.fit(learner=LinearRegression(), n_jobs=2)
+        np.testing.assert_allclose(
+            remote.params, model.fit(learner="ols").params, rtol=1e-6
+        )
