@@ -4,10 +4,16 @@ import argparse
 from collections.abc import Sequence
 
 from orthoreg.errors import OrthoregError
-from orthoreg.simulation import experiments, sizes, validity
+from orthoreg.simulation import experiments, sizes, streams, theorems, validity
 
 # A study is a module with configure(parser) and run(options).
-STUDIES = {"validity": validity, "sizes": sizes, "experiments": experiments}
+STUDIES = {
+    "validity": validity,
+    "sizes": sizes,
+    "experiments": experiments,
+    "theorems": theorems,
+    "streams": streams,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
