@@ -140,3 +140,18 @@ def test_import_loads_no_heavy_or_optional_package():
     code = "import sys, orthoreg; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"sklearn", "matplotlib", "dask", "distributed"} & set(loaded)
+
+
+@pytest.mark.parametrize("learner", ["lasso", "ridge"])
+@pytest.mark.parametrize("width", [5, 900])  # from Gram matrices, and from rows
+def test_shrinkage_adds_no_bias_that_grows_with_several_effects(learner, width):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(400, width))
+    d = x[:, :2] + rng.normal(size=(400, 2))
+    y = x[:, 0] + rng.normal(size=400)
+    small, large = (
+        orthoreg.OrthoGMM(y + d @ theta, d, x).fit(learner=learner, moment="first")
+        for theta in ([0, 0], [50, -30])
+    )
+    assert (np.abs(large.params - [50, -30] - small.params) < 2 * small.bse).all()
+    assert (large.bse < 2 * small.bse).all()

@@ -143,7 +143,7 @@ class DaskSource:
         largest = int(scanned.counts.sum(axis=1).argmax())
         leakage = partial(worker.leakage, found.correlation[0])
         notes += each(leakage, [parts[largest]], [largest])[0].compute()
-        models = [_fit(grams, layout, learners) for grams in sums.grams]
+        models = [_fit(grams, layout, learners, names) for grams in sums.grams]
         probed = (
             probe_columns(found.strongest, self.nobs)
             if options.plan.wants_probe
@@ -266,11 +266,12 @@ def _held_out(by_fold: Ints) -> levels.HeldOut:
     )
 
 
-def _fit(grams: Grams, layout: Layout, learners: tuple[str, ...]) -> LinearFolds:
+def _fit(
+    grams: Grams, layout: Layout, learners: tuple[str, ...], names: Names
+) -> LinearFolds:
     """Give each target the coefficients of its own learner."""
-    fits = {
-        name: fit_linear(name, grams, layout, len(learners)) for name in set(learners)
-    }
+    t, k = len(learners), len(names.treatments)
+    fits = {name: fit_linear(name, grams, layout, t, None, k) for name in set(learners)}
     chosen = [fits[name] for name in learners]
     coef = np.stack([fit.coef[:, j] for j, fit in enumerate(chosen)], axis=1)
     intercept = np.column_stack([fit.intercept[:, j] for j, fit in enumerate(chosen)])

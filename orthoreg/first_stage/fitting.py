@@ -60,7 +60,7 @@ def fit_linear_targets(
     `first` holds the first split's Grams and training samples, which the checks made.
     """
     inner, t = design if within is None else within.design, len(learners)
-    p = n_controls(inner)
+    p, k = n_controls(inner), len(design.names.treatments)
     named = [learner if is_linear(learner) else None for learner in learners]
     for repeat, folds in enumerate(splits):
         labels, residuals = folds.labels, np.zeros((design.nobs, t), order="F")
@@ -70,7 +70,7 @@ def fit_linear_targets(
             source = reduce_rows(inner, folds)
         for name in filter(None, dict.fromkeys(named)):
             mine = [j for j in range(t) if named[j] == name]
-            fitted = fit_linear(name, source, folds.layout, t, outer)
+            fitted = fit_linear(name, source, folds.layout, t, outer, k)
             residuals[:, mine] = fitted.residuals(inner, labels)[:, mine]
             mean = fitted.average()
             centre = mean.centre

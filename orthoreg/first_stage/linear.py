@@ -14,8 +14,9 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design
 from orthoreg.first_stage.grams import centre_sparse
 from orthoreg.first_stage.layout import Layout
-from orthoreg.first_stage.samples import Samples, Source, select
+from orthoreg.first_stage.samples import Samples, Source, combine_targets, select
 from orthoreg.first_stage.tuning import coefficients
+from orthoreg.linalg import inverse
 from orthoreg.saved import record
 
 LINEAR = ("lasso", "ridge", "ols")
@@ -68,12 +69,19 @@ class LinearFolds:
 
 
 def fit_linear(
-    name: str, source: Source, layout: Layout, t: int, outer: Samples | None = None
+    name: str,
+    source: Source,
+    layout: Layout,
+    t: int,
+    outer: Samples | None = None,
+    n_treatments: int = 1,
 ) -> LinearFolds:
     """Fit learner `name` to the last t columns. `outer` saves selecting the folds."""
     if outer is None:
         outer = select(source, layout.training)
     coef = coefficients(name, source, layout, outer, t)
+    if n_treatments > 1 and name != "ols":
+        coef[:, 0] = _outcome_in_parts(name, source, layout, outer, coef, n_treatments)
     # Only a centre that dwarfs its column's spread is worth subtracting from rows.
     centre = source.centre.copy()
     centre[:-t] *= np.abs(centre[:-t]) > 1e3 * outer.scale[:, :-t].max(axis=0)
@@ -81,6 +89,24 @@ def fit_linear(
     mean = outer.mean + (source.centre - centre)
     intercept = mean[:, -t:] - (coef @ mean[:, :-t, None])[..., 0]
     return LinearFolds(centre, coef, intercept, np.flatnonzero(outer.count >= 2))
+
+
+def _outcome_in_parts(
+    name: str, source: Source, layout: Layout, outer: Samples, coef: Floats, k: int
+) -> Floats:
+    """Fit the outcome as c′ĝ plus a fit of y − c′d, where c is near the effects.
+
+    Shrinkage is not additive: fitted apart, the errors of several treatments do not
+    cancel the outcome's in v − θ′u, and leave a bias that grows with θ.
+    """
+    m, t, _ = coef.shape
+    residual = np.concatenate([-coef, np.broadcast_to(np.eye(t), (m, t, t))], axis=2)
+    cov = (outer.covary(residual, np.arange(m)) @ residual.swapaxes(1, 2)).sum(axis=0)
+    treatments, weights = slice(1, 1 + k), np.eye(t)[0]
+    weights[treatments] = -inverse(cov[treatments, treatments])[0] @ cov[treatments, 0]
+    net = combine_targets(source, weights)
+    rest = coefficients(name, net, layout, select(net, layout.training), 1)[:, 0]
+    return rest - weights[treatments] @ coef[:, treatments]
 
 
 def _products(

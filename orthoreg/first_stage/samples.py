@@ -4,7 +4,7 @@ The linear learners and the checks see the data through `Samples` alone. Grams s
 while p x p matrices fit in memory, and the rows themselves beyond that.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -90,6 +90,21 @@ def reduce_rows(design: Design, folds: Folds) -> Source:
         extra = sparse.csc_array(centre_sparse(design.sparse, centre[d:-t]))
     weights = np.ones(design.nobs) if design.weights is None else design.weights
     return Rows(centre, z, extra, d, folds.cells, weights)
+
+
+def combine_targets(source: Source, weights: Floats) -> Source:
+    """Replace the targets by one, their sum with these `weights`."""
+    t = len(weights)
+
+    def combined(values: Floats) -> Floats:
+        last = (values[..., -t:] @ weights)[..., None]
+        return np.concatenate([values[..., :-t], last], axis=-1)
+
+    centre = combined(source.centre)
+    if isinstance(source, Rows):
+        return replace(source, centre=centre, z=np.asfortranarray(combined(source.z)))
+    products = combined(combined(source.products).swapaxes(1, 2))
+    return replace(source, centre=centre, sums=combined(source.sums), products=products)
 
 
 @dataclass(frozen=True)
