@@ -4,12 +4,13 @@ import argparse
 from collections.abc import Sequence
 
 from orthoreg.errors import OrthoregError
-from orthoreg.simulation import experiments, sizes, streams, theorems, validity
+from orthoreg.simulation import applied, experiments, sizes, streams, theorems, validity
 
 # A study is a module with configure(parser) and run(options).
 STUDIES = {
     "validity": validity,
     "sizes": sizes,
+    "applied": applied,
     "experiments": experiments,
     "theorems": theorems,
     "streams": streams,
