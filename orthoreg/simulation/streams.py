@@ -30,7 +30,7 @@ class Case:
     confounding: float = 1.0
     level: float = 0.0
     controls: int = 5
-    shape: str = "smooth"  # of h; or "wiggly", "jumpy"
+    shape: str = "smooth"  # of h; or "wiggly", "jumpy", "checkerboard"
     binary: bool = False  # the first treatment
     uneven: bool = False  # heteroskedastic noise, or overdispersed counts
     skewed: bool = False  # the controls are seen as exp(w)
@@ -48,6 +48,7 @@ CASES = {
     "200-controls": Case(controls=200),
     "150-stores": Case(stores=150),
     "jumpy": Case(shape="jumpy"),
+    "checkerboard": Case(shape="checkerboard"),
     "logistic-rare": Case("logistic", confounding=0.5, level=-5.0),
     "logistic-binary": Case("logistic", confounding=0.5, binary=True),
     "logistic-large": Case("logistic", (3.0,), 0.5),
@@ -66,6 +67,8 @@ def draw(case: Case, nobs: int, rng: np.random.Generator) -> pd.DataFrame:
         h = np.sin(2 * w[:6]).sum(axis=0) + w[0] * w[1] / 2
     elif case.shape == "jumpy":
         h = 1.0 * (w[0] > 0) + (w[1] > 0.5) * w[2]
+    elif case.shape == "checkerboard":
+        h = np.sign(w[0] * w[1]) / 2
     columns = {f"w{j}": np.exp(v) if case.skewed else v for j, v in enumerate(w)}
     if case.stores:
         store = rng.integers(case.stores, size=nobs)

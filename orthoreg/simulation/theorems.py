@@ -111,7 +111,7 @@ def _averaged_error(path: Floats) -> float:
 
 def nuisance_errors(seed: int, n: int) -> pd.DataFrame:
     """Give the squared error of the averaged iterates, by the nuisances' error δ."""
-    rows, size = [], max(n // 500, 1)
+    rows, size = [], max(n // 500, 50)
     for loss, step in ("squared", 0.1), ("logistic", 0.6), ("poisson", 0.04):
         y, x, w = _sample(loss, n, np.random.default_rng(seed))
         wave, gamma = _wave(w), _gamma(loss, w)
@@ -187,7 +187,7 @@ class _Ridge:
 def nuisance_streams(seed: int, n: int) -> pd.DataFrame:
     """Give each round's squared error, as the nuisance stream grows fourfold."""
     sizes, steps, rows = [500, 2000, 8000, 32_000, 128_000], 200, []
-    size = max(n // len(sizes) // steps, 1)
+    size = max(n // len(sizes) // steps, 20)
 
     def nuisances(rng: np.random.Generator) -> Iterator[Any]:
         for more in np.diff([0, *sizes]):

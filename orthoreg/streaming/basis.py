@@ -18,11 +18,11 @@ _CLIP = 10.0  # standard deviations; only the linear features extrapolate
 @record("stream_basis")
 @dataclass(frozen=True)
 class Basis:
-    """A constant, smooth steps, products, waves and, last, the controls themselves.
+    """A constant, steps, products, waves and, last, the controls themselves.
 
     With z the standardised controls, a step is tanh((z_j − knot) / width) and a
-    product is z_i·z_j or z_i·z_j·z_k. A wave is cos(frequency′v + phase), where v_j
-    is z_j or, if that has a long tail, the sum of its steps, which has none.
+    product is z_i·z_j, z_i·z_j·z_k or z_i times a step. A wave is cos(frequency′v +
+    phase), where v_j is z_j or, if that has a long tail, the sum of its steps.
     """
 
     center: Floats
@@ -32,7 +32,7 @@ class Basis:
     stepped: Ints
     knots: Floats
     widths: Floats
-    products: Ints  # (3, products); −1 stands for no third factor
+    products: Ints  # (3, products), into (z, steps); −1 stands for no third factor
     warp: Floats  # gives v from (z, steps)
     frequencies: Floats  # (waves, curved)
     phases: Floats
@@ -68,10 +68,10 @@ class Basis:
         features = np.empty((ends[-1] + len(self.linear), len(controls)), np.float32)
         one, stepped, products, waves, linear = np.split(features, ends)
         one[:], stepped[:] = 1, steps
-        factors = np.vstack([z, one])
+        factors = np.vstack([z, steps, one])
         np.multiply(factors[self.products[0]], factors[self.products[1]], out=products)
         products *= factors[self.products[2]]
-        np.matmul(self.frequencies, self.warp @ np.vstack([z, steps]), out=waves)
+        np.matmul(self.frequencies, self.warp @ factors[:-1], out=waves)
         waves += self.phases[:, None]
         np.cos(waves, out=waves)
         linear[:] = self.standardise(controls, self.linear).clip(-_FAR, _FAR)

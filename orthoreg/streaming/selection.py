@@ -14,6 +14,7 @@ from orthoreg.streaming.basis import PRODUCTS, Basis, linear_basis
 
 _SAMPLE = 8192
 _CANDIDATES = 3  # waves drawn for each one kept
+_SHARP = 1e-5  # the width of a jump, in standard deviations
 
 
 def choose_basis(
@@ -32,11 +33,11 @@ def choose_basis(
     curved = _strongest(basis, controls, treatment, max(3 * room // (5 * knots), 1))
     basis = _with_steps(basis, controls, curved, knots)
     room = min(room - len(basis.knots), round(120 * growth))
-    if room <= 0 or len(curved) < 2:
-        return basis
-    basis = _with_products(basis, controls, treatment, room // 2)
-    room -= basis.products.shape[1]
-    return _with_waves(basis, controls, treatment, room, growth, rng)
+    if room > 0 and len(curved) > 1:
+        basis = _with_products(basis, controls, treatment, room // 2)
+        room -= basis.products.shape[1]
+        basis = _with_waves(basis, controls, treatment, room, growth, rng)
+    return _with_jumps(basis, controls, treatment, round(6 * growth))
 
 
 def _strongest(basis: Basis, controls: Floats, treatment: Floats, count: int) -> Ints:
@@ -50,6 +51,10 @@ def _strongest(basis: Basis, controls: Floats, treatment: Floats, count: int) ->
     z = np.clip(z, -3, 3).astype(np.float32)
     for shape in (np.square(z), np.sin(2 * z), np.cos(2 * z)):
         strength += _relevance(shape, rest)
+    # A control may matter only with another. Count what the best of chance does not.
+    for column in _unit(rest).T:
+        evidence = ((z * column) @ z.T) ** 2 / (z**2 @ z.T**2 / len(rest) + 1e-12)
+        strength += (evidence.max(axis=1) - 4 * np.log(len(z))).clip(0) / len(rest)
     order = _ranked(strength)
     kept = [order[dummy[order] == kind][:count] for kind in (False, True)]
     return basis.linear[np.sort(np.concatenate(kept))]
@@ -103,7 +108,7 @@ def _with_products(
     pairs = np.array([first, second, np.full(len(first), -1)])
 
     rest = _unexplained(replace(basis, products=pairs).expand(controls), treatment)
-    rest = (rest / np.maximum(np.linalg.norm(rest, axis=0), 1e-30)).astype(np.float32)
+    rest = _unit(rest)
     evidence = np.zeros((len(z),) * 3)  # squared z statistics
     for j in range(len(z)):
         size = (z * z[j]) ** 2 @ (z**2).T / len(rest) + 1e-12
@@ -155,14 +160,48 @@ def _with_waves(
     return replace(basis, frequencies=frequencies[kept], phases=phases[kept])
 
 
+def _with_jumps(basis: Basis, controls: Floats, treatment: Floats, count: int) -> Basis:
+    """Add the sharp steps, alone or times a control, that smooth features miss most."""
+    z, features = basis.curves(controls)[0], basis.expand(controls).astype(float)
+    factors = np.vstack([z, np.ones_like(z[:1])])
+    rest = _unit(_unexplained(features, treatment))
+    found = []  # control, knot, factor
+    for j in np.unique(basis.stepped):
+        order = np.argsort(z[j], kind="stable")
+        ranked, values = factors[:, order], z[j, order]
+        # Summed residuals peak at a jump.
+        peaks = sum(np.cumsum(ranked * u[order], axis=1) ** 2 for u in rest.T)
+        cuts = np.flatnonzero(np.diff(values) > 10 * _SHARP)
+        for some in filter(len, np.array_split(cuts, 4)):
+            local = np.take(peaks, some, axis=1)
+            for k in sorted({len(z), local.max(axis=1).argmax()}):
+                at = some[local[k].argmax()]
+                found.append((j, values[at : at + 2].mean(), k))
+    if not found:
+        return basis
+    stepped, knots, times = map(np.array, zip(*found, strict=True))
+    candidates = (z[stepped] > knots[:, None]) * factors[times]
+    kept = _forward(features, candidates, treatment, count)
+    steps = len(z) + len(basis.knots) + np.arange(len(kept))
+    products = np.array([steps, times[kept], np.full(len(kept), -1)])
+    return replace(
+        basis,
+        stepped=np.append(basis.stepped, stepped[kept]),
+        knots=np.append(basis.knots, knots[kept]),
+        widths=np.append(basis.widths, np.full(len(kept), _SHARP, np.float32)),
+        products=np.hstack([basis.products, products[:, times[kept] < len(z)]]),
+        warp=np.pad(basis.warp, ((0, 0), (0, len(kept)))),
+    )
+
+
 def _interplay(v: Floats, rest: Floats) -> Floats:
     """Give each pair of controls a chance, by the evidence that it interacts."""
     shapes = np.concatenate([np.sin(0.8 * v), np.cos(1.2 * v), np.sin(2 * v)])
     shapes -= shapes.mean(axis=1, keepdims=True)
     shapes /= np.maximum(shapes.std(axis=1, keepdims=True), 1e-3)
     evidence = np.zeros((len(v), len(v)))
-    for column in (rest / np.maximum(np.linalg.norm(rest, axis=0), 1e-30)).T:
-        z = (shapes * column.astype(np.float32)) @ shapes.T
+    for column in _unit(rest).T:
+        z = (shapes * column) @ shapes.T
         evidence += (z**2).reshape(3, len(v), 3, len(v)).mean(axis=(0, 2))
     excess = (evidence[np.triu_indices(len(v), 1)] / rest.shape[1] - 2.5).clip(0)
     chances = np.log1p(excess).round(3) + 0.5 / len(excess)
@@ -202,6 +241,11 @@ def _unexplained(features: Floats, targets: Floats) -> Floats:
     features = features.astype(float, copy=False)
     solution = linalg.cho_solve((_root(features), True), features @ targets)
     return targets - features.T @ solution
+
+
+def _unit(columns: Floats) -> Floats:
+    sizes = np.maximum(np.linalg.norm(columns, axis=0), 1e-30)
+    return (columns / sizes).astype(np.float32)
 
 
 def _relevance(features: Floats, targets: Floats) -> Floats:
