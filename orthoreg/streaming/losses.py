@@ -139,12 +139,12 @@ def check_outcome(loss: Loss, y: Floats, name: str) -> None:
     if isinstance(loss, Logistic):
         bad, rule = (y != 0) & (y != 1), 'loss="logistic" needs 0 and 1, or booleans'
     elif isinstance(loss, Poisson):
-        bad, rule = y < 0, 'loss="poisson" needs counts or amounts, never negative'
+        bad, rule = y < 0, 'loss="poisson" needs values of 0 or more'
     else:
         return
     if bad.any():
         raise DataError(
-            f"The outcome {rule}, but {name} has {bad.sum():,} other "
+            f"{rule}, but the outcome {name} has {bad.sum():,} other "
             f"value{'s' * int(bad.sum() > 1)}, such as {y[bad][0]:g}. Recode or drop "
             "those rows, or choose another loss."
         )

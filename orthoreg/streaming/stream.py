@@ -13,6 +13,7 @@ import pandas as pd
 from orthoreg.design import Design
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.formula import Encoder, diagnose
+from orthoreg.formula.checks import source_notes
 from orthoreg.formula.rows import Rows as Selected
 from orthoreg.notes import Note, listing
 from orthoreg.saved import record
@@ -28,6 +29,7 @@ MAX_CONTROLS = 1500
 _LEAST_ROWS = 500  # for any estimate
 _ROWS_PER_CONTROL = 5
 _ENOUGH = 100  # events, and rows where each treatment is not at its usual value
+_MOST_NOTES = 50
 _CELLS = 2**24  # bounds the arrays that are made at once
 
 
@@ -164,6 +166,9 @@ def _run(
     selected = encoder.select(chunk, clip=True)
     if not len(selected.table):
         return running, selected
+    notes, found = running.notes, source_notes(selected)
+    if len(selected.table) >= _ENOUGH:  # in fewer rows, any value can look odd
+        notes = tuple(dict.fromkeys([*notes, *found]))[:_MOST_NOTES]
     design = encoder.assemble(selected)
     _width(design)
     checks.check_values(method.loss, design)
@@ -179,7 +184,7 @@ def _run(
         if engine.is_unusual(method, state, parts[-1]):
             engine.advance(method, state, stack(parts))
     pending = stack(parts) if parts else None
-    return Running(encoder, controls, running.notes, state, pending), selected
+    return Running(encoder, controls, notes, state, pending), selected
 
 
 def _late(design: Design, known: tuple[str, ...]) -> tuple[str, ...]:

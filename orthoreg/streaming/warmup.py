@@ -9,7 +9,7 @@ import patsy
 
 from orthoreg.design import Design
 from orthoreg.errors import FormulaError, IdentificationError
-from orthoreg.formula import Encoder, checks
+from orthoreg.formula import Encoder, checks, diagnose
 from orthoreg.formula.build import Plan, learn_encoder, resolve, row_labels
 from orthoreg.formula.columns import read_columns
 from orthoreg.formula.evaluate import Table
@@ -84,8 +84,20 @@ def screen(warm: WarmUp, chunk: pd.DataFrame) -> tuple[Selected, Design | None]:
         encoder, _ = learn_encoder(plan, summary)
         design = encoder.with_cells(encoder.cells_of(together)).assemble(together)
     except (IdentificationError, FormulaError):
-        return selected, None
+        design = None
+    _refuse_retyped_labels(warm.frame, complete)
     return selected, design
+
+
+def _refuse_retyped_labels(held: pd.DataFrame, new: pd.DataFrame) -> None:
+    """A reader guesses each chunk's dtypes, so the store 7 can come back as "7"."""
+    for name in held.columns if len(held) else ():
+        if "O" in (held[name].dtype.kind, new[name].dtype.kind):
+            known, found = (
+                pd.Index(frame[name].dropna().unique(), dtype=object)
+                for frame in (held, new)
+            )
+            diagnose.check_late_levels(name, known, found[~found.isin(known)])
 
 
 def hold(warm: WarmUp, complete: pd.DataFrame) -> WarmUp:
