@@ -54,6 +54,13 @@ class Evidence:
     dependence: Dependence | None
     leaks: Leaks
 
+    @property
+    def narrow(self) -> bool:
+        """Whether the probe has so few controls that `flexible` costs little."""
+        if (probed := self.samples[0].probe) is None:
+            return False
+        return probed.blocks.reduce(probe.width, max) <= probe.MAX_PAIRED
+
     # The rest takes further passes over the rows, and few choices turn on it.
 
     @cached_property

@@ -18,6 +18,8 @@ _BUDGET = 0.12
 _DISAGREE = 0.01  # the level at which a Hausman test is worth a warning
 _FIRST = "The first-order moment is used"
 _BETTER_FIT = 'learner="stack" or richer controls'
+_BY_GROUP = f"{_BETTER_FIT}; for noise that differs by group, try moment=Stein(by=...)"
+_BEND = f"a transform or a square of the treatment, {_BETTER_FIT}"
 
 Choice = tuple[str, tuple[Note, ...]]
 
@@ -34,7 +36,7 @@ def decide(plan: Plan, evidence: Evidence) -> Choice:
         warnings = _underfitted(evidence.flexible.first, evidence)
         return "first", (Note(f"{_FIRST}: {doubt}."), *warnings)
     if doubt := doubts.dependent(evidence):
-        return _keep_first(doubt, evidence)
+        return _keep_first(doubt, evidence, _BY_GROUP)
     if stein is None or not stein.identified:
         return _too_gaussian(evidence)
     if doubt := doubts.small(evidence):
@@ -42,9 +44,10 @@ def decide(plan: Plan, evidence: Evidence) -> Choice:
     name, notes = _weigh(stein, evidence)
     # The dearer checks are for a gap that would change the answer.
     if stein.hausman < 0.05 or (name == "stein" and _matters(stein, first)):
-        leak = evidence.flexible.higher
-        if doubt := doubts.leaky(evidence, stein, leak) or doubts.curved(evidence):
-            return _keep_first(doubt, evidence)
+        if doubt := doubts.leaky(evidence, stein, evidence.flexible.higher):
+            return _keep_first(doubt, evidence, _BY_GROUP)
+        if doubt := doubts.curved(evidence):
+            return _keep_first(doubt, evidence, _BEND)
         if name == "stein":
             notes += _unrepaired(stein, evidence)
     return name, notes
@@ -122,17 +125,23 @@ def _weigh(stein: Candidate, evidence: Evidence) -> Choice:
 
 def _stein_note(reason: str) -> Note:
     return Note(
-        f"The second-order stein moment is used. {reason}. It assumes a response that "
-        "is linear in the treatment, and noise that does not depend on the controls."
+        f"The second-order stein moment is used. {reason}. It assumes that the effect "
+        "is one constant slope, and that the noise does not depend on the controls."
     )
 
 
-def _keep_first(doubt: str, evidence: Evidence) -> Choice:
+def _keep_first(doubt: str, evidence: Evidence, remedy: str = _BETTER_FIT) -> Choice:
     """Keep first order, as no higher order can be trusted; warn if they disagree."""
-    note = Note(f"{_FIRST}: {doubt}.")
-    if warnings := _disagreement(evidence):
-        return "first", (note, *warnings)
-    return "first", (note, *_underfitted(evidence.flexible.first, evidence))
+    if (other := _dissenter(evidence)) is None:
+        warnings = _underfitted(evidence.flexible.first, evidence)
+        return "first", (Note(f"{_FIRST}: {doubt}."), *warnings)
+    text = (
+        f"The {other.name} moment disagrees with first order "
+        f"({_versus(other, evidence)}) but cannot be trusted in its place: {doubt}. "
+        f"{_FIRST}, though the gap may mean that the first stage biases it, or that "
+        f"the effect is not one constant slope. Try {remedy}."
+    )
+    return "first", (Note(text, warning=True),)
 
 
 def _too_gaussian(evidence: Evidence) -> Choice:
@@ -151,26 +160,21 @@ def _too_gaussian(evidence: Evidence) -> Choice:
         "to Gaussian to identify a higher-order moment, so that check on the first "
         "stage's bias cannot be made."
     )
+    if evidence.narrow:
+        return "first", (Note(text), *_underfitted(evidence.flexible.first, evidence))
     return "first", (Note(text), *_underfitted(evidence.leaks.first, evidence, 4.0))
 
 
-def _disagreement(evidence: Evidence) -> tuple[Note, ...]:
-    """Warn if some higher-order moment is far from first order."""
+def _dissenter(evidence: Evidence) -> Candidate | None:
+    """Find a higher-order moment that is far from first order."""
     first, found = evidence.candidates["first"], evidence.candidates
     for name in ("stein", "skewness", "kurtosis"):
         if (other := found.get(name)) is None or not _matters(other, first):
             continue
         main = name == "stein" and other.identified
         if other.hausman < (_DISAGREE if main else CLEAR):
-            text = (
-                f"The {name} moment disagrees with first order "
-                f"({_versus(other, evidence)}) but cannot be trusted in its place. "
-                "Either the first stage biases the estimate, or the effect is not "
-                f"one constant slope. Try {_BETTER_FIT}; for noise that differs by "
-                "group, try moment=Stein(by=...)."
-            )
-            return (Note(text, warning=True),)
-    return ()
+            return other
+    return None
 
 
 def _underfitted(
@@ -184,9 +188,10 @@ def _underfitted(
     name = evidence.samples[0].names.treatments[j]
     text = (
         "The controls still predict the residuals, so the first stage has missed "
-        f"something. That biases the effect of {name} by about "
+        f"something. The part that shows biases the effect of {name} by about "
         f"{number(leak.size[j], 2)}, beside a standard error of "
-        f"{number(std_err[j], 2)}. Try {_BETTER_FIT}."
+        f"{number(std_err[j], 2)}; the whole bias may be far larger. Try "
+        f"{_BETTER_FIT}."
     )
     return (Note(text, warning=True),)
 
@@ -243,7 +248,7 @@ def _review(plan: Plan, moment: Moment, evidence: Evidence) -> list[Note]:
         text = (
             f"The {used.name} estimate differs from first order "
             f"({_versus(used, evidence)}). That is bias from the first stage which it "
-            "removes, if the response is linear in the treatment."
+            "removes, if the effect is one constant slope."
         )
         notes.append(Note(text))
     return notes

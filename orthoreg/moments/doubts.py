@@ -38,9 +38,8 @@ def discrete(evidence: Evidence) -> str | None:
     if not flags.any():
         return None
     return (
-        f"{named(evidence, flags)} takes two values, so the chance of treatment sets "
-        "the shape of its noise, and a higher-order moment would reweight the rows "
-        "without removing bias"
+        f"{named(evidence, flags)} takes two values, so its noise changes with the "
+        "chance of treatment, and higher-order moments assume that it does not"
     )
 
 
@@ -53,18 +52,18 @@ def dependent(evidence: Evidence) -> str | None:
     large = lower > np.maximum(2 * test.error, _LARGE_EFFECT**2)
     if (hit := (test.pvalue < CLEAR) & large).any():
         return (
-            f"the noise in {named(evidence, hit)} depends on the controls (its spread "
-            f"or skew varies by {test.effect_size[hit].max():.0%}, p < {CLEAR}), "
-            "which higher-order moments rule out"
+            f"the noise in {named(evidence, hit)} depends on the controls (its "
+            f"variance or skew varies by about {test.effect_size[hit].max():.0%}, "
+            f"p < {CLEAR}), and higher-order moments assume that it does not"
         )
     if (
         hit := (test.level_statistic > 4) & (test.level_effect_size > _LARGE_EFFECT)
     ).any():
         return (
             f"the noise in {named(evidence, hit)} differs between the levels of the "
-            f"absorbed effects (its spread varies by "
-            f"{test.level_effect_size[hit].max():.0%}), which higher-order moments "
-            "rule out"
+            f"absorbed effects (its variance varies by about "
+            f"{test.level_effect_size[hit].max():.0%}), and higher-order moments "
+            "assume that it does not"
         )
     return None
 
@@ -113,5 +112,5 @@ def curved(evidence: Evidence) -> str | None:
         return None
     return (
         f"the outcome does not look linear in {named(evidence, hit)}, so each moment "
-        "averages its slope in another way"
+        "averages its slope differently"
     )

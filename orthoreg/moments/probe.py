@@ -18,7 +18,7 @@ from orthoreg.residuals.covariance import cluster_sums
 _CLIP = 3.0  # a control's outliers, in standard deviations, must not rule the fit
 _RIDGE = 1e-6  # a dummy and its square are collinear
 _MIN_CLUSTERS = 5
-_MAX_PAIRED = 15  # controls whose products are all taken
+MAX_PAIRED = 15  # controls whose products are all taken
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,11 @@ def gather(sample: Sample, flexible: bool = False) -> Probe | None:
     share = np.full(n, 1 / n) if rows.weights is None else rows.weights
     share = share / share.sum()
     return Probe(rows, share, _regressors(rows.controls, share, flexible))
+
+
+def width(rows: Rows) -> int:
+    """Count the controls in a block of a probe."""
+    return 0 if rows.controls is None else rows.controls.shape[1]
 
 
 def leak(probe: Probe, phi: Floats, params: Floats) -> Leak:
@@ -166,7 +171,7 @@ def _regressors(controls: Floats | None, share: Floats, flexible: bool) -> Float
     p, degree = len(variance), 4 if flexible else 2
     if not p:
         return x
-    paired = flexible and p <= _MAX_PAIRED and 10 * p * p <= n
+    paired = flexible and p <= MAX_PAIRED and 10 * p * p <= n
     left, right = np.triu_indices(p, 1) if paired else (np.empty(0, int),) * 2
     out = np.empty((n, degree * p + len(left)), order="F")
     x /= np.sqrt(variance)
