@@ -31,7 +31,12 @@ _CLUSTER_SHARE = 0.3  # of each variable's variance
 
 
 def sparse_data(
-    n: int = 5000, p: int = 1000, sparsity: int = 100, *, seed: Any = 0
+    n: int = 5000,
+    p: int = 1000,
+    sparsity: int = 100,
+    *,
+    prevalence: float | None = None,
+    seed: Any = 0,
 ) -> pd.DataFrame:
     """Draw the experiment of Mackey, Syrgkanis and Zadik (2018); the effect is 3.
 
@@ -46,6 +51,8 @@ def sparse_data(
         The numbers of rows and of controls.
     sparsity : int
         The number of controls that matter.
+    prevalence : float, optional
+        Make each control a standardised dummy, which is on with this chance.
     seed : int or Generator
 
     Returns
@@ -58,11 +65,11 @@ def sparse_data(
     >>> list(sparse_data(n=100, p=3, sparsity=2))
     ['y', 'd', 'x1', 'x2', 'x3']
     """
-    return sparse_draw(n, p, sparsity, seed)[0]
+    return sparse_draw(n, p, sparsity, seed, prevalence)[0]
 
 
 def sparse_draw(
-    n: int, p: int, sparsity: int, seed: Any
+    n: int, p: int, sparsity: int, seed: Any, prevalence: float | None = None
 ) -> tuple[pd.DataFrame, Floats]:
     """Give `sparse_data` and the treatment's noise."""
     if n < 1 or not 0 <= sparsity <= p:
@@ -70,9 +77,15 @@ def sparse_draw(
             f"sparse_data needs n ≥ 1 and a sparsity from 0 to p, not n={n}, p={p} "
             f"and sparsity={sparsity}."
         )
+    if prevalence is not None and not 0 < prevalence < 1:
+        raise OrthoregError(f"prevalence is between 0 and 1, not {prevalence}.")
     rng = np.random.default_rng(seed)
     columns = np.empty((2 + p, n))
-    rng.standard_normal(out=columns[2:])
+    if prevalence is None:
+        rng.standard_normal(out=columns[2:])
+    else:
+        columns[2:] = (rng.random((p, n)) < prevalence) - prevalence
+        columns[2:] /= np.sqrt(prevalence * (1 - prevalence))
     support = columns[2 + rng.choice(p, sparsity, replace=False)]
     on_treatment, on_outcome = rng.uniform(0, 5, (2, sparsity)) @ support
     noise = NOISES["discount"](rng, n)

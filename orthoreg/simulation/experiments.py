@@ -20,7 +20,13 @@ _SPARSITIES = {
     (2000, 5000): (10, 25, 50, 100),
     _MAIN: (20, _MAIN_SPARSITY, 200, 400),
 }
-_RUNS, _QUICK_RUNS = 100, 8
+# What the paper's design owes to its fixed penalty, and to its Gaussian controls.
+_CAVEATS: dict[str, dict[str, Any]] = {
+    "cross-validated lasso": {"n": 5000, "p": 1000, "sparsity": 100, "tuned": True},
+    "Gaussian controls": {"n": 2000, "p": 400, "sparsity": 60},
+    "rare binary controls": {"n": 2000, "p": 400, "sparsity": 60, "prevalence": 0.05},
+}
+_RUNS, _QUICK_RUNS = 40, 5
 _HISTOGRAM_RUNS = 5  # times as many, as a histogram needs more than a mean does
 _KNOWN = Power(3, noise_moments=DISCOUNT_MOMENTS)
 _LABELS = {
@@ -47,7 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    """Write the figures, and print the numbers behind the second."""
+    """Write the figures, and print the numbers behind the second and the caveats."""
     require("matplotlib.figure", "plot")  # before the work, not after it
     options.output.mkdir(parents=True, exist_ok=True)
     cells = [
@@ -65,16 +71,30 @@ def run(options: argparse.Namespace) -> None:
         ],
         ignore_index=True,
     )
+    caveats = pd.concat(
+        monte_carlo(trial, options.runs, [cell], **common).assign(caveat=name)
+        for name, cell in _CAVEATS.items()
+    )
     if options.csv:
-        runs.to_csv(options.csv, index=False)
+        pd.concat([runs, caveats]).to_csv(options.csv, index=False)
     draw(runs, options.output)
-    print(study.markdown(_table(runs)))
+    print(study.markdown(_table(_statistics(runs).loc[_MAIN], "Sparsity")))
+    changed = _statistics(caveats, ("moment", "caveat"))
+    table = _table(changed, "Design").set_index("Design").loc[list(_CAVEATS)]
+    print(f"\n{study.markdown(table.reset_index())}")
 
 
-def trial(seed: int, n: int, p: int, sparsity: int) -> pd.DataFrame:
-    """Solve every moment on one draw, with two folds and the paper's fixed penalty."""
-    data, noise = sparse_draw(n, p, sparsity, seed)
-    lasso = Lasso(alpha=np.sqrt(np.log(p) / n))
+def trial(
+    seed: int,
+    n: int,
+    p: int,
+    sparsity: int,
+    prevalence: float | None = None,
+    tuned: bool = False,
+) -> pd.DataFrame:
+    """Solve every moment on two folds, with the paper's penalty unless it is tuned."""
+    data, noise = sparse_draw(n, p, sparsity, seed, prevalence)
+    lasso = "lasso" if tuned else Lasso(alpha=np.sqrt(np.log(p) / n))
     results, _ = study.quiet_fit(data, learner=lasso, moment=_KNOWN, folds=2, seed=seed)
     missed = results.resid_treatment["d"].to_numpy() - noise
     table = results.compare_moments()[["coef", "std_err"]]
@@ -93,12 +113,14 @@ def draw(runs: pd.DataFrame, folder: Path) -> None:
         figure.savefig(folder / f"{name}.png", dpi=80)
 
 
-def _statistics(runs: pd.DataFrame) -> pd.DataFrame:
+def _statistics(
+    runs: pd.DataFrame, keys: tuple[str, ...] = ("n", "p", "moment", "sparsity")
+) -> pd.DataFrame:
     error = runs.coef - EFFECT
     each = runs.assign(
         error=error, square=error**2, covers=error.abs() <= study.Z_95 * runs.std_err
     )
-    return each.groupby(["n", "p", "moment", "sparsity"]).agg(
+    return each.groupby(list(keys)).agg(
         bias=("error", "mean"),
         spread=("error", "std"),
         mse=("square", "mean"),
@@ -108,14 +130,13 @@ def _statistics(runs: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _table(runs: pd.DataFrame) -> pd.DataFrame:
-    stats = _statistics(runs).loc[_MAIN]
+def _table(stats: pd.DataFrame, heading: str) -> pd.DataFrame:
     text = stats.apply(
         lambda row: f"{row.bias:+.3f} ({row.spread:.3f}), {row.coverage:.2f}", axis=1
     )
     table = text.unstack("moment")[list(_LABELS)].rename(columns=_LABELS)
     table.insert(0, "Runs", stats.runs.loc["first"])
-    return table.rename_axis("Sparsity").reset_index()
+    return table.rename_axis(heading).reset_index()
 
 
 def _subplots(rows: int, columns: int, **options: Any) -> tuple[Any, Any]:

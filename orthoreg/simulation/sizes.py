@@ -12,10 +12,12 @@ from orthoreg.simulation.runner import monte_carlo
 _LEVEL = 0.05
 _CELLS: list[dict[str, Any]] = [
     *({"clusters": 0, "p": 10, "noise": noise} for noise in NOISES),
+    {"clusters": 20, "p": 10, "noise": "gaussian"},
     {"clusters": 50, "p": 10, "noise": "gaussian"},
+    {"clusters": 50, "p": 10, "noise": "discount"},
     *(
         {"clusters": 50, "p": 50, "noise": noise}
-        for noise in ("gaussian", "exponential", "t5")
+        for noise in ("gaussian", "exponential")
     ),
 ]
 

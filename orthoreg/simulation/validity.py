@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stack-runs",
         type=study.count,
-        default=100,
+        default=40,
         help='runs per cell of learner="stack" in groups C and D; 0 for none',
     )
     parser.add_argument("--groups", nargs="+", choices=list("ABCD"), default="ABCD")
@@ -62,7 +62,7 @@ def trial(seed: int, group: str, learner: Any, **design: Any) -> dict[str, Any]:
     """Fit one draw with the default moment; the group is only a label."""
     if learner == "boosting":  # a modest, fixed learner, which underfits
         learner = HistGradientBoostingRegressor(
-            max_iter=60, max_depth=3, learning_rate=0.2
+            max_iter=60, max_depth=3, learning_rate=0.2, early_stopping=False
         )
     data = grid_data(**design, seed=seed)
     results, warned = study.quiet_fit(data, learner=learner, seed=seed)
