@@ -9,6 +9,7 @@ to change one, raise `FORMAT_VERSION` and migrate older states in `restore`.
 import dataclasses
 import datetime
 import decimal
+import io
 import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -65,12 +66,27 @@ class Foreign:
         return self._value
 
     def _to_state(self) -> dict[str, Any]:
-        pickled = self._pickled or cloudpickle.dumps(self._value)
+        pickled = self._pickled or _dumps(self._value)
         return {"label": self._label, "pickled": pickled}
 
     @classmethod
     def _from_state(cls, label: str, pickled: bytes) -> "Foreign":
         return cls(None, label, pickled)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Keeps our classes free to move when they lie among foreign objects."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in _NAMES:
+            return reduce(value)
+        return super().reducer_override(value)
+
+
+def _dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
 
 
 def reduce(value: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -151,8 +167,8 @@ def _take_apart(value: Any) -> tuple[str, dict[str, Any]]:
             return "interval", {"closed": value.closed, **ends}
         case decimal.Decimal():
             return "decimal", {"text": str(value)}
-    # Labels may be of any type.
-    return "pickle", {"data": cloudpickle.dumps(value)}
+    # Labels may be of any type, and a record may hold a fitted estimator.
+    return "pickle", {"data": _dumps(value)}
 
 
 def _index_apart(index: pd.Index) -> tuple[str, dict[str, Any]]:

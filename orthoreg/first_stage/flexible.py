@@ -1,4 +1,4 @@
-"""The built-in nonlinear learners. Importing this module loads scikit-learn."""
+"""The built-in nonlinear learners."""
 
 from typing import Any
 

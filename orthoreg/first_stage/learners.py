@@ -10,9 +10,11 @@ import numpy as np
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
+from orthoreg.first_stage.flexible import fit_flexible
 from orthoreg.first_stage.folds import is_unseeded_splitter
 from orthoreg.first_stage.linear import LINEAR
 from orthoreg.notes import listing
+from orthoreg.saved import record
 
 BUILT_IN = (*LINEAR, "forest", "boosting", "stack")
 _ALLOWED = (
@@ -121,6 +123,7 @@ def _seed(value: Any, seed: int) -> None:
         value.random_state = seed
 
 
+@record("constant")
 @dataclass(frozen=True)
 class Constant:
     """The model of a target that the features cannot predict."""
@@ -132,6 +135,7 @@ class Constant:
         return np.full(features.shape[0], self.value)
 
 
+@record("probability")
 @dataclass(frozen=True)
 class Probability:
     """A classifier, read as the mean of a target that is `low` or `high`."""
@@ -158,8 +162,6 @@ def fit_learner(
     if not features.shape[1] or not np.ptp(target):
         return Constant(float(np.average(target, weights=weights)))
     if isinstance(learner, str):
-        from orthoreg.first_stage.flexible import fit_flexible
-
         return fit_flexible(learner, features, target, weights, inner, seed)
     from sklearn.base import clone
 

@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg, special
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import CubicSpline, PPoly
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.saved import record
 
 _CHUNK = 10_000
 _PAIRS_PER_ROUND = 8
 
 
+@record("curve")
 @dataclass(frozen=True)
 class Curve:
     """One control's basis: a line, then natural splines from smooth to rough."""
@@ -20,7 +22,7 @@ class Curve:
     column: int
     mean: float
     scale: float
-    spline: CubicSpline | None
+    spline: tuple[Floats, Floats] | None  # the pieces' coefficients, and the knots
     sizes: Floats  # the basis functions' prior sizes
 
     def basis(self, features: Floats) -> Floats:
@@ -28,11 +30,12 @@ class Curve:
         z = (features[:, self.column] - self.mean) / self.scale
         if self.spline is None:
             return z[:, None]
-        inside = np.clip(z, self.spline.x[0], self.spline.x[-1])
-        values, beyond = self.spline(inside), np.flatnonzero(z != inside)
+        spline = PPoly.construct_fast(*self.spline)
+        inside = np.clip(z, spline.x[0], spline.x[-1])
+        values, beyond = spline(inside), np.flatnonzero(z != inside)
         # A slope fitted to the last few rows is not to be trusted far.
         reach = np.clip((z - inside)[beyond, None], -1.0, 1.0)
-        values[beyond] += reach * self.spline(inside[beyond], 1)
+        values[beyond] += reach * spline(inside[beyond], 1)
         return np.column_stack([z, values])
 
 
@@ -64,9 +67,11 @@ def _curve(features: Floats, column: int, n_knots: int) -> Curve:
     spline = CubicSpline(
         knots, at_knots * np.sqrt(len(some)) / sizes[keep], bc_type="natural"
     )
-    return Curve(column, mean, scale, spline, np.r_[1.0, sizes[keep] / sizes[0]])
+    prior = np.r_[1.0, sizes[keep] / sizes[0]]
+    return Curve(column, mean, scale, (spline.c, spline.x), prior)
 
 
+@record("splines")
 @dataclass(frozen=True)
 class Splines:
     """Curves, products of their first three functions, and coefficients."""

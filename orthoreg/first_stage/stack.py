@@ -15,10 +15,12 @@ from orthoreg.first_stage.linear import fit_linear
 from orthoreg.first_stage.samples import reduce_rows
 from orthoreg.first_stage.splines import Splines, fit_splines
 from orthoreg.first_stage.trees import prepare_boosting
+from orthoreg.saved import record
 
 _MAX_CURVES = 40
 
 
+@record("line")
 @dataclass(frozen=True)
 class Line:
     """The lasso's fit."""
@@ -32,6 +34,7 @@ class Line:
         return (features - self.centre) @ self.coef + self.intercept
 
 
+@record("smooth")
 @dataclass(frozen=True)
 class Smooth:
     """Splines of some controls and of the lasso's index."""
@@ -46,6 +49,7 @@ class Smooth:
         return self.splines.predict(np.column_stack([features[:, self.columns], index]))
 
 
+@record("stack")
 @dataclass(frozen=True)
 class Stack:
     """Models of a standardised target, with non-negative weights."""

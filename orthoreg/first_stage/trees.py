@@ -5,15 +5,16 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 from threadpoolctl import ThreadpoolController
 
 from orthoreg._typing import Bools, Floats
+from orthoreg.saved import record
 
 _STAGE = 30  # trees added between looks at the validation error
 _MAX_TREES = 600
 
 
+@record("trees")
 @dataclass(frozen=True)
 class Trees:
     """A sum of tree ensembles, on binned controls and a standardised target."""
@@ -34,6 +35,8 @@ class Trees:
 
 @cache
 def _controller() -> ThreadpoolController:
+    import sklearn.ensemble  # noqa: F401  (loads the OpenMP runtime to be limited)
+
     return ThreadpoolController().select(user_api="openmp")
 
 
@@ -74,6 +77,8 @@ def fit_forest(
     features: Floats, target: Floats, weights: Floats | None, seed: int
 ) -> Trees:
     """Fit a random forest. Large samples are thinned, which bounds its size."""
+    from sklearn.ensemble import RandomForestRegressor
+
     nobs, p = features.shape
     edges, (y, mean, scale) = _edges(features, 1024), _standardised(target)
     forest = RandomForestRegressor(
@@ -97,7 +102,9 @@ class Boosting:
     seed: int
     rate: float
 
-    def _booster(self, trees: int) -> HistGradientBoostingRegressor:
+    def _booster(self, trees: int) -> Any:
+        from sklearn.ensemble import HistGradientBoostingRegressor
+
         nobs = len(self.binned)
         return HistGradientBoostingRegressor(
             learning_rate=self.rate,

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeRegressor
 
 import orthoreg
@@ -87,6 +88,21 @@ def test_file_names_one_global(sales):
     fit(sales).save(buffer)
     codes = [code.name for code, _, _ in pickletools.genops(buffer.getvalue())]
     assert sum("GLOBAL" in name for name in codes) == 1
+
+
+@pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+@pytest.mark.parametrize("treatment", ["forest", "boosting", LogisticRegression()])
+def test_nonlinear_learners_are_saved_without_our_modules_names(frame, treatment):
+    data = frame[:200].assign(d=frame.d > 0)
+    learner = {"outcome": "stack", "treatment": treatment}
+    live = orthoreg.plr("y ~ treat(d) + nuisance(...)", data).fit(
+        learner=learner, folds=2
+    )
+    content = pickle.dumps(live)
+    assert content.count(b"orthoreg.") == content.count(b"orthoreg.saved")
+    np.testing.assert_array_equal(
+        pickle.loads(content).predict(data), live.predict(data)
+    )
 
 
 def test_newer_format_is_refused(sales, tmp_path, monkeypatch):
