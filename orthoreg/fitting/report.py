@@ -93,7 +93,8 @@ def _first_stage(crossed: CrossFitted, mean_squares: Floats) -> pd.DataFrame:
         "r2": 1 - mean_squares / crossed.variance,
         "rmse": np.sqrt(mean_squares),
     }
-    return pd.DataFrame(columns, list(crossed.samples[0].names.targets))
+    table = pd.DataFrame(columns, list(crossed.samples[0].names.targets))
+    return table[~table.index.duplicated()]  # a treatment may be its own instrument
 
 
 def _describe(covariance: Covariance, cluster_names: tuple[str, ...]) -> str:

@@ -132,3 +132,9 @@ def test_instruments_keep_first_order_and_refuse_the_rest():
         model.fit(moment="stein")
     with pytest.raises(OrthoregError, match="instruments"):
         res.sensitivity()
+
+
+def test_treatment_that_is_its_own_instrument_has_one_first_stage_row(frame):
+    formula = "y ~ treat(d, x3) + instrument(x2, x3) + nuisance(x1)"
+    res = orthoreg.plr(formula, frame).fit()
+    assert list(res.first_stage.index) == ["y", "d", "x3", "x2"]
