@@ -8,6 +8,10 @@ from scipy import special
 from orthoreg._typing import Floats, Ints
 from orthoreg.moments.probe import Probe
 
+# Noise with two values has one shape at most; what is left of the other is misfit.
+# A shape is tested if it has this share of the variance of z and of the square.
+_LEAST_VARIANCE = 0.02
+
 
 @dataclass(frozen=True)
 class Dependence:
@@ -44,9 +48,8 @@ def dependence(probe: Probe, by: str | None = None) -> Dependence | None:
 def _shapes(u: Floats, groups: Ints, share: Floats) -> tuple[Floats, Floats]:
     """Give bounded z² and z³ twice: for the test, and for the effect size.
 
-    For the test they are uncorrelated with z, whose relation to the controls the
-    first stage has fitted away. For the effect size their slopes have mean zero, so
-    that a first stage that misses the mean does not look like a change of shape.
+    Their slopes have mean zero, so that a first stage's error in the mean does not
+    look like a change of shape. For the test they are also uncorrelated.
     """
     total = np.maximum(np.bincount(groups, share), 1e-300)
 
@@ -67,13 +70,12 @@ def _shapes(u: Floats, groups: Ints, share: Floats) -> tuple[Floats, Floats]:
     tested: list[Floats] = []
     sized = []
     for shape, slope in zip((square, cube), slopes, strict=True):
-        shape = shape - mean(shape)
-        sized.append(shape - mean(slope) * z)
-        for other in (z, *tested):
+        shape = shape - mean(shape) - mean(slope) * z
+        sized.append(shape)
+        for other in tested:
             shape = shape - ratio(mean(shape * other), mean(other * other)) * other
-        tested.append(shape)
-    if share @ tested[0] ** 2 < 0.03 * (share @ sized[0] ** 2):
-        tested = sized  # the noise has two values, so all that is left is misfit
+        least = _LEAST_VARIANCE * max(share @ sized[0] ** 2, 1.0)
+        tested.append(shape * (share @ shape**2 > least))
     level = max(float(share @ square), 1e-10)
     return np.array(tested) / level, np.array(sized) / level
 

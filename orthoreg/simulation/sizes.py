@@ -15,6 +15,7 @@ _CELLS: list[dict[str, Any]] = [
     {"clusters": 20, "p": 10, "noise": "gaussian"},
     {"clusters": 50, "p": 10, "noise": "gaussian"},
     {"clusters": 50, "p": 10, "noise": "discount"},
+    {"clusters": 200, "p": 10, "noise": "discount"},
     *(
         {"clusters": 50, "p": 50, "noise": noise}
         for noise in ("gaussian", "exponential")
