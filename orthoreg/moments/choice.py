@@ -100,7 +100,7 @@ def _weigh(stein: Candidate, evidence: Evidence) -> Choice:
                 f"It is close to first order ({versus}) and guards against bias from "
                 f"the first stage, with {price}"
             )
-        return "stein", (_stein_note(reason),)
+        return "stein", (_stein_note(reason, evidence),)
     # Where the Hausman test has little power, the bias may show directly.
     leak = evidence.flexible.first
     worth = np.maximum(first.std_err, np.sqrt(stein.gap_variance) / 2)
@@ -109,7 +109,7 @@ def _weigh(stein: Candidate, evidence: Evidence) -> Choice:
             "The controls still predict the residuals, which biases first order by "
             f"about {number(abs(leak.size[hit][0]), 2)} or more ({versus})"
         )
-        return "stein", (_stein_note(reason),)
+        return "stein", (_stein_note(reason, evidence),)
     if stein.hausman < _DISAGREE and _matters(stein, first):
         text = (
             f"{_FIRST}, but the stein moment differs from it ({versus}), so the first "
@@ -123,11 +123,19 @@ def _weigh(stein: Candidate, evidence: Evidence) -> Choice:
     return "first", (Note(text), *_underfitted(leak, evidence))
 
 
-def _stein_note(reason: str) -> Note:
-    return Note(
+def _stein_note(reason: str, evidence: Evidence) -> Note:
+    text = (
         f"The second-order stein moment is used. {reason}. It assumes that the effect "
         "is one constant slope, and that the noise does not depend on the controls."
     )
+    test = evidence.dependence
+    if test is not None and (hit := test.pvalue < CLEAR).any():
+        text += (
+            " The residual's variance or skew does vary with them, by about "
+            f"{test.effect_size[hit].max():.0%}, but errors in the first stage can "
+            "cause that much."
+        )
+    return Note(text)
 
 
 def _keep_first(doubt: str, evidence: Evidence, remedy: str = _BETTER_FIT) -> Choice:

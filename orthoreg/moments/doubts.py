@@ -102,13 +102,15 @@ def curved(evidence: Evidence) -> str | None:
         return None
     first, stein = evidence.candidates["first"], evidence.candidates["stein"]
     gap, shift = np.abs(first.params - stein.params), np.abs(curvature.shift)
-    square, cube = shift > np.maximum(3.3 * curvature.std_err, [gap / 4, gap / 2])
-    # Skewed first-stage errors look like a cubic response too, so that counts only
-    # where nothing else points at the first stage.
+    square, weaker = shift > np.maximum(3.3 * curvature.std_err, [gap / 4, gap / 2])
+    # Where nothing else points at the first stage, less evidence will do. Only there
+    # does a cubic response count, as skewed first-stage errors look like one too.
     test, leak = evidence.dependence, evidence.flexible.first
     if test is not None and leak is not None:
-        cube &= (test.pvalue > 0.01) & ~shows(leak, 3.0, 0 * gap)
-    if not (hit := square | cube).any():
+        closed = curvature.shift[0] * np.sign(first.params - stein.params)
+        weaker |= closed > np.maximum(2 * curvature.std_err[0], gap / 2)
+        weaker &= (test.pvalue > 0.01) & ~shows(leak, 3.0, 0 * gap)
+    if not (hit := square | weaker).any():
         return None
     return (
         f"the outcome does not look linear in {named(evidence, hit)}, so each moment "
