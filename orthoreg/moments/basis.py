@@ -99,7 +99,9 @@ def products(sample: Sample, degree: int, by: str | None = None) -> Products:
         return total
 
     total = sample.total(sizes)
-    count, weight = total[:, 0], total[:, 1]
+    # A quadrature's rows stand for a sample of another size.
+    count = np.array([float(sample.nobs)]) if by is None else total[:, 0]
+    weight = total[:, 1]
     if by is not None and (small := (count > 0) & (count < MIN_GROUP)).any():
         raise DataError(
             f"{small.sum():,} of the {(count > 0).sum():,} groups of {by} have fewer "

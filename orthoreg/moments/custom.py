@@ -1,7 +1,7 @@
 """A user's own moment, and several moments solved together."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
 from orthoreg.moments.base import Conditions, Moment, Request
+from orthoreg.notes import Note
 from orthoreg.residuals import Rows, Sample
 from orthoreg.saved import Foreign, record
 
@@ -30,6 +31,7 @@ class Custom(Moment):
     It may be nonlinear in θ. The standard errors assume that it is smooth in θ and
     orthogonal to errors in v and u, which `orthogonality_order` measures. More
     equations than treatments are combined by efficient GMM, with a J test.
+    ``resid`` and ``predict`` take θ to be the treatments' effects.
 
     Parameters
     ----------
@@ -40,7 +42,8 @@ class Custom(Moment):
     name : str
         Its name in tables and in ``results.moment``.
     start : array_like, optional
-        Where the search for θ begins; by default, at the first-order estimate.
+        Where the search for θ begins; by default, at the first-order estimate. A
+        function that is linear in θ needs no search.
 
     Examples
     --------
@@ -64,6 +67,12 @@ class Custom(Moment):
             raise OrthoregError(
                 f"A moment of your own needs a name of its own, not {self.name!r}."
             )
+        try:
+            np.asarray(self.start, dtype=float)
+        except (TypeError, ValueError) as error:
+            raise OrthoregError(
+                f"start needs one finite number per treatment, not {self.start!r}."
+            ) from error
 
     def bind(self, sample: Sample) -> Conditions:
         """Check the function's shape, and that it treats rows one by one."""
@@ -86,7 +95,7 @@ class Custom(Moment):
                     _call(self.function, params, part[:, 0], part[:, 1:])
                     for part in (trial, trial[:5])
                 )
-            except (TypeError, ValueError, IndexError) as error:
+            except (TypeError, ValueError, LookupError, AttributeError) as error:
                 raise OrthoregError(
                     f"The moment {self.name} failed: {error}. {_SIGNATURE}"
                 ) from error
@@ -103,7 +112,16 @@ class Custom(Moment):
                 "known constants, or Power, Cumulant or Stein."
             )
         function = Foreign(self.function, f"moment {self.name}")
-        return CustomConditions(function, self.name, many.shape[1], start)
+        conditions = CustomConditions(function, self.name, many.shape[1], start)
+        return replace(conditions, mean=_affine(conditions, sample, size[0] / size[1:]))
+
+
+def caveat(moment: Custom) -> Note:
+    """Say what no fit can check of a user's moment."""
+    return Note(
+        f"The standard errors take the moment {moment.name} to be orthogonal to errors "
+        "in the first stage. orthoreg.moments.orthogonality_order() measures that."
+    )
 
 
 @record("custom_conditions")
@@ -115,11 +133,15 @@ class CustomConditions(Conditions):
     name: str
     size: int
     begin: Floats | None
+    mean: Floats | None = None  # a beside B, (q, 1 + k), if every row is linear in θ
 
     def values(self, rows: Rows, params: Floats) -> Floats:
         if not len(rows.outcome):
             return np.empty((0, self.size))
         return _call(self.function.value, params, rows.outcome, rows.treatment)
+
+    def linear(self) -> tuple[Floats, Floats] | None:
+        return None if self.mean is None else (self.mean[:, 0], self.mean[:, 1:])
 
     def start(self) -> Floats | None:
         return self.begin
@@ -166,6 +188,31 @@ class _Stacked(Conditions):
     def start(self) -> Floats | None:
         starts = (member.start() for member in self.members)
         return next((start for start in starts if start is not None), None)
+
+
+def _affine(conditions: Conditions, sample: Sample, unit: Floats) -> Floats | None:
+    """Give a and B of the mean a − Bθ, if every row is linear in θ, near and far."""
+    k = len(unit)
+    points = np.outer([0.37, -2.1, 1e6, -1e6], np.cos(np.arange(k)))
+
+    def measure(rows: Rows) -> Floats:
+        level = conditions.values(rows, np.zeros(k))
+        slopes = np.array([level - conditions.values(rows, h) for h in np.diag(unit)])
+        misfit = sum(
+            abs(conditions.values(rows, x * unit) - level + np.tensordot(x, slopes, 1))
+            / (1 + abs(x[0]))
+            for x in points
+        )
+        return np.hstack([misfit, abs(level) + abs(slopes).sum(axis=0), level, *slopes])
+
+    try:
+        with np.errstate(all="ignore"):
+            misfit, size, *mean = sample.mean(measure).reshape(3 + k, -1)
+    except (ArithmeticError, ValueError):
+        return None  # some θ is outside the function's domain
+    if not (misfit < 1e-12 * size).all():
+        return None
+    return np.transpose(mean) / np.append(1.0, unit)
 
 
 def _call(

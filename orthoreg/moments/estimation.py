@@ -11,10 +11,11 @@ from orthoreg.moments import choice
 from orthoreg.moments.base import Estimate
 from orthoreg.moments.checks import collect
 from orthoreg.moments.comparison import Candidate, aggregate, compare
+from orthoreg.moments.custom import Custom, caveat
 from orthoreg.moments.dependence import Dependence
 from orthoreg.moments.first import First
 from orthoreg.moments.plan import Plan, resolve
-from orthoreg.moments.solve import finish, solve
+from orthoreg.moments.solve import finish, roughness, solve
 from orthoreg.notes import Note
 from orthoreg.residuals import Sample
 
@@ -63,6 +64,8 @@ def estimate(plan: Plan, samples: Sequence[Sample]) -> Solution:
     if used.trials:
         trial = used.trials[repeat]
         solved = finish(trial.root, samples[repeat], trial.cov)
+        notes += roughness(trial.root, samples[repeat], used.std_err)
+    notes += tuple(caveat(m) for m in plan.members if isinstance(m, Custom))
     treatments = samples[0].names.treatments
     return Solution(
         name,

@@ -163,7 +163,8 @@ class Power(HigherOrder):
 
     def bind_on(self, products: Products) -> smooth.SmoothConditions:
         """Estimate φ from cross-products that several moments share."""
-        return smooth.conditions(products, _monomial(products, self.r), 2, 1)
+        psi = _monomial(products, self.r)
+        return smooth.conditions(products, psi, 2, 1, centring=True)
 
 
 @dataclass(frozen=True)

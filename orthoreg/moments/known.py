@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from orthoreg._typing import Floats
-from orthoreg.errors import OrthoregError
+from orthoreg.errors import DataError, OrthoregError
 from orthoreg.moments.base import Conditions, Request
 from orthoreg.moments.basis import residuals
 from orthoreg.notes import Note, listing
@@ -99,17 +99,29 @@ def check(r: int, moments: Any) -> None:
     for j, value in _given(r, moments):
         if isinstance(value, str):
             continue
-        if np.ndim(value) == 0 and not (
-            isinstance(value, Real) and math.isfinite(value)
-        ):
+        shape = np.asarray(value, dtype=object).shape
+        number = isinstance(value, Real) and math.isfinite(value)
+        if not number and len(shape) != 1:
+            found = f"an array of shape {shape}" if shape else repr(value)
             raise OrthoregError(
                 f"noise_moments[{j}] must be a finite number, a column's name or one "
-                f"number per row, not {value!r}."
+                f"number per row, not {found}. For several treatments, map each one's "
+                "name to such a value."
             )
-        if isinstance(value, Real) and j % 2 == 0 and float(value) <= 0:
+        if number and j % 2 == 0 and float(value) <= 0:
             raise OrthoregError(
                 f"noise_moments[{j}] is {value}, but an even moment is positive."
             )
+    mean, square = moments.get(1), moments.get(2)
+    if (
+        isinstance(mean, Real)
+        and isinstance(square, Real)
+        and float(mean) ** 2 > 0.01 * float(square)
+    ):
+        raise OrthoregError(
+            f"noise_moments[1] is {mean}, but the first stage takes the noise's mean "
+            "out. Give the moments about the mean."
+        )
 
 
 def check_names(r: int, moments: Mapping[int, Any], names: tuple[str, ...]) -> None:
@@ -138,6 +150,10 @@ def bind(r: int, moments: Mapping[int, Any], sample: Sample) -> KnownConditions:
             return tuple(_source(j, value[name]) for name in names)
         return (_source(j, value),) * len(names)
 
+    for j in (r - 1, r):
+        for key in sources(j):
+            if j % 2 == 0 and isinstance(key, str):
+                _refuse_negative(key, sample)
     zero = np.zeros(len(names))
     given = KnownConditions(r, sources(r), sources(r - 1), *[zero] * 5)
     return given.fitted(sample, r not in moments, r > 2 and r - 1 not in moments)
@@ -171,6 +187,13 @@ def contradictions(conditions: Conditions, sample: Sample) -> list[Note]:
         )
         for i in np.flatnonzero(given - found > margin)
     ]
+
+
+def _refuse_negative(key: str, sample: Sample) -> None:
+    if count := int(sample.total(lambda rows: (rows.columns[key] < 0).sum())):
+        raise DataError(
+            f"{key} is negative in {count:,} rows, but an even moment cannot be."
+        )
 
 
 def _given(r: int, moments: Mapping[int, Any]) -> list[tuple[int, Any]]:

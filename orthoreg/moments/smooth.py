@@ -56,13 +56,14 @@ class SmoothConditions(Conditions):
 
 
 def conditions(
-    products: Products, psi: Floats, order: int, freedom: int
+    products: Products, psi: Floats, order: int, freedom: int, centring: bool = False
 ) -> SmoothConditions:
     """Take from ψ the polynomial that leaves φ, …, φ^(order − 1) with mean zero.
 
     With the Appell polynomials A_j, whose derivatives have mean zero except the
     j-th, φ = ψ − Σ mean(ψ^(j)) A_j / j!. A row therefore moves mean(yφ) by
-    yφ − Σ mean(y A_j) φ^(j) / j!, for any residual y.
+    yφ − Σ mean(y A_j) φ^(j) / j!, for any residual y. `centring` adds the row's
+    effect through the mean of u, which is all else that a fixed ψ estimates.
     """
     derivative = products.basis.derivative()
     means = products.gram[:, :, 0]
@@ -83,6 +84,9 @@ def conditions(
     correction = np.zeros_like(products.cross)
     for power, polynomial in zip(powers, appell, strict=True):
         correction += products.cross @ polynomial[..., None] * (phi @ power)[:, :, None]
+    if centring:
+        moved = products.cross @ project(psi @ derivative)[..., None]
+        correction[..., 1] += moved[..., 0]
     mean = np.einsum("g,gjyb,gjb->jy", products.share, products.cross, phi)
     return SmoothConditions(products.basis, phi, correction, mean, freedom)
 

@@ -7,10 +7,10 @@ import numpy as np
 from scipy import optimize
 
 from orthoreg._typing import Floats
-from orthoreg.errors import IdentificationError
+from orthoreg.errors import DataError, IdentificationError
 from orthoreg.linalg import inverse
 from orthoreg.moments.base import Conditions, Estimate, Moment
-from orthoreg.notes import listing
+from orthoreg.notes import Note, listing
 from orthoreg.residuals import Rows, Sample
 
 _STEP = 1e-5
@@ -72,6 +72,23 @@ def finish(root: Root, sample: Sample, cov: Floats | None = None) -> Estimate:
     )
 
 
+def roughness(solved: Root, sample: Sample, std_err: Floats) -> tuple[Note, ...]:
+    """Warn if the slope at the estimate does not hold over a standard error."""
+    if solved.conditions.linear() is not None or not std_err.all():
+        return ()
+    problem = _Problem(solved.name, solved.conditions, sample)
+    with np.errstate(all="ignore"):
+        wide = solved.bread @ problem.slope(solved.params, std_err)
+    if (np.abs(wide * std_err / std_err[:, None] - np.eye(len(wide))) < 0.2).all():
+        return ()
+    text = (
+        f"The moment {solved.name} jumps or bends sharply within a standard error of "
+        "the estimate, so that error is unreliable. Write it as a smooth function of "
+        "the effects, such as tanh in place of sign."
+    )
+    return (Note(text, warning=True),)
+
+
 @dataclass(frozen=True)
 class _Problem:
     name: str
@@ -91,6 +108,12 @@ class _Problem:
         linear = self.conditions.linear()
         weights: Floats | None
         start = self.least_squares[0] if linear is None else np.empty(0)
+        if linear is None and not np.isfinite(self.mean(start)).all():
+            raise DataError(
+                f"The moment {self.name} is not finite in some rows at {start}, where "
+                "the search begins. The residuals take both signs; check its logs, "
+                "roots and divisions, or give it another start."
+            )
         if linear is not None and linear[1].shape[0] == linear[1].shape[1]:
             # The weights of a square system only put its equations on one scale.
             weights = np.diag(_equation_sizes(linear[1]) ** -2.0)
@@ -114,17 +137,22 @@ class _Problem:
             jac="3-point",
             xtol=1e-13,
             ftol=1e-13,
+            gtol=1e-13,
         )
         params = start + unit * found.x
         # The objective is in standard errors, so a square system ends near zero.
         if not found.success or (len(root) == len(start) and found.cost > 1e-8):
             raise IdentificationError(
                 f"The moment {self.name} has no solution near {start}, where the "
-                "search began. Check its equations, or give it another start."
+                "search began. Check that its equations are smooth in the effects, or "
+                "give it another start."
             )
-        steps = _STEP * np.diag(unit)
-        slope = [self.mean(params - h) - self.mean(params + h) for h in steps]
-        return params, np.transpose(slope) / (2 * _STEP * unit)
+        return params, self.slope(params, _STEP * unit)
+
+    def slope(self, params: Floats, steps: Floats) -> Floats:
+        """Give minus the mean's derivative, by central differences."""
+        change = [self.mean(params - h) - self.mean(params + h) for h in np.diag(steps)]
+        return np.transpose(change) / (2 * steps)
 
     def bread(self, slope: Floats, weights: Floats) -> Floats:
         """Give (B′WB)⁻¹B′W, which maps mean scores to errors in θ."""
@@ -149,12 +177,32 @@ class _Problem:
             both = np.column_stack([rows.outcome, rows.treatment])
             return rows.weighted(both).T @ both
 
+        if (start := self.conditions.start()) is not None:
+            return start, np.array([self.unit(start, h) for h in np.eye(len(start))])
         total = self.sample.total(gram)
-        start = self.conditions.start()
-        if start is not None:
-            return start, np.where(start == 0, 1.0, np.abs(start))
         size = np.sqrt(np.diag(total))
         return inverse(total[1:, 1:])[0] @ total[1:, 0], size[0] / size[1:]
+
+    def unit(self, start: Floats, axis: Floats) -> float:
+        """Give the change in one effect that moves the rows by about their size.
+
+        A user's start says nothing of θ's units, least of all when it is zero.
+        """
+
+        def sizes(rows: Rows) -> Floats:
+            at = self.conditions.values(rows, start)
+            moved = self.conditions.values(rows, start + _STEP * unit * axis)
+            return np.abs(np.hstack([moved - at, at]))
+
+        guess = unit = float(abs(start @ axis)) or 1.0
+        for _ in range(8):
+            with np.errstate(all="ignore"):
+                change, size = np.split(self.sample.mean(sizes), 2)
+                ratio = (change / np.where(size > 0, size, np.inf)).max() / _STEP
+            if 0.1 < ratio < 10:
+                return unit
+            unit /= np.clip(np.nan_to_num(ratio, nan=np.inf), 1e-6, 1e6)
+        return guess
 
 
 def _equation_sizes(slope: Floats) -> Floats:
