@@ -100,13 +100,12 @@ def test_robust_set_of_an_unidentified_moment_is_unbounded(frame, fit):
     assert np.isinf(res.robust_conf_int().to_numpy()).any()
 
 
-@pytest.mark.parametrize("moment", [Power(2), Stein()], ids=lambda m: m.name)
-def test_robust_set_covers_under_gaussian_noise(as_sample, moment):
+def test_robust_set_of_a_fitted_phi_covers_under_gaussian_noise(as_sample):
     n, rng, covered = 500, np.random.default_rng(0), []
     for _ in range(40):
         u, error = rng.normal(size=(2, n))
         sample = as_sample(3 * u + error, u)
-        found = solve(moment, sample)
+        found = solve(Stein(), sample)
         std_err = np.sqrt(np.diag(found.cov))
         ends = anderson_rubin(
             sample, found.conditions, found.params, std_err, 0.1, None

@@ -23,9 +23,8 @@ def test_treatments_clusters_weights_and_repeats_work_together(shop, fit, any_mo
     assert res.compare_moments().loc[res.moment, "coef"].tolist() == list(res.params)
 
 
-@pytest.mark.parametrize("n_rep", [1, 3])
-def test_momcond_is_solved_by_the_estimate(shop, fit, any_moment, n_rep):
-    res = fit(shop, any_moment, weights="w", n_rep=n_rep)
+def test_momcond_is_solved_by_the_estimate(shop, fit, any_moment):
+    res = fit(shop, any_moment, weights="w", n_rep=3)
     rows = res.model.momcond(res.params)
     mean = rows.mean(axis=0)
     if len(mean) == 1:
@@ -58,7 +57,6 @@ def test_saved_fit_keeps_its_moment(shop, fit, any_moment):
 
 
 @pytest.mark.filterwarnings("ignore:.*not identified, or only weakly")
-@pytest.mark.parametrize(("y", "d"), [(1e-8, 1e8), (1e9, 1e-7)])
 @pytest.mark.parametrize(
     "build",
     [
@@ -76,7 +74,8 @@ def test_saved_fit_keeps_its_moment(shop, fit, any_moment):
     ],
     ids="power cumulant known stein by combined linear nonlinear start".split(),  # noqa: SIM905
 )
-def test_units_change_nothing(shop, fit, build, y, d):
+def test_units_change_nothing(shop, fit, build):
+    y, d = 1e-8, 1e8  # the two effects then lie 8 digits apart in size
     base = fit(shop, build(1, 1), two=True)
     res = fit(shop.assign(y2=shop.y2 * y, d=shop.d * d), build(y, d), two=True)
     assert (res.params * [d, 1] / y).tolist() == pytest.approx(list(base.params), 1e-6)

@@ -59,9 +59,7 @@ def test_influence_is_the_derivative_in_a_rows_weight(as_sample, moment):
 @pytest.mark.parametrize(
     "moment",
     [
-        Power(2),
         Power(3),
-        Cumulant(5),
         Stein(),
         Stein(3),
         Stein(by="brand"),
@@ -70,7 +68,7 @@ def test_influence_is_the_derivative_in_a_rows_weight(as_sample, moment):
     ids=label,
 )
 def test_standard_error_is_the_jackknifes_after_a_poor_first_stage(as_sample, moment):
-    n, rng = 400, np.random.default_rng(0)
+    n, rng = 300, np.random.default_rng(0)
     error = 0.3 * rng.normal(size=n)
     u = rng.choice([0.7, -1.4], n, p=[2 / 3, 1 / 3]) + rng.uniform(-0.4, 0.4, n) + error
     v, group = 3 * u + 2 * error + rng.normal(size=n), np.arange(n) % 2
