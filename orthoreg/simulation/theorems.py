@@ -1,7 +1,7 @@
 """Draw the two theorems on SGD under nuisances, and measure their slopes."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +100,7 @@ def _gamma(loss: str, w: Floats) -> Floats:
     return _m(w) + np.outer(weights @ nodes / weights.sum(axis=1), THETA / size)
 
 
-def _table(rows: list[tuple[str, float, float]]) -> pd.DataFrame:
+def _table(rows: Sequence[tuple[str, float, float]]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["gradient", "x", "error"])
 
 

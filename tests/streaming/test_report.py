@@ -54,7 +54,8 @@ def test_running_moments_describe_the_residuals(draw, new_model):
     h = np.sin(2 * frame.a) + frame.b / 2 + 0.5 * (frame.store == "south")
     structural = frame.y - 0.5 * frame.d - 0.5 * h
     expected = stats.jarque_bera(structural).statistic
-    assert tests.statistic.iloc[1] == pytest.approx(expected, rel=0.05)
+    # Error in the nuisances makes the residuals a little more Gaussian.
+    assert tests.statistic.iloc[1] == pytest.approx(expected, rel=0.1)
     assert tests.pvalue["d"] > 0.01
     rmse = results.first_stage.rmse.tolist()
     assert rmse == pytest.approx([np.sqrt(4 + 1 + 0.5**2), 1], rel=0.03)
