@@ -267,6 +267,6 @@ def total_notes(rows: Rows, outcome: str, frame: pd.DataFrame | None) -> list[No
         return []
     text = (
         f"The row labelled {diagnose.show(table.labels[found[0]])} looks like a row of "
-        f"totals: {found[1]}. If so, drop it and any like it with subset=."
+        f"totals: {found[1]}. If so, drop it and any like it from the frame."
     )
     return [Note(text, warning=True)]

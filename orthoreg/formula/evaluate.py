@@ -139,12 +139,12 @@ def refuse_rows(expression: Expression, table: Table, bad: Bools, what: str) -> 
             f"{name} is {diagnose.show(table.columns[name].values[first])}"
             for name in expression.variables[:3]
         )
-    remedy = "Correct them, or drop them with subset=."
+    remedy = "Correct them, or drop them from the frame or with plr's subset=."
     source = table.columns[expression.variables[0]]
     if expression.logarithm and source.kind == "number" and source.values[first] == 0:
         remedy = (
-            "Drop them with subset=, or, if this is a count outcome, model it with "
-            'OrthoSGD(loss="poisson").'
+            "Drop them from the frame or with plr's subset=, or, if this is a count "
+            'outcome, model it with OrthoSGD(loss="poisson").'
         )
     raise DataError(
         f"{expression.name} is {what} in {diagnose.rows(count)}, {where}. {remedy}"

@@ -36,7 +36,10 @@ _LARGEST_LOG = 100.0
 def predict(fit: Fit, exog: Any, controls: Any) -> pd.Series:
     """Give q̂(x) + θ′(t − ĝ(x)) for new rows; NaN where a value is missing."""
     if fit.predictor is None:
-        raise OrthoregError("This fit keeps no first stage to predict with.")
+        raise OrthoregError(
+            "A stream with a loss of your own cannot predict, since its link is not "
+            "known. effect() gives changes in the index."
+        )
     design, index = _encode(fit, exog, controls, with_controls=True)
     values = np.full(len(index), np.nan)
     if design.nobs:

@@ -7,6 +7,7 @@ The peers come from ``pip install doubleml econml pyfixest``.
 """
 
 import argparse
+import importlib
 import os
 import platform
 import warnings
@@ -15,12 +16,13 @@ from pathlib import Path
 CASES = {
     "peers": ["speed", "error"],
     "targets": ["small", "imports", "juice", "scaling", "memory", "absorb"],
+    "streams": ["stream_speed", "stream_memory"],
 }
 THREADS = ["OMP", "OPENBLAS", "MKL", "NUMBA", "RAYON"]
 
 
 def main():
-    names = [name for group in CASES.values() for name in group]
+    names = {name: module for module, group in CASES.items() for name in group}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -34,8 +36,6 @@ def main():
     # These must be set before numpy loads.
     os.environ.update({f"{name}_NUM_THREADS": str(options.threads) for name in THREADS})
     import harness
-    import peers
-    import targets
 
     warnings.simplefilter("ignore")
     print(
@@ -43,7 +43,7 @@ def main():
         f"{options.threads} of {os.cpu_count()} threads, sizes / {options.shrink}\n"
     )
     for name in names if "all" in options.cases else options.cases:
-        case = getattr(peers if name in CASES["peers"] else targets, name)
+        case = getattr(importlib.import_module(names[name]), name)
         print(f"### {name}\n\n{case.__doc__}\n", flush=True)
         harness.print_table(case(options))
 

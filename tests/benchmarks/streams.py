@@ -1,15 +1,10 @@
-"""Rows per second and memory of streams with five controls, on one thread.
+"""Rows per second and memory of streams with five controls."""
 
-python tests/benchmarks/streams.py [--shrink 10]
-"""
-
-import argparse
 from functools import partial
 
 import numpy as np
-from harness import isolated, peak_gb, print_table, timed
+from harness import isolated, peak_gb, timed
 from sklearn.linear_model import SGDRegressor
-from threadpoolctl import threadpool_limits
 
 from orthoreg import OrthoSGD
 from orthoreg.simulation.streams import CASES, draw
@@ -45,30 +40,17 @@ def stream_speed(options):
         for loss in ("squared", "logistic", "poisson")
     ]
     for name, loss, method in [*methods, ("SGDRegressor", "squared", _sklearn)]:
-        with threadpool_limits(1):
-            estimate, seconds = timed(partial(method, list(_chunks(loss, rows))), 3)
+        estimate, seconds = timed(partial(method, list(_chunks(loss, rows))), 3)
         speed = f"{rows / seconds:,.0f}"
         table.append({"method": name, "rows per second": speed, "estimate": estimate})
     return table
 
 
 def _memory(rows):
-    with threadpool_limits(1):
-        estimate = _orthoreg(_chunks("squared", rows), "squared")
+    estimate = _orthoreg(_chunks("squared", rows), "squared")
     return {"rows": f"{rows:,}", "peak GB": peak_gb(), "estimate": estimate}
 
 
 def stream_memory(options):
     """Peak memory of the whole process, with each chunk made as it is read."""
     return [isolated(_memory, n // options.shrink) for n in (1_000_000, 10_000_000)]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--shrink", type=int, default=1, help="divide the sizes, for a trial run"
-    )
-    options = parser.parse_args()
-    for case in stream_speed, stream_memory:
-        print(f"### {case.__name__}\n\n{case.__doc__}\n", flush=True)
-        print_table(case(options))
