@@ -33,6 +33,7 @@ class ControlTerm:
     variables: tuple[str, ...]  # the frame's columns that it reads
     start: int
     stop: int
+    modifier: bool = False  # a treatment or instrument reads all its columns
 
 
 @record("names")

@@ -117,9 +117,11 @@ class Worker:
     def leakage(
         self, correlation: Floats, frame: pd.DataFrame, number: int
     ) -> list[Note]:
-        """Look in one partition for a control that restates the outcome."""
+        """Look in one partition for a control that restates a target."""
         design = self._design(frame, number)
-        return checks.leakage_notes(design, correlation, np.arange(len(correlation)))
+        return checks.leakage_notes(
+            design, correlation, np.arange(correlation.shape[1])
+        )
 
     def _design(self, frame: pd.DataFrame, number: int) -> Design:
         design = self.scan.encoder.encode(frame)

@@ -17,7 +17,7 @@ from orthoreg.distributed.passes import Sums, Worker
 from orthoreg.distributed.scan import Scan, scan
 from orthoreg.distributed.tasks import OnWorkers, dask, each, merged, unsupported
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.first_stage import Predictor, checks, dummies, levels
+from orthoreg.first_stage import Predictor, checks, contrasts, dummies, levels
 from orthoreg.first_stage.crossfit import check_options
 from orthoreg.first_stage.fitting import is_linear
 from orthoreg.first_stage.grams import Grams
@@ -141,9 +141,14 @@ class DaskSource:
         plain = dummies.plain_columns(names, sums.by_fold[0])
         notes += dummies.unfitted_column_notes(names.controls, whole, outer, plain)
         largest = int(scanned.counts.sum(axis=1).argmax())
-        leakage = partial(worker.leakage, found.correlation[0])
+        leakage = partial(worker.leakage, found.correlation)
         notes += each(leakage, [parts[largest]], [largest])[0].compute()
-        models = [_fit(grams, layout, learners, names) for grams in sums.grams]
+        modifiers, raw = (
+            contrasts.modifier_columns(names),
+            np.zeros(len(learners), bool),
+        )
+        chosen = contrasts.choose(whole, names, found.left, modifiers, raw)
+        models = [_fit(grams, layout, learners, chosen) for grams in sums.grams]
         probed = (
             probe_columns(found.strongest, self.nobs)
             if options.plan.wants_probe
@@ -173,7 +178,7 @@ class DaskSource:
                 np.column_stack([rows.outcome, rows.treatment, rows.instrument]) ** 2
             )
         )
-        notes += checks.variation_notes(names, found, error)
+        notes += checks.variation_notes(names, found, chosen.variance, error)
         how = "stratified" if any(names.discrete) else "random"
         yield CrossFitted(
             samples,
@@ -267,12 +272,12 @@ def _held_out(by_fold: Ints) -> levels.HeldOut:
 
 
 def _fit(
-    grams: Grams, layout: Layout, learners: tuple[str, ...], names: Names
+    grams: Grams, layout: Layout, learners: tuple[str, ...], chosen: contrasts.Contrasts
 ) -> LinearFolds:
     """Give each target the coefficients of its own learner."""
-    t, k = len(learners), len(names.treatments)
-    fits = {name: fit_linear(name, grams, layout, t, None, k) for name in set(learners)}
-    chosen = [fits[name] for name in learners]
-    coef = np.stack([fit.coef[:, j] for j, fit in enumerate(chosen)], axis=1)
-    intercept = np.column_stack([fit.intercept[:, j] for j, fit in enumerate(chosen)])
-    return replace(chosen[0], coef=coef, intercept=intercept)
+    t = len(learners)
+    fits = {x: fit_linear(x, grams, layout, t, None, chosen) for x in set(learners)}
+    own = [fits[name] for name in learners]
+    coef = np.stack([fit.coef[:, j] for j, fit in enumerate(own)], axis=1)
+    intercept = np.column_stack([fit.intercept[:, j] for j, fit in enumerate(own)])
+    return replace(own[0], coef=coef, intercept=intercept)

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import lapack, solve_triangular
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError, IdentificationError
-from orthoreg.first_stage.samples import Samples
+from orthoreg.first_stage.samples import Samples, regress
 from orthoreg.first_stage.within import dense_columns
 from orthoreg.notes import Note, listing
 
@@ -23,6 +22,7 @@ class Survey:
 
     variance: Floats  # (t,)
     correlation: Floats  # (t, p), with the controls
+    left: Floats  # (t, t) covariance of what least squares leaves, standardised
     unexplained: Floats  # (t,) share of variance that least squares leaves, or 1
     strongest: Ints  # the controls that vary, strongest first
 
@@ -88,7 +88,7 @@ def survey(
     columns = usable
     if len(usable) > room or (whole.rows is not None and len(usable) > 2000):
         columns = _pursue(whole, t, min(room // 2, 500))
-    left, coef = _regress(whole, columns, t)
+    left, coef = regress(whole, columns, t)
     _check_variation(names, left, coef, columns)
     # Chosen or nearly saturating controls flatter the fit.
     spare = room - len(usable)
@@ -96,25 +96,7 @@ def survey(
     unexplained = np.diag(left) * room / spare if honest else np.ones(t)
     strength = np.round((correlation[: 1 + len(names.treatments)] ** 2).max(axis=0), 10)
     strongest = usable[np.argsort(-strength[usable], kind="stable")]
-    return Survey(whole.scale[0, p:] ** 2, correlation, unexplained, strongest)
-
-
-def _regress(whole: Samples, columns: Ints, t: int) -> tuple[Floats, Floats]:
-    """Give standardised targets' residual covariance and (t, columns) coefficients."""
-    q, size = whole.mean.shape[1], len(columns)
-    matrix = whole.correlation(0, np.concatenate([columns, np.arange(q - t, q)]))
-    left, coef = matrix[size:, size:], np.zeros((t, size))
-    if not size:
-        return left, coef
-    factor, order, rank, _ = lapack.dpstrf(matrix[:size, :size].T, tol=_EXACT, lower=1)
-    order, factor = order[:rank] - 1, factor[:rank, :rank]
-    half = solve_triangular(
-        factor, matrix[order, size:], lower=True, check_finite=False
-    )
-    coef[:, order] = solve_triangular(
-        factor, half, lower=True, trans=1, check_finite=False
-    ).T
-    return left - half.T @ half, coef
+    return Survey(whole.scale[0, p:] ** 2, correlation, left, unexplained, strongest)
 
 
 def _pursue(whole: Samples, t: int, limit: int) -> Ints:
@@ -123,7 +105,7 @@ def _pursue(whole: Samples, t: int, limit: int) -> Ints:
     columns = np.empty(0, dtype=int)
     while len(columns) < limit:
         residual = np.eye(t, q, q - t)
-        residual[:, columns] = -_regress(whole, columns, t)[1]
+        residual[:, columns] = -regress(whole, columns, t)[1]
         gain = np.abs(whole.correlate(residual[None], np.zeros(1, int))[0, :, :-t])
         batch = min(max(len(columns) // 2, 1), limit - len(columns))
         ranked = np.argsort(-np.round(gain, 10), axis=1, kind="stable").T.ravel()
@@ -162,18 +144,24 @@ def _check_variation(names: Names, left: Floats, coef: Floats, columns: Ints) ->
 
 
 def variation_notes(
-    names: Names, found: Survey, error: Floats, total_variance: Floats | None = None
+    names: Names,
+    found: Survey,
+    variance: Floats,
+    error: Floats,
+    total_variance: Floats | None = None,
 ) -> list[Note]:
     """Warn of treatments and instruments with almost no variation left.
 
-    `error` is each target's mean squared out-of-fold residual. Many controls may
-    together explain nearly everything and still leave as much noise as any one of
-    them contributes, so the bar falls with the strongest control's share.
+    `variance` is each target's beyond its modifiers, and `error` its mean squared
+    out-of-fold residual. Many controls may together explain nearly everything and
+    still leave as much noise as any one of them contributes, so the bar falls with
+    the strongest control's share.
     """
     notes = []
     total = found.variance if total_variance is None else total_variance
     for j in range(1, len(names.targets)):
-        share = min(error[j] / found.variance[j], found.unexplained[j])
+        left = min(error[j], found.unexplained[j] * found.variance[j])
+        share = left / variance[j]
         bar = 1e-3 * (found.correlation[j] ** 2).max(initial=0.0)
         if j <= len(names.discrete) and names.discrete[j - 1]:
             bar = 0.02  # next to no overlap between treated and untreated rows
@@ -206,12 +194,33 @@ def interpolation_notes(outer: Samples, n_controls: int) -> list[Note]:
 
 
 def leakage_notes(design: Design, correlation: Floats, columns: Ints) -> list[Note]:
-    """Warn of controls that order the rows as the outcome does, such as its exp.
+    """Warn of controls that order the rows as a target does, such as its exp.
 
-    `correlation` is the outcome's with the controls at `columns`, after absorbing.
+    `correlation` is the targets' with the controls at `columns`, after absorbing.
     Any block of rows will do for `design`.
     """
-    size = np.abs(correlation)
+    names, size = design.names, np.abs(correlation)
+    leaks = np.union1d(_alike(design, 0, size[0], columns), columns[size[0] > 0.998])
+    texts = [
+        f"The control {names.controls[j]} nearly equals the outcome {names.outcome}, "
+        "up to a transformation. If it is computed from the outcome it leaks it, and "
+        "the estimate is wrong: remove it."
+        for j in leaks
+    ]
+    for target in range(1, len(size)):
+        suspects = np.where(size[target] > 0.5, size[target], 0.0)
+        texts += [
+            f"The control {names.controls[j]} is a transformation of the "
+            f"{_role(names, target)}. Holding it fixed leaves no real variation, and "
+            "the estimate is wrong: remove the control."
+            for j in _alike(design, target, suspects, columns)
+            if _is_monotone(design.targets[:, target], dense_columns(design, j[None]))
+        ]
+    return [Note(text, warning=True) for text in texts]
+
+
+def _alike(design: Design, target: int, size: Floats, columns: Ints) -> Ints:
+    """Find the controls, of correlation `size`, that rank the rows as a target does."""
     suspects = np.argsort(-size, kind="stable")[:10]
     # Fixed effects alone can make two columns rank the rows nearly alike.
     bar = 0.9999 if design.absorbed else 0.998
@@ -220,16 +229,16 @@ def leakage_notes(design: Design, correlation: Floats, columns: Ints) -> list[No
         if len(alike):
             rows = np.arange(0, design.nobs, max(design.nobs // limit, 1))
             values = _rows_of(design, rows, alike)
-            alike = alike[_rank_agreement(design.outcome[rows], values) > level]
-    return [
-        Note(
-            f"The control {design.names.controls[j]} nearly equals the outcome "
-            f"{design.names.outcome}, up to a transformation. If it is computed from "
-            "the outcome it leaks it, and the estimate is wrong: remove it.",
-            warning=True,
-        )
-        for j in np.union1d(alike, columns[size > 0.998])
-    ]
+            alike = alike[_rank_agreement(design.targets[rows, target], values) > level]
+    return alike
+
+
+def _is_monotone(values: Floats, column: Floats) -> bool:
+    """Tell a function of `values` from a close companion, such as their lag."""
+    return any(
+        (np.diff(other[np.lexsort((other, values))]) >= 0).all()
+        for other in (column[:, 0], -column[:, 0])
+    )
 
 
 def _rows_of(design: Design, rows: Ints, columns: Ints) -> Floats:

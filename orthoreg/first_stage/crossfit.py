@@ -10,7 +10,7 @@ import numpy as np
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.first_stage import checks, dummies, fitting, levels
+from orthoreg.first_stage import checks, contrasts, dummies, fitting, levels
 from orthoreg.first_stage.absorb import degrees_of_freedom, without_singletons
 from orthoreg.first_stage.fitting import CrossFit, is_linear
 from orthoreg.first_stage.folds import (
@@ -21,7 +21,12 @@ from orthoreg.first_stage.folds import (
     split_cluster_notes,
 )
 from orthoreg.first_stage.grams import n_controls
-from orthoreg.first_stage.learners import check_estimator, label, read_learners
+from orthoreg.first_stage.learners import (
+    check_estimator,
+    is_classifier,
+    label,
+    read_learners,
+)
 from orthoreg.first_stage.progress import track
 from orthoreg.first_stage.samples import reduce_rows, select
 from orthoreg.first_stage.within import demean
@@ -125,7 +130,12 @@ def cross_fit(
     whole = select(source, np.ones((1, layout.n_cells), dtype=bool))
     found = checks.survey(whole, inner.names, absorbed_df, total_variance)
     outer = select(source, layout.training)
-    notes += checks.leakage_notes(design, found.correlation[0], columns)
+    modifiers = np.flatnonzero(
+        np.isin(columns, contrasts.modifier_columns(design.names))
+    )
+    raw = np.array([is_classifier(one) for one in learners])
+    chosen = contrasts.choose(whole, inner.names, found.left, modifiers, raw)
+    notes += checks.leakage_notes(design, found.correlation, columns)
     if "ols" in map(label, learners):
         notes += checks.interpolation_notes(outer, len(found.strongest))
     plain = dummies.plain_columns(design.names, [f.name for f in design.categories])
@@ -135,15 +145,17 @@ def cross_fit(
 
     linear = all(map(is_linear, learners))
     steps = fitting.fit_linear_targets(
-        design, within, learners, splits, (source, outer)
+        design, within, learners, splits, chosen, (source, outer)
     )
     fits = list(track(steps, len(splits), progress if linear else False))
     if not linear:
         fits = fitting.fit_other_targets(
-            design, within, learners, splits, fits, seed, n_jobs, progress
+            design, within, learners, splits, chosen, fits, seed, n_jobs, progress
         )
     error = np.average(fits[0].residuals ** 2, axis=0, weights=design.weights)
-    notes += checks.variation_notes(design.names, found, error, total_variance)
+    notes += checks.variation_notes(
+        design.names, found, chosen.variance, error, total_variance
+    )
     return FirstStage(
         design=design,
         repeats=tuple(fits),

@@ -9,6 +9,7 @@ import numpy as np
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design
 from orthoreg.first_stage import estimators
+from orthoreg.first_stage.contrasts import Contrasts
 from orthoreg.first_stage.folds import Folds
 from orthoreg.first_stage.grams import n_controls
 from orthoreg.first_stage.learners import label
@@ -53,27 +54,30 @@ def fit_linear_targets(
     within: Within | None,
     learners: Sequence[Any],
     splits: Sequence[Folds],
+    contrasts: Contrasts,
     first: tuple[Source, Samples],
 ) -> Iterator[CrossFit]:
-    """Cross-fit the targets that have linear learners, leaving zeros for the rest.
+    """Cross-fit the targets that have linear learners, and offset the rest.
 
     `first` holds the first split's Grams and training samples, which the checks made.
     """
     inner, t = design if within is None else within.design, len(learners)
-    p, k = n_controls(inner), len(design.names.treatments)
     named = [learner if is_linear(learner) else None for learner in learners]
+    start = LinearModel(np.zeros(n_controls(inner)), contrasts.offset, np.zeros(t))
     for repeat, folds in enumerate(splits):
         labels, residuals = folds.labels, np.zeros((design.nobs, t), order="F")
-        centre, coef, intercept = np.zeros(p), np.zeros((t, p)), np.zeros(t)
+        if not all(named):
+            residuals += inner.targets - start.predict(inner)
+        centre, coef, intercept = start.centre, start.coef.copy(), np.zeros(t)
         source, outer = first[0], None if repeat else first[1]
         if repeat and any(named):
             source = reduce_rows(inner, folds)
         for name in filter(None, dict.fromkeys(named)):
             mine = [j for j in range(t) if named[j] == name]
-            fitted = fit_linear(name, source, folds.layout, t, outer, k)
+            fitted = fit_linear(name, source, folds.layout, t, outer, contrasts)
             residuals[:, mine] = fitted.residuals(inner, labels)[:, mine]
             mean = fitted.average()
-            centre = mean.centre
+            centre, intercept = mean.centre, intercept + coef @ (mean.centre - centre)
             coef[mine], intercept[mine] = mean.coef[mine], mean.intercept[mine]
         model = LinearModel(centre, coef, intercept)
         predictor = (
@@ -105,6 +109,7 @@ def fit_other_targets(
     within: Within | None,
     learners: Sequence[Any],
     splits: Sequence[Folds],
+    contrasts: Contrasts,
     fits: Sequence[CrossFit],
     seed: int,
     n_jobs: int | None,
@@ -118,17 +123,18 @@ def fit_other_targets(
         centre = within.centre[: len(within.columns)]
         effects = _effects(within, within.effects[varying])
         recipe = WithinFeatures(within.columns, centre, effects, varying)
-        seen = replace(recipe.apply(design), targets=within.design.targets)
+        seen = recipe.apply(design)
     dense = {j: estimators.wants_dense(learners[j], seen) for j in others}
     features = {
         kind: estimators.features_of(seen, kind) for kind in set(dense.values())
     }
+    targets = {j: fits[0].residuals @ contrasts.mix[j] for j in others}
     places = [(repeat, j) for repeat in range(len(splits)) for j in others]
     jobs = [
         estimators.Job(
             learners[j],
             features[dense[j]],
-            seen.targets[:, j],
+            targets[j],
             design.weights,
             splits[repeat],
             derive(seed, repeat),
@@ -137,6 +143,8 @@ def fit_other_targets(
         for repeat, j in places
     ]
     done = list(fits)
+    for fit in done:
+        fit.residuals[:, others] = 0.0
     results = _cross_fit(jobs, n_jobs, progress)
     if (
         within is not None
@@ -154,15 +162,16 @@ def fit_other_targets(
         places, jobs, results, strict=True
     ):
         predictor = done[repeat].predictor
-        residual = job.target - predicted
+        residual, loadings = job.target - predicted, contrasts.unmix[:, j]
         if within is not None and predictor.effects is not None:
             # A nonlinear function of demeaned controls is not itself demeaned.
-            predictor.effects.values[j] += within.absorber.remove(residual[:, None])[0][
-                0
-            ]
-        done[repeat].residuals[:, j] = residual
+            removed = within.absorber.remove(residual[:, None])[0]
+            predictor.effects.values[:] += loadings[:, None] * removed
+        for target in np.flatnonzero(loadings):
+            done[repeat].residuals[:, target] += loadings[target] * residual
         saved = Foreign(models, f"learner {label(job.learner)}")
-        fitted = (*predictor.estimators, FoldModels(j, saved, dense[j], job.what))
+        own = FoldModels(loadings.copy(), saved, dense[j], job.what)
+        fitted = (*predictor.estimators, own)
         predictor = replace(predictor, estimators=fitted, features=recipe)
         done[repeat] = replace(done[repeat], predictor=predictor)
     return done

@@ -57,11 +57,14 @@ def label(learner: Any) -> str:
     )
 
 
-def _is_classifier(estimator: Any) -> bool:
-    from sklearn.base import is_classifier
+def is_classifier(estimator: Any) -> bool:
+    """Tell whether a learner predicts classes."""
+    if isinstance(estimator, str):
+        return False
+    from sklearn import base
 
     try:
-        return bool(is_classifier(estimator))
+        return bool(base.is_classifier(estimator))
     except AttributeError:  # it does not inherit from scikit-learn
         return hasattr(estimator, "predict_proba")
 
@@ -71,7 +74,7 @@ def check_estimator(estimator: Any, design: Design, target: int) -> None:
     name, term = label(estimator), design.names.targets[target]
     if design.weights is not None:
         _weight_keywords(estimator)
-    if not _is_classifier(estimator):
+    if not is_classifier(estimator):
         return
     if design.absorbed:
         raise OrthoregError(
@@ -170,7 +173,7 @@ def fit_learner(
     keywords = {}
     if weights is not None:
         keywords = dict.fromkeys(_weight_keywords(estimator), weights)
-    if _is_classifier(estimator):
+    if is_classifier(estimator):
         low, high = float(target.min()), float(target.max())
         estimator.fit(features, (target == high).astype(int), **keywords)
         return Probability(estimator, low, high)

@@ -12,9 +12,10 @@ import numpy as np
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design
+from orthoreg.first_stage.contrasts import Contrasts
 from orthoreg.first_stage.grams import centre_sparse
 from orthoreg.first_stage.layout import Layout
-from orthoreg.first_stage.samples import Samples, Source, combine_targets, select
+from orthoreg.first_stage.samples import Samples, Source, select, with_new_targets
 from orthoreg.first_stage.tuning import coefficients
 from orthoreg.linalg import inverse
 from orthoreg.saved import record
@@ -74,14 +75,15 @@ def fit_linear(
     layout: Layout,
     t: int,
     outer: Samples | None = None,
-    n_treatments: int = 1,
+    contrasts: Contrasts | None = None,
 ) -> LinearFolds:
     """Fit learner `name` to the last t columns. `outer` saves selecting the folds."""
     if outer is None:
         outer = select(source, layout.training)
-    coef = coefficients(name, source, layout, outer, t)
-    if n_treatments > 1 and name != "ols":
-        coef[:, 0] = _outcome_in_parts(name, source, layout, outer, coef, n_treatments)
+    if contrasts is None or name == "ols":  # least squares is additive
+        coef = coefficients(name, source, layout, outer, t)
+    else:
+        coef = _by_contrasts(name, source, layout, outer, contrasts)
     # Only a centre that dwarfs its column's spread is worth subtracting from rows.
     centre = source.centre.copy()
     centre[:-t] *= np.abs(centre[:-t]) > 1e3 * outer.scale[:, :-t].max(axis=0)
@@ -89,6 +91,21 @@ def fit_linear(
     mean = outer.mean + (source.centre - centre)
     intercept = mean[:, -t:] - (coef @ mean[:, :-t, None])[..., 0]
     return LinearFolds(centre, coef, intercept, np.flatnonzero(outer.count >= 2))
+
+
+def _by_contrasts(
+    name: str, source: Source, layout: Layout, outer: Samples, contrasts: Contrasts
+) -> Floats:
+    """Fit the contrasts, and give the coefficients that they imply for the targets."""
+    t, k = len(contrasts.mix), contrasts.n_treatments
+    if not contrasts.trivial:
+        weights = contrasts.mix @ np.hstack([-contrasts.offset, np.eye(t)])
+        source = with_new_targets(source, t, weights)
+        outer = select(source, layout.training)
+    coef = coefficients(name, source, layout, outer, t)
+    if k > 1:
+        coef[:, 0] = _outcome_in_parts(name, source, layout, outer, coef, k)
+    return contrasts.unmix @ coef + contrasts.offset
 
 
 def _outcome_in_parts(
@@ -99,12 +116,12 @@ def _outcome_in_parts(
     Shrinkage is not additive: fitted apart, the errors of several treatments do not
     cancel the outcome's in v − θ′u, and leave a bias that grows with θ.
     """
-    m, t, _ = coef.shape
+    m, t, p = coef.shape
     residual = np.concatenate([-coef, np.broadcast_to(np.eye(t), (m, t, t))], axis=2)
     cov = (outer.covary(residual, np.arange(m)) @ residual.swapaxes(1, 2)).sum(axis=0)
     treatments, weights = slice(1, 1 + k), np.eye(t)[0]
     weights[treatments] = -inverse(cov[treatments, treatments])[0] @ cov[treatments, 0]
-    net = combine_targets(source, weights)
+    net = with_new_targets(source, t, np.append(np.zeros(p), weights)[None])
     rest = coefficients(name, net, layout, select(net, layout.training), 1)[:, 0]
     return rest - weights[treatments] @ coef[:, treatments]
 

@@ -15,9 +15,9 @@ from orthoreg.saved import Foreign, record
 @record("fold_models")
 @dataclass(frozen=True)
 class FoldModels:
-    """One target's fitted estimators."""
+    """The fitted estimators of one target, or of one contrast of the targets."""
 
-    target: int
+    loadings: Floats  # how much of their prediction goes to each target
     models: Foreign  # a list, one per fold
     dense: bool  # sparse controls were expanded
     what: str
@@ -45,7 +45,7 @@ class WithinFeatures:
 class Predictor:
     """The first stage as a function of new rows. It holds none of the old ones."""
 
-    linear: LinearModel  # zero for targets with other learners
+    linear: LinearModel  # only the offset, for targets with other learners
     estimators: tuple[FoldModels, ...] = ()
     effects: Effects | None = None
     features: WithinFeatures | None = None
@@ -71,5 +71,5 @@ class Predictor:
         for fitted in self.estimators if design.nobs else ():
             features, models = features_of(design, fitted.dense), fitted.models.value
             total = sum(predict(model, features, fitted.what) for model in models)
-            values[:, fitted.target] += total / len(models)
+            values += np.outer(total / len(models), fitted.loadings)
         return values

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import blas
+from scipy.linalg import blas, lapack, solve_triangular
 from scipy.sparse.linalg import LinearOperator
 
 from orthoreg._typing import Bools, Floats, Ints
@@ -92,17 +92,16 @@ def reduce_rows(design: Design, folds: Folds) -> Source:
     return Rows(centre, z, extra, d, folds.cells, weights)
 
 
-def combine_targets(source: Source, weights: Floats) -> Source:
-    """Replace the targets by one, their sum with these `weights`."""
-    t = len(weights)
+def with_new_targets(source: Source, t: int, weights: Floats) -> Source:
+    """Replace the t targets by combinations of all the columns, (r, q)."""
+    centre = np.append(source.centre[:-t], weights @ source.centre)
+    if isinstance(source, Rows):
+        z = np.vstack([source.z.T[:-t], source.times(weights)]).T
+        return replace(source, centre=centre, z=z)
 
     def combined(values: Floats) -> Floats:
-        last = (values[..., -t:] @ weights)[..., None]
-        return np.concatenate([values[..., :-t], last], axis=-1)
+        return np.concatenate([values[..., :-t], values @ weights.T], axis=-1)
 
-    centre = combined(source.centre)
-    if isinstance(source, Rows):
-        return replace(source, centre=centre, z=np.asfortranarray(combined(source.z)))
     products = combined(combined(source.products).swapaxes(1, 2))
     return replace(source, centre=centre, sums=combined(source.sums), products=products)
 
@@ -220,3 +219,21 @@ def select(source: Source, masks: Bools) -> Samples:
     scale = np.sqrt(np.where(varies, variance, 0.0))
     inverse = varies / np.where(varies, scale, 1.0)
     return Samples(count, weight, mean, scale, inverse, table, rows)
+
+
+def regress(whole: Samples, columns: Ints, t: int) -> tuple[Floats, Floats]:
+    """Give standardised targets' residual covariance and (t, columns) coefficients."""
+    q, size = whole.mean.shape[1], len(columns)
+    matrix = whole.correlation(0, np.concatenate([columns, np.arange(q - t, q)]))
+    left, coef = matrix[size:, size:], np.zeros((t, size))
+    if not size:
+        return left, coef
+    factor, order, rank, _ = lapack.dpstrf(matrix[:size, :size].T, tol=1e-12, lower=1)
+    order, factor = order[:rank] - 1, factor[:rank, :rank]
+    half = solve_triangular(
+        factor, matrix[order, size:], lower=True, check_finite=False
+    )
+    coef[:, order] = solve_triangular(
+        factor, half, lower=True, trans=1, check_finite=False
+    ).T
+    return left - half.T @ half, coef

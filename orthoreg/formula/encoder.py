@@ -62,10 +62,20 @@ class Encoder:
     def names(self) -> Names:
         """What the columns are called."""
         layout, terms, at = self.layout, [], 0
+        targets = factors_of(self.roles.treatments, self.roles.instruments)
+        shared = {
+            column
+            for name in targets
+            if not self.expressions[name].lagged
+            for column in self.expressions[name].variables
+        }
         for block in layout.dense + layout.sparse:
-            variables = self._reads(block.term)
-            terms.append(ControlTerm(block.name, variables, at, at + block.width))
-            at += block.width
+            variables, stop = self._reads(block.term), at + block.width
+            modifier = shared.issuperset(variables) and not any(
+                self.expressions[name].lagged for name in block.term
+            )
+            terms.append(ControlTerm(block.name, variables, at, stop, modifier))
+            at = stop
         given = self.arrays.controls if self.arrays and self.arrays.sparse else ()
         terms += [ControlTerm(x, (x,), i, i + 1) for i, x in enumerate(given)]
         modifiers = set(factors_of(self.roles.modifiers))

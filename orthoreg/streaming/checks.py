@@ -96,15 +96,15 @@ def _function_of_one(rows: Rows) -> tuple[int, int] | None:
 
 
 def leaks(design: Design, rows: Rows) -> list[Note]:
-    """Warn of a control that restates the outcome, and refuse a copy of it."""
+    """Warn of a control that restates a target, and refuse a copy of the outcome."""
     columns = np.flatnonzero(np.ptp(rows.controls, axis=0) > 0)
     if not len(columns):
         return []
     controls = rows.controls[:, columns] - rows.controls[:, columns].mean(axis=0)
-    outcome = rows.outcome - rows.outcome.mean()
-    sizes = np.linalg.norm(controls, axis=0) * np.linalg.norm(outcome)
-    correlation = outcome @ controls / sizes
-    if len(copies := columns[correlation**2 > 1 - 1e-12]):
+    targets = design.targets - design.targets.mean(axis=0)
+    sizes = np.outer(np.linalg.norm(targets, axis=0), np.linalg.norm(controls, axis=0))
+    correlation = targets.T @ controls / np.where(sizes > 0, sizes, 1.0)
+    if len(copies := columns[correlation[0] ** 2 > 1 - 1e-12]):
         raise DataError(
             f"The control {design.names.controls[copies[0]]} is a copy of the outcome "
             f"{design.names.outcome}, up to units. Remove it from nuisance()."
