@@ -223,6 +223,10 @@ class OrthoGMM(GMM):
         values = detail.conditions.values(rows, np.ravel(params).astype(float))
         return rows.weighted(values) * (sample.nobs / sample.weight)
 
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        """Not supported: the first stage belongs to the results."""
+        raise OrthoregError("A model cannot predict. Use results.predict(new_rows).")
+
     def fitstart(self) -> Floats:
         """Give a start for the inherited optimisers."""
         return np.zeros(self.k_params)

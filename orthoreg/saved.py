@@ -89,6 +89,14 @@ def _dumps(value: Any) -> bytes:
     return buffer.getvalue()
 
 
+def frozen(value: Any) -> Any:
+    """Copy a caller's function with the variables that it reads, as saving would."""
+    try:
+        return pickle.loads(_dumps(value))
+    except Exception:  # it can still be used, though never saved
+        return value
+
+
 def reduce(value: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """Give what ``__reduce__`` returns for a registered object."""
     return restore, (FORMAT_VERSION, encode(value))

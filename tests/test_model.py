@@ -155,3 +155,57 @@ def test_shrinkage_adds_no_bias_that_grows_with_several_effects(learner, width):
     )
     assert (np.abs(large.params - [50, -30] - small.params) < 2 * small.bse).all()
     assert (large.bse < 2 * small.bse).all()
+
+
+def test_predictions_do_not_follow_what_the_callers_function_reads(frame):
+    kink = 0
+
+    def above(x):
+        return np.maximum(x - kink, 0)
+
+    data = frame.assign(y=frame.y + 3 * above(frame.x1))
+    res = orthoreg.plr("y ~ treat(d) + nuisance(x1, x2, x3, above(x1))", data).fit()
+    before = res.predict(data)
+    kink = 5
+    np.testing.assert_array_equal(res.predict(data), before)
+
+
+@pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "treat(I(a + b)) + nuisance(x3)",
+        "treat(I((x1 > 0) - b)) + nuisance(x3)",
+        "treat(a:b) + nuisance(a, b)",
+        "treat(a:b) + absorb(a, b)",
+        "treat(a:x3) + nuisance(a, x3)",
+    ],
+)
+def test_booleans_add_and_multiply_as_zero_and_one(frame, terms):
+    flags = frame.assign(a=frame.x1 > 0, b=frame.x2 > 0)
+    booleans, numbers = (
+        orthoreg.plr(f"y ~ {terms}", data).fit(learner="ols", moment="first")
+        for data in (flags, flags.astype({"a": int, "b": int}))
+    )
+    np.testing.assert_allclose(booleans.params, numbers.params)
+
+
+def test_a_boolean_treatment_with_a_modifier_raises_no_alarm(frame):
+    res = orthoreg.plr("y ~ treat(a):x1 + nuisance(x2)", frame.assign(a=frame.x3 > 0))
+    assert not any("multiplies" in note for note in res.fit().notes)
+
+
+@pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+def test_columns_that_dots_skip_for_a_product_are_named(frame):
+    res = orthoreg.plr("y ~ treat(d) + nuisance(x1:x2, np.exp(x2), ...)", frame).fit()
+    assert sum("did not take x1, which" in note for note in res.notes) == 1
+
+
+def test_members_of_ols_results_point_to_ours(frame):
+    res = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit()
+    with pytest.raises(AttributeError, match="cov_type"):
+        res.get_robustcov_results()
+    with pytest.raises(orthoreg.OrthoregError, match="t_test"):
+        res.t_test_pairwise("d")
+    with pytest.raises(orthoreg.OrthoregError, match=r"results\.predict"):
+        res.model.predict(res.params)

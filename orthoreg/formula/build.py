@@ -29,7 +29,7 @@ from orthoreg.formula.encoder import Encoder
 from orthoreg.formula.evaluate import Table
 from orthoreg.formula.expressions import Expression, bind
 from orthoreg.formula.per_row import column_for, subset_rows
-from orthoreg.formula.roles import Roles, check_clashes, parse
+from orthoreg.formula.roles import Roles, check_clashes, factors_of, parse
 from orthoreg.formula.rows import select_rows
 from orthoreg.formula.summary import Summary, few_values, summarize
 from orthoreg.formula.terms import DOTS, unquoted
@@ -159,6 +159,7 @@ def resolve(
         known |= {f: Expression(f, (x,)) for f, x in zip(factors, dots, strict=True)}
         roles, _ = parse(formula, factors)
         notes.append(Note(_dots_note(dots, [name for name in rest if name in skip])))
+        notes += _within_terms(roles, known)
     expressions = {name: known[name] for name in roles.factors}
     reads = {n: (n,) if e.lagged else e.variables for n, e in expressions.items()}
     check_clashes(roles, reads)
@@ -294,3 +295,24 @@ def _dots_note(dots: list[Any], skipped: list[Any]) -> str:
     if skipped:
         text += f" It left out {listing(skipped)}: nameless, and empty or row numbers."
     return text
+
+
+def _within_terms(roles: Roles, known: dict[str, Expression]) -> list[Note]:
+    """Name the columns that ``...`` left out and that no control holds on its own."""
+    alone: set[Any] = set()
+    within = []
+    others = [(roles.outcome,), *roles.treatments, *roles.instruments, *roles.absorbed]
+    for name in factors_of(others):
+        alone.update(known[name].variables)
+    for term in roles.controls:
+        columns = [column for name in term for column in known[name].variables]
+        if len(set(columns)) == 1 and not term[0].startswith("I("):
+            alone.update(columns)
+        within += columns
+    if not (left := [name for name in dict.fromkeys(within) if name not in alone]):
+        return []
+    text = (
+        f"`...` did not take {listing(left)}, which the formula mentions only within "
+        "a product or I(). Name a column in nuisance() to control for it directly."
+    )
+    return [Note(text)]

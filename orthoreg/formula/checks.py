@@ -119,7 +119,9 @@ def _uncontrolled(
     summary: Summary, roles: Roles, expressions: Mapping[str, Expression]
 ) -> list[Note]:
     """Warn of treat(price:C(brand)) where nothing allows for the brands' levels."""
-    crossed = [term for term in roles.treatments if len(term) > 1]
+    modifiers = set(factors_of(roles.modifiers))
+    own = [tuple(f for f in term if f not in modifiers) for term in roles.treatments]
+    crossed = [term for term in own if len(term) > 1]
     if not crossed:
         return []
     alone = [term for term in roles.treatments if len(term) == 1]

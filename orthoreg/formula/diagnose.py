@@ -194,7 +194,10 @@ def _conversion(levels: pd.Index, column: str) -> tuple[Any, str]:
             f"convert it with pd.to_numeric({column})."
         )
     if not odd:
-        return values[0], f"Convert it with pd.to_numeric({column})."
+        return values[0], (
+            f"Convert it with pd.to_numeric({column}). If a row of units or notes made "
+            "it text, read the file with skiprows= to leave that row out."
+        )
     styled = [text for text in odd if _is_number(text) or _is_measure(text)]
     if not styled:
         return odd[0], (

@@ -22,7 +22,7 @@ from orthoreg.formula.diagnose import no_such_column
 from orthoreg.formula.roles import MARKERS
 from orthoreg.formula.terms import DOTS, brief, parse_python
 from orthoreg.formula.transforms import State
-from orthoreg.saved import Foreign, record
+from orthoreg.saved import Foreign, frozen, record
 
 _PATSY = {name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__}
 _DEFAULTS = {**_PATSY, "np": np, "pd": pd}
@@ -126,7 +126,12 @@ class Expression:
         for name, value in self.objects.items():
             names[name] = value.value if isinstance(value, Foreign) else value
         ours = {"C": Categorical, "_arguments": lambda *args, **kwargs: (args, kwargs)}
-        return patsy.EvalEnvironment([names, ours, _DEFAULTS])
+        return patsy.EvalEnvironment([names, ours, {"_number": _number}, _DEFAULTS])
+
+
+def _number(values: Any) -> Any:
+    boolean = getattr(getattr(values, "dtype", None), "kind", "") == "b"
+    return values * 1.0 if boolean else values
 
 
 def bind(code: str, frame: pd.DataFrame, env: patsy.EvalEnvironment) -> Expression:
@@ -166,6 +171,10 @@ def bind(code: str, frame: pd.DataFrame, env: patsy.EvalEnvironment) -> Expressi
         words=tuple(sorted(binder.words)),
         logarithm=binder.logarithm(tree),
     )
+
+
+def _is_sum(node: ast.AST) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)
 
 
 class _Binder(ast.NodeTransformer):
@@ -219,6 +228,13 @@ class _Binder(ast.NodeTransformer):
         self.calls.append((name or foreign, ast.unparse(arguments)))
         state = ast.Name(f"_state{len(self.calls) - 1}")
         return ast.Call(state, node.args, node.keywords)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        # numpy adds booleans as a logical or. A sum on the left is a number already.
+        if _is_sum(node) and not _is_sum(node.left):
+            node.left = ast.Call(ast.Name("_number"), [node.left], [])
+        return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         # np.where makes no missing values, as the method does.
@@ -325,4 +341,4 @@ class _Binder(ast.NodeTransformer):
         elif isinstance(value, int | float | str | list | tuple | dict | np.ndarray):
             self.objects[name] = copy.deepcopy(value)
         else:
-            self.objects[name] = Foreign(value, f"{name} of the formula")
+            self.objects[name] = Foreign(frozen(value), f"{name} of the formula")

@@ -15,7 +15,7 @@ import patsy
 from orthoreg.errors import DataError, FormulaError, IdentificationError
 from orthoreg.formula import diagnose
 from orthoreg.formula.coding import Levels, Numeric
-from orthoreg.formula.roles import Roles
+from orthoreg.formula.roles import Roles, factors_of
 from orthoreg.formula.terms import Term, unique
 from orthoreg.notes import listing
 
@@ -56,8 +56,10 @@ class Layout:
 
 def lay_out(roles: Roles, codings: Codings) -> Layout:
     """Code the terms as patsy would beside an intercept, in the order written."""
-    treatments = _blocks(roles.treatments, roles.modifiers, codings)
-    instruments = _blocks(roles.instruments, roles.modifiers, codings)
+    treatments, instruments = (
+        _blocks(terms, _beside(terms, roles, codings), codings)
+        for terms in (roles.treatments, roles.instruments)
+    )
     controls = _blocks(roles.controls, (), codings)
     for role, blocks in (("treatment", treatments), ("instrument", instruments)):
         _check_width(blocks, role, MAX_TARGETS, "Is a number being read as a category?")
@@ -147,6 +149,26 @@ def _check_width(blocks: Sequence[Block], role: str, limit: int, remedy: str) ->
             f"The {role}s have {width(blocks):,} columns, and the limit is {limit:,}. "
             f"{widest.name} has {widest.width:,}. {remedy}"
         )
+
+
+def _beside(terms: Sequence[Term], roles: Roles, codings: Codings) -> list[Term]:
+    """List the lower-order terms whose columns a product must not repeat."""
+    beside, modifiers = list(roles.modifiers), set(factors_of(roles.modifiers))
+    controls = set(map(frozenset, roles.controls))
+    for term in terms:
+        if not 1 < len(term) <= MAX_CATEGORICAL_FACTORS:
+            continue
+        # Booleans multiply as 0 and 1 do, into one column.
+        flags = modifiers.isdisjoint(term) and all(_is_flag(codings[f]) for f in term)
+        for size in range(1, len(term)):
+            parts = itertools.combinations(term, size)
+            beside += [part for part in parts if flags or frozenset(part) in controls]
+    own = set(map(frozenset, terms))
+    return [term for term in beside if frozenset(term) not in own]
+
+
+def _is_flag(coding: Numeric | Levels) -> bool:
+    return isinstance(coding, Levels) and coding.levels.inferred_type == "boolean"
 
 
 def _blocks(

@@ -18,6 +18,13 @@ from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.summary import summarise
 from orthoreg.results.tables import FrameSummary, Summary
 
+# What to use in place of the members of statsmodels' OLS results.
+_INSTEAD = {
+    "get_robustcov_results": "Fit again with cov_type=, which also shapes the folds.",
+    "get_prediction": "Use predict(), and effect() for a change with its interval.",
+    "rsquared": "See first_stage for how well the controls predict.",
+}
+
 
 class NoRowsError(OrthoregError, AttributeError):
     """Also an AttributeError, because table packages probe with ``hasattr``."""
@@ -49,6 +56,20 @@ class RecordedResults(GMMResults):
 
     def _cov_params(self, **kwds: Any) -> Floats:
         return self._fit.cov.copy()
+
+    def __getattr__(self, name: str) -> Any:
+        hint = f" {_INSTEAD[name]}" if name in _INSTEAD else ""
+        # A property's own error, such as NoRowsError, must come through.
+        if hasattr(type(self), name):
+            return object.__getattribute__(self, name)
+        raise AttributeError(f"orthoreg's results have no attribute {name!r}.{hint}")
+
+    def t_test_pairwise(self, *args: Any, **kwargs: Any) -> Any:
+        """Not supported: use `t_test` with the effects' names."""
+        raise OrthoregError(
+            't_test_pairwise is not supported. Use t_test("a = b") with the names of '
+            "two effects."
+        )
 
     def _need_detail(self, what: str) -> Detail:
         if self._detail is None:
