@@ -174,7 +174,7 @@ def _sparsity(stats: pd.DataFrame) -> Any:
     _lines(axes[2], stats.mse, "mean squared error", log=True)
     axes[3].plot(stats.first_stage_error.loc["first"], color="black", marker="o")
     axes[3].set(title="treatment's first stage: RMS error", xlabel="sparsity")
-    axes[0].legend()
+    axes[1].legend()
     return figure
 
 
