@@ -167,3 +167,20 @@ def _labels(request: Request, frame: pd.DataFrame, design: Design) -> Factor:
 def _table(category: Factor, folds: Ints, k: int) -> Ints:
     size = len(category.levels) * k
     return np.bincount(category.codes * k + folds, minlength=size).reshape(-1, k)
+
+
+def joined(first: Rows, second: Rows) -> Rows:
+    """Put two blocks of a probe together."""
+
+    def join(a: Any, b: Any) -> Any:
+        return None if a is None else np.concatenate([a, b])
+
+    return Rows(
+        join(first.outcome, second.outcome),
+        join(first.treatment, second.treatment),
+        join(first.instrument, second.instrument),
+        join(first.weights, second.weights),
+        tuple(map(join, first.clusters, second.clusters)),
+        {key: join(first.columns[key], second.columns[key]) for key in first.columns},
+        join(first.controls, second.controls),
+    )

@@ -13,7 +13,7 @@ from patsy import EvalEnvironment
 
 from orthoreg._typing import Ints
 from orthoreg.design import Names
-from orthoreg.distributed.passes import Sums, Worker
+from orthoreg.distributed.passes import Sums, Worker, joined
 from orthoreg.distributed.scan import Scan, scan
 from orthoreg.distributed.tasks import OnWorkers, dask, each, merged, unsupported
 from orthoreg.errors import DataError, OrthoregError
@@ -160,19 +160,19 @@ class DaskSource:
         covariance = settle(
             options.covariance, self.nobs, len(names.treatments), n_clusters
         )
-        sizes = [
-            (self.nobs, float(whole.weight[0])),
-            (int(sums.probe[0]), sums.probe[1]),
-        ]
 
-        def sample(repeat: int, which: int, probe: Sample | None = None) -> Sample:
-            blocks = OnWorkers(each(lambda block: block[repeat][which], held))
-            return Sample(blocks, names, *sizes[which], covariance, probe)
+        def sample(repeat: int) -> Sample:
+            probe = None
+            if probed is not None:
+                pieces = each(lambda block: block[repeat][1], held)
+                block = OnWorkers(dask.persist(merged(pieces, joined)))
+                count, weight = sums.probe
+                probe = Sample(block, names, int(count), weight, covariance)
+            blocks = OnWorkers(each(lambda block: block[repeat][0], held))
+            weight = float(whole.weight[0])
+            return Sample(blocks, names, self.nobs, weight, covariance, probe)
 
-        samples = tuple(
-            sample(repeat, 0, None if probed is None else sample(repeat, 1))
-            for repeat in range(options.n_rep)
-        )
+        samples = tuple(map(sample, range(options.n_rep)))
         error = samples[0].mean(
             lambda rows: (
                 np.column_stack([rows.outcome, rows.treatment, rows.instrument]) ** 2

@@ -1,8 +1,8 @@
 """The evidence on whether a moment's assumptions hold in this sample."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -68,12 +68,9 @@ class Evidence:
         """The leaks against more functions of the controls."""
         found = []
         for repeat, sample in enumerate(self.samples):
-            gathered = probe.gather(sample, flexible=True)
             root = _smooth_root(self.higher, repeat)
-            leaks = _leaks(gathered, self.firsts[repeat], root)
-            if gathered is not None and root is not None:
-                leaks = replace(leaks, remainder=_remainder(gathered, root))
-            found.append(leaks)
+            measure = partial(_leaks, self.firsts[repeat].params, root, remainder=True)
+            found.append(probe.examine(sample, measure, flexible=True) or Leaks())
         return _median(found)
 
     @cached_property
@@ -96,11 +93,12 @@ def collect(
     higher = candidates.get("stein" if plan.moment is None else plan.moment.name)
     tests, leaks = [], []
     for repeat, sample in enumerate(samples):
-        gathered = probe.gather(sample) if plan.wants_probe else None
-        tests.append(None if gathered is None else dependence(gathered, by))
         # The automatic choice measures Stein's leak later, and only if it matters.
         root = _smooth_root(higher, repeat) if plan.moment else None
-        leaks.append(_leaks(gathered, firsts[repeat], root))
+        measure = partial(_routine, by, firsts[repeat].params, root)
+        found = None if plan.obstacle else probe.examine(sample, measure)
+        tests.append(found[0] if found else None)
+        leaks.append(found[1] if found else Leaks())
     return Evidence(samples, firsts, candidates, higher, _median(tests), _median(leaks))
 
 
@@ -120,24 +118,27 @@ def _smooth_root(candidate: Candidate | None, repeat: int) -> Root | None:
     return root if isinstance(root.conditions, SmoothConditions) else None
 
 
-def _leaks(gathered: Probe | None, first: Estimate, root: Root | None) -> Leaks:
-    if gathered is None:
-        return Leaks()
-    u = gathered.rows.treatment.T
-    phi = inverse(u * gathered.share @ u.T)[0] @ u
-    of_first = probe.leak(gathered, phi, first.params)
+def _routine(
+    by: str | None, first: Floats, root: Root | None, gathered: Probe
+) -> tuple[Dependence | None, Leaks]:
+    return dependence(gathered, by), _leaks(first, root, gathered)
+
+
+def _leaks(
+    first: Floats, root: Root | None, gathered: Probe, remainder: bool = False
+) -> Leaks:
+    rows, share = gathered.rows, gathered.share
+    u = rows.treatment.T
+    of_first = probe.leak(gathered, inverse(u * share @ u.T)[0] @ u, first)
     if root is None:
         return Leaks(of_first)
-    phi = root.bread @ cast(SmoothConditions, root.conditions).instruments(
-        gathered.rows
-    )
-    return Leaks(of_first, probe.leak(gathered, phi, root.params))
-
-
-def _remainder(gathered: Probe, root: Root) -> Floats:
     phi = cast(SmoothConditions, root.conditions).instruments
-    slopes = np.array([phi(gathered.rows, order) @ gathered.share for order in (2, 3)])
-    return root.bread @ probe.remainder(gathered, slopes, root.params)
+    of_higher = probe.leak(gathered, root.bread @ phi(rows), root.params)
+    if not remainder:
+        return Leaks(of_first, of_higher)
+    slopes = np.array([phi(rows, order) @ share for order in (2, 3)])
+    left = root.bread @ probe.remainder(gathered, slopes, root.params)
+    return Leaks(of_first, of_higher, left)
 
 
 def _curvature(sample: Sample, root: Root) -> Curvature | None:

@@ -29,7 +29,8 @@ def decide(plan: Plan, evidence: Evidence) -> Choice:
     if plan.moment is not None:
         return plan.moment.name, tuple(_review(plan, plan.moment, evidence))
     if plan.obstacle:
-        return "first", (Note(f"{_FIRST}: {plan.obstacle}."),)
+        warnings = _underfitted(evidence.flexible.first, evidence)
+        return "first", (Note(f"{_FIRST}: {plan.obstacle}."), *warnings)
     first, stein = evidence.candidates["first"], evidence.candidates.get("stein")
     if doubt := doubts.discrete(evidence):
         # Here the moments differ whenever effects vary, so their gap proves nothing.
@@ -164,9 +165,9 @@ def _too_gaussian(evidence: Evidence) -> Choice:
         )
         return _keep_first(doubt, evidence)
     text = (
-        f"{_FIRST}. In this sample the noise in {named(evidence, weak)} is too close "
-        "to Gaussian to identify a higher-order moment, so that check on the first "
-        "stage's bias cannot be made."
+        f"{_FIRST}. In this sample the noise in {named(evidence, weak)} is not far "
+        "enough from Gaussian to identify a higher-order moment, so that check on the "
+        "first stage's bias cannot be made."
     )
     if evidence.narrow:
         return "first", (Note(text), *_underfitted(evidence.flexible.first, evidence))

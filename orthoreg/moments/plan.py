@@ -37,7 +37,7 @@ def resolve(moment: Any, names: Names) -> Plan:
     obstacle = _obstacle(names)
     standard = [] if obstacle else [m for m in NAMED.values() if m.higher_order]
     if isinstance(moment, str) and moment == "auto":
-        return Plan(None, (), tuple(standard), obstacle, (), not obstacle)
+        return Plan(None, (), tuple(standard), obstacle, (), not names.instruments)
     given = moment if isinstance(moment, list | tuple) else [moment]
     members = tuple(_one(item) for item in given)
     labels = [member.name for member in members]

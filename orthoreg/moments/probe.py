@@ -6,15 +6,18 @@ under the null whatever happens within a cluster.
 """
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 from scipy import linalg
 
-from orthoreg._typing import Floats, Ints
-from orthoreg.residuals import InMemory, Rows, Sample
+from orthoreg._typing import Floats
+from orthoreg.residuals import Covariance, InMemory, Rows, Sample
 from orthoreg.residuals.covariance import cluster_sums
 
+T = TypeVar("T")
 _CLIP = 3.0  # a control's outliers, in standard deviations, must not rule the fit
 _RIDGE = 1e-6  # a dummy and its square are collinear
 _MIN_CLUSTERS = 5
@@ -50,15 +53,27 @@ class Leak:
     std_err: Floats
 
 
-def gather(sample: Sample, flexible: bool = False) -> Probe | None:
-    """Prepare the probe, unless it is absent or too small.
+def examine(
+    sample: Sample, function: Callable[[Probe], T], flexible: bool = False
+) -> T | None:
+    """Apply `function` to the probe, where its rows are; None if it is too small.
 
     The regressors are the controls and their squares. `flexible` adds third and
     fourth powers and, for a few controls, their products.
     """
     if sample.probe is None:
         return None
-    rows = _one_block(sample.probe)
+    covariance = sample.covariance
+
+    def of_block(rows: Rows) -> list[T | None]:
+        probe = _prepare(_with_units(rows, covariance), flexible)
+        return [None if probe is None else function(probe)]
+
+    (found,) = sample.probe.blocks.reduce(of_block, operator.add)
+    return found
+
+
+def _prepare(rows: Rows, flexible: bool) -> Probe | None:
     n = len(rows.outcome)
     counts = [int(np.count_nonzero(np.bincount(codes))) for codes in rows.clusters]
     if min([n // 4, *counts]) < _MIN_CLUSTERS:
@@ -127,35 +142,14 @@ def _variance(probe: Probe, scores: Floats) -> float:
     return sum(float(sums @ sums) for sums in ways)
 
 
-def _one_block(probe: Sample) -> Rows:
-    """Put the probe's blocks together; it is small by construction."""
-    blocks = probe.blocks.reduce(lambda rows: [rows], operator.add)
-    rows = blocks[0]
-    if len(blocks) > 1:
-
-        def join(name: str) -> Floats:
-            return np.concatenate([getattr(block, name) for block in blocks])
-
-        def join_each(name: str) -> tuple[Ints, ...]:
-            each = zip(*(getattr(block, name) for block in blocks), strict=True)
-            return tuple(map(np.concatenate, each))
-
-        rows = Rows(
-            join("outcome"),
-            join("treatment"),
-            join("instrument"),
-            None if rows.weights is None else join("weights"),
-            join_each("clusters"),
-            {c: np.concatenate([b.columns[c] for b in blocks]) for c in rows.columns},
-            None if rows.controls is None else join("controls"),
-            join_each("absorbed"),
-        )
-    if probe.covariance.kind == "HAC":
+def _with_units(rows: Rows, covariance: Covariance) -> Rows:
+    """Make the clusters those groups of rows that are taken to be independent."""
+    if covariance.kind == "HAC":
         # Runs of rows stand in for clusters.
         n = len(rows.outcome)
-        length = max(1, min(5 * (probe.covariance.maxlags + 1), n // 20))
+        length = max(1, min(5 * (covariance.maxlags + 1), n // 20))
         return replace(rows, clusters=(np.arange(n) // length,))
-    return rows if probe.covariance.kind == "cluster" else replace(rows, clusters=())
+    return rows if covariance.kind == "cluster" else replace(rows, clusters=())
 
 
 def _regressors(controls: Floats | None, share: Floats, flexible: bool) -> Floats:

@@ -29,6 +29,7 @@ class Sample:
     weight: float  # the sum of the weights; nobs without weights
     covariance: Covariance
     # Some of the rows, with some of the controls, to test the noise against.
+    # They are one block.
     probe: "Sample | None" = None
 
     def total(self, function: Callable[[Rows], Floats]) -> Floats:

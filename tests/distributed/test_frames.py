@@ -112,8 +112,9 @@ def test_three_passes_and_no_rows_reach_the_client(rows):
     with dask.config.set(scheduler=scheduler):
         orthoreg.plr(PLAIN, dd.from_map(read, range(3), meta=rows[:0])).fit()
     assert reads.count(2) == 3
-    # The one large result is the residuals, which a cluster keeps on its workers.
-    assert sorted(sizes)[-2] < 10_000
+    # Two results are persisted, so a cluster keeps them on its workers: the residuals,
+    # and the sample of them that the dependence test reads.
+    assert sorted(sizes)[-3] < 10_000
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_the_choice_ignores_the_units(scale):
 def test_gaussian_noise_gets_a_note_and_no_warning():
     res, notes, warned = fit(grid_data(noise="gaussian"))
     assert res.moment == "first"
-    assert "too close to Gaussian" in notes
+    assert "not far enough from Gaussian" in notes
     assert "cannot be made" in notes
     assert not warned
 
@@ -218,7 +218,7 @@ REAL = [
     ("401k", None, "takes two values", False),
     ("401k_flex", None, "takes two values", False),
     ("bonus", None, "takes two values", False),
-    ("growth", None, "too close to Gaussian", False),
+    ("growth", None, "not far enough from Gaussian", False),
     ("401k_iv", None, "with instruments", False),
     ("ajr", None, "with instruments", False),
     ("blp", None, "with instruments", False),
