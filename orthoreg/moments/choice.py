@@ -6,7 +6,7 @@ from scipy import special
 from orthoreg.moments import doubts, known
 from orthoreg.moments.base import Moment
 from orthoreg.moments.checks import Evidence
-from orthoreg.moments.comparison import Candidate, median
+from orthoreg.moments.comparison import STRONG, Candidate, median
 from orthoreg.moments.doubts import CLEAR, named, number, p_text
 from orthoreg.moments.higher import HigherOrder
 from orthoreg.moments.plan import Plan
@@ -158,7 +158,13 @@ def _too_gaussian(evidence: Evidence) -> Choice:
     weak = np.ones(len(evidence.candidates["first"].params), dtype=bool)
     if stein is not None:
         weak = stein.strength < stein.needed
-    if any(c.trials and c.identified for c in evidence.candidates.values()):
+    # With few clusters, a moment can be too weak to use and yet refute first order.
+    refutes = (
+        stein is not None
+        and stein.strength.min() >= STRONG
+        and _dissenter(evidence) is stein
+    )
+    if refutes or any(c.trials and c.identified for c in evidence.candidates.values()):
         doubt = (
             f"the noise in {named(evidence, weak)} is not far enough from Gaussian to "
             "rely on a higher-order moment"

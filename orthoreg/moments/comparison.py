@@ -21,7 +21,7 @@ _SAME = 1e-10  # a gap with this share of first order's variance is rounding
 # A moment is identified if its strength is at least 10, the usual rule for a first
 # stage's F, plus allowances for fitting φ and for a variance from few clusters.
 # With these, Gaussian noise passes less than once in a hundred fits.
-_STRONG, _PER_FREEDOM, _FEW_CLUSTERS, _NULL_SCALE = 10.0, 2.0, 30.0, 8.0
+STRONG, _PER_FREEDOM, _FEW_CLUSTERS, _NULL_SCALE = 10.0, 2.0, 30.0, 8.0
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _candidate(
         each.append(_tail(gap**2 / np.where(distinct, variance, 1.0), 1, sample))
     conditions = trials[0].root.conditions
     freedom = conditions.freedom if isinstance(conditions, SmoothConditions) else 1
-    needed = _STRONG + _PER_FREEDOM * (freedom - 1)
+    needed = STRONG + _PER_FREEDOM * (freedom - 1)
     if sample.covariance.n_clusters:
         needed *= 1 + _FEW_CLUSTERS / min(sample.covariance.n_clusters)
     return Candidate(

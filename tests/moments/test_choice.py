@@ -8,8 +8,8 @@ import pytest
 from sklearn.base import BaseEstimator, RegressorMixin
 
 import orthoreg
-from orthoreg.moments import Stein
-from orthoreg.simulation import grid_data
+from orthoreg.moments import Stein, comparison
+from orthoreg.simulation import applied, grid_data
 from orthoreg.simulation.designs import EFFECT, NOISES
 
 FORMULA = "y ~ treat(d) + nuisance(...)"
@@ -236,3 +236,10 @@ def test_real_data_keeps_first_order_and_says_why_once(
     assert reason in choice
     assert notes.count(reason) == 1
     assert any("disagrees" in warning for warning in warned) == disagrees
+
+
+def test_a_moment_too_weak_for_few_clusters_can_still_refute_first_order(monkeypatch):
+    monkeypatch.setattr(comparison, "_FEW_CLUSTERS", 1e6)  # so none is identified
+    found = [applied.trial(0, "one-way clusters", misfit) for misfit in (False, True)]
+    assert [run["uses stein"] for run in found] == [False, False]
+    assert [run["warns"] for run in found] == [False, True]

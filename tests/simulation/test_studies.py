@@ -117,3 +117,11 @@ def test_a_bad_option_ends_with_a_usage_message(arguments, capsys):
     with pytest.raises(SystemExit):
         main(arguments)
     assert "error:" in capsys.readouterr().err
+
+
+def test_applied_covers_in_every_design_and_repairs_a_misfit(study):
+    table, runs = study("applied", "--runs", "2")
+    assert table.Design[table["First stage"] == "right"].is_unique
+    assert runs["default covers"][~runs.misfit].mean() > 0.7
+    misfit = runs[runs.misfit]
+    assert misfit["first covers"].mean() < 0.2 < 0.7 < misfit["stein covers"].mean()
