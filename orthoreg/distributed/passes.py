@@ -1,5 +1,6 @@
 """What a worker does with one partition: sum its Grams, and take its residuals."""
 
+import zlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +23,11 @@ from orthoreg.moments.base import Request
 from orthoreg.notes import Note
 from orthoreg.residuals import Rows
 
+_REPEATABLE = (
+    "A fit reads the data several times: after shuffling, merging or sampling, call "
+    "data.persist() or write the frame to Parquet."
+)
+
 
 @dataclass(frozen=True)
 class Sums:
@@ -32,6 +38,7 @@ class Sums:
     absorbable: frozenset[str]
     labels: dict[str, Any]  # of each categorical request
     probe: Floats  # its rows and their weight
+    checksums: tuple[int, ...]  # per partition
 
     def merge(self, other: "Sums") -> "Sums":
         """Give the sums of both."""
@@ -44,6 +51,7 @@ class Sums:
             self.absorbable,
             {key: union(self.labels[key], other.labels[key]) for key in self.labels},
             self.probe + other.probe,
+            self.checksums + other.checksums,
         )
 
 
@@ -75,9 +83,8 @@ class Worker:
         }
         picked = self._picked(design, number)
         weight = len(picked) if design.weights is None else design.weights[picked].sum()
-        return Sums(
-            grams, by_fold, design.absorbable, labels, np.array([len(picked), weight])
-        )
+        probe, checksums = np.array([len(picked), weight]), (_checksum(design),)
+        return Sums(grams, by_fold, design.absorbable, labels, probe, checksums)
 
     def residuals(
         self,
@@ -86,9 +93,16 @@ class Worker:
         probed: Ints | None,
         frame: pd.DataFrame,
         number: int,
+        checksum: int,
     ) -> list[tuple[Rows, Rows | None]]:
         """Give each repeat's residuals, and those of its probe."""
         design = self._design(frame, number)
+        # Rows that move change folds, and would be predicted by a model that saw them.
+        if _checksum(design) != checksum:
+            raise DataError(
+                f"The rows of partition {number} changed, or changed order, between "
+                f"two passes. {_REPEATABLE}"
+            )
         columns = {}
         for request in self.requests:
             if request.categorical:
@@ -128,8 +142,7 @@ class Worker:
         if design.nobs != (counted := self.scan.counts[number].sum()):
             raise DataError(
                 f"Partition {number} had {counted:,} usable rows when the model was "
-                f"built, and now has {design.nobs:,}. A fit reads the data several "
-                "times: seed any sampling, or call data.persist() first."
+                f"built, and now has {design.nobs:,}. {_REPEATABLE}"
             )
         if (levels := self.scan.clusters) is None:
             return design
@@ -158,6 +171,10 @@ class Worker:
         counts = self.scan.counts
         ranks = counts[:number].sum() + np.arange(design.nobs)
         return np.flatnonzero(source.in_probe(ranks, int(counts.sum())))
+
+
+def _checksum(design: Design) -> int:
+    return zlib.crc32(design.targets.tobytes())
 
 
 def _labels(request: Request, frame: pd.DataFrame, design: Design) -> Factor:

@@ -12,6 +12,7 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design
 from orthoreg.distributed.states import with_states
 from orthoreg.distributed.tasks import dask, each, merged, unsupported
+from orthoreg.errors import DataError
 from orthoreg.first_stage.folds import strata
 from orthoreg.first_stage.grams import find_centre
 from orthoreg.formula import Encoder, checks, diagnose
@@ -74,7 +75,9 @@ def scan(plan: Plan, partitions: list[Any]) -> Scan:
         if expression.lagged:
             raise _reads_other_rows(expression.name)
     plan = with_states(plan, partitions)
-    seen = merged(each(partial(_see, plan), partitions), _Seen.merge).compute()
+    seen = merged(
+        each(partial(_see, plan), partitions, range(len(partitions))), _Seen.merge
+    ).compute()
     dropped = seen.summary.nobs, seen.n_missing, seen.lacking, seen.n_weightless
     checks.check_some_rows(*dropped, plan.dots)
     encoder, notes = learn_encoder(plan, seen.summary)
@@ -108,14 +111,17 @@ def _reads_other_rows(name: str) -> Exception:
     )
 
 
-def _see(plan: Plan, frame: pd.DataFrame) -> _Seen:
-    rows = select_rows(
-        Table(read_columns(frame, list(frame.columns)), frame.index),
-        plan.expressions,
-        clusters=plan.clusters,
-        weights=plan.weights,
-        missing=plan.missing,
-    )
+def _see(plan: Plan, frame: pd.DataFrame, number: int) -> _Seen:
+    try:
+        rows = select_rows(
+            Table(read_columns(frame, list(frame.columns)), frame.index),
+            plan.expressions,
+            clusters=plan.clusters,
+            weights=plan.weights,
+            missing=plan.missing,
+        )
+    except DataError as error:  # its counts are not the whole frame's
+        raise DataError(f"In partition {number}, {error}") from None
     for name, values in rows.computed.items():
         if not is_rowwise(plan.expressions[name], rows.table, values):
             raise _reads_other_rows(name)

@@ -68,7 +68,10 @@ def open_frame(
     clusters = () if ways[0] is None else (ways[0],)
     plan = resolve(formula, _no_rows(data), env, clusters, weights, missing, skip)
     if plan.roles.absorbed:
-        raise unsupported("absorb()", "Use C() among the controls, or a pandas frame.")
+        raise unsupported(
+            "absorb()",
+            'Use C() among the controls with learner="ols", or a pandas frame.',
+        )
     used = [name for e in plan.expressions.values() for name in e.variables]
     used += [*clusters, *([] if weights is None else [weights])]
     return DaskSource(data.copy(), scan(plan, _partitions(data, used)))
@@ -155,7 +158,7 @@ class DaskSource:
             else None
         )
         take = partial(worker.residuals, models, sums.labels, probed)
-        held = dask.persist(*each(take, parts, numbers))
+        held = dask.persist(*each(take, parts, numbers, sums.checksums))
 
         covariance = settle(
             options.covariance, self.nobs, len(names.treatments), n_clusters
@@ -226,13 +229,13 @@ class DaskSource:
                 name, held_out, name in sums.absorbable, shrinks
             )
             if absorb:
-                why = (
-                    "are shrunk too far" if held_out.share < 0.5 else "lie in one fold"
-                )
+                why, remedy = "lie in one fold", "Subtract"
+                if held_out.share < 0.5:
+                    why, remedy = "are shrunk too far", 'Use learner="ols", subtract'
                 raise unsupported(
                     f"{name} would have to be absorbed, since its dummies {why}, and "
                     "absorbing",
-                    "Subtract each level's means from the columns first, or use a "
+                    f"{remedy} each level's means from the columns first, or use a "
                     "pandas frame.",
                 )
             notes += [note] if note else []

@@ -1,7 +1,7 @@
 """Map and reduce over Dask's delayed objects."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ from orthoreg.errors import OrthoregError
 from orthoreg.extras import require
 from orthoreg.residuals import Rows
 
-dask = require("dask", "dask")
+dask, distributed = require("dask", "dask"), require("distributed", "dask")
 T = TypeVar("T")
 _FAN_IN = 8
 
@@ -34,6 +34,13 @@ def unsupported(what: str, remedy: str = "") -> OrthoregError:
     return OrthoregError(f"{what} is not supported for Dask frames. {remedy}")
 
 
+def _active_client() -> Any:
+    try:
+        return distributed.default_client()
+    except ValueError:
+        return None
+
+
 @dataclass(frozen=True)
 class OnWorkers:
     """Residuals that stay where they were computed.
@@ -42,11 +49,17 @@ class OnWorkers:
     """
 
     parts: Sequence[Any]
+    client: Any = field(default_factory=_active_client)
 
     def reduce(self, function: Callable[[Rows], T], merge: Callable[[T, T], T]) -> T:
         """Apply `function` to every block, and merge the results."""
+        if self.client is not None and self.client.status != "running":
+            raise OrthoregError(
+                "This needs the residuals, which were on a Dask cluster that has been "
+                "closed. Call it before closing the client, or fit again."
+            )
         return merged(each(function, self.parts), merge).compute()
 
     def __reduce__(self) -> Any:
         # A task's closure may mention its sample, but never reads other blocks.
-        return OnWorkers, ((),)
+        return OnWorkers, ((), None)

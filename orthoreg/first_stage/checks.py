@@ -221,6 +221,8 @@ def leakage_notes(design: Design, correlation: Floats, columns: Ints) -> list[No
 
 def _alike(design: Design, target: int, size: Floats, columns: Ints) -> Ints:
     """Find the controls, of correlation `size`, that rank the rows as a target does."""
+    if design.nobs < MIN_ROWS:  # a tiny partition
+        return columns[:0]
     suspects = np.argsort(-size, kind="stable")[:10]
     # Fixed effects alone can make two columns rank the rows nearly alike.
     bar = 0.9999 if design.absorbed else 0.998

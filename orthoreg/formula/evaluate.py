@@ -12,7 +12,7 @@ from orthoreg.errors import DataError, FormulaError, OrthoregError
 from orthoreg.formula import diagnose
 from orthoreg.formula.columns import Column, clean, distinct
 from orthoreg.formula.expressions import Categorical, Expression
-from orthoreg.formula.transforms import learn_state
+from orthoreg.formula.transforms import Spline, as_numbers, learn_state
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,17 @@ def evaluate(expression: Expression, table: Table, clip: bool = False) -> Values
 def is_rowwise(expression: Expression, table: Table, values: Values) -> bool:
     """Tell whether a few rows on their own give what they gave among all."""
     n = len(table)
-    if expression.lagged or expression.elementwise or n < 2:
-        return not expression.lagged
+    # A categorical's codes depend on which levels its block of rows happens to have.
+    if expression.lagged or "codes" in expression.words:
+        return False
+    # In a file per year, yr - yr.min() is zero whichever rows are tried.
+    if expression.pools and any(
+        pd.Series(table.column(name).values).nunique() < 2
+        for name in expression.variables
+    ):
+        return False
+    if expression.elementwise or n < 2:
+        return True
     spread = np.unique(np.linspace(0, n - 1, min(n - 1, 24)).astype(int))[::-1]
     # An extreme row on its own moves any mean or quantile.
     probes = [spread]
@@ -116,6 +125,17 @@ def is_rowwise(expression: Expression, table: Table, values: Values) -> bool:
         if not _same(values.column.take(rows), again):
             return False
     return True
+
+
+def beyond_bounds(expression: Expression, table: Table) -> int:
+    """Count the values that lie outside the boundary of a factor's ``bs()``."""
+    count = 0
+    for i, state in enumerate(expression.states):
+        if isinstance(state, Spline):
+            args, kwargs = _run(expression, expression.calls[i][1], table, True)[0]
+            x = as_numbers(args[0] if args else kwargs["x"])
+            count += int(np.count_nonzero((x < state.lower) | (x > state.upper)))
+    return count
 
 
 def _same(first: Column, second: Column) -> bool:

@@ -29,6 +29,8 @@ _DEFAULTS = {**_PATSY, "np": np, "pd": pd}
 _READS_MISSING = {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "nan_to_num"}
 _MAKES_MISSING = {"nan", "NA", "where", "mask", "map", "replace", "to_numeric", "str"}
 _LAGS = {"shift", "diff", "pct_change", "rolling"}
+_POOLS = {"min", "max", "mean", "median", "mode", "quantile", "percentile", "average"}
+_POOLS |= {"std", "var", "sum", "rank", "qcut", "factorize", "iloc", "diff", "rolling"}
 _TABLES = ("knots", "levels", "bins", "labels", "scores")
 _LOGS = ("log", "log1p", "log2", "log10")
 _UNSUPPORTED = (ast.Lambda, ast.comprehension, ast.NamedExpr, ast.Await, ast.Yield)
@@ -79,6 +81,11 @@ class Expression:
     def lagged(self) -> bool:
         """It gives another row's value, and so is a variable of its own."""
         return "shift" in self.words
+
+    @property
+    def pools(self) -> bool:
+        """It calls something that usually reads a whole column."""
+        return any(word.removeprefix("nan") in _POOLS for word in self.words)
 
     @property
     def elementwise(self) -> bool:

@@ -138,6 +138,11 @@ def _frame(rows: Any) -> pd.DataFrame:
     if isinstance(rows, Mapping):
         single = all(np.ndim(value) == 0 for value in rows.values())
         return pd.DataFrame([dict(rows)] if single else dict(rows))
+    if hasattr(rows, "__dask_graph__"):
+        raise DataError(
+            "Predicting is not supported for Dask frames. Pass rows.compute(), or one "
+            "partition at a time."
+        )
     raise DataError(
         f"New rows must be a pandas DataFrame or a dict, not {type(rows).__name__}."
     )

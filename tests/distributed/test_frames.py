@@ -178,3 +178,32 @@ def test_cluster_survives_a_restart_and_serves_joblib(rows):
         np.testing.assert_allclose(
             remote.params, model.fit(learner="ols").params, rtol=1e-6
         )
+    with pytest.raises(OrthoregError, match="cluster that has been closed"):
+        ours.robust_conf_int()
+
+
+def test_rows_that_change_order_between_passes_are_an_error(rows):
+    seeds = iter(range(100))
+    data = dd.from_map(
+        lambda _: rows.sample(frac=1, random_state=next(seeds)), [0], meta=rows[:0]
+    )
+    with pytest.raises(DataError, match=r"changed order.*persist"):
+        orthoreg.plr(PLAIN, data).fit()
+
+
+@pytest.mark.parametrize("term", ["I(yr - yr.min())", "I(yr / np.nanmax(yr))"])
+def test_a_pooled_term_is_refused_where_each_partition_has_one_value(rows, term):
+    data = partitioned(rows.assign(yr=2019 + rows.index // 600), [0, 600, 1200])
+    with pytest.raises(OrthoregError, match="other rows"):
+        orthoreg.plr(f"y ~ treat(d) + nuisance({term})", data)
+
+
+def test_tiny_partitions_raise_no_alarm_of_leakage(rows):
+    res = orthoreg.plr(PLAIN, partitioned(rows, list(range(0, 41, 2)))).fit()
+    assert not any("transformation" in note for note in res.notes)
+
+
+def test_an_error_in_the_values_names_its_partition(rows):
+    data = rows.assign(x1=rows.x1.mask(rows.index == 800, np.inf))
+    with pytest.raises(DataError, match="In partition 5, x1 is infinite in 1 row"):
+        orthoreg.plr(PLAIN, partitioned(data))
