@@ -1,11 +1,15 @@
 """Refuse values that cannot be used, and first rows that identify no effect."""
 
+from dataclasses import replace
+
 import numpy as np
+from scipy import linalg
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.first_stage.checks import leakage_notes
+from orthoreg.first_stage.contrasts import modifier_columns
 from orthoreg.notes import Note, listing
 from orthoreg.streaming import losses, ridge
 from orthoreg.streaming.losses import Loss
@@ -14,6 +18,8 @@ from orthoreg.streaming.rows import Rows
 _LEAST_EVENTS = 10
 _LARGEST = 1e50  # fourth powers must stay finite
 _DETERMINED = 1e-7  # a treatment with less of its variance left has no effect to find
+# Features are in single precision, so a variance of 1e-10 counts as none at all.
+_PRECISION = 1e-10 / _DETERMINED
 
 
 def check_values(loss: Loss, design: Design) -> None:
@@ -53,26 +59,37 @@ def check_variation(loss: Loss, design: Design) -> None:
         )
 
 
-def check_residuals(features: Floats, groups: Ints, rows: Rows, names: Names) -> None:
-    """Refuse standardised treatments that the controls determine."""
-    x, zero = rows.treatment, np.zeros(len(rows))
+def check_residuals(features: Floats, groups: Ints, rows: Rows, names: Names) -> Floats:
+    """Refuse standardised treatments that the controls determine.
+
+    A product such as price * year is judged by what its modifiers leave of it. Gives
+    that share of each treatment's variance.
+    """
+    modifiers, zero = modifier_columns(names), np.zeros(len(rows))
+    given = rows.controls[:, modifiers] - rows.controls[:, modifiers].mean(axis=0)
+    given /= np.where(given.any(axis=0), given.std(axis=0), 1.0)
+    x = rows.treatment - given @ np.linalg.lstsq(given, rows.treatment, rcond=None)[0]
     sums = ridge.accumulate(features, x, zero, zero, zero + 1)
     root = ridge.factor(sums, ridge.least_penalty(sums, groups))
     u = x - ridge.combine(ridge.solve(sums, root)[:, :-1], features).T
-    values, vectors = np.linalg.eigh(u.T @ u / len(x))
-    weights = np.abs(vectors[:, values <= _DETERMINED])
+    total = x.T @ x / len(x)
+    values, vectors = linalg.eigh(
+        u.T @ u / len(x), total + _PRECISION * np.eye(len(total))
+    )
+    weights = np.abs(vectors / np.linalg.norm(vectors, axis=0))
+    weights = weights[:, values <= _DETERMINED]
     involved = np.array(names.treatments)[(weights > 1e-3).any(axis=1)].tolist()
     if len(involved) > 1:
         finding = (
             f"The treatments {listing(involved)} are collinear, given the controls,"
         )
-    elif found := _function_of_one(rows):
+    elif found := _function_of_one(replace(rows, treatment=x)):
         treatment, control = names.treatments[found[0]], names.controls[found[1]]
         finding = f"The treatment {treatment} is determined by the control {control}"
     elif involved:
         finding = f"The treatment {involved[0]} is determined by the controls"
     else:
-        return
+        return np.diag(total).copy()
     raise IdentificationError(
         f"{finding} in the first {len(x):,} rows, so there is no variation left to "
         "estimate an effect from."

@@ -70,6 +70,7 @@ class State:
 
     center: Floats
     scale: Floats
+    own: Floats  # the share of each treatment's variance that is not its modifiers'
     theta: Floats
     nuisance: Sieve | Learners
     totals: Totals
@@ -114,7 +115,7 @@ def start(method: Method, rows: Rows, names: Names) -> State:
         rows = replace(rows, treatment=(rows.treatment - center) / scale)
         basis = choose_basis(rows.controls, rows.treatment, len(rows), rng)
         features = basis.expand(rows.controls)
-        checks.check_residuals(features, basis.groups, rows, names)
+        share = checks.check_residuals(features, basis.groups, rows, names)
 
         nuisance: Sieve | Learners
         nuisance = sieve.blank(basis, k, _constant(loss, rows.outcome))
@@ -134,6 +135,7 @@ def start(method: Method, rows: Rows, names: Names) -> State:
         state = State(
             center=center,
             scale=scale,
+            own=share,
             theta=theta,
             nuisance=nuisance,
             totals=totals,

@@ -258,6 +258,10 @@ def _matrix(values: Floats) -> Floats:
 
 
 def _values(given: Any, w: Floats, name: str) -> Floats:
+    if isinstance(given, tuple | list) and any(map(callable, given)):
+        raise OrthoregError(
+            f"{name} is one function of w, which gives all its columns."
+        )
     values = np.asarray(given(w) if callable(given) else given, dtype=float)
     if values.shape[:1] != w.shape[:1]:
         raise DataError(f"{name} has shape {values.shape}, for {len(w):,} rows.")

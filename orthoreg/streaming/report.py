@@ -20,7 +20,7 @@ from orthoreg.streaming.basis import Basis
 from orthoreg.streaming.engine import Method, State
 from orthoreg.streaming.learner import Learners
 from orthoreg.streaming.losses import Logistic, OwnLoss, Poisson, Squared
-from orthoreg.streaming.stream import Running, Stream, rows_of
+from orthoreg.streaming.stream import WARM_UP, Running, Stream, rows_of
 
 # Each loss's name, its link, and what an effect is measured in.
 _LOSSES: dict[type, tuple[str, str, str]] = {
@@ -82,12 +82,14 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
     shapes = _shapes(method, state, names)
     notes = [
         *_method_notes(method, state),
+        *_data_notes(stream, running),
         *_drift_notes(state, names, running.controls),
         *_support_notes(state, names),
         *running.notes,
-        *_data_notes(stream, running),
         Note("Standard errors are robust to heteroskedasticity, for independent rows."),
     ]
+    if state.nobs < WARM_UP and not isinstance(method.loss, Squared):
+        notes.append(Note("With so few rows, this loss's intervals tend to be narrow."))
     if units:
         notes.append(Note(f"Effects are on {units} {names.outcome}."))
     columns = pd.MultiIndex.from_product([["coef", "std_err"], names.treatments])
@@ -137,9 +139,9 @@ def _shapes(method: Method, state: State, names: Names) -> tuple[normality.Shape
 
 
 def _unexplained(state: State) -> Floats:
-    """Give the share of each treatment's weighted variance that is left."""
+    """Give the share of each treatment's weighted, own variance that is left."""
     weight, total, squares = state.totals.spread
-    return np.diag(state.totals.hessian) / (squares - total**2 / weight)
+    return np.diag(state.totals.hessian) / (squares - total**2 / weight) / state.own
 
 
 def _first_stage(
@@ -185,7 +187,8 @@ def _drift_notes(state: State, names: Names, controls: tuple[str, ...]) -> list[
             f"The stream drifts: the mean of {listing(moved, 3)} changes along it, by "
             "far more than chance. The interval assumes rows in random order, and may "
             "be too narrow or off centre. If the rows are sorted, shuffle them, as "
-            "fit(frame) does; if they change with time, add time to the controls."
+            "fit(frame) does; if they change with time, make sure that time is a "
+            "control."
         )
         notes.append(Note(text, warning=True))
     if moved := _moved(state.scores.worst, names.treatments):
@@ -241,6 +244,15 @@ def _data_notes(stream: Stream, running: Running) -> list[Note]:
     for name, coding in running.encoder.codings.items():
         if isinstance(coding, Levels):
             notes += diagnose.label_notes(name, coding.levels)
+    for name, count in running.clipped.items():
+        if count > 0.02 * stream.nobs:  # in random order, a few in ten thousand are
+            text = (
+                f"{count / stream.nobs:.0%} of the rows lie beyond the boundary that "
+                f"{name} took from the warm-up, and were moved onto it, which may bias "
+                "the estimate. Give it lower_bound= and upper_bound=, or use the plain "
+                "column, and fit again."
+            )
+            notes.append(Note(text, warning=True))
     if stream.dropped:
         most = stream.dropped > stream.nobs
         share = f", {stream.dropped / (stream.dropped + stream.nobs):.0%} of all"

@@ -14,6 +14,7 @@ from orthoreg.design import Design
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.formula import Encoder, diagnose
 from orthoreg.formula.checks import source_notes
+from orthoreg.formula.evaluate import beyond_bounds
 from orthoreg.formula.rows import Rows as Selected
 from orthoreg.notes import Note, listing
 from orthoreg.saved import record
@@ -43,6 +44,7 @@ class Running:
     notes: tuple[Note, ...]
     state: State
     pending: Rows | None = None  # fewer than a batch
+    clipped: dict[str, int] = field(default_factory=dict)  # rows beyond each bs()
 
 
 @record("stream")
@@ -184,7 +186,10 @@ def _run(
         if engine.is_unusual(method, state, parts[-1]):
             engine.advance(method, state, stack(parts))
     pending = stack(parts) if parts else None
-    return Running(encoder, controls, notes, state, pending), selected
+    clipped = Counter(running.clipped) + Counter(
+        {n: beyond_bounds(e, selected.table) for n, e in encoder.expressions.items()}
+    )
+    return Running(encoder, controls, notes, state, pending, dict(clipped)), selected
 
 
 def _late(design: Design, known: tuple[str, ...]) -> tuple[str, ...]:

@@ -145,10 +145,12 @@ def _column(old: pd.Series, new: pd.Series) -> pd.Series:
     """Join two columns whose dtypes may differ; the formula cleans the result."""
     dtypes = old.dtype, new.dtype
     if isinstance(old.dtype, pd.CategoricalDtype):
-        values = np.concatenate([old.to_numpy(object), new.to_numpy(object)])
-        fresh = [v for v in new.dropna().unique() if v not in old.dtype.categories]
+        # To a dict, as to the formula, 1 is True.
+        known = {level: level for level in old.dtype.categories}
+        labels = [*old, *(known.get(v, v) for v in new)]
+        fresh = [v for v in new.dropna().unique() if v not in known]
         levels = [*old.dtype.categories, *fresh] if fresh else old.dtype.categories
-        return pd.Series(pd.Categorical(values, levels, old.dtype.ordered))
+        return pd.Series(pd.Categorical(labels, levels, old.dtype.ordered))
     if old.dtype == new.dtype:
         return pd.concat([old, new], ignore_index=True)
     if all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes):

@@ -1,6 +1,7 @@
 """Estimates, against known effects, statsmodels, the batch model and algebra."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
@@ -117,3 +118,37 @@ def test_the_plugin_gradient_warns_of_its_interval(draw, new_model):
     with pytest.warns(orthoreg.OrthoregWarning, match="for comparison only"):
         results = new_model(gradient="plugin").fit(draw(7000))
     assert results.params["d"] == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("modifier", [":C(group)", " * year"])
+def test_effects_that_vary_do_not_depend_on_the_origins(modifier):
+    rng = np.random.default_rng(0)
+    x, v, e = rng.normal(size=(3, 9000))
+    year, group = rng.integers(3, size=(2, 9000))
+    near = pd.DataFrame({"x": x, "d": x + v, "year": year, "group": group})
+    near["y"] = -near.d + np.sin(x) + e
+    far = near.assign(d=near.d + 100, year=year + 2020)
+    model = OrthoSGD(f"y ~ treat(d){modifier} + nuisance(x)")
+    first, second = (model.fit(frame) for frame in (near, far))
+    assert abs(first.params - second.params).iloc[-1] < 0.3 * first.bse.iloc[-1]
+    assert second.bse.iloc[-1] == pytest.approx(first.bse.iloc[-1], rel=0.03)
+
+
+@pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+def test_a_spline_that_the_stream_outruns_warns():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(8192, 2)), columns=["y", "d"])
+    frame["t"] = frame.index
+    formula = "y ~ treat(d) + nuisance(bs(t, df=4))"
+    (first, *_) = OrthoSGD(formula).partial_fit(frame).results().notes
+    assert first.startswith("50% of the rows lie beyond the boundary that bs(t, df=4)")
+    assert not any("beyond" in note for note in OrthoSGD(formula).fit(frame).notes)
+
+
+def test_a_categorical_of_booleans_may_go_on_as_integers():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(600, 3)), columns=["y", "d", "k"])
+    frame["k"] = (frame.k > 0).astype("category")
+    model = OrthoSGD("y ~ treat(d) + nuisance(k)")
+    mixed = model.fit([frame[:100], frame[100:].astype({"k": int})])
+    assert mixed.params["d"] == model.fit([frame]).params["d"]
