@@ -170,7 +170,7 @@ class Worker:
     def _picked(self, design: Design, number: int) -> Ints:
         counts = self.scan.counts
         ranks = counts[:number].sum() + np.arange(design.nobs)
-        return np.flatnonzero(source.in_probe(ranks, int(counts.sum())))
+        return np.flatnonzero(source.in_probe(ranks, int(counts.sum()), design.names))
 
 
 def _checksum(design: Design) -> int:

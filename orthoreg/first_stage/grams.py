@@ -40,8 +40,12 @@ def n_controls(design: Design) -> int:
 
 def typical(columns: Floats) -> Floats:
     """Give a middling value of each column, from a few of its rows."""
-    some = columns[:: max(len(columns) // 32, 1)]
+    some = _few(columns)
     return np.sort(some, axis=0)[len(some) // 2]
+
+
+def _few(columns: Floats) -> Floats:
+    return columns[:: max(len(columns) // 32, 1)]
 
 
 def find_centre(design: Design) -> Floats:
@@ -50,11 +54,13 @@ def find_centre(design: Design) -> Floats:
     The answers do not depend on it beyond rounding. A sparse column is centred only
     if it stores every row.
     """
-    middle = np.empty(0)
+    middle, dense = np.empty(0), typical(design.dense)
+    # A centre within a column's spread is not worth subtracting.
+    dense *= np.abs(dense) > typical(np.abs(_few(design.dense) - dense))
     if design.sparse is not None:
         stored = np.bincount(design.sparse.indices, minlength=design.sparse.shape[1])
         middle = np.where(stored == design.nobs, design.sparse[[0]].toarray()[0], 0.0)
-    return np.concatenate([typical(design.dense), middle, typical(design.targets)])
+    return np.concatenate([dense, middle, typical(design.targets)])
 
 
 def centre_sparse(matrix: sparse.csr_array, centre: Floats) -> sparse.csr_array:
@@ -76,9 +82,10 @@ def accumulate(design: Design, cells: Ints, n_cells: int, centre: Floats) -> Gra
     sums, products = np.zeros((n_cells, q)), np.zeros((n_cells, q, q))
     dense, targets = (np.ascontiguousarray(a.T) for a in (design.dense, design.targets))
     extra = None if p == d else centre_sparse(design.sparse, centre[scattered])
+    shifted = np.flatnonzero(centre[plain])
     shift = centre[plain, None]
     # Each product needs enough rows to outweigh adding a q x q matrix.
-    step = max(2**19 // len(plain), min(4 * q, 2048) * min(n_cells, 25))
+    step = max(2**20 // len(plain), min(4 * q, 2048) * min(n_cells, 25))
     filled = np.zeros(n_cells, dtype=bool)
     for start in range(0, design.nobs, step):
         piece = cells[start : start + step]
@@ -93,7 +100,10 @@ def accumulate(design: Design, cells: Ints, n_cells: int, centre: Floats) -> Gra
             # Any mode but "raise" writes straight into the output.
             np.take(dense, rows, axis=1, out=z[:d], mode="clip")
             np.take(targets, rows, axis=1, out=z[d:], mode="clip")
-            z -= shift
+            if 4 * len(shifted) < len(plain):
+                z[shifted] -= shift[shifted]
+            else:
+                z -= shift
             root = np.ones(len(rows))
             if weights is not None:
                 root = np.sqrt(weights[rows])

@@ -61,18 +61,22 @@ class Layout:
         """Split each fold's training cells, sharing fits between folds.
 
         A model trained without groups a and b serves a when validated on b, and b
-        when validated on a. With `thin`, only neighbouring groups are paired.
+        when validated on a. With `thin`, the groups are paired off: 0 with 1, 2 with
+        3, and an odd last one with 0. Two ways have small cells, so there each group
+        is paired with both its neighbours.
         """
         n_groups = self.k if self.k <= 6 else 5
         group = np.arange(self.k) * n_groups // self.k
         of_cell = np.repeat(group, self.parts)
         piece = of_cell if self.parts == 1 else np.arange(len(of_cell))
-        neighbours = thin and self.parts == 1
+        partner = np.arange(n_groups) ^ 1 if self.ways == 1 else np.arange(n_groups) + 1
+        partner[partner == n_groups] = 0
+        paired = thin and self.parts == 1
         pairs = [
             (a, b)
             for a in range(n_groups)
             for b in sorted(set(piece[of_cell != a].tolist()))
-            if not neighbours or (a - b) % n_groups in (1, n_groups - 1)
+            if not paired or partner[a] == b or partner[b] == a
         ]
         served, held = np.array(pairs).T[:, :, None]
         training, trained_on = _distinct(
@@ -91,8 +95,10 @@ class Layout:
 
 
 def _distinct(masks: Bools) -> tuple[Bools, Ints]:
-    seen: dict[bytes, int] = {}
-    position = np.array([seen.setdefault(row.tobytes(), len(seen)) for row in masks])
-    distinct = np.empty((len(seen), masks.shape[1]), dtype=bool)
+    """Give the distinct masks, those of earlier cells first, and each one's place."""
+    keys = [row.tobytes() for row in masks]
+    places = {key: i for i, key in enumerate(sorted(set(keys), reverse=True))}
+    position = np.array([places[key] for key in keys])
+    distinct = np.empty((len(places), masks.shape[1]), dtype=bool)
     distinct[position] = masks
     return distinct, position

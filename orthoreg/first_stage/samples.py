@@ -115,7 +115,7 @@ class Samples:
     mean: Floats  # (m, q)
     scale: Floats  # (m, q) standard deviations; 0 where constant
     inverse: Floats  # (m, q) their reciprocals; 0 where constant
-    # Weighted mean products (m, q, q), or with `rows` each row's share (m, n).
+    # Weighted sums of products (m, q, q), or with `rows` each row's weight (m, n).
     table: Floats
     rows: Rows | None
 
@@ -138,6 +138,7 @@ class Samples:
                     some = used[start : start + 64]
                     product[i] += vectors[i][:, some] @ self.table[sample, some]
         mean = self.mean[which, None]
+        product *= _reciprocal(self.weight[which, None, None])
         return product - (vectors * mean).sum(axis=2, keepdims=True) * mean
 
     def correlate(self, vectors: Floats, which: Ints) -> Floats:
@@ -164,8 +165,9 @@ class Samples:
             z = self._weighted(sample, columns)
             block = (z.T @ z).toarray() if sparse.issparse(z) else z.T @ z
         mean, inverse = self.mean[sample, columns], self.inverse[sample, columns]
-        block = blas.dger(-1.0, mean, mean, a=block.T, overwrite_a=1).T
-        block *= inverse
+        weight = self.weight[sample]
+        block = blas.dger(-weight, mean, mean, a=block.T, overwrite_a=1).T
+        block *= inverse * _reciprocal(weight)
         block *= inverse[:, None]
         return block
 
@@ -177,7 +179,7 @@ class Samples:
             return self.correlation(sample, columns)
         z = self._weighted(sample, columns)
         mean, inverse = self.mean[sample, columns], self.inverse[sample, columns]
-        transposed = z.T
+        transposed = z.T * _reciprocal(self.weight[sample])
 
         def times(vector: Floats) -> Floats:
             scaled = vector * inverse
@@ -200,15 +202,16 @@ def select(source: Source, masks: Bools) -> Samples:
     chosen, rows = masks.astype(float), None
     if isinstance(source, Grams):
         count, weight = chosen @ source.count, chosen @ source.weight
-        share = chosen / np.where(weight > 0, weight, 1.0)[:, None]
-        q = len(source.centre)
-        table = (share @ source.products.reshape(-1, q * q)).reshape(-1, q, q)
-        mean, square = share @ source.sums, table.diagonal(axis1=1, axis2=2)
+        q, table = len(source.centre), source.products
+        if not np.array_equal(chosen, np.eye(len(table))):  # the cells need no copy
+            table = (chosen @ table.reshape(-1, q * q)).reshape(-1, q, q)
+        mean, square = chosen @ source.sums, table.diagonal(axis1=1, axis2=2)
     else:
         rows, table = source, chosen[:, source.cells]
         count, weight = table.sum(axis=1), table @ source.weights
-        table *= source.weights / np.where(weight > 0, weight, 1.0)[:, None]
+        table *= source.weights
         mean, square = source.sums(table), source.sums(table, squared=True)
+    mean, square = (sums * _reciprocal(weight[:, None]) for sums in (mean, square))
     if not np.isfinite(square).all():
         raise DataError(
             "Some column is so large that its square overflows. Rescale it."
@@ -219,6 +222,10 @@ def select(source: Source, masks: Bools) -> Samples:
     scale = np.sqrt(np.where(varies, variance, 0.0))
     inverse = varies / np.where(varies, scale, 1.0)
     return Samples(count, weight, mean, scale, inverse, table, rows)
+
+
+def _reciprocal(weight: Floats) -> Floats:
+    return 1 / np.where(weight > 0, weight, 1.0)
 
 
 def regress(whole: Samples, columns: Ints, t: int) -> tuple[Floats, Floats]:

@@ -73,7 +73,7 @@ def _units(samples: Samples, t: int) -> Floats:
 
 
 def _validation(source: Source, layout: Layout, outer: Samples, t: int) -> _Validation:
-    # Two large folds place the penalty as well as four, at half the cost.
+    # One large fold places the penalty as well as four, at a third of the cost.
     plenty = outer.count.max() >= 3000 or layout.ways == 2
     splits = layout.inner(thin=plenty and outer.mean.shape[1] > 64)
     training = select(source, splits.training)
@@ -164,6 +164,7 @@ def _walk_path(validation: _Validation) -> tuple[Floats, Floats]:
         searching &= ~_turned(
             losses[..., : step + 1],
             uses @ size / np.maximum(uses.sum(axis=1), 1)[:, None],
+            p,
         )
         unexplained = 1 - (coef * (cross + gradient)).sum(axis=2)
         spent = (size >= 0.9 * training.count[:, None]) | (
@@ -173,14 +174,17 @@ def _walk_path(validation: _Validation) -> tuple[Floats, Floats]:
     return losses, starts
 
 
-def _turned(losses: Floats, size: Floats) -> Bools:
+def _turned(losses: Floats, size: Floats, p: int) -> Bools:
     """Tell whether error curves have passed their minimum.
 
-    A small model is cheap and its curve noisy, so it must rise further.
+    A small model is cheap and its curve noisy, so it must rise further. One with
+    most of the p controls is so near least squares that two rises are enough.
     """
     least = losses.min(axis=2)
     rising = losses[..., -1] >= losses[..., -2]
-    return rising & (losses[..., -1] > least * np.where(size > 100, 1.005, 1.15))
+    risen = losses[..., -1] > least * np.where(size > 100, 1.005, 1.15)
+    settled = (size > 0.6 * p) & (losses[..., -2] > least)
+    return rising & (risen | settled)
 
 
 def _tuned_ridge(validation: _Validation, outer: Samples, cross: Floats) -> Floats:

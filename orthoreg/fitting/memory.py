@@ -157,7 +157,9 @@ def _samples(
 
     if not probed:
         return tuple(map(sample, blocks))
-    picked = np.flatnonzero(source.in_probe(np.arange(design.nobs), design.nobs))
+    picked = np.flatnonzero(
+        source.in_probe(np.arange(design.nobs), design.nobs, design.names)
+    )
     columns = source.probe_columns(stage.strongest, design.nobs)
     controls = source.probe_controls(design, picked, columns)
     return tuple(

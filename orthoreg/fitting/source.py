@@ -20,6 +20,7 @@ from orthoreg.results.fit import Predictor
 
 # The test of dependence needs no more rows than this to size up what matters.
 PROBE_ROWS = 20_000
+_PROBE_FULL_WIDTH = 20  # with more controls, it takes fewer rows
 _PROBE_CONTROLS = 50
 _PROBE_RUN = 50
 
@@ -118,10 +119,13 @@ def residual_rows(
     )
 
 
-def in_probe(ranks: Ints, nobs: int) -> Bools:
-    """Pick about `PROBE_ROWS` rows by rank, in runs that keep serial dependence."""
+def in_probe(ranks: Ints, nobs: int, names: Names) -> Bools:
+    """Pick up to `PROBE_ROWS` rows by rank, in runs that keep serial dependence."""
     golden = (np.sqrt(5) - 1) / 2  # spreads the runs evenly, with no period
-    return (ranks // _PROBE_RUN * golden) % 1 < PROBE_ROWS / nobs
+    width = np.clip(len(names.controls), _PROBE_FULL_WIDTH, _PROBE_CONTROLS)
+    share = PROBE_ROWS * _PROBE_FULL_WIDTH / width / nobs
+    turns = ranks // _PROBE_RUN * golden
+    return turns - np.floor(turns) < share
 
 
 def probe_columns(strongest: Ints, nobs: int) -> Ints:

@@ -71,6 +71,10 @@ def read_columns(frame: pd.DataFrame, names: Sequence[Any]) -> dict[Any, Column]
             )
         if name not in have:
             raise no_such_column(name, frame)
+    if len(names) > 200 and len(frame) < 20_000 and (frame.dtypes == "float64").all():
+        # Here a Series per column would cost more than a copy of them all.
+        columns = frame.to_numpy().T
+        return clean_all((name, columns[have.get_loc(name)]) for name in names)
     return clean_all((name, frame[name]) for name in names)
 
 

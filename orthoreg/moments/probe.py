@@ -8,6 +8,7 @@ under the null whatever happens within a cluster.
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -32,6 +33,18 @@ class Probe:
     share: Floats  # each row's share of the weight
     # Uncorrelated, of variance one, and times the shares: y @ regressors is a fit.
     regressors: Floats
+
+    @cached_property
+    def lengths(self) -> Floats:
+        """Each row's sum of squared regressors."""
+        return np.einsum("np,np->n", self.regressors, self.regressors)
+
+    def own_products(self, first: Floats, second: Floats) -> float:
+        """Add up the products of two regressions' scores within clusters, or rows."""
+        if not self.rows.clusters:
+            return float(self.lengths @ (first * second))
+        pairs = zip(self.sums(first), self.sums(second), strict=True)
+        return sum(sign * np.einsum("gp,gp->", a, b) for (sign, a), (_, b) in pairs)
 
     def sums(self, values: Floats) -> list[tuple[int, Floats]]:
         """Sum scores by cluster, with signs that count each dependent pair once."""
@@ -95,12 +108,10 @@ def leak(probe: Probe, phi: Floats, params: Floats) -> Leak:
     """
     error = probe.rows.error(params)
     size, variance = np.zeros((2, len(phi)))
-    error_fit, error_left, of_error = _split(probe, error)
+    error_fit, error_left = _split(probe, error)
     for j, values in enumerate(phi):
-        phi_fit, phi_left, of_phi = _split(probe, values)
-        size[j] = phi_fit @ error_fit
-        for (sign, a), (_, b) in zip(of_error, of_phi, strict=True):
-            size[j] -= sign * np.einsum("gp,gp->", a, b)
+        phi_fit, phi_left = _split(probe, values)
+        size[j] = phi_fit @ error_fit - probe.own_products(error, values)
         # There is no leak if either is unpredictable; take the less favourable case.
         variance[j] = max(
             _variance(probe, error_left * (probe.regressors @ phi_fit)),
@@ -125,16 +136,14 @@ def remainder(probe: Probe, slopes: Floats, params: Floats) -> Floats:
     return slopes[0] * third / 2 + slopes[1] * fourth / 6
 
 
-def _split(
-    probe: Probe, values: Floats
-) -> tuple[Floats, Floats, list[tuple[int, Floats]]]:
-    """Give a regression's coefficients, its residuals and its scores' sums."""
+def _split(probe: Probe, values: Floats) -> tuple[Floats, Floats]:
+    """Give a regression's coefficients and its residuals."""
     fit = values @ probe.regressors
     left = values - probe.share @ values - probe.regressors @ fit / probe.share
     # Fitting shrinks the residuals, and with few clusters their sums far more.
     if probe.rows.clusters:
         left = values - probe.share @ values
-    return fit, left / np.sqrt(max(1 - len(fit) / len(left), 0.1)), probe.sums(values)
+    return fit, left / np.sqrt(max(1 - len(fit) / len(left), 0.1))
 
 
 def _variance(probe: Probe, scores: Floats) -> float:

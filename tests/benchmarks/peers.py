@@ -1,5 +1,6 @@
 """Our default fit against DoubleML, EconML and scikit-learn's LassoCV."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -30,7 +31,8 @@ def _econml(frame):
 
     model = LinearDML(model_y=LassoCV(), model_t=LassoCV(), cv=5, random_state=0)
     model.fit(frame.y, frame.d, W=frame.iloc[:, 2:].to_numpy(), cache_values=True)
-    str(model.summary())
+    with contextlib.redirect_stdout(None):  # it prints a remark
+        str(model.summary())
     return float(model.intercept_), model.residuals_[:2]
 
 
@@ -46,7 +48,7 @@ METHODS = {"orthoreg": _ours, "DoubleML": _doubleml, "EconML": _econml, "XᵀX":
 def _race(name, shape):
     method = METHODS[name]
     method(paper_frame(200, 5, 2))  # imports are not timed
-    frame, repeats = paper_frame(*shape), 3 if method in (_ours, _gram) else 1
+    frame, repeats = paper_frame(*shape), 5 if method in (_ours, _gram) else 2
     before = peak_gb()
     (estimate, residuals), seconds = timed(lambda: method(frame), repeats)
     errors = [float(np.mean(np.square(values))) for values in residuals] or ["", ""]

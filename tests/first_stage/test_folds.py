@@ -119,7 +119,10 @@ def test_inner_splits_stay_within_the_training_cells(layout, thin):
     assert not (train & held).any()
     for fold, allowed in enumerate(layout.training):
         used = splits.serves[splits.group[fold]]
-        assert used.sum() >= 2 and not (train | held)[used][:, ~allowed].any()
+        assert (
+            used.sum() >= (1 if thin and layout.ways == 1 else 2)
+            and not (train | held)[used][:, ~allowed].any()
+        )
 
 
 def test_a_splitter_is_followed_and_given_the_clusters(build, data):
