@@ -1,5 +1,6 @@
 """Reduce rows to cross-products that add across blocks of rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,8 @@ from scipy import sparse
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design
 from orthoreg.errors import DataError
+
+_PIECE = 2**19  # numbers; about what the cache holds
 
 
 @dataclass(frozen=True)
@@ -80,46 +83,56 @@ def accumulate(design: Design, cells: Ints, n_cells: int, centre: Floats) -> Gra
     count = np.bincount(cells, minlength=n_cells).astype(float)
     weight = count if weights is None else np.bincount(cells, weights, n_cells)
     sums, products = np.zeros((n_cells, q)), np.zeros((n_cells, q, q))
-    dense, targets = (np.ascontiguousarray(a.T) for a in (design.dense, design.targets))
     extra = None if p == d else centre_sparse(design.sparse, centre[scattered])
-    shifted = np.flatnonzero(centre[plain])
-    shift = centre[plain, None]
-    # Each product needs enough rows to outweigh adding a q x q matrix.
-    step = max(2**20 // len(plain), min(4 * q, 2048) * min(n_cells, 25))
     filled = np.zeros(n_cells, dtype=bool)
-    for start in range(0, design.nobs, step):
-        piece = cells[start : start + step]
-        order = start + np.argsort(
-            piece.astype(np.min_scalar_type(n_cells)), kind="stable"
-        )
-        sizes = np.bincount(piece)
-        ends = np.cumsum(sizes)
-        for cell in np.flatnonzero(sizes):
-            rows = order[ends[cell] - sizes[cell] : ends[cell]]
-            z = np.empty((len(plain), len(rows)))
-            # Any mode but "raise" writes straight into the output.
-            np.take(dense, rows, axis=1, out=z[:d], mode="clip")
-            np.take(targets, rows, axis=1, out=z[d:], mode="clip")
-            if 4 * len(shifted) < len(plain):
-                z[shifted] -= shift[shifted]
-            else:
-                z -= shift
-            root = np.ones(len(rows))
-            if weights is not None:
-                root = np.sqrt(weights[rows])
-                z *= root
-            sums[cell, plain] += z @ root
-            if extra is not None:
-                s = sparse.csr_array(extra[rows].multiply(root[:, None]))
-                mixed = s.T @ z.T
-                sums[cell, scattered] += s.T @ root
-                products[cell][np.ix_(plain, plain)] += z @ z.T
-                products[cell][scattered, plain] += mixed
-                products[cell][plain, scattered] += mixed.T
-                products[cell][scattered, scattered] += (s.T @ s).toarray()
-            elif filled[cell]:
-                products[cell] += z @ z.T
-            else:
-                np.matmul(z, z.T, out=products[cell])
-                filled[cell] = True
+    for cell, rows, z in _by_cell(design, cells, n_cells, centre[plain]):
+        root = np.ones(len(rows))
+        if weights is not None:
+            root = np.sqrt(weights[rows])
+            z *= root
+        sums[cell, plain] += z @ root
+        if extra is not None:
+            s = sparse.csr_array(extra[rows].multiply(root[:, None]))
+            mixed = s.T @ z.T
+            sums[cell, scattered] += s.T @ root
+            products[cell][np.ix_(plain, plain)] += z @ z.T
+            products[cell][scattered, plain] += mixed
+            products[cell][plain, scattered] += mixed.T
+            products[cell][scattered, scattered] += (s.T @ s).toarray()
+        elif filled[cell]:
+            products[cell] += z @ z.T
+        else:
+            np.matmul(z, z.T, out=products[cell])
+            filled[cell] = True
     return Grams(centre, count, weight, sums, products)
+
+
+def _by_cell(
+    design: Design, cells: Ints, n_cells: int, centre: Floats
+) -> Iterator[tuple[int, Ints, Floats]]:
+    """Yield some rows of one cell, and their centred [dense, targets], transposed."""
+    dense, targets = (np.ascontiguousarray(a.T) for a in (design.dense, design.targets))
+    width, shifted = len(centre), np.flatnonzero(centre)
+    which = shifted if 4 * len(shifted) < width else slice(None)
+
+    def gather(rows: Ints) -> Floats:
+        z = np.empty((width, len(rows)))
+        # Any mode but "raise" writes straight into the output.
+        np.take(dense, rows, axis=1, out=z[: len(dense)], mode="clip")
+        np.take(targets, rows, axis=1, out=z[len(dense) :], mode="clip")
+        z[which] -= centre[which, None]
+        return z
+
+    # Each product needs enough rows to outweigh adding a q x q matrix.
+    q = n_controls(design) + len(targets)
+    step = max(_PIECE // width, min(4 * q, 2048) * min(n_cells, 25))
+    for start in range(0, design.nobs, step):
+        piece = cells[start : start + step].astype(np.min_scalar_type(n_cells))
+        order, sizes = start + np.argsort(piece, kind="stable"), np.bincount(piece)
+        ends = np.cumsum(sizes)
+        # One gather reads the piece once, but a large piece is not worth a copy.
+        whole = gather(order) if width * len(order) <= 2 * _PIECE else None
+        for cell in np.flatnonzero(sizes).tolist():
+            span = slice(ends[cell] - sizes[cell], ends[cell])
+            rows = order[span]
+            yield cell, rows, gather(rows) if whole is None else whole[:, span]

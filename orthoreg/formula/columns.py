@@ -104,7 +104,8 @@ def clean_all(named: Iterable[tuple[Any, Any]]) -> dict[Any, Column]:
     sums = np.zeros(len(floats))
     with np.errstate(all="ignore"):
         for rows in row_blocks([arrays[name] for name in floats]):
-            sums += [np.add.reduce(arrays[name][rows]) for name in floats]
+            # A sum of squares is the fastest way to find a NaN or an infinity.
+            sums += [(part := arrays[name][rows]).dot(part) for name in floats]
     finite = {name for name, ok in zip(floats, np.isfinite(sums), strict=True) if ok}
     return {
         name: Column(array, "number") if name in finite else clean(array, name)

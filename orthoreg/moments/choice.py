@@ -103,7 +103,8 @@ def _weigh(stein: Candidate, evidence: Evidence) -> Choice:
             )
         return "stein", (_stein_note(reason, evidence),)
     # Where the Hausman test has little power, the bias may show directly.
-    leak = evidence.flexible.first
+    weak = (stein.gap_variance > np.diag(first.cov)).any()
+    leak = (evidence.flexible if weak or evidence.narrow else evidence.leaks).first
     worth = np.maximum(first.std_err, np.sqrt(stein.gap_variance) / 2)
     if leak is not None and (hit := doubts.shows(leak, 3.0, worth)).any():
         reason = (

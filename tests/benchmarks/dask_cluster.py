@@ -6,20 +6,18 @@ The partitions are generated when they are read, so the time of one such pass is
 shown beside the fit's.
 """
 
-import resource
 import sys
 import threading
-import time
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from distributed import Client, LocalCluster
+from harness import FORMULA, peak_gb, timed
 
 import orthoreg
 
 COLUMNS, ROWS = 100, 100_000
-FORMULA = "y ~ treat(d) + nuisance(...)"
 
 
 def partition(number, rows=ROWS):
@@ -29,15 +27,6 @@ def partition(number, rows=ROWS):
     y = 3 * d + 2 * x[10:30].sum(axis=0) + rng.uniform(-1, 1, rows)
     names = [f"x{j}" for j in range(COLUMNS)]
     return pd.DataFrame(x.T, columns=names, copy=False).assign(d=d, y=y)
-
-
-def timed(function):
-    start = time.perf_counter()
-    return function(), time.perf_counter() - start
-
-
-def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
 def main(gigabytes=8.0):
@@ -51,7 +40,7 @@ def main(gigabytes=8.0):
         client.run(lambda: orthoreg.__version__)  # so that no timing holds an import
         _, reading = timed(lambda: data.map_partitions(len).compute())
         calm, seconds = timed(lambda: orthoreg.plr(FORMULA, data).fit())
-        workers = client.run(peak)
+        workers = client.run(peak_gb)
         restart = threading.Timer(
             0.6 * seconds, client.restart_workers, [[min(workers)]]
         )
@@ -67,7 +56,7 @@ def main(gigabytes=8.0):
         "Formula to results": f"{seconds:.1f} s",
         "Estimate; the truth is 3": f"{calm.params['d']:.5f} ({calm.bse['d']:.5f})",
         "Peak memory of a worker": f"{max(workers.values()):.2f} GB",
-        "Peak memory of the client": f"{peak():.2f} GB",
+        "Peak memory of the client": f"{peak_gb():.2f} GB",
         "A worker was restarted during the second fit": f"{restarted}",
         "Second fit": f"{longer:.1f} s",
         "Largest difference between the two tables": f"{gap:.1g}",

@@ -1,11 +1,13 @@
 """Simulated frames, measurement and tables for the benchmarks."""
 
 import multiprocessing
+import re
 import resource
 import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -45,6 +47,7 @@ def timed(function, repeats=1):
     """Give a function's value and its shortest wall time, in seconds."""
     best = np.inf
     for _ in range(repeats):
+        value = None  # the last result must not add to this run's memory
         start = time.perf_counter()
         value = function()
         best = min(best, time.perf_counter() - start)
@@ -53,8 +56,11 @@ def timed(function, repeats=1):
 
 def peak_gb():
     """Give the most memory that this process has held."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+    # On Linux, getrusage would give the parent's peak if that is higher.
+    status = Path("/proc/self/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e9
 
 
 def _quietly(function, *arguments):
