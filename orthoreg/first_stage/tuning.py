@@ -161,11 +161,15 @@ def _walk_path(validation: _Validation) -> tuple[Floats, Floats]:
         starts[improved] = coef[uses.argmax(axis=1)][improved]
         losses[..., step][searching] = loss[searching]
         size = np.count_nonzero(coef, axis=2)
-        searching &= ~_turned(
-            losses[..., : step + 1],
-            uses @ size / np.maximum(uses.sum(axis=1), 1)[:, None],
-            p,
-        )
+        usual = uses @ size / np.maximum(uses.sum(axis=1), 1)[:, None]
+        searching &= ~_turned(losses[..., : step + 1], usual, p)
+        if 2 <= step < len(_LASSO_GRID) - 1:
+            # The minimum is then between the last two steps, which the mirror shows.
+            level = (
+                searching & (usual > 100) & _levelled(losses[..., step - 2 : step + 1])
+            )
+            losses[..., step + 1][level] = losses[..., step - 2][level]
+            searching &= ~level
         unexplained = 1 - (coef * (cross + gradient)).sum(axis=2)
         spent = (size >= 0.9 * training.count[:, None]) | (
             penalty**2 < 1e-9 * unexplained
@@ -185,6 +189,12 @@ def _turned(losses: Floats, size: Floats, p: int) -> Bools:
     risen = losses[..., -1] > least * np.where(size > 100, 1.005, 1.15)
     settled = (size > 0.6 * p) & (losses[..., -2] > least)
     return rising & (risen | settled)
+
+
+def _levelled(losses: Floats) -> Bools:
+    """Tell whether three errors end in a tie, after a fall ten times as large."""
+    before, last = np.moveaxis(-np.diff(np.nan_to_num(losses)), -1, 0)
+    return (np.abs(last) < 0.1 * before) & (np.abs(last) < 0.005 * losses[..., -1])
 
 
 def _tuned_ridge(validation: _Validation, outer: Samples, cross: Floats) -> Floats:
