@@ -7,6 +7,7 @@ release = orthoreg.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "numpydoc"]
 exclude_patterns = ["_build"]
 html_theme = "furo"
+html_static_path, html_css_files = ["_static"], ["tables.css"]
 html_show_copyright = False
 default_role = "code"
 myst_enable_extensions = ["dollarmath"]

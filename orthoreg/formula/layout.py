@@ -181,14 +181,19 @@ def _blocks(
     }
     # patsy codes the terms that share their numeric factors together.
     groups: dict[frozenset[str], list[Term]] = {}
+    blocks, factored = {}, set(factors_of(t for t in categorical if len(t) > 1))
     for term, names in categorical.items():
+        if len(term) == 1 and not names and term[0] not in factored:
+            # There may be thousands of plain columns, and they need no coding.
+            count = factor_width(codings[term[0]], True)
+            blocks[term] = Block(term, (((term[0], True),),), count, ())
+            continue
         if len(names) > MAX_CATEGORICAL_FACTORS:
             raise FormulaError(
                 f"{':'.join(term)} crosses {len(names)} categorical factors, and the "
                 f"limit is {MAX_CATEGORICAL_FACTORS}."
             )
         groups.setdefault(frozenset(term).difference(names), []).append(term)
-    blocks = {}
     for numeric, group in groups.items():
         crossed = tuple(categorical[term] for term in group)
         ranks = _ranks(crossed, not numeric) if any(crossed) else [[{}]] * len(group)
