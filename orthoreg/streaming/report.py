@@ -88,8 +88,8 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         *running.notes,
         Note("Standard errors are robust to heteroskedasticity, for independent rows."),
     ]
-    if state.nobs < WARM_UP and not isinstance(method.loss, Squared):
-        notes.append(Note("With so few rows, this loss's intervals tend to be narrow."))
+    if state.nobs < WARM_UP:
+        notes.append(Note("With so few rows, a stream's intervals tend to be narrow."))
     if units:
         notes.append(Note(f"Effects are on {units} {names.outcome}."))
     columns = pd.MultiIndex.from_product([["coef", "std_err"], names.treatments])
