@@ -181,7 +181,8 @@ def _blocks(
     }
     # patsy codes the terms that share their numeric factors together.
     groups: dict[frozenset[str], list[Term]] = {}
-    blocks, factored = {}, set(factors_of(t for t in categorical if len(t) > 1))
+    blocks: dict[Term, Block] = {}
+    factored = set(factors_of(t for t in categorical if len(t) > 1))
     for term, names in categorical.items():
         if len(term) == 1 and not names and term[0] not in factored:
             # There may be thousands of plain columns, and they need no coding.
