@@ -81,11 +81,14 @@ def fit_forest(
 
     nobs, p = features.shape
     edges, (y, mean, scale) = _edges(features, 1024), _standardised(target)
+    leaf, drawn = 5 if nobs >= 200 else 2, min(nobs, 20_000)
     forest = RandomForestRegressor(
         n_estimators=100,
-        min_samples_leaf=5 if nobs >= 200 else 2,
+        min_samples_leaf=leaf,
+        # A leaf of rows that weigh next to nothing would predict their noise.
+        min_weight_fraction_leaf=0.0 if weights is None else min(leaf / drawn, 0.5),
         max_features=min(p, max(p // 2, 3)),
-        max_samples=20_000 if nobs > 20_000 else None,
+        max_samples=drawn if drawn < nobs else None,
         random_state=seed,
     )
     forest.fit(_binned(features, edges), y, sample_weight=weights)
