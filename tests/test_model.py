@@ -72,7 +72,8 @@ def test_model_and_data_do_not_change_each_other(frame):
     before = model.fit()
     pd.testing.assert_frame_equal(frame, original)
     frame.loc[:, "d"] = 0.0
-    before.resid_treatment.iloc[:] = 0.0
+    handed_out = before.resid_treatment
+    handed_out.iloc[:] = 0.0
     pd.testing.assert_series_equal(model.fit().resid, before.resid)
 
 
