@@ -110,22 +110,26 @@ def accumulate(design: Design, cells: Ints, n_cells: int, centre: Floats) -> Gra
 def _by_cell(
     design: Design, cells: Ints, n_cells: int, centre: Floats
 ) -> Iterator[tuple[int, Ints, Floats]]:
-    """Yield some rows of one cell, and their centred [dense, targets], transposed."""
+    """Yield some rows of one cell, and their centred [dense, targets], transposed.
+
+    The next yield may overwrite them, as reused memory is faster than new.
+    """
     dense, targets = (np.ascontiguousarray(a.T) for a in (design.dense, design.targets))
     width, shifted = len(centre), np.flatnonzero(centre)
     which = shifted if 4 * len(shifted) < width else slice(None)
+    # Each product needs enough rows to outweigh adding a q x q matrix.
+    q = n_controls(design) + len(targets)
+    step = max(_PIECE // width, min(4 * q, 2048) * min(n_cells, 25))
+    room = np.empty(width * min(step, design.nobs))
 
     def gather(rows: Ints) -> Floats:
-        z = np.empty((width, len(rows)))
+        z = room[: width * len(rows)].reshape(width, -1)
         # Any mode but "raise" writes straight into the output.
         np.take(dense, rows, axis=1, out=z[: len(dense)], mode="clip")
         np.take(targets, rows, axis=1, out=z[len(dense) :], mode="clip")
         z[which] -= centre[which, None]
         return z
 
-    # Each product needs enough rows to outweigh adding a q x q matrix.
-    q = n_controls(design) + len(targets)
-    step = max(_PIECE // width, min(4 * q, 2048) * min(n_cells, 25))
     for start in range(0, design.nobs, step):
         piece = cells[start : start + step].astype(np.min_scalar_type(n_cells))
         order, sizes = start + np.argsort(piece, kind="stable"), np.bincount(piece)

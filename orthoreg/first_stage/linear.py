@@ -56,8 +56,9 @@ class LinearFolds:
         stacked = self.coef.reshape(k * t, p)
         for rows, piece in _products(design, self.centre[:p], stacked):
             piece += self.intercept.reshape(-1, 1)
-            own = labels[rows]
-            residuals[rows] -= piece.reshape(k, t, -1)[own, :, np.arange(len(own))]
+            size = t * piece.shape[1]  # each fold's share of the piece
+            own = labels[rows].astype(np.intp) * size + np.arange(size).reshape(t, -1)
+            residuals.T[:, rows] -= piece.take(own)
         return residuals
 
     def average(self) -> LinearModel:
