@@ -8,20 +8,20 @@ import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.crossfit import checks
+from orthoreg.crossfit.folds import random_cells, strata
 from orthoreg.design import Design, Factor
 from orthoreg.distributed.scan import Scan, union
 from orthoreg.errors import DataError
-from orthoreg.first_stage import checks
-from orthoreg.first_stage.folds import random_cells, strata
-from orthoreg.first_stage.grams import Grams, accumulate
-from orthoreg.first_stage.layout import Layout
-from orthoreg.first_stage.linear import LinearFolds
 from orthoreg.fitting import source
 from orthoreg.formula import align, factor
 from orthoreg.formula.columns import locate
-from orthoreg.moments.base import Request
+from orthoreg.inference.conditions import Request
+from orthoreg.inference.residuals import Residuals
+from orthoreg.learners.grams import Grams, accumulate
+from orthoreg.learners.layout import Layout
+from orthoreg.learners.linear import LinearFolds
 from orthoreg.notes import Note
-from orthoreg.residuals import Rows
 
 _REPEATABLE = (
     "A fit reads the data several times: after shuffling, merging or sampling, call "
@@ -94,7 +94,7 @@ class Worker:
         frame: pd.DataFrame,
         number: int,
         checksum: int,
-    ) -> list[tuple[Rows, Rows | None]]:
+    ) -> list[tuple[Residuals, Residuals | None]]:
         """Give each repeat's residuals, and those of its probe."""
         design = self._design(frame, number)
         # Rows that move change folds, and would be predicted by a model that saw them.
@@ -186,13 +186,13 @@ def _table(category: Factor, folds: Ints, k: int) -> Ints:
     return np.bincount(category.codes * k + folds, minlength=size).reshape(-1, k)
 
 
-def joined(first: Rows, second: Rows) -> Rows:
+def joined(first: Residuals, second: Residuals) -> Residuals:
     """Put two blocks of a probe together."""
 
     def join(a: Any, b: Any) -> Any:
         return None if a is None else np.concatenate([a, b])
 
-    return Rows(
+    return Residuals(
         join(first.outcome, second.outcome),
         join(first.treatment, second.treatment),
         join(first.instrument, second.instrument),

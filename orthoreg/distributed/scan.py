@@ -9,18 +9,18 @@ import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.crossfit.folds import strata
 from orthoreg.design import Design
 from orthoreg.distributed.states import with_states
 from orthoreg.distributed.tasks import dask, each, merged, unsupported
 from orthoreg.errors import DataError
-from orthoreg.first_stage.folds import strata
-from orthoreg.first_stage.grams import find_centre
 from orthoreg.formula import Encoder, checks, diagnose
 from orthoreg.formula.build import Plan, learn_encoder
 from orthoreg.formula.columns import locate, read_columns, sort_order
 from orthoreg.formula.evaluate import Table, is_rowwise
 from orthoreg.formula.rows import select_rows
 from orthoreg.formula.summary import Summary, append, few_values, summarize
+from orthoreg.learners.grams import find_centre
 from orthoreg.notes import Note
 
 _MAX_NOTES = 10  # each partition may word the same fault in its own way

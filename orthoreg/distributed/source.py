@@ -12,20 +12,15 @@ import pandas as pd
 from patsy import EvalEnvironment
 
 from orthoreg._typing import Ints
+from orthoreg.crossfit import Predictor, checks, contrasts, dummies, levels
+from orthoreg.crossfit.engine import check_options
+from orthoreg.crossfit.fitting import is_linear
+from orthoreg.crossfit.progress import track
 from orthoreg.design import Names
 from orthoreg.distributed.passes import Sums, Worker, joined
 from orthoreg.distributed.scan import Scan, scan
 from orthoreg.distributed.tasks import OnWorkers, dask, each, merged, unsupported
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.first_stage import Predictor, checks, contrasts, dummies, levels
-from orthoreg.first_stage.crossfit import check_options
-from orthoreg.first_stage.fitting import is_linear
-from orthoreg.first_stage.grams import Grams
-from orthoreg.first_stage.layout import Layout
-from orthoreg.first_stage.learners import label, read_learners
-from orthoreg.first_stage.linear import LinearFolds, fit_linear
-from orthoreg.first_stage.progress import track
-from orthoreg.first_stage.samples import select
 from orthoreg.fitting.source import (
     CrossFitted,
     Options,
@@ -35,9 +30,14 @@ from orthoreg.fitting.source import (
 from orthoreg.formula import Encoder, diagnose
 from orthoreg.formula.build import resolve, row_labels
 from orthoreg.formula.columns import read_columns
+from orthoreg.inference.covariance_options import small_sample_correction
+from orthoreg.inference.sample import Sample
+from orthoreg.learners.adapter import label, read_learners
+from orthoreg.learners.covariances import select
+from orthoreg.learners.grams import Grams
+from orthoreg.learners.layout import Layout
+from orthoreg.learners.linear import LinearFolds, fit_linear
 from orthoreg.notes import Note
-from orthoreg.residuals import Sample
-from orthoreg.residuals.options import settle
 
 # Each task holds this much in Gram matrices, and merging holds several tasks' worth.
 MAX_GRAM_BYTES = 200e6
@@ -135,7 +135,7 @@ class DaskSource:
         yield sums
 
         whole = select(sums.grams[0], np.ones((1, layout.n_cells), dtype=bool))
-        found = checks.survey(whole, names)
+        found = checks.check_collinearity(whole, names)
         notes = [*scanned.notes, *self._level_notes(sums, learners)]
         notes += ignored_clusters(self.encoder.clusters, options.covariance)
         outer = select(sums.grams[0], layout.training)
@@ -160,7 +160,7 @@ class DaskSource:
         take = partial(worker.residuals, models, sums.labels, probed)
         held = dask.persist(*each(take, parts, numbers, sums.checksums))
 
-        covariance = settle(
+        covariance = small_sample_correction(
             options.covariance, self.nobs, len(names.treatments), n_clusters
         )
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from orthoreg.errors import OrthoregError
 from orthoreg.extras import require
-from orthoreg.residuals import Rows
+from orthoreg.inference.residuals import Residuals
 
 dask, distributed = require("dask", "dask"), require("distributed", "dask")
 T = TypeVar("T")
@@ -51,7 +51,9 @@ class OnWorkers:
     parts: Sequence[Any]
     client: Any = field(default_factory=_active_client)
 
-    def reduce(self, function: Callable[[Rows], T], merge: Callable[[T, T], T]) -> T:
+    def reduce(
+        self, function: Callable[[Residuals], T], merge: Callable[[T, T], T]
+    ) -> T:
         """Apply `function` to every block, and merge the results."""
         if self.client is not None and self.client.status != "running":
             raise OrthoregError(

@@ -7,15 +7,22 @@ import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.blocks import InMemory
+from orthoreg.crossfit import FirstStage, cross_fit
 from orthoreg.design import ControlTerm, Design, Factor, Names
 from orthoreg.errors import OrthoregError
-from orthoreg.first_stage import FirstStage, cross_fit
 from orthoreg.fitting import source
 from orthoreg.fitting.source import CrossFitted, Options
 from orthoreg.formula import Encoder, align, factor
+from orthoreg.inference.covariance import Covariance
+from orthoreg.inference.covariance_options import (
+    CovarianceOptions,
+    automatic_lags,
+    small_sample_correction,
+)
+from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Sample
 from orthoreg.notes import Note, listing
-from orthoreg.residuals import Covariance, InMemory, Rows, Sample
-from orthoreg.residuals.options import CovarianceOptions, automatic_lags, settle
 
 
 @dataclass(frozen=True)
@@ -128,7 +135,7 @@ def _ways(groups: Any) -> list[tuple[str, Any]]:
 
 
 def _covariance(
-    options: CovarianceOptions, stage: FirstStage, rows: Rows
+    options: CovarianceOptions, stage: FirstStage, rows: Residuals
 ) -> Covariance:
     design = stage.design
     maxlags = options.maxlags
@@ -138,7 +145,7 @@ def _covariance(
     absorbed = stage.absorbed_df_clustered if clustered else stage.absorbed_df
     n_fitted = len(design.names.treatments) + absorbed
     counts = tuple(map(_count, design.clusters))
-    return settle(options, design.nobs, n_fitted, counts, maxlags or 0)
+    return small_sample_correction(options, design.nobs, n_fitted, counts, maxlags or 0)
 
 
 def _count(way: Factor) -> int:
@@ -146,11 +153,11 @@ def _count(way: Factor) -> int:
 
 
 def _samples(
-    stage: FirstStage, blocks: list[Rows], covariance: Covariance, probed: bool
+    stage: FirstStage, blocks: list[Residuals], covariance: Covariance, probed: bool
 ) -> tuple[Sample, ...]:
     design = stage.design
 
-    def sample(rows: Rows, probe: Sample | None = None) -> Sample:
+    def sample(rows: Residuals, probe: Sample | None = None) -> Sample:
         nobs = len(rows.outcome)
         weight = float(nobs if rows.weights is None else rows.weights.sum())
         return Sample(InMemory(rows), design.names, nobs, weight, covariance, probe)

@@ -10,9 +10,9 @@ from orthoreg._typing import Floats
 from orthoreg.fitting.source import CrossFitted, Options
 from orthoreg.formula import Encoder
 from orthoreg.inference import normality, strength
-from orthoreg.moments.estimation import estimate
+from orthoreg.inference.covariance import Covariance
+from orthoreg.models.plr.estimation import estimate
 from orthoreg.notes import Note, listing
-from orthoreg.residuals import Covariance
 from orthoreg.results import Detail, Fit
 from orthoreg.results.prediction import retransformation
 

@@ -11,11 +11,12 @@ from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError
 from orthoreg.formula import Encoder, align, factor
-from orthoreg.moments.base import Request
-from orthoreg.moments.estimation import Plan
+from orthoreg.inference.conditions import Request
+from orthoreg.inference.covariance_options import CovarianceOptions
+from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Sample
+from orthoreg.models.plr.estimation import Plan
 from orthoreg.notes import Note, listing
-from orthoreg.residuals import Rows, Sample
-from orthoreg.residuals.options import CovarianceOptions
 from orthoreg.results.fit import Predictor
 
 # The test of dependence needs no more rows than this to size up what matters.
@@ -106,10 +107,10 @@ def ignored_clusters(names: Sequence[str], options: CovarianceOptions) -> list[N
 
 def residual_rows(
     design: Design, residuals: Floats, columns: dict[str, Floats]
-) -> Rows:
+) -> Residuals:
     """Split a block's residuals by role."""
     stop = 1 + len(design.names.treatments)
-    return Rows(
+    return Residuals(
         residuals[:, 0],
         residuals[:, 1:stop],
         residuals[:, stop:],
@@ -146,9 +147,11 @@ def probe_controls(design: Design, picked: Ints, columns: Ints) -> Floats:
     return values
 
 
-def probe_rows(rows: Rows, design: Design, picked: Ints, controls: Floats) -> Rows:
+def probe_rows(
+    rows: Residuals, design: Design, picked: Ints, controls: Floats
+) -> Residuals:
     """Give the rows of a probe."""
-    return Rows(
+    return Residuals(
         rows.outcome[picked],
         rows.treatment[picked],
         rows.instrument[picked],

@@ -10,9 +10,10 @@ import numpy as np
 from scipy import optimize
 
 from orthoreg._typing import Floats
+from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Sample
 from orthoreg.inference.strength import cross_products
 from orthoreg.linalg import inverse
-from orthoreg.residuals import Rows, Sample
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def exposure(sample: Sample) -> Exposure:
     params, nu2 = precision @ products[1:, 0], np.diag(precision)
     sigma2 = float(sample.mean(lambda rows: rows.error(params)[:, None] ** 2)[0])
 
-    def influence(rows: Rows) -> Floats:
+    def influence(rows: Residuals) -> Floats:
         error, riesz = rows.error(params)[:, None], rows.treatment.dot(precision)
         product = sigma2 * (nu2 - riesz**2) + nu2 * (error**2 - sigma2)
         return np.hstack([error * riesz, product / (2 * np.sqrt(sigma2 * nu2))])

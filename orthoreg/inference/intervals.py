@@ -8,9 +8,10 @@ from scipy import optimize, stats
 
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
+from orthoreg.inference.conditions import Conditions
+from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Sample
 from orthoreg.linalg import inverse
-from orthoreg.moments.base import Conditions
-from orthoreg.residuals import Rows, Sample
 
 # The scores' covariance has (q (k + 1))² entries, and a search runs over k − 1 effects.
 MAX_ROBUST_EFFECTS = 10
@@ -65,7 +66,7 @@ def _score_moments(
 ) -> tuple[Floats, Floats]:
     """Give the mean and covariance of the scores at θ̂ and of their k slopes."""
 
-    def stacked(rows: Rows) -> Floats:
+    def stacked(rows: Residuals) -> Floats:
         at = conditions.scores(rows, params)
         moved = [conditions.scores(rows, params + h) - at for h in np.diag(std_err)]
         return np.hstack([at, *moved])

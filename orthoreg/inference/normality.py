@@ -8,9 +8,11 @@ import pandas as pd
 from scipy import special, stats
 
 from orthoreg._typing import Floats
+from orthoreg.blocks import InMemory
+from orthoreg.inference.covariance import meat
+from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Sample
 from orthoreg.notes import Note, listing
-from orthoreg.residuals import InMemory, Rows, Sample
-from orthoreg.residuals.covariance import meat
 from orthoreg.saved import record
 
 STRUCTURAL = "structural"
@@ -66,7 +68,7 @@ def test_residuals(sample: Sample, params: Floats) -> tuple[Shape, ...]:
     """Test each treatment's residual, and the structural one."""
     names = (*sample.names.treatments, STRUCTURAL)
 
-    def residuals(rows: Rows) -> Floats:
+    def residuals(rows: Residuals) -> Floats:
         error = rows.error(params)
         if rows.weights is not None:  # as WLS does: its variance goes with 1/weight
             error = error * np.sqrt(rows.weights)
@@ -74,7 +76,7 @@ def test_residuals(sample: Sample, params: Floats) -> tuple[Shape, ...]:
 
     centre = sample.total(lambda rows: residuals(rows).sum(axis=1)) / sample.nobs
 
-    def powers(rows: Rows) -> Floats:
+    def powers(rows: Residuals) -> Floats:
         x = residuals(rows) - centre[:, None]
         square = x * x
         return np.array([np.einsum("ij,ij->i", a, b) for a, b in _pairs(x, square)])
@@ -86,7 +88,7 @@ def test_residuals(sample: Sample, params: Floats) -> tuple[Shape, ...]:
             continue
         skewness, kurtosis = third[j] / second[j] ** 1.5, fourth[j] / second[j] ** 2
 
-        def standardised(rows: Rows, j: int = j) -> Floats:
+        def standardised(rows: Residuals, j: int = j) -> Floats:
             return (residuals(rows)[j] - centre[j]) / np.sqrt(second[j])
 
         if not sample.covariance.independent:
@@ -106,7 +108,7 @@ def _pairs(x: Floats, square: Floats) -> list[tuple[Floats, Floats]]:
 
 def _robust_tests(
     sample: Sample,
-    standardised: Callable[[Rows], Floats],
+    standardised: Callable[[Residuals], Floats],
     skewness: float,
     kurtosis: float,
 ) -> dict[str, tuple[float, float]]:
@@ -117,7 +119,7 @@ def _robust_tests(
     """
     means = np.array([skewness, kurtosis - 3])
 
-    def scores(rows: Rows) -> Floats:
+    def scores(rows: Residuals) -> Floats:
         z = standardised(rows)
         square = z * z
         return np.column_stack([z * (square - 3), square * (square - 6) + 3]) - means

@@ -5,9 +5,10 @@ import pandas as pd
 from scipy import stats
 
 from orthoreg._typing import Floats
+from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Sample
 from orthoreg.linalg import inverse
 from orthoreg.notes import Note, listing
-from orthoreg.residuals import Rows, Sample
 
 WEAK_F = 10.0
 FEW_CLUSTERS = 30
@@ -18,7 +19,7 @@ FEW_EFFECTIVE = 6.0
 def cross_products(sample: Sample) -> Floats:
     """Give the mean products of the residuals: outcome, treatments, instruments."""
 
-    def gram(rows: Rows) -> Floats:
+    def gram(rows: Residuals) -> Floats:
         columns = np.vstack([rows.outcome, rows.treatment.T, rows.instrument.T]).T
         return rows.weighted(columns).T @ columns
 
@@ -41,7 +42,7 @@ def instrument_strength(sample: Sample, products: Floats) -> pd.DataFrame:
     for mix in (conditional / np.diag(conditional)).T:
         slope = slopes @ mix
 
-        def scores(rows: Rows, mix: Floats = mix, slope: Floats = slope) -> Floats:
+        def scores(rows: Residuals, mix: Floats = mix, slope: Floats = slope) -> Floats:
             left = rows.treatment.dot(mix) - rows.instrument.dot(slope)
             return rows.instrument * left[:, None]
 
@@ -90,7 +91,7 @@ def thin_support(sample: Sample, products: Floats) -> tuple[Note, ...]:
     slopes = inverse(products[z, z])[0] @ products[z, u]
     mix = slopes @ inverse(products[u, z] @ slopes)[0]
 
-    def leverage(rows: Rows) -> Floats:
+    def leverage(rows: Residuals) -> Floats:
         source = rows.instrument if rows.instrument.shape[1] else rows.treatment
         return source.dot(mix) ** 2
 

@@ -11,9 +11,10 @@ from statsmodels.sandbox.regression.gmm import GMMResults
 
 from orthoreg import saved
 from orthoreg._typing import Floats
+from orthoreg.blocks import InMemory
 from orthoreg.errors import OrthoregError
+from orthoreg.inference.residuals import Residuals
 from orthoreg.notes import listing
-from orthoreg.residuals import InMemory, Rows
 from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.summary import summarise
 from orthoreg.results.tables import FrameSummary, Summary
@@ -79,7 +80,7 @@ class RecordedResults(GMMResults):
             )
         return self._detail
 
-    def _need_rows(self, what: str) -> tuple[Detail, Rows]:
+    def _need_rows(self, what: str) -> tuple[Detail, Residuals]:
         detail = self._need_detail(what)
         if not isinstance(detail.sample.blocks, InMemory):
             raise NoRowsError(

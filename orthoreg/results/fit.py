@@ -10,10 +10,10 @@ from statsmodels.base.model import Model
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design, Names
 from orthoreg.formula import Encoder
+from orthoreg.inference.conditions import Conditions
 from orthoreg.inference.normality import Shape
-from orthoreg.moments.base import Conditions
+from orthoreg.inference.sample import Sample
 from orthoreg.notes import Note
-from orthoreg.residuals import Sample
 from orthoreg.saved import record
 
 

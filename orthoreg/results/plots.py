@@ -10,8 +10,8 @@ from scipy import stats
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
 from orthoreg.extras import require
+from orthoreg.inference.residuals import Residuals
 from orthoreg.notes import listing
-from orthoreg.residuals import Rows
 from orthoreg.results.fit import Fit
 
 _MAX_POINTS = 3000  # more only make the file large
@@ -34,7 +34,9 @@ def position(names: Sequence[str], name: str | None) -> int:
     return 0 if name is None else list(names).index(name)
 
 
-def diagnostics(fit: Fit, rows: Rows, treatment: str | None, critical: float) -> Any:
+def diagnostics(
+    fit: Fit, rows: Residuals, treatment: str | None, critical: float
+) -> Any:
     """Draw the four panels of ``plot_diagnostics``."""
     j = position(fit.names.treatments, treatment)
     name, u = fit.names.treatments[j], rows.treatment[:, j]

@@ -12,7 +12,7 @@ from orthoreg.design import Design
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.formula.roles import factors_of
-from orthoreg.residuals import Sample
+from orthoreg.inference.sample import Sample
 from orthoreg.results.fit import Fit
 
 _INVERSE_LINKS: dict[str, Any] = {

@@ -11,7 +11,7 @@ from scipy import stats
 
 from orthoreg.errors import OrthoregError
 from orthoreg.inference import confounding
-from orthoreg.residuals import Sample
+from orthoreg.inference.sample import Sample
 from orthoreg.results import plots
 from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.tables import Facts, Summary, Table, number

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from orthoreg.errors import OrthoregWarning
-from orthoreg.model import OrthoGMM
+from orthoreg.models.base import OrthoGMM
 
 Z_95 = 1.959964
 

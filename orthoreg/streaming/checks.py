@@ -6,10 +6,10 @@ import numpy as np
 from scipy import linalg
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.crossfit.checks import leakage_notes
+from orthoreg.crossfit.contrasts import modifier_columns
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError, IdentificationError
-from orthoreg.first_stage.checks import leakage_notes
-from orthoreg.first_stage.contrasts import modifier_columns
 from orthoreg.notes import Note, listing
 from orthoreg.streaming import losses, ridge
 from orthoreg.streaming.losses import Loss

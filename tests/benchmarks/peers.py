@@ -89,9 +89,9 @@ def _error_ratios(name, formula, frame):
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    from orthoreg.first_stage import cross_fit
-    from orthoreg.first_stage.estimators import features_of
+    from orthoreg.crossfit import cross_fit
     from orthoreg.formula import build_design
+    from orthoreg.learners.estimators import features_of
 
     design = build_design(formula, frame, env=patsy.EvalEnvironment.capture())[0]
     ours = cross_fit(design).repeats[0]

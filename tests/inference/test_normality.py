@@ -3,9 +3,12 @@ import pytest
 from scipy import stats
 
 import orthoreg
+from orthoreg.blocks import InMemory
 from orthoreg.design import Names
 from orthoreg.inference import normality
-from orthoreg.residuals import Covariance, InMemory, Rows, Sample
+from orthoreg.inference.covariance import Covariance
+from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Sample
 from orthoreg.simulation import pricing_data
 
 PEERS = {
@@ -54,7 +57,7 @@ def rejection_rates(draw, kind, runs):
     rejected = []
     for _ in range(runs):
         u = draw(groups)
-        rows = Rows(u, u[:, None], np.empty((2000, 0)), clusters=(groups,))
+        rows = Residuals(u, u[:, None], np.empty((2000, 0)), clusters=(groups,))
         sample = Sample(
             InMemory(rows), Names("y", ("d",)), 2000, 2000, Covariance(kind)
         )

@@ -1,0 +1,216 @@
+"""From moment conditions to an estimate: closed form if linear, else Gauss-Newton."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import optimize
+
+from orthoreg._typing import Floats
+from orthoreg.errors import DataError, IdentificationError
+from orthoreg.inference.conditions import Conditions, Estimate, Moment
+from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Sample
+from orthoreg.linalg import inverse
+from orthoreg.notes import Note, listing
+
+_STEP = 1e-5
+
+
+@dataclass(frozen=True)
+class Root:
+    """A solution whose covariance, a further pass over the rows, is yet to come."""
+
+    name: str
+    conditions: Conditions
+    params: Floats
+    bread: Floats  # (k, q), from mean scores to errors in θ
+    steps: Floats  # for differences in θ
+    weight_matrix: Floats
+    j_statistic: float
+    j_df: int
+
+    def influence(self, rows: Residuals) -> Floats:
+        """Give a block's (n, k) influence rows."""
+        return self.conditions.scores(rows, self.params).dot(self.bread.T)
+
+
+def solve(moment: Moment, sample: Sample) -> Estimate:
+    """Solve a moment, by two-step GMM if it has more equations than effects."""
+    return finish(find(moment.name, moment.bind(sample), sample), sample)
+
+
+def find(name: str, conditions: Conditions, sample: Sample) -> Root:
+    """Solve bound conditions."""
+    problem = _Problem(name, conditions, sample)
+    params, slope, weights = problem.first_step()
+    n_equations, n_params = slope.shape
+    j_statistic, j_df = 0.0, 0
+    if n_equations > n_params:
+        weights, rank = inverse(problem.cov(params))
+        params, slope = problem.minimise(weights, params)
+        mean = problem.mean(params)
+        j_statistic, j_df = float(mean @ weights @ mean), rank - n_params
+    bread = problem.bread(slope, weights)
+    if conditions.linear() is None:
+        steps = _STEP * problem.least_squares[1]
+    else:
+        steps = np.where(params == 0, 1.0, np.abs(params))  # any step is exact
+    return Root(name, conditions, params, bread, steps, weights, j_statistic, j_df)
+
+
+def finish(root: Root, sample: Sample, cov: Floats | None = None) -> Estimate:
+    """Add the covariance, computing it unless it is given."""
+    return Estimate(
+        root.name,
+        root.conditions,
+        root.params,
+        sample.cov(root.influence) if cov is None else cov,
+        root.influence,
+        root.weight_matrix,
+        root.j_statistic,
+        root.j_df,
+    )
+
+
+def roughness(solved: Root, sample: Sample, std_err: Floats) -> tuple[Note, ...]:
+    """Warn if the slope at the estimate does not hold over a standard error."""
+    if solved.conditions.linear() is not None or not std_err.all():
+        return ()
+    problem = _Problem(solved.name, solved.conditions, sample)
+    with np.errstate(all="ignore"):
+        wide = solved.bread @ problem.slope(solved.params, std_err)
+    if (np.abs(wide * std_err / std_err[:, None] - np.eye(len(wide))) < 0.2).all():
+        return ()
+    text = (
+        f"The moment {solved.name} jumps or bends sharply within a standard error of "
+        "the estimate, so that error is unreliable. Write it as a smooth function of "
+        "the effects, such as tanh in place of sign."
+    )
+    return (Note(text, warning=True),)
+
+
+@dataclass(frozen=True)
+class _Problem:
+    name: str
+    conditions: Conditions
+    sample: Sample
+
+    def mean(self, params: Floats) -> Floats:
+        if (linear := self.conditions.linear()) is not None:
+            return linear[0] - linear[1] @ params
+        return self.sample.mean(lambda rows: self.conditions.values(rows, params))
+
+    def cov(self, params: Floats) -> Floats:
+        return self.sample.cov(lambda rows: self.conditions.scores(rows, params))
+
+    def first_step(self) -> tuple[Floats, Floats, Floats]:
+        """Give a consistent estimate, its slope and its weight matrix."""
+        linear = self.conditions.linear()
+        weights: Floats | None
+        start = self.least_squares[0] if linear is None else np.empty(0)
+        if linear is None and not np.isfinite(self.mean(start)).all():
+            raise DataError(
+                f"The moment {self.name} is not finite in some rows at {start}, where "
+                "the search begins. The residuals take both signs; check its logs, "
+                "roots and divisions, or give it another start."
+            )
+        if linear is not None and linear[1].shape[0] == linear[1].shape[1]:
+            # The weights of a square system only put its equations on one scale.
+            weights = np.diag(_equation_sizes(linear[1]) ** -2.0)
+        elif (weights := self.conditions.start_weights()) is None:
+            start = self.least_squares[0]
+            weights = inverse(self.cov(start))[0]
+        return *self.minimise(weights, start), weights
+
+    def minimise(self, weights: Floats, start: Floats) -> tuple[Floats, Floats]:
+        """Give the minimiser, and minus the mean's derivative there."""
+        if (linear := self.conditions.linear()) is not None:
+            return self.bread(linear[1], weights) @ linear[0], linear[1]
+        unit = self.least_squares[1]
+        scale = np.sqrt(np.diag(weights))
+        scale[scale == 0] = 1.0
+        values, vectors = np.linalg.eigh(weights / np.outer(scale, scale))
+        root = (vectors * np.sqrt(np.maximum(values, 0))).T * scale
+        found = optimize.least_squares(
+            lambda step: root @ self.mean(start + unit * step),
+            np.zeros(len(start)),
+            jac="3-point",
+            xtol=1e-13,
+            ftol=1e-13,
+            gtol=1e-13,
+        )
+        params = start + unit * found.x
+        # The objective is in standard errors, so a square system ends near zero.
+        if not found.success or (len(root) == len(start) and found.cost > 1e-8):
+            raise IdentificationError(
+                f"The moment {self.name} has no solution near {start}, where the "
+                "search began. Check that its equations are smooth in the effects, or "
+                "give it another start."
+            )
+        return params, self.slope(params, _STEP * unit)
+
+    def slope(self, params: Floats, steps: Floats) -> Floats:
+        """Give minus the mean's derivative, by central differences."""
+        change = [self.mean(params - h) - self.mean(params + h) for h in np.diag(steps)]
+        return np.transpose(change) / (2 * steps)
+
+    def bread(self, slope: Floats, weights: Floats) -> Floats:
+        """Give (B′WB)⁻¹B′W, which maps mean scores to errors in θ."""
+        information, rank = inverse(slope.T @ weights @ slope, tolerance=1e-15)
+        if rank < slope.shape[1]:
+            raise IdentificationError(
+                f"The moment {self.name} does not identify the effects of "
+                f"{listing(self.sample.names.treatments)}: its equations do not "
+                "move with every one of them."
+            )
+        if slope.shape[0] == slope.shape[1]:
+            # Solving directly keeps the digits that B′WB would square away.
+            scale = np.sqrt(np.diag(weights))
+            return np.linalg.solve(slope * scale[:, None], np.diag(scale))
+        return information @ slope.T @ weights
+
+    @cached_property
+    def least_squares(self) -> tuple[Floats, Floats]:
+        """Give a start for θ, and θ's natural units."""
+
+        def gram(rows: Residuals) -> Floats:
+            both = np.column_stack([rows.outcome, rows.treatment])
+            return rows.weighted(both).T @ both
+
+        if (start := self.conditions.start()) is not None:
+            return start, np.array([self.unit(start, h) for h in np.eye(len(start))])
+        total = self.sample.total(gram)
+        size = np.sqrt(np.diag(total))
+        return inverse(total[1:, 1:])[0] @ total[1:, 0], size[0] / size[1:]
+
+    def unit(self, start: Floats, axis: Floats) -> float:
+        """Give the change in one effect that moves the rows by about their size.
+
+        A user's start says nothing of θ's units, least of all when it is zero.
+        """
+
+        def sizes(rows: Residuals) -> Floats:
+            at = self.conditions.values(rows, start)
+            moved = self.conditions.values(rows, start + _STEP * unit * axis)
+            return np.abs(np.hstack([moved - at, at]))
+
+        guess = unit = float(abs(start @ axis)) or 1.0
+        for _ in range(8):
+            with np.errstate(all="ignore"):
+                change, size = np.split(self.sample.mean(sizes), 2)
+                ratio = (change / np.where(size > 0, size, np.inf)).max() / _STEP
+            if 0.1 < ratio < 10:
+                return unit
+            unit /= np.clip(np.nan_to_num(ratio, nan=np.inf), 1e-6, 1e6)
+        return guess
+
+
+def _equation_sizes(slope: Floats) -> Floats:
+    """Give scales for the rows of a square matrix, whatever its columns' units."""
+    square, rows = slope**2, np.ones(len(slope))
+    for _ in range(1 if len(slope) == 1 else 30):  # Sinkhorn's balancing
+        columns = (1 / rows) @ square
+        rows = square @ (1 / np.where(columns > 0, columns, 1.0))
+        rows[rows == 0] = 1.0
+    return np.sqrt(rows) * (abs(slope[0, 0]) or 1.0 if len(slope) == 1 else 1.0)

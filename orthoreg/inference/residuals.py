@@ -1,0 +1,31 @@
+"""Blocks of residuals: one in memory, or one per Dask partition."""
+
+from dataclasses import dataclass, field
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.saved import record
+
+
+@record("rows")
+@dataclass(frozen=True)
+class Residuals:
+    """One block of cross-fitted residuals. It may be empty."""
+
+    outcome: Floats  # v, shape (n,)
+    treatment: Floats  # u, shape (n, k)
+    instrument: Floats  # shape (n, m); m may be 0
+    weights: Floats | None = None
+    clusters: tuple[Ints, ...] = ()  # codes, the same in every block
+    # Per-row values that the moment asked for, by the key of its request.
+    columns: dict[str, Floats] = field(default_factory=dict)
+    # In a probe only: the strongest controls, and the absorbed effects' codes.
+    controls: Floats | None = None
+    absorbed: tuple[Ints, ...] = ()
+
+    def error(self, params: Floats) -> Floats:
+        """Give the structural residual e = v − θ′u."""
+        return self.outcome - self.treatment.dot(params)
+
+    def weighted(self, values: Floats) -> Floats:
+        """Multiply each row of an (n, d) array by its weight."""
+        return values if self.weights is None else values * self.weights[:, None]

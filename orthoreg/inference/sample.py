@@ -1,0 +1,57 @@
+"""The one view of the residuals that moments and tests have.
+
+They never hold all rows at once. They pass a function of a block and get back a
+sum, so the same code runs in memory and on Dask, where each call is one pass
+over the residuals.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from orthoreg._typing import Floats
+from orthoreg.blocks import Blocks
+from orthoreg.design import Names
+from orthoreg.inference.covariance import Covariance, Scores, cluster_sums, meat
+from orthoreg.inference.residuals import Residuals
+from orthoreg.saved import record
+
+
+@record("sample")
+@dataclass(frozen=True)
+class Sample:
+    """The residuals of one repeat of cross-fitting."""
+
+    blocks: Blocks
+    names: Names
+    nobs: int
+    weight: float  # the sum of the weights; nobs without weights
+    covariance: Covariance
+    # Some of the rows, with some of the controls, to test the noise against.
+    # They are one block.
+    probe: "Sample | None" = None
+
+    def total(self, function: Callable[[Residuals], Floats]) -> Floats:
+        """Add up an array per block. Weights are the function's business."""
+        return self.blocks.reduce(function, operator.add)
+
+    def mean(self, values: Scores) -> Floats:
+        """Give the weighted mean over rows of an (n, d) array."""
+        return self.total(lambda rows: _weighted_sum(rows, values(rows))) / self.weight
+
+    def cov(self, scores: Scores) -> Floats:
+        """Estimate the covariance of the weighted mean of mean-zero (n, d) scores."""
+        weighted = lambda rows: rows.weighted(scores(rows))  # noqa: E731
+        return meat(self.blocks, weighted, self.covariance) / self.weight**2
+
+    def cluster_sums(self, scores: Scores) -> list[Floats]:
+        """Sum weighted scores by cluster; see `covariance.cluster_sums`."""
+        return cluster_sums(self.blocks, lambda rows: rows.weighted(scores(rows)))
+
+
+def _weighted_sum(rows: Residuals, values: Floats) -> Floats:
+    # A product is many times faster than sum(axis=0) on a narrow array.
+    weights = np.ones(len(values)) if rows.weights is None else rows.weights
+    return weights.dot(values)

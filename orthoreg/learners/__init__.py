@@ -1,0 +1,1 @@
+"""One interface for every learner, and the built-in ones."""

@@ -1,0 +1,137 @@
+"""What every learner is given, and what it gives back."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+from scipy import sparse
+from statsmodels.genmod.families import Family
+
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.blocks import Blocks
+from orthoreg.learners.layout import Layout
+from orthoreg.notes import Note
+
+_GOLDEN = (np.sqrt(5) - 1) / 2  # its multiples spread evenly, with no period
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows, as a learner sees them. Nothing writes to the arrays."""
+
+    dense: Floats  # controls, column-major; net of any fixed effects
+    sparse: sparse.csr_array | None  # further controls
+    targets: Floats  # (n, t); net of any fixed effects
+    weights: Floats | None  # a row of weight zero is predicted, but not trained on
+    cells: Ints  # see Layout
+    ranks: Ints  # each row's place among all the rows
+    raw: Floats | None = None  # with fixed effects, the controls before absorbing
+    arms: Ints | None = None  # each row's arm, if the task has several
+    # Out-of-fold predictions of earlier nuisances, such as the propensity. A learner
+    # may use them as further controls.
+    extra: Floats | None = None
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows."""
+        return len(self.targets)
+
+    def take(self, rows: Ints) -> "Block":
+        """Keep the rows at the given positions."""
+        parts = {f.name: getattr(self, f.name) for f in fields(self)}
+        dense = np.take(parts.pop("dense").T, rows, axis=1).T
+        taken: Any = {key: None if x is None else x[rows] for key, x in parts.items()}
+        return Block(dense, **taken)
+
+    def join(self, other: "Block") -> "Block":
+        """Append the rows of `other`."""
+
+        def stacked(a: Any, b: Any) -> Any:
+            if sparse.issparse(a):
+                return sparse.vstack([a, b], "csr")
+            return None if a is None else np.asfortranarray(np.concatenate([a, b]))
+
+        names = [f.name for f in fields(self)]
+        return Block(*(stacked(getattr(self, x), getattr(other, x)) for x in names))
+
+
+def in_subsample(ranks: Ints, share: float) -> Bools:
+    """Pick about a `share` of the rows, the same ones however they are partitioned."""
+    turns = ranks * _GOLDEN
+    return turns - np.floor(turns) < share
+
+
+@dataclass(frozen=True)
+class Task:
+    """Conditional means to estimate, for all folds of one split at once."""
+
+    blocks: Blocks[Block]
+    layout: Layout
+    nobs: int
+    targets: tuple[str, ...]  # the names of the targets
+    controls: tuple[str, ...]  # the names of the dense, then the sparse columns
+    seed: int = 0
+    # None asks for least squares. With a family, predictions are means in its range.
+    family: Family | None = None
+    # With several arms, each target is predicted under each arm, for every row.
+    n_arms: int = 1
+    # If positive, the targets are an outcome, then so many treatments, then any
+    # instruments, of a partially linear model.
+    n_treatments: int = 0
+    # Projects the fixed effects out of (n, c) columns; None if there are none.
+    demean: Callable[[Blocks[Floats]], Blocks[Floats]] | None = None
+    n_jobs: int | None = None
+    # Wrap a slow loop of known length in it, to show progress.
+    track: Callable[[Iterable[Any], int], Iterable[Any]] = lambda items, total: items
+
+    def subsample(self, size: int) -> Block:
+        """Gather about `size` rows, or all if there are no more."""
+        share = size / self.nobs
+
+        def pick(block: Block) -> Block:
+            if share >= 1:
+                return block
+            return block.take(np.flatnonzero(in_subsample(block.ranks, share)))
+
+        return self.blocks.reduce(pick, Block.join)
+
+    @cached_property
+    def shared(self) -> dict[str, Any]:
+        """Work that the checks and the learners would otherwise repeat."""
+        return {}
+
+
+class FoldModels(Protocol):
+    """Fitted models, one per fold. They hold no rows, and are saved with the fit."""
+
+    def predict(self, block: Block) -> Floats:
+        """Predict new rows by the mean over folds. Only their controls are read."""
+
+    def by_fold(self, column: int) -> list[Any]:
+        """Give each fold's model of one column, for ``first_stage_models``."""
+
+
+@dataclass(frozen=True)
+class Learned:
+    """A learner's answer. With arms, each target has a column per arm, in turn."""
+
+    predictions: Blocks[Floats]  # out of fold
+    models: FoldModels
+    labels: tuple[str, ...]  # per column, what was fitted
+    notes: tuple[Note, ...] = ()
+
+
+class Learner(Protocol):
+    """A way to estimate conditional means."""
+
+    @property
+    def name(self) -> str:
+        """The name in the summary."""
+
+    def fit(self, task: Task, wanted: Sequence[int]) -> Learned:
+        """Cross-fit the `wanted` targets.
+
+        With fixed effects, predictions need only be right up to those effects.
+        """

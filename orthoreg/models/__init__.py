@@ -1,0 +1,1 @@
+"""The models: each declares its nuisances and its score."""

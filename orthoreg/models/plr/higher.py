@@ -1,0 +1,279 @@
+"""The built-in moments beyond first order."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from orthoreg._typing import Floats
+from orthoreg.errors import OrthoregError
+from orthoreg.inference.conditions import Conditions, Moment, Request
+from orthoreg.inference.sample import Sample
+from orthoreg.models.plr import known, smooth, stein
+from orthoreg.models.plr.basis import Products, products
+
+MAX_POWER = 8
+MAX_STEIN_ORDER = 4
+
+
+class HigherOrder(Moment):
+    """A moment e·φ(u) whose φ comes from the law of the treatment's noise."""
+
+    higher_order = True
+    by: str | None
+
+    @property
+    @abstractmethod
+    def degree(self) -> int:
+        """The highest power of u that it needs."""
+
+    @property
+    def estimated(self) -> bool:
+        """Whether all of φ comes from the residuals, so that `bind_on` applies."""
+        return True
+
+    @property
+    def pooled(self) -> bool:
+        """Whether it takes the noise to have one law in all rows of a group."""
+        return True
+
+    def requests(self) -> tuple[Request, ...]:
+        """Ask for the groups."""
+        return () if self.by is None else (Request(self.key, self.by, True),)
+
+    @property
+    def key(self) -> Any:
+        """The key of the groups' codes, or None."""
+        return None if self.by is None else f"by={self.by!r}"
+
+    def bind(self, sample: Sample) -> Conditions:
+        """Estimate φ."""
+        return self.bind_on(products(sample, self.degree, self.key))
+
+    @abstractmethod
+    def bind_on(self, products: Products) -> smooth.SmoothConditions:
+        """Estimate φ from cross-products that several moments share."""
+
+    def _check(self, argument: str, value: Any, limit: int) -> None:
+        kind = type(self).__name__
+        if not isinstance(value, int | np.integer) or not 2 <= value <= limit:
+            raise OrthoregError(
+                f"{kind} needs a whole number {argument} from 2 to {limit}, not "
+                f'{value!r}. For first order, use moment="first".'
+            )
+        if self.by is not None and not isinstance(self.by, str):
+            raise OrthoregError(
+                f"by= takes the name of one column, not a {type(self.by).__name__}."
+            )
+
+    def _label(self, base: str) -> str:
+        return base if self.by is None else f"{base} by {self.by}"
+
+
+@dataclass(frozen=True, eq=False)
+class Power(HigherOrder):
+    """The second-order moment built on the r-th power of the treatment's residual.
+
+    With u the treatment's residual, e the structural one and μ_j = E η^j the
+    moments of the treatment's noise η::
+
+        E[e · (u^r − μ_r − r μ_(r−1) u)] = 0
+
+    It is identified if E η^(r+1) ≠ r μ_2 μ_(r−1), which fails for Gaussian noise.
+    Moments that are estimated, or given as one number, must not depend on the
+    controls, other than through `by`.
+
+    Parameters
+    ----------
+    r : int
+        From 2 to 8. With estimated moments, 2 is ``"skewness"`` and 3 is
+        ``"kurtosis"``.
+    noise_moments : mapping, optional
+        Maps j to μ_j, where the noise is known by design. A value is a number, a
+        column's name or one number per row of the data; with several treatments
+        it holds for all, or is a mapping from each one's name. Only μ_r and
+        μ_(r−1) are read. If one is absent it is estimated, except that μ_1 is
+        zero. If none are given, both are estimated on centred residuals.
+    by : str, optional
+        A column within whose groups the moments are estimated.
+
+    References
+    ----------
+    Mackey, Syrgkanis and Zadik (2018), "Orthogonal Machine Learning: Power and
+    Limitations", arXiv 1711.00342.
+
+    Examples
+    --------
+    >>> Power(3).name
+    'kurtosis'
+    >>> Power(3, noise_moments={2: 1.0, 3: -2.4}).name
+    'power(3, known)'
+    """
+
+    r: int
+    noise_moments: Mapping[int, Any] | None = None
+    by: str | None = None
+
+    def __post_init__(self) -> None:
+        self._check("r", self.r, MAX_POWER)
+        if self.noise_moments is not None:
+            if self.by is not None:
+                raise OrthoregError(
+                    "Power takes noise_moments= or by=, not both. For known moments "
+                    "that differ by group, name a column that holds them."
+                )
+            known.check(self.r, self.noise_moments)
+
+    @property
+    def name(self) -> str:
+        """The name in tables and in ``results.moment``."""
+        if self.noise_moments is not None:
+            return f"power({self.r}, known)"
+        common = {2: "skewness", 3: "kurtosis"}
+        return self._label(common.get(self.r, f"power({self.r})"))
+
+    @property
+    def degree(self) -> int:
+        """The highest power of u that it needs."""
+        return self.r
+
+    @property
+    def estimated(self) -> bool:
+        """Whether all of φ comes from the residuals."""
+        return self.noise_moments is None
+
+    @property
+    def pooled(self) -> bool:
+        """Whether it takes the noise to have one law in all rows of a group."""
+        return self.noise_moments is None or not self.requests()
+
+    def requests(self) -> tuple[Request, ...]:
+        """Ask for the groups, or for the moments that are given per row."""
+        if self.noise_moments is None:
+            return super().requests()
+        return known.requests(self.r, self.noise_moments)
+
+    def bind(self, sample: Sample) -> Conditions:
+        """Estimate the noise's moments that were not given."""
+        if self.noise_moments is None:
+            return super().bind(sample)
+        return known.bind(self.r, self.noise_moments, sample)
+
+    def bind_on(self, products: Products) -> smooth.SmoothConditions:
+        """Estimate φ from cross-products that several moments share."""
+        psi = _monomial(products, self.r)
+        return smooth.conditions(products, psi, 2, 1, centring=True)
+
+
+@dataclass(frozen=True)
+class Cumulant(HigherOrder):
+    """The ratio of cumulants, which is insensitive to errors up to order r.
+
+    With r copies of the treatment's residual u beside the outcome's, v::
+
+        θ = cum(v, u, …, u) / cum(u, u, …, u)
+
+    It is identified if the noise's cumulant of order r + 1 is not zero, and it
+    assumes that the noise's law does not depend on the controls, other than
+    through `by`. For r = 2 and 3 it equals `Power`. Its variance grows fast with r.
+
+    Parameters
+    ----------
+    r : int
+        From 2 to 8.
+    by : str, optional
+        A column within whose groups the cumulants are estimated.
+
+    References
+    ----------
+    After Jin, Mackey and Syrgkanis (2025), arXiv 2507.02275.
+
+    Examples
+    --------
+    >>> Cumulant(4, by="brand").name
+    'cumulant(4) by brand'
+    """
+
+    r: int
+    by: str | None = None
+
+    def __post_init__(self) -> None:
+        self._check("r", self.r, MAX_POWER)
+
+    @property
+    def name(self) -> str:
+        """The name in tables and in ``results.moment``."""
+        return self._label(f"cumulant({self.r})")
+
+    @property
+    def degree(self) -> int:
+        """The highest power of u that it needs."""
+        return self.r
+
+    def bind_on(self, products: Products) -> smooth.SmoothConditions:
+        """Estimate φ from cross-products that several moments share."""
+        return smooth.conditions(products, _monomial(products, self.r), self.r, 1)
+
+
+@dataclass(frozen=True)
+class Stein(HigherOrder):
+    """The most precise higher-order moment among smooth functions of the residual.
+
+    With u the treatment's residual and e the structural one::
+
+        E[e · φ(u)] = 0,  where  E φ = E φ′ = … = E φ^(order − 1) = 0
+
+    φ combines u with a few sines and cosines of it. It minimises its variance
+    plus a penalty on the means of its next derivatives, which carry the bias that
+    remains. It is identified unless the noise is Gaussian (Stein's lemma), and it
+    assumes that the noise's law does not depend on the controls, other than
+    through `by`.
+
+    Parameters
+    ----------
+    order : int
+        The order of orthogonality, from 2 to 4.
+    by : str, optional
+        A column within whose groups φ is estimated.
+
+    References
+    ----------
+    Derived for this package from the conditions of Mackey, Syrgkanis and Zadik
+    (2018), arXiv 1711.00342.
+
+    Examples
+    --------
+    >>> Stein().name, Stein(order=3).name
+    ('stein', 'stein(3)')
+    """
+
+    order: int = 2
+    by: str | None = None
+
+    def __post_init__(self) -> None:
+        self._check("order", self.order, MAX_STEIN_ORDER)
+
+    @property
+    def name(self) -> str:
+        """The name in tables and in ``results.moment``."""
+        return self._label("stein" if self.order == 2 else f"stein({self.order})")
+
+    @property
+    def degree(self) -> int:
+        """The highest power of u that it needs."""
+        return self.order - 1
+
+    def bind_on(self, products: Products) -> smooth.SmoothConditions:
+        """Estimate φ from cross-products that several moments share."""
+        return stein.conditions(products, self.order)
+
+
+def _monomial(products: Products, r: int) -> Floats:
+    """Give u^r, in units of its largest group's spread so that it cannot overflow."""
+    scale = products.basis.scale * (products.count > 0)[:, None]
+    largest = scale.max(axis=0)
+    psi = np.zeros(products.gram.shape[:-1])
+    psi[..., r] = (scale / largest) ** r * largest
+    return psi

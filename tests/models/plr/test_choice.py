@@ -1,0 +1,246 @@
+"""What moment="auto" does in each regime, and what it says."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import BaseEstimator, RegressorMixin
+
+import orthoreg
+from orthoreg.models.plr import comparison
+from orthoreg.moments import Stein
+from orthoreg.simulation import applied, grid_data
+from orthoreg.simulation.designs import EFFECT, NOISES
+
+FORMULA = "y ~ treat(d) + nuisance(...)"
+
+
+class Steps(RegressorMixin, BaseEstimator):
+    """Steps and one product: it underfits as boosting does, at far less cost."""
+
+    def _design(self, X):
+        x = np.asarray(X)
+        steps = (x[:, :6, None] > np.linspace(-2, 2, 10)).reshape(len(x), -1)
+        return np.column_stack([np.ones(len(x)), x[:, 0] * x[:, 1], steps])
+
+    def fit(self, X, y):
+        design = self._design(X)
+        gram = design.T @ design + np.eye(design.shape[1])
+        self.coef_ = np.linalg.solve(gram, design.T @ y)
+        return self
+
+    def predict(self, X):
+        return self._design(X) @ self.coef_
+
+
+def fit(data, formula=FORMULA, cluster=None, **options):
+    """Give the results, their notes as one text, and the warnings' texts."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", orthoreg.OrthoregWarning)
+        res = orthoreg.plr(formula, data, cluster=cluster).fit(**options)
+    warned = [str(w.message) for w in caught if w.category is orthoreg.OrthoregWarning]
+    return res, " ".join(res.notes), warned
+
+
+def misses(res, moment=None):
+    """Give an estimate's error in its own standard errors."""
+    row = res.compare_moments().loc[moment or res.moment]
+    return abs(row["coef"] - EFFECT) / row["std_err"]
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_a_right_first_stage_costs_little_and_rarely_warns(noise):
+    fits = [fit(grid_data(noise=noise, n=1000, seed=seed)) for seed in range(10)]
+    prices = [res.compare_moments().se_ratio[res.moment] for res, _, _ in fits]
+    assert np.median(prices) < 1.06
+    assert sum(misses(res) < 1.96 for res, _, _ in fits) >= 8
+    assert sum(bool(warned) for _, _, warned in fits) <= 1
+
+
+@pytest.mark.parametrize("noise", ["discount", "uniform", "exponential"])
+def test_stein_repairs_an_underfitted_first_stage(noise):
+    res, notes, warned = fit(grid_data("wiggly", noise, n=4000), learner=Steps())
+    assert res.moment == "stein"
+    assert misses(res) < 3
+    assert misses(res, "first") > 10
+    assert "stein moment is used" in notes
+    assert not warned
+
+
+def test_a_cheap_stein_moment_is_used_without_evidence_and_a_dear_one_is_not():
+    cheap, notes, _ = fit(grid_data(noise="discount"))
+    assert cheap.moment == "stein"
+    assert "close to first order" in notes
+    dear, notes, _ = fit(grid_data(noise="uniform"))
+    assert dear.moment == "first"
+    assert "shows no clear bias" in notes
+
+
+def test_dependence_too_slight_to_stop_stein_is_still_reported():
+    res, notes, _ = fit(grid_data("wiggly", n=8000), learner=Steps())
+    assert res.moment == "stein"
+    assert res.test_dependence().pvalue["d"] < 0.001
+    assert "does vary with them" in notes
+
+
+def test_the_automatic_choice_gives_the_numbers_of_the_moment_it_names():
+    data = grid_data("wiggly")
+    auto, _, _ = fit(data, learner=Steps())
+    asked, _, _ = fit(data, learner=Steps(), moment="stein")
+    pd.testing.assert_frame_equal(auto.summary_frame(), asked.summary_frame())
+
+
+@pytest.mark.parametrize("options", [{"n_rep": 3}, {"cluster": "group"}])
+def test_stein_is_chosen_with_repeats_and_with_clusters(options):
+    data = grid_data("wiggly").assign(group=np.arange(2000) % 100)
+    formula = "y ~ treat(d) + nuisance(... - group)"
+    res, _, _ = fit(data, formula, learner=Steps(), **options)
+    assert res.moment == "stein"
+    assert misses(res) < 3
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_the_choice_ignores_the_units(scale):
+    data = grid_data("wiggly")
+    base, _, _ = fit(data, learner=Steps())
+    scaled, _, _ = fit(data.assign(d=scale * data.d), learner=Steps())
+    assert scaled.moment == base.moment == "stein"
+    assert scale * scaled.params["d"] == pytest.approx(base.params["d"])
+
+
+def test_gaussian_noise_gets_a_note_and_no_warning():
+    res, notes, warned = fit(grid_data(noise="gaussian"))
+    assert res.moment == "first"
+    assert "not far enough from Gaussian" in notes
+    assert "cannot be made" in notes
+    assert not warned
+
+
+def test_a_visibly_poor_first_stage_warns_even_with_gaussian_noise():
+    res, _, (warning,) = fit(grid_data("wiggly", "gaussian"))
+    assert res.moment == "first"
+    assert "still predict the residuals" in warning
+    assert '"stack"' in warning
+
+
+def test_noise_that_is_not_gaussian_only_because_it_varies_does_not_switch():
+    res, notes, warned = fit(grid_data(noise="gaussian", varying=True))
+    assert res.test_normality().loc["d"].pvalue.iloc[0] < 1e-6
+    assert res.moment == "first"
+    assert "depends on the controls" in notes
+    assert not warned
+
+
+@pytest.mark.parametrize("noise", ["discount", "gaussian"])
+def test_skew_from_an_underfitted_first_stage_warns_and_does_not_switch(noise):
+    res, _, (warning,) = fit(grid_data("skewed", noise))
+    assert res.moment == "first"
+    assert misses(res) > 5
+    assert '"stack"' in warning
+
+
+def test_a_disagreement_gives_its_reason_and_remedy_once():
+    data = grid_data("wiggly", varying=True, n=4000)
+    res, notes, (warning,) = fit(data, learner=Steps())
+    assert res.moment == "first"
+    for part in ("disagrees with first order", "depends on the controls", "by=..."):
+        assert part in warning
+        assert notes.count(part) == 1
+
+
+@pytest.mark.parametrize("law", ["exponential", "discount"])
+def test_a_curved_response_is_not_taken_for_bias(law):
+    data = grid_data(noise=law)
+    noise = data.d - 0.4 * data.loc[:, "x1":"x6"].sum(axis=1)
+    res, _, (warning,) = fit(data.assign(y=data.y + 0.3 * noise**2))
+    assert res.moment == "first"
+    assert "does not look linear in d" in warning
+    assert "square of the treatment" in warning
+
+
+def test_a_binary_treatment_keeps_first_order():
+    res, notes, warned = fit(grid_data(noise="binary"))
+    assert res.moment == "first"
+    assert "d takes two values" in notes
+    assert not warned
+
+
+def test_a_small_sample_keeps_first_order():
+    res, notes, _ = fit(grid_data(n=190, p=6), learner="ols")
+    assert res.compare_moments().identified["stein"]
+    assert res.moment == "first"
+    assert "190 rows are too few" in notes
+
+
+def test_few_clusters_keep_first_order_and_warn_of_the_gap():
+    data = grid_data("wiggly", n=6000).assign(group=np.arange(6000) % 15)
+    res, _, warned = fit(data, cluster="group", learner=Steps())
+    assert res.moment == "first"
+    assert any("15 clusters are too few" in warning for warning in warned)
+
+
+def test_one_gaussian_treatment_keeps_first_order_for_all():
+    data = grid_data().assign(other=np.random.default_rng(1).normal(size=2000))
+    res, notes, _ = fit(data, "y ~ treat(d, other) + nuisance(...)")
+    assert res.moment == "first"
+    assert "the noise in other is" in notes
+
+
+def test_a_moment_that_was_asked_for_is_used_but_doubted():
+    res, _, (warning,) = fit(grid_data(varying=True), moment="stein")
+    assert res.moment == "stein"
+    assert "depends on the controls" in warning
+
+
+def test_a_moment_that_was_asked_for_warns_if_gaussian_noise_leaves_it_weak():
+    _, _, warned = fit(grid_data(noise="gaussian"), moment="kurtosis")
+    assert any("not identified" in warning for warning in warned)
+
+
+def test_groups_lift_the_doubt_about_noise_that_differs_by_group():
+    rng = np.random.default_rng(0)
+    x, group = rng.normal(size=3000), rng.integers(2, size=3000)
+    d = x + (1 + 2 * group) * NOISES["discount"](rng, 3000)
+    y = EFFECT * d + x + group + rng.normal(size=3000)
+    data = pd.DataFrame({"y": y, "d": d, "x": x, "group": group})
+    assert fit(data, moment=Stein())[2]
+    assert not fit(data, moment=Stein(by="group"))[2]
+
+
+# The reason for keeping first order, and whether a higher order disagrees with it.
+REAL = [
+    ("oj3", None, "depends on the controls", False),
+    ("oj3", "store", "depends on the controls", False),
+    ("oj3_fixed_effects", "week", "levels of the absorbed effects", False),
+    ("oj3_fixed_effects", "store", "levels of the absorbed effects", True),
+    ("cheese", None, "depends on the controls", True),
+    ("tuna", None, "depends on the controls", False),
+    ("401k", None, "takes two values", False),
+    ("401k_flex", None, "takes two values", False),
+    ("bonus", None, "takes two values", False),
+    ("growth", None, "not far enough from Gaussian", False),
+    ("401k_iv", None, "with instruments", False),
+    ("ajr", None, "with instruments", False),
+    ("blp", None, "with instruments", False),
+]
+
+
+@pytest.mark.parametrize(("name", "cluster", "reason", "disagrees"), REAL)
+def test_real_data_keeps_first_order_and_says_why_once(
+    real_data, name, cluster, reason, disagrees
+):
+    case, frame = real_data(name)
+    res, notes, warned = fit(frame, case["formula"], cluster)
+    assert res.moment == "first"
+    (choice,) = [note for note in res.notes if "moment is used" in note]
+    assert reason in choice
+    assert notes.count(reason) == 1
+    assert any("disagrees" in warning for warning in warned) == disagrees
+
+
+def test_a_moment_too_weak_for_few_clusters_can_still_refute_first_order(monkeypatch):
+    monkeypatch.setattr(comparison, "_FEW_CLUSTERS", 1e6)  # so none is identified
+    found = [applied.trial(0, "one-way clusters", misfit) for misfit in (False, True)]
+    assert [run["uses stein"] for run in found] == [False, False]
+    assert [run["warns"] for run in found] == [False, True]
