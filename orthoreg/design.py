@@ -1,6 +1,6 @@
 """The numbers that a formula and a frame, or plain arrays, come down to."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -18,10 +18,12 @@ class Factor:
     name: str
     codes: Ints
     levels: pd.Index
+    # If given, an absorbed level has a slope on these values, in place of a constant.
+    slope: Floats | None = None
 
     def take(self, rows: Ints) -> "Factor":
         """Keep some rows, and every level."""
-        return replace(self, codes=self.codes[rows])
+        return replace(self, codes=self.codes[rows], slope=_take(self.slope, rows))
 
 
 @record("control_term")
@@ -86,6 +88,15 @@ class Design:
     # Names of those terms that have no numeric factor, and so can be absorbed.
     absorbable: frozenset[str] = frozenset()
     notes: tuple[Note, ...] = ()
+    # How many rows of the uncollapsed data each stands for; a factor of `weights`.
+    frequencies: Floats | None = None
+    offset: Floats | None = None  # the sum of the offset() terms
+    panel: tuple[Factor, ...] = ()  # the unit and the time, or nothing
+    # Set by cross-fitting: each row's place among all rows, its cell of the folds,
+    # and further values by name, such as the nuisances' out-of-fold predictions.
+    ranks: Ints = field(default_factory=lambda: np.empty(0, dtype=int))
+    cells: Ints = field(default_factory=lambda: np.empty(0, dtype=int))
+    columns: dict[str, Floats] = field(default_factory=dict)
 
     @property
     def nobs(self) -> int:
@@ -116,8 +127,18 @@ class Design:
             sparse=None if self.sparse is None else self.sparse[rows],
             index=self.index[rows],
             positions=self.positions[rows],
-            weights=None if self.weights is None else self.weights[rows],
+            weights=_take(self.weights, rows),
+            frequencies=_take(self.frequencies, rows),
+            offset=_take(self.offset, rows),
+            panel=tuple(factor.take(rows) for factor in self.panel),
+            ranks=self.ranks[rows] if len(self.ranks) else self.ranks,
+            cells=self.cells[rows] if len(self.cells) else self.cells,
+            columns={key: values[rows] for key, values in self.columns.items()},
             clusters=tuple(factor.take(rows) for factor in self.clusters),
             absorbed=tuple(factor.take(rows) for factor in self.absorbed),
             categories=tuple(factor.take(rows) for factor in self.categories),
         )
+
+
+def _take(values: Floats | None, rows: Ints) -> Floats | None:
+    return None if values is None else values[rows]
