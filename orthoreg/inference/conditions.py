@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from orthoreg._typing import Floats
-from orthoreg.inference.residuals import Residuals
 from orthoreg.inference.sample import Sample
 from orthoreg.notes import Note
 
@@ -27,10 +26,10 @@ class Conditions(ABC):
     """
 
     @abstractmethod
-    def values(self, rows: Residuals, params: Floats) -> Floats:
+    def values(self, rows: Any, params: Floats) -> Floats:
         """Give the (n, q) rows whose weighted mean is set to zero."""
 
-    def scores(self, rows: Residuals, params: Floats) -> Floats:
+    def scores(self, rows: Any, params: Floats) -> Floats:
         """Add to `values` the mean-zero effect of what `bind` estimated."""
         return self.values(rows, params)
 
@@ -78,7 +77,7 @@ class Estimate:
     conditions: Conditions
     params: Floats
     cov: Floats
-    influence: Callable[[Residuals], Floats]  # a block's (n, k) rows
+    influence: Callable[[Any], Floats]  # a block's (n, k) rows
     weight_matrix: Floats  # (q, q)
     j_statistic: float = 0.0
     j_df: int = 0

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,10 @@ from statsmodels.stats import sandwich_covariance
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks
-from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.residuals import Block
 from orthoreg.saved import record
 
-Scores = Callable[[Residuals], Floats]
+Scores = Callable[[Any], Floats]  # from a model's own kind of `Block` to (n, d)
 KERNELS = {
     "bartlett": sandwich_covariance.weights_bartlett,
     "uniform": sandwich_covariance.weights_uniform,
@@ -47,7 +48,7 @@ def meat(blocks: Blocks, scores: Scores, covariance: Covariance) -> Floats:
         total = grams[0] if len(grams) == 1 else _two_way(*grams)
     else:
         total = blocks.reduce(
-            lambda rows: _gram(scores(rows), covariance), operator.add
+            lambda rows: _gram(scores(rows), rows, covariance), operator.add
         )
     return covariance.correction * total
 
@@ -58,7 +59,7 @@ def cluster_sums(blocks: Blocks, scores: Scores) -> list[Floats]:
     Two-way clusters give three arrays: each way's, and their intersections'.
     """
 
-    def of_block(rows: Residuals) -> list[tuple[Ints, Floats]]:
+    def of_block(rows: Block) -> list[tuple[Ints, Floats]]:
         values, ways = scores(rows), list(rows.clusters)
         if len(ways) == 2:
             ways.append(ways[0].astype(np.int64) * 2**32 + ways[1])
@@ -84,8 +85,10 @@ def _sum_by(codes: Ints, values: Floats) -> tuple[Ints, Floats]:
     return present, members @ values
 
 
-def _gram(values: Floats, covariance: Covariance) -> Floats:
+def _gram(values: Floats, rows: Block, covariance: Covariance) -> Floats:
     if covariance.independent:
+        if rows.frequencies is not None:
+            values = values / np.sqrt(rows.frequencies)[:, None]
         return values.T @ values
     # HAC is for samples in one block, so no lag crosses a boundary.
     return sandwich_covariance.S_hac_simple(

@@ -1,5 +1,6 @@
 """From moment conditions to an estimate: closed form if linear, else Gauss-Newton."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from scipy import optimize
 from orthoreg._typing import Floats
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.inference.conditions import Conditions, Estimate, Moment
-from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.residuals import Block, Residuals
 from orthoreg.inference.sample import Sample
 from orthoreg.linalg import inverse
 from orthoreg.notes import Note, listing
@@ -30,7 +31,7 @@ class Root:
     j_statistic: float
     j_df: int
 
-    def influence(self, rows: Residuals) -> Floats:
+    def influence(self, rows: Block) -> Floats:
         """Give a block's (n, k) influence rows."""
         return self.conditions.scores(rows, self.params).dot(self.bread.T)
 
@@ -71,6 +72,29 @@ def finish(root: Root, sample: Sample, cov: Floats | None = None) -> Estimate:
         root.j_statistic,
         root.j_df,
     )
+
+
+def aggregate(
+    params: Sequence[Floats], covs: Sequence[Floats]
+) -> tuple[Floats, Floats]:
+    """Give the median estimate, and a covariance with the spread between repeats."""
+    if len(params) == 1:
+        return params[0], covs[0]
+    centre = np.median(params, axis=0)
+    gaps = np.array(params) - centre
+    each = np.array(covs) + gaps[:, :, None] * gaps[:, None, :]
+    # A median entry by entry need not be semi-definite, so only the variances are
+    # medians; the correlations are averaged.
+    scale = np.sqrt(np.diagonal(each, axis1=1, axis2=2))
+    safe = np.where(scale > 0, scale, 1.0)
+    correlation = (each / safe[:, :, None] / safe[:, None, :]).mean(axis=0)
+    std_err = np.sqrt(np.median(scale**2, axis=0))
+    return centre, correlation * np.outer(std_err, std_err)
+
+
+def median(values: Sequence[Floats] | Sequence[float]) -> Floats:
+    """Take the median over repeats."""
+    return np.asarray(values[0]) if len(values) == 1 else np.median(values, axis=0)
 
 
 def roughness(solved: Root, sample: Sample, std_err: Floats) -> tuple[Note, ...]:
@@ -119,9 +143,18 @@ class _Problem:
             # The weights of a square system only put its equations on one scale.
             weights = np.diag(_equation_sizes(linear[1]) ** -2.0)
         elif (weights := self.conditions.start_weights()) is None:
-            start = self.least_squares[0]
+            if linear is not None:
+                start = self.linear_start(*linear)
             weights = inverse(self.cov(start))[0]
         return *self.minimise(weights, start), weights
+
+    def linear_start(self, level: Floats, slope: Floats) -> Floats:
+        """Give a consistent θ at which to weigh linear equations."""
+        if self.sample.blocks.reduce(lambda rows: isinstance(rows, Residuals), max):
+            return self.least_squares[0]
+        if (start := self.conditions.start()) is not None:
+            return start
+        return self.bread(slope, np.diag(_equation_sizes(slope) ** -2.0)) @ level
 
     def minimise(self, weights: Floats, start: Floats) -> tuple[Floats, Floats]:
         """Give the minimiser, and minus the mean's derivative there."""
@@ -207,7 +240,7 @@ class _Problem:
 
 
 def _equation_sizes(slope: Floats) -> Floats:
-    """Give scales for the rows of a square matrix, whatever its columns' units."""
+    """Give scales for the rows of a matrix, whatever its columns' units."""
     square, rows = slope**2, np.ones(len(slope))
     for _ in range(1 if len(slope) == 1 else 30):  # Sinkhorn's balancing
         columns = (1 / rows) @ square

@@ -71,15 +71,17 @@ def test_residuals(sample: Sample, params: Floats) -> tuple[Shape, ...]:
     def residuals(rows: Residuals) -> Floats:
         error = rows.error(params)
         if rows.weights is not None:  # as WLS does: its variance goes with 1/weight
-            error = error * np.sqrt(rows.weights)
+            error = error * np.sqrt(rows.weights / _counts(rows))
         return np.vstack([rows.treatment.T, error])
 
-    centre = sample.total(lambda rows: residuals(rows).sum(axis=1)) / sample.nobs
+    centre = sample.total(lambda rows: residuals(rows) @ _counts(rows)) / sample.nobs
 
     def powers(rows: Residuals) -> Floats:
         x = residuals(rows) - centre[:, None]
         square = x * x
-        return np.array([np.einsum("ij,ij->i", a, b) for a, b in _pairs(x, square)])
+        counted = square if rows.frequencies is None else square * rows.frequencies
+        higher = [np.einsum("ij,ij->i", counted, other) for other in (x, square)]
+        return np.array([counted.sum(axis=1), *higher])
 
     second, third, fourth = sample.total(powers) / sample.nobs
     shapes = []
@@ -96,14 +98,16 @@ def test_residuals(sample: Sample, params: Floats) -> tuple[Shape, ...]:
         else:
             tests = from_moments(name, sample.nobs, skewness, kurtosis).tests
             if isinstance(sample.blocks, InMemory) and sample.nobs <= _SHAPIRO_ROWS:
-                statistic, pvalue = stats.shapiro(standardised(sample.blocks.rows))
+                rows = sample.blocks.rows
+                values = np.repeat(standardised(rows), _counts(rows).astype(int))
+                statistic, pvalue = stats.shapiro(values)
                 tests["Shapiro-Wilk"] = float(statistic), float(pvalue)
         shapes.append(Shape(name, float(skewness), float(kurtosis), tests))
     return tuple(shapes)
 
 
-def _pairs(x: Floats, square: Floats) -> list[tuple[Floats, Floats]]:
-    return [(x, x), (x, square), (square, square)]
+def _counts(rows: Residuals) -> Floats:
+    return np.ones(len(rows.outcome)) if rows.frequencies is None else rows.frequencies
 
 
 def _robust_tests(
@@ -122,7 +126,8 @@ def _robust_tests(
     def scores(rows: Residuals) -> Floats:
         z = standardised(rows)
         square = z * z
-        return np.column_stack([z * (square - 3), square * (square - 6) + 3]) - means
+        hermite = np.column_stack([z * (square - 3), square * (square - 6) + 3])
+        return (hermite - means) * _counts(rows)[:, None]
 
     variance = np.diag(meat(sample.blocks, scores, sample.covariance)) / sample.nobs**2
     floor = _VARIANCE_FLOOR * np.array([6, 24]) / sample.nobs

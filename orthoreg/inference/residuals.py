@@ -1,9 +1,29 @@
 """Blocks of residuals: one in memory, or one per Dask partition."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.saved import record
+
+
+class Block(Protocol):
+    """What covariances and linear moments need of a block of any model's rows."""
+
+    @property
+    def weights(self) -> Floats | None:
+        """Each row's weight, times its frequency."""
+
+    @property
+    def clusters(self) -> tuple[Ints, ...]:
+        """The codes of each way of clustering, the same in every block."""
+
+    @property
+    def frequencies(self) -> Floats | None:
+        """How many independent rows each row stands for."""
+
+    def weighted(self, values: Floats) -> Floats:
+        """Multiply each row of an (n, d) array by its weight."""
 
 
 @record("rows")
@@ -21,6 +41,8 @@ class Residuals:
     # In a probe only: the strongest controls, and the absorbed effects' codes.
     controls: Floats | None = None
     absorbed: tuple[Ints, ...] = ()
+    # How many independent rows each stands for; `weights` already include it.
+    frequencies: Floats | None = None
 
     def error(self, params: Floats) -> Floats:
         """Give the structural residual e = v − θ′u."""

@@ -6,7 +6,6 @@ over the residuals.
 """
 
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,25 +14,25 @@ from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
 from orthoreg.design import Names
 from orthoreg.inference.covariance import Covariance, Scores, cluster_sums, meat
-from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.residuals import Block
 from orthoreg.saved import record
 
 
 @record("sample")
 @dataclass(frozen=True)
 class Sample:
-    """The residuals of one repeat of cross-fitting."""
+    """One repeat of cross-fitting, in blocks that follow the `Block` protocol."""
 
     blocks: Blocks
     names: Names
-    nobs: int
+    nobs: int  # the number of rows, or the total of their frequencies
     weight: float  # the sum of the weights; nobs without weights
     covariance: Covariance
     # Some of the rows, with some of the controls, to test the noise against.
     # They are one block.
     probe: "Sample | None" = None
 
-    def total(self, function: Callable[[Residuals], Floats]) -> Floats:
+    def total(self, function: Scores) -> Floats:
         """Add up an array per block. Weights are the function's business."""
         return self.blocks.reduce(function, operator.add)
 
@@ -51,7 +50,7 @@ class Sample:
         return cluster_sums(self.blocks, lambda rows: rows.weighted(scores(rows)))
 
 
-def _weighted_sum(rows: Residuals, values: Floats) -> Floats:
+def _weighted_sum(rows: Block, values: Floats) -> Floats:
     # A product is many times faster than sum(axis=0) on a narrow array.
     weights = np.ones(len(values)) if rows.weights is None else rows.weights
     return weights.dot(values)

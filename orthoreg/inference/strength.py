@@ -5,6 +5,7 @@ import pandas as pd
 from scipy import stats
 
 from orthoreg._typing import Floats
+from orthoreg.inference.covariance import Covariance, meat
 from orthoreg.inference.residuals import Residuals
 from orthoreg.inference.sample import Sample
 from orthoreg.linalg import inverse
@@ -100,8 +101,8 @@ def thin_support(sample: Sample, products: Floats) -> tuple[Note, ...]:
         ways = sample.cluster_sums(leverage)[: len(counts)]
         squares = np.max([(sums**2).sum(axis=0) for sums in ways], axis=0)
     else:
-        squares = sample.mean(lambda rows: rows.weighted(leverage(rows) ** 2))
-        squares *= sample.weight
+        shares = lambda rows: rows.weighted(leverage(rows))  # noqa: E731
+        squares = np.diag(meat(sample.blocks, shares, Covariance()))
     effective = total**2 / squares
     unit = "clusters" if counts else "rows"
     limit = min(FEW_EFFECTIVE, min(counts, default=sample.nobs) / 3)

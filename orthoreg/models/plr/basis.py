@@ -96,7 +96,8 @@ def products(sample: Sample, degree: int, by: str | None = None) -> Products:
         total = np.zeros((n_groups, 2 + 2 * k))
         for group, part in _groups(rows, by):
             u, w = part.treatment, _weights(part)
-            total[group] += np.concatenate([[len(u), w.sum()], w @ u, w @ (u * u)])
+            n = len(u) if part.frequencies is None else part.frequencies.sum()
+            total[group] += np.concatenate([[n, w.sum()], w @ u, w @ (u * u)])
         return total
 
     total = sample.total(sizes)
@@ -151,6 +152,7 @@ def _take(rows: Residuals, which: slice | Ints) -> Residuals:
         rows.instrument[which],
         None if rows.weights is None else rows.weights[which],
         columns={key: values[which] for key, values in rows.columns.items()},
+        frequencies=None if rows.frequencies is None else rows.frequencies[which],
     )
 
 

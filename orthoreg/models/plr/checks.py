@@ -10,13 +10,13 @@ import numpy as np
 from orthoreg._typing import Floats
 from orthoreg.errors import IdentificationError
 from orthoreg.inference.conditions import Estimate
-from orthoreg.inference.gmm import Root, find
+from orthoreg.inference.gmm import Root, find, median
 from orthoreg.inference.residuals import Residuals
 from orthoreg.inference.sample import Sample
 from orthoreg.linalg import inverse
 from orthoreg.models.plr import probe, stein
 from orthoreg.models.plr.basis import products
-from orthoreg.models.plr.comparison import Candidate, median
+from orthoreg.models.plr.comparison import Candidate
 from orthoreg.models.plr.dependence import Dependence, dependence
 from orthoreg.models.plr.higher import HigherOrder
 from orthoreg.models.plr.plan import Plan

@@ -4,9 +4,10 @@ import numpy as np
 from scipy import special
 
 from orthoreg.inference.conditions import Moment
+from orthoreg.inference.gmm import median
 from orthoreg.models.plr import doubts, known
 from orthoreg.models.plr.checks import Evidence
-from orthoreg.models.plr.comparison import STRONG, Candidate, median
+from orthoreg.models.plr.comparison import STRONG, Candidate
 from orthoreg.models.plr.doubts import CLEAR, named, number, p_text
 from orthoreg.models.plr.higher import HigherOrder
 from orthoreg.models.plr.plan import Plan
@@ -20,14 +21,25 @@ _FIRST = "The first-order moment is used"
 _BETTER_FIT = 'learner="stack" or richer controls'
 _BY_GROUP = f"{_BETTER_FIT}; for noise that differs by group, try moment=Stein(by=...)"
 _BEND = f"a transform or a square of the treatment, {_BETTER_FIT}"
+_MISFIT = (
+    "a first stage predicts worse than the mean, and higher-order moments need its "
+    "errors to be small"
+)
 
 Choice = tuple[str, tuple[Note, ...]]
 
 
-def decide(plan: Plan, evidence: Evidence) -> Choice:
+def decide(plan: Plan, evidence: Evidence, misfit: bool) -> Choice:
     """Name the moment to report, and say why."""
     if plan.moment is not None:
-        return plan.moment.name, tuple(_review(plan, plan.moment, evidence))
+        review = _review(plan, plan.moment, evidence)
+        if misfit and any(member.higher_order for member in plan.members):
+            text = (
+                f"The {plan.moment.name} estimate may be biased: {_MISFIT}. "
+                'Use moment="first".'
+            )
+            review.append(Note(text, warning=True))
+        return plan.moment.name, tuple(review)
     if plan.obstacle:
         warnings = _underfitted(evidence.flexible.first, evidence)
         return "first", (Note(f"{_FIRST}: {plan.obstacle}."), *warnings)
@@ -36,6 +48,9 @@ def decide(plan: Plan, evidence: Evidence) -> Choice:
         # Here the moments differ whenever effects vary, so their gap proves nothing.
         warnings = _underfitted(evidence.flexible.first, evidence)
         return "first", (Note(f"{_FIRST}: {doubt}."), *warnings)
+    if misfit:
+        warnings = _underfitted(evidence.flexible.first, evidence)
+        return "first", (Note(f"{_FIRST}: {_MISFIT}."), *warnings)
     if doubt := doubts.dependent(evidence):
         return _keep_first(doubt, evidence, _BY_GROUP)
     if stein is None or not stein.identified:

@@ -9,7 +9,7 @@ from scipy import special
 from orthoreg._typing import Floats
 from orthoreg.errors import IdentificationError
 from orthoreg.inference.conditions import Estimate, Moment
-from orthoreg.inference.gmm import Root, find, finish
+from orthoreg.inference.gmm import Root, aggregate, find, finish, median
 from orthoreg.inference.residuals import Residuals
 from orthoreg.inference.sample import Sample
 from orthoreg.linalg import inverse
@@ -78,29 +78,6 @@ def compare(
         for name in repeats[0]
         if all(name in trials for trials in repeats)
     }
-
-
-def aggregate(
-    params: Sequence[Floats], covs: Sequence[Floats]
-) -> tuple[Floats, Floats]:
-    """Give the median estimate, and a covariance with the spread between repeats."""
-    if len(params) == 1:
-        return params[0], covs[0]
-    centre = np.median(params, axis=0)
-    gaps = np.array(params) - centre
-    each = np.array(covs) + gaps[:, :, None] * gaps[:, None, :]
-    # A median entry by entry need not be semi-definite, so only the variances are
-    # medians; the correlations are averaged.
-    scale = np.sqrt(np.diagonal(each, axis1=1, axis2=2))
-    safe = np.where(scale > 0, scale, 1.0)
-    correlation = (each / safe[:, :, None] / safe[:, None, :]).mean(axis=0)
-    std_err = np.sqrt(np.median(scale**2, axis=0))
-    return centre, correlation * np.outer(std_err, std_err)
-
-
-def median(values: Sequence[Floats] | Sequence[float]) -> Floats:
-    """Take the median over repeats."""
-    return np.asarray(values[0]) if len(values) == 1 else np.median(values, axis=0)
 
 
 def _candidate(

@@ -8,11 +8,11 @@ import pandas as pd
 
 from orthoreg._typing import Floats
 from orthoreg.inference.conditions import Estimate
-from orthoreg.inference.gmm import finish, roughness, solve
+from orthoreg.inference.gmm import aggregate, finish, roughness, solve
 from orthoreg.inference.sample import Sample
 from orthoreg.models.plr import choice
 from orthoreg.models.plr.checks import collect
-from orthoreg.models.plr.comparison import Candidate, aggregate, compare
+from orthoreg.models.plr.comparison import Candidate, compare
 from orthoreg.models.plr.custom import Custom, caveat
 from orthoreg.models.plr.dependence import Dependence
 from orthoreg.models.plr.first import First
@@ -41,8 +41,11 @@ class Solution:
     dependence: pd.DataFrame  # statistic, pvalue, effect_size; may have no rows
 
 
-def estimate(plan: Plan, samples: Sequence[Sample]) -> Solution:
-    """Solve the plan's moments on each repeat, and choose or check one."""
+def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Solution:
+    """Solve the plan's moments on each repeat, and choose or check one.
+
+    `misfit` says that some first stage predicts worse than the mean.
+    """
     firsts = [solve(First(), sample) for sample in samples]
     first_params, first_cov = aggregate(
         [first.params for first in firsts], [first.cov for first in firsts]
@@ -52,7 +55,7 @@ def estimate(plan: Plan, samples: Sequence[Sample]) -> Solution:
     required = None if plan.moment is None else plan.moment.name
     candidates = {"first": base, **compare(plan.compared, samples, firsts, required)}
     evidence = collect(plan, samples, firsts, candidates)
-    name, notes = choice.decide(plan, evidence)
+    name, notes = choice.decide(plan, evidence, misfit)
     used = candidates[name]
 
     each = [t.root.params for t in used.trials] or [first.params for first in firsts]

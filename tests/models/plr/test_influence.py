@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from orthoreg.inference.gmm import find, solve
-from orthoreg.models.plr.comparison import aggregate
+from orthoreg.inference.gmm import aggregate, find, solve
 from orthoreg.models.plr.custom import Combined
 from orthoreg.models.plr.first import First
 from orthoreg.moments import Cumulant, Custom, Power, Stein
