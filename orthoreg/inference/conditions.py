@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from orthoreg._typing import Floats
 from orthoreg.inference.sample import Sample
 from orthoreg.notes import Note
@@ -39,6 +41,19 @@ class Conditions(ABC):
         Then `scores` is linear in θ as well.
         """
         return None
+
+    def leverage(
+        self, rows: Any, params: Floats, bread: Floats, steps: Floats
+    ) -> Floats:
+        """Give the slope of each row's influence on an effect, in that effect.
+
+        The shape is (n, k) and the mean is one. This takes central differences.
+        """
+        columns = [
+            (self.scores(rows, params - h) - self.scores(rows, params + h)) @ row
+            for h, row in zip(np.diag(steps), bread, strict=True)
+        ]
+        return np.column_stack(columns) / (2 * steps)
 
     def start(self) -> Floats | None:
         """Give where the search for θ begins; by default, at first order."""
@@ -78,7 +93,8 @@ class Estimate:
     params: Floats
     cov: Floats
     influence: Callable[[Any], Floats]  # a block's (n, k) rows
-    weight_matrix: Floats  # (q, q)
+    leverage: Callable[[Any], Floats]  # see `Conditions.leverage`
+    weight_matrix: Floats  # (q, q); for q > k, the inverse covariance of the mean
     j_statistic: float = 0.0
     j_df: int = 0
     notes: tuple[Note, ...] = ()

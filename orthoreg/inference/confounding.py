@@ -38,7 +38,8 @@ class Exposure:
             return np.full(len(self.params), strength)
         variance = self.variance + 2 * strength * self.covariance
         variance = np.maximum(variance + strength**2 * self.scale_variance, 0)
-        return self.params + strength * self.scale + critical * np.sqrt(variance)
+        margin = critical * np.sqrt(variance) if critical else 0.0
+        return self.params + strength * self.scale + margin
 
 
 def exposure(sample: Sample) -> Exposure:
@@ -78,7 +79,9 @@ def robustness_value(
             reach = side * strength(share, share, rho)
             return side * (null - exposed.bound(reach, side * critical)[j])
 
-        if gap(0.0) <= 0 or gap(almost_one) > 0:
+        if np.isnan(gap(0.0)):  # the effect has no standard error
+            values.append(np.nan)
+        elif gap(0.0) <= 0 or gap(almost_one) > 0:
             values.append(float(gap(0.0) > 0))
         else:
             values.append(optimize.brentq(gap, 0.0, almost_one))

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse
 from statsmodels.stats import sandwich_covariance
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks
 from orthoreg.inference.residuals import Block
 from orthoreg.saved import record
@@ -22,6 +22,7 @@ KERNELS = {
 }
 # Independent rows give 1/2; see _two_way.
 _TWO_WAY_FLOOR = 0.25
+_UNIFORM_FLOOR = 0.1  # as a share of the Bartlett kernel's variance
 
 
 @record("covariance")
@@ -76,6 +77,18 @@ def cluster_sums(blocks: Blocks, scores: Scores) -> list[Floats]:
     return [sums for _, sums in blocks.reduce(of_block, merge)]
 
 
+def combination_cov(matrix: Floats, cov: Floats) -> Floats:
+    """Give the covariance of Rθ; NaN only for the rows of R that read a NaN."""
+    unknown = np.isnan(np.diag(cov))
+    result = matrix @ np.where(np.isnan(cov), 0.0, cov) @ matrix.T
+    return with_unknown(result, (matrix[:, unknown] != 0).any(axis=1))
+
+
+def with_unknown(cov: Floats, unknown: Bools) -> Floats:
+    """Put NaN in the rows and columns of the effects that have no standard error."""
+    return np.where(unknown[:, None] | unknown, np.nan, cov)
+
+
 def _sum_by(codes: Ints, values: Floats) -> tuple[Ints, Floats]:
     position, present = pd.factorize(codes, sort=True)
     n = len(codes)
@@ -91,9 +104,17 @@ def _gram(values: Floats, rows: Block, covariance: Covariance) -> Floats:
             values = values / np.sqrt(rows.frequencies)[:, None]
         return values.T @ values
     # HAC is for samples in one block, so no lag crosses a boundary.
-    return sandwich_covariance.S_hac_simple(
-        values, nlags=covariance.maxlags, weights_func=KERNELS[covariance.kernel]
-    )
+    total = hac(values, covariance.maxlags, covariance.kernel)
+    if covariance.kernel == "bartlett":
+        return total
+    # Only Bartlett's sum is sure to be positive, so it stands in where this is not.
+    shares, axes = _relative_eigen(total, hac(values, covariance.maxlags, "bartlett"))
+    return (axes * np.where(shares < _UNIFORM_FLOOR, 1.0, shares)) @ axes.T
+
+
+def hac(values: Floats, maxlags: int, kernel: str) -> Floats:
+    """Give the kernel-weighted sum of the rows' autocovariances."""
+    return sandwich_covariance.S_hac_simple(values, maxlags, KERNELS[kernel])
 
 
 def _two_way(first: Floats, second: Floats, both: Floats) -> Floats:
@@ -102,13 +123,17 @@ def _two_way(first: Floats, second: Floats, both: Floats) -> Floats:
     The difference can be negative by chance. The usual repair, an eigenvalue of
     zero, would report a standard error of zero.
     """
-    total = first + second
-    scale = np.sqrt(np.diag(total))
+    shares, axes = _relative_eigen(first + second - both, first + second)
+    return (axes * np.maximum(shares, _TWO_WAY_FLOOR)) @ axes.T
+
+
+def _relative_eigen(matrix: Floats, base: Floats) -> tuple[Floats, Floats]:
+    """Give λ and A such that `matrix` is A diag(λ) A′ and `base` is AA′."""
+    scale = np.sqrt(np.diag(base))
     scale[scale == 0] = 1.0
-    values, vectors = np.linalg.eigh(total / np.outer(scale, scale))
+    values, vectors = np.linalg.eigh(base / np.outer(scale, scale))
     keep = values > 1e-12 * values[-1]
     root = np.sqrt(values[keep])
     whiten = vectors[:, keep] / root / scale[:, None]
-    shares, axes = np.linalg.eigh(whiten.T @ (total - both) @ whiten)
-    colour = (vectors[:, keep] * root * scale[:, None]) @ axes
-    return (colour * np.maximum(shares, _TWO_WAY_FLOOR)) @ colour.T
+    shares, axes = np.linalg.eigh(whiten.T @ matrix @ whiten)
+    return shares, (vectors[:, keep] * root * scale[:, None]) @ axes

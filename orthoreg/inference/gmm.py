@@ -35,6 +35,10 @@ class Root:
         """Give a block's (n, k) influence rows."""
         return self.conditions.scores(rows, self.params).dot(self.bread.T)
 
+    def leverage(self, rows: Block) -> Floats:
+        """Give a block's (n, k) shares in the slope; see `Conditions.leverage`."""
+        return self.conditions.leverage(rows, self.params, self.bread, self.steps)
+
 
 def solve(moment: Moment, sample: Sample) -> Estimate:
     """Solve a moment, by two-step GMM if it has more equations than effects."""
@@ -68,6 +72,7 @@ def finish(root: Root, sample: Sample, cov: Floats | None = None) -> Estimate:
         root.params,
         sample.cov(root.influence) if cov is None else cov,
         root.influence,
+        root.leverage,
         root.weight_matrix,
         root.j_statistic,
         root.j_df,
@@ -140,8 +145,7 @@ class _Problem:
                 "roots and divisions, or give it another start."
             )
         if linear is not None and linear[1].shape[0] == linear[1].shape[1]:
-            # The weights of a square system only put its equations on one scale.
-            weights = np.diag(_equation_sizes(linear[1]) ** -2.0)
+            weights = np.eye(len(linear[0]))
         elif (weights := self.conditions.start_weights()) is None:
             if linear is not None:
                 start = self.linear_start(*linear)
@@ -154,7 +158,7 @@ class _Problem:
             return self.least_squares[0]
         if (start := self.conditions.start()) is not None:
             return start
-        return self.bread(slope, np.diag(_equation_sizes(slope) ** -2.0)) @ level
+        return self.bread(slope, np.diag(_balance(slope)[0] ** -2.0)) @ level
 
     def minimise(self, weights: Floats, start: Floats) -> tuple[Floats, Floats]:
         """Give the minimiser, and minus the mean's derivative there."""
@@ -190,6 +194,10 @@ class _Problem:
 
     def bread(self, slope: Floats, weights: Floats) -> Floats:
         """Give (B′WB)⁻¹B′W, which maps mean scores to errors in θ."""
+        square = slope.shape[0] == slope.shape[1]
+        if square:  # W drops out, and need only put the equations on one scale
+            rows, columns = _balance(slope)
+            slope, weights = slope / rows[:, None] / columns, np.eye(len(slope))
         information, rank = inverse(slope.T @ weights @ slope, tolerance=1e-15)
         if rank < slope.shape[1]:
             raise IdentificationError(
@@ -197,10 +205,8 @@ class _Problem:
                 f"{listing(self.sample.names.treatments)}: its equations do not "
                 "move with every one of them."
             )
-        if slope.shape[0] == slope.shape[1]:
-            # Solving directly keeps the digits that B′WB would square away.
-            scale = np.sqrt(np.diag(weights))
-            return np.linalg.solve(slope * scale[:, None], np.diag(scale))
+        if square:  # inverting directly keeps the digits that B′WB would square away
+            return np.linalg.inv(slope) / columns[:, None] / rows
         return information @ slope.T @ weights
 
     @cached_property
@@ -239,11 +245,12 @@ class _Problem:
         return guess
 
 
-def _equation_sizes(slope: Floats) -> Floats:
-    """Give scales for the rows of a matrix, whatever its columns' units."""
-    square, rows = slope**2, np.ones(len(slope))
-    for _ in range(1 if len(slope) == 1 else 30):  # Sinkhorn's balancing
-        columns = (1 / rows) @ square
-        rows = square @ (1 / np.where(columns > 0, columns, 1.0))
+def _balance(matrix: Floats) -> tuple[Floats, Floats]:
+    """Give scales for the rows and columns that remove their units (Sinkhorn)."""
+    size, rows = np.abs(matrix), np.ones(len(matrix))
+    for _ in range(1 if len(matrix) == 1 else 30):
+        columns = (1 / rows) @ size
+        columns[columns == 0] = 1.0
+        rows = size @ (1 / columns)
         rows[rows == 0] = 1.0
-    return np.sqrt(rows) * (abs(slope[0, 0]) or 1.0 if len(slope) == 1 else 1.0)
+    return rows, columns

@@ -1,7 +1,5 @@
 """Intervals beyond the usual ones: robust to weak moments, and simultaneous."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pandas as pd
 from scipy import optimize, stats
@@ -18,6 +16,7 @@ MAX_ROBUST_EFFECTS = 10
 # Candidates, in standard errors from the estimate; the ends stand for infinity.
 _STEPS = np.sinh(np.linspace(0, 1, 91) ** 3 * np.arcsinh(1e9))
 _GRID = np.concatenate([-_STEPS[:0:-1], _STEPS])
+_MAX_NEWTON = 100
 
 
 def anderson_rubin(
@@ -42,6 +41,11 @@ def anderson_rubin(
         raise OrthoregError(
             "robust_conf_int needs a moment that is linear in the effects."
         )
+    if np.isnan(std_err).any():
+        raise OrthoregError(
+            "robust_conf_int needs every effect's variance, and some cannot be "
+            "estimated. The fit's warning says why."
+        )
     mean, cov = _score_moments(sample, conditions, params, std_err)
     free = inverse(cov[0, :, 0])[1] - k + 1
     critical = (
@@ -49,7 +53,7 @@ def anderson_rubin(
     )
     names, pieces = [], []
     for j, name in enumerate(sample.names.treatments):
-        for piece in _below_zero(lambda x, j=j: _profile(mean, cov, j, x) - critical):
+        for piece in _accepted(mean, cov, j, critical):
             names.append(name)
             pieces.append(params[j] + std_err[j] * np.array(piece))
     return pd.DataFrame(np.reshape(pieces, (-1, 2)), names, ["lower", "upper"])
@@ -77,32 +81,78 @@ def _score_moments(
     return mean.reshape(shape), cov.reshape(shape * 2)
 
 
-def _profile(mean: Floats, cov: Floats, j: int, step: float) -> float:
-    """Give the least statistic with effect j at `step` standard errors from θ̂."""
+def _profile(mean: Floats, cov: Floats, j: int, steps: Floats, stop: float) -> Floats:
+    """Give the least statistic with effect j at each of `steps` errors from θ̂.
+
+    Newton's method runs at all steps at once, and leaves one that is below `stop`.
+    """
     others = [i for i in range(1, len(mean)) if i != j + 1]
-    fixed = np.zeros(len(mean))
-    fixed[[0, j + 1]] = np.array([1.0, step]) / np.hypot(1.0, step)
+    points = np.zeros((len(steps), len(mean)))
+    points[:, [0, j + 1]] = np.column_stack([np.ones(len(steps)), steps])
+    points /= np.hypot(1.0, steps)[:, None]
+    if others:
+        weighted = mean[others] @ inverse(cov[0, :, 0])[0]
+        start = inverse(weighted @ mean[others].T)[0] @ weighted
+        points[:, others] = -points @ mean @ start.T
+    value, move = _newton(mean, cov, points, others)
+    length = np.ones(len(steps))
+    for _ in range(_MAX_NEWTON):
+        far = length * np.abs(move).max(axis=1) > 1e-7
+        if not len(active := np.flatnonzero(far & (value > stop))):
+            break
+        trial = points[active] + length[active, None] * move[active]
+        found, onward = _newton(mean, cov, trial, others)
+        gain = value[active] - found
+        length[active] = np.where(gain > 0, gain > 1e-11 * found, length[active] / 4)
+        better, kept = gain > 0, active[gain > 0]
+        points[kept], value[kept], move[kept] = (
+            x[better] for x in (trial, found, onward)
+        )
+    return value
 
-    def objective(rest: Floats) -> tuple[float, Floats]:
-        point = fixed.copy()
-        point[others] = rest
-        half = np.einsum("aibj,b->aij", cov, point)
-        moment = point @ mean
-        solved = inverse(np.einsum("a,aij->ij", point, half))[0] @ moment
-        gradient = 2 * (mean @ solved - half @ solved @ solved)
-        return float(moment @ solved), gradient[others]
 
-    if not others:
-        return objective(np.empty(0))[0]
-    weighted = mean[others] @ inverse(cov[0, :, 0])[0]
-    start = -inverse(weighted @ mean[others].T)[0] @ weighted @ (fixed @ mean)
-    return float(optimize.minimize(objective, start, jac=True, method="BFGS").fun)
+def _newton(
+    mean: Floats, cov: Floats, points: Floats, free: list[int]
+) -> tuple[Floats, Floats]:
+    """Give m′V⁻¹m at each point, and a Newton step downhill in the `free` entries."""
+    half = np.tensordot(points, cov, (1, 2))  # ∂V/∂p is this plus its transpose
+    moment = points @ mean
+    precision = _inverses(np.einsum("ga,gaij->gij", points, half))
+    solved = np.einsum("gij,gj->gi", precision, moment)
+    move = np.zeros_like(points)
+    if free:
+        half = half[:, free]
+        pulled = np.einsum("gaij,gj->gai", half + half.swapaxes(2, 3), solved)
+        gradient = np.einsum("gai,gi->ga", mean[free] - pulled / 2, solved)
+        left = mean[free] - pulled
+        bend = np.tensordot(solved, cov[free][:, :, free], (1, 1))
+        hessian = left @ precision @ left.swapaxes(1, 2)
+        hessian -= np.einsum("gabj,gj->gab", bend, solved)
+        move[:, free] = -np.einsum("gab,gb->ga", _inverses(hessian), gradient)
+    return (moment * solved).sum(axis=1), move
 
 
-def _below_zero(function: Callable[..., float]) -> list[tuple[float, float]]:
-    inside = np.array([function(x) <= 0 for x in _GRID])
+def _inverses(matrices: Floats) -> Floats:
+    """Give generalised inverses of symmetric matrices, with eigenvalues made ≥ 0."""
+    scale = np.sqrt(np.abs(np.diagonal(matrices, axis1=1, axis2=2)))[:, :, None]
+    scale[scale == 0] = 1.0
+    values, vectors = np.linalg.eigh(matrices / scale / scale.swapaxes(1, 2))
+    values, vectors = np.abs(values), vectors / scale
+    values[values <= 1e-12 * values.max(axis=1, keepdims=True)] = np.inf
+    return vectors / values[:, None] @ vectors.swapaxes(1, 2)
+
+
+def _accepted(
+    mean: Floats, cov: Floats, j: int, critical: float
+) -> list[tuple[float, float]]:
+    """Give the pieces of effect j's set, in standard errors from θ̂."""
+
+    def excess(step: float) -> float:
+        return _profile(mean, cov, j, np.array([step]), critical / 2)[0] - critical
+
+    inside = _profile(mean, cov, j, _GRID, critical) <= critical
     crossings = np.flatnonzero(inside[1:] != inside[:-1])
-    ends = [optimize.brentq(function, _GRID[i], _GRID[i + 1]) for i in crossings]
+    ends = [optimize.brentq(excess, _GRID[i], _GRID[i + 1]) for i in crossings]
     ends = [-np.inf] * int(inside[0]) + ends + [np.inf] * int(inside[-1])
     return list(zip(ends[::2], ends[1::2], strict=True))
 
@@ -121,7 +171,8 @@ def simultaneous_critical_value(
             f"draws must be a count from {int(np.ceil(10 / alpha))} to 10 million, "
             f"not {draws!r}."
         )
-    if len(cov) == 1:
+    known = np.diag(cov) > 0
+    if len(cov := cov[known][:, known]) <= 1:
         return 0.0  # the ordinary critical value is exact
     rng = np.random.default_rng(seed)
     size = np.sqrt(np.diag(cov))

@@ -68,22 +68,28 @@ def test_residuals(sample: Sample, params: Floats) -> tuple[Shape, ...]:
     """Test each treatment's residual, and the structural one."""
     names = (*sample.names.treatments, STRUCTURAL)
 
-    def residuals(rows: Residuals) -> Floats:
-        error = rows.error(params)
-        if rows.weights is not None:  # as WLS does: its variance goes with 1/weight
-            error = error * np.sqrt(rows.weights / _counts(rows))
-        return np.vstack([rows.treatment.T, error])
+    def residual(rows: Residuals, j: int) -> Floats:
+        if j < len(params):
+            return rows.treatment[:, j]
+        if rows.weights is None:
+            return rows.error(params)
+        # As WLS does: the error's variance goes with 1/weight.
+        return rows.error(params) * np.sqrt(rows.weights / _counts(rows))
 
-    centre = sample.total(lambda rows: residuals(rows) @ _counts(rows)) / sample.nobs
+    def means(function: Callable[[Floats, int], Floats]) -> Floats:
+        def sums(rows: Residuals) -> Floats:
+            counts, columns = _counts(rows), range(len(names))
+            return np.array([function(residual(rows, j), j) @ counts for j in columns])
 
-    def powers(rows: Residuals) -> Floats:
-        x = residuals(rows) - centre[:, None]
-        square = x * x
-        counted = square if rows.frequencies is None else square * rows.frequencies
-        higher = [np.einsum("ij,ij->i", counted, other) for other in (x, square)]
-        return np.array([counted.sum(axis=1), *higher])
+        return sample.total(sums).T / sample.nobs
 
-    second, third, fourth = sample.total(powers) / sample.nobs
+    def powers(x: Floats, j: int) -> Floats:
+        z = (x - centre[j]) / (size[j] or 1.0)  # so that no power overflows
+        square = z * z
+        return np.array([square, square * z, square * square])
+
+    centre, size = means(lambda x, _: np.array([x, np.abs(x)]))
+    second, third, fourth = means(powers)
     shapes = []
     for j, name in enumerate(names):
         if not second[j] > 0:  # a perfect fit has no shape
@@ -91,7 +97,7 @@ def test_residuals(sample: Sample, params: Floats) -> tuple[Shape, ...]:
         skewness, kurtosis = third[j] / second[j] ** 1.5, fourth[j] / second[j] ** 2
 
         def standardised(rows: Residuals, j: int = j) -> Floats:
-            return (residuals(rows)[j] - centre[j]) / np.sqrt(second[j])
+            return (residual(rows, j) - centre[j]) / (size[j] * np.sqrt(second[j]))
 
         if not sample.covariance.independent:
             tests = _robust_tests(sample, standardised, skewness, kurtosis)

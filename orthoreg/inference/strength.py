@@ -4,17 +4,20 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from orthoreg._typing import Floats
-from orthoreg.inference.covariance import Covariance, meat
-from orthoreg.inference.residuals import Residuals
+from orthoreg._typing import Bools, Floats
+from orthoreg.errors import DataError
+from orthoreg.inference.conditions import Estimate
+from orthoreg.inference.covariance import Covariance, hac, meat, with_unknown
+from orthoreg.inference.residuals import Block, Residuals
 from orthoreg.inference.sample import Sample
 from orthoreg.linalg import inverse
 from orthoreg.notes import Note, listing
 
-WEAK_F = 10.0
+WEAK_F = 10.0  # Staiger and Stock's (1997) rule of thumb
 FEW_CLUSTERS = 30
 # An estimate that rests on fewer independent units than this has no usable error.
 FEW_EFFECTIVE = 6.0
+_ONE = 0.95  # the leverage from which a cluster or row alone decides an effect
 
 
 def cross_products(sample: Sample) -> Floats:
@@ -80,6 +83,83 @@ def invalid_instruments(statistic: float, df: int) -> tuple[Note, ...]:
     return (Note(text, warning=True),)
 
 
+def check_errors(
+    sample: Sample, estimate: Estimate, cov: Floats
+) -> tuple[Floats, tuple[Note, ...]]:
+    """Put NaN in `cov` where the sandwich estimates nothing, and give the warnings.
+
+    It serves any model. `cov` is the estimate's own, or its aggregate over repeats.
+    """
+    names, covariance = np.array(sample.names.treatments), sample.covariance
+    variance, texts = np.diag(estimate.cov), []
+    if not np.isfinite(variance).all():
+        raise DataError(
+            f"The variance of the effect of {listing(names[~np.isfinite(variance)])} "
+            "overflows. Change the units of the outcome or the treatment."
+        )
+    if (unknown := _decided_by_one(sample, estimate)).any():
+        unit = "cluster" if covariance.n_clusters else "row"
+        remedy = (
+            "Cluster by something that varies within each effect's rows, such as time."
+            if covariance.n_clusters
+            else "Look for an outlier, or merge the rare level with another."
+        )
+        texts.append(
+            f"The effect of {listing(names[unknown], 3)} rests on a single {unit}, so "
+            f"its standard error cannot be estimated and is NaN. {remedy}"
+        )
+    elif is_exact(estimate):
+        texts.append(
+            "The model fits the outcome exactly, so the standard errors are rounding "
+            "error. Check that the outcome is not computed from the other columns."
+        )
+    if covariance.kind == "HAC" and covariance.kernel != "bartlett":
+        raw = sample.total(
+            lambda rows: hac(
+                rows.weighted(estimate.influence(rows)) / sample.weight,
+                covariance.maxlags,
+                covariance.kernel,
+            )
+        )
+        if not np.allclose(np.diag(raw) * covariance.correction, variance, atol=0):
+            texts.append(
+                f"The {covariance.kernel} kernel gives a variance that is negative or "
+                "near zero, so Bartlett's stands in for it. Use fewer lags, or "
+                'kernel="bartlett".'
+            )
+    return with_unknown(cov, unknown), tuple(Note(t, warning=True) for t in texts)
+
+
+def is_exact(estimate: Estimate) -> bool:
+    """Tell whether a standard error is mere rounding error beside its estimate."""
+    return bool((np.sqrt(np.diag(estimate.cov)) < 1e-12 * abs(estimate.params)).any())
+
+
+def _decided_by_one(sample: Sample, estimate: Estimate) -> Bools:
+    """Find the effects for which one cluster, or one row, has a leverage near one.
+
+    The estimate then fits that cluster's scores to zero, whatever their variance.
+    """
+
+    def of_rows(rows: Block) -> tuple[Floats, Floats]:
+        size = np.abs(rows.weighted(estimate.leverage(rows)))
+        each = size if rows.frequencies is None else size / rows.frequencies[:, None]
+        return each.max(axis=0, initial=0.0), size.sum(axis=0)
+
+    if counts := sample.covariance.n_clusters:
+        sizes = map(np.abs, sample.cluster_sums(estimate.leverage)[: len(counts)])
+        ways = [(size.max(axis=0), size.sum(axis=0)) for size in sizes]
+    else:
+        ways = [
+            sample.blocks.reduce(
+                of_rows, lambda a, b: (np.maximum(a[0], b[0]), a[1] + b[1])
+            )
+        ]
+    # A weak instrument gives many large leverages, of both signs.
+    found = [(top > _ONE * sample.weight) & (top > total / 2) for top, total in ways]
+    return np.any(found, axis=0)
+
+
 def thin_support(sample: Sample, products: Floats) -> tuple[Note, ...]:
     """Warn about few clusters, or an effect that a few clusters or rows decide.
 
@@ -91,24 +171,24 @@ def thin_support(sample: Sample, products: Floats) -> tuple[Note, ...]:
     z = slice(1 + k, None) if sample.names.instruments else u
     slopes = inverse(products[z, z])[0] @ products[z, u]
     mix = slopes @ inverse(products[u, z] @ slopes)[0]
+    mix /= np.sqrt(np.diag(mix.T @ products[z, z] @ mix) * sample.weight)
 
     def leverage(rows: Residuals) -> Floats:
         source = rows.instrument if rows.instrument.shape[1] else rows.treatment
         return source.dot(mix) ** 2
 
-    total = np.diag(mix.T @ products[z, z] @ mix) * sample.weight
     if counts:
         ways = sample.cluster_sums(leverage)[: len(counts)]
         squares = np.max([(sums**2).sum(axis=0) for sums in ways], axis=0)
     else:
         shares = lambda rows: rows.weighted(leverage(rows))  # noqa: E731
         squares = np.diag(meat(sample.blocks, shares, Covariance()))
-    effective = total**2 / squares
+    effective = 1 / squares
     unit = "clusters" if counts else "rows"
     limit = min(FEW_EFFECTIVE, min(counts, default=sample.nobs) / 3)
-    thin = [
-        n for n, e in zip(sample.names.treatments, effective, strict=True) if e < limit
-    ]
+    # `check_errors` speaks for an effect that a single one decides.
+    few = (effective < limit) & (effective > _ONE**-2)
+    thin = [n for n, hit in zip(sample.names.treatments, few, strict=True) if hit]
     texts = []
     if counts and min(counts) < FEW_CLUSTERS:
         texts.append(
@@ -118,7 +198,7 @@ def thin_support(sample: Sample, products: Floats) -> tuple[Note, ...]:
     if thin:
         texts.append(
             f"The effect of {listing(thin)} rests on very few {unit} (in effect "
-            f"{effective.min():.1f}), so its standard error is unreliable and may be "
-            "far too small. Look for outliers, or for a rare level or treatment."
+            f"{effective[few].min():.1f}), so its standard error is unreliable and may "
+            "be far too small. Look for outliers, or for a rare level or treatment."
         )
     return tuple(Note(text, warning=True) for text in texts)

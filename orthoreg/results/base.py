@@ -8,12 +8,15 @@ import patsy
 from scipy import stats
 from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.sandbox.regression.gmm import GMMResults
+from statsmodels.stats.contrast import ContrastResults, WaldTestResults
 
 from orthoreg import saved
 from orthoreg._typing import Floats
 from orthoreg.blocks import InMemory
 from orthoreg.errors import OrthoregError
+from orthoreg.inference.covariance import combination_cov, meat, with_unknown
 from orthoreg.inference.residuals import Residuals
+from orthoreg.linalg import inverse
 from orthoreg.notes import listing
 from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.summary import summarise
@@ -52,7 +55,6 @@ class RecordedResults(GMMResults):
         self.df_resid_inference = fit.df_inference or fit.df_resid
         self.k_constant, self.use_t = 0, fit.use_t
         self.cov_type, self.cov_kwds = fit.cov_type, dict(fit.cov_kwds)
-        self.weights = None if detail is None else detail.weight_matrix.copy()
         self.wargs = ()
 
     def _cov_params(self, **kwds: Any) -> Floats:
@@ -115,6 +117,58 @@ class RecordedResults(GMMResults):
     def q(self) -> float:
         """The GMM objective at the estimate."""
         return self.jval / self.nobs
+
+    @property
+    def weights(self) -> Floats | None:
+        """The GMM weights: the inverse covariance of √n times the mean moment."""
+        if (detail := self._detail) is None:
+            return None
+        if len(detail.weight_matrix) > len(self.params):
+            return detail.weight_matrix / self.nobs
+        # With as many equations as effects, the fit had no need of them.
+        conditions, params = detail.conditions, self._fit.params
+        cov = detail.sample.cov(lambda rows: conditions.scores(rows, params))
+        return inverse(cov * self.nobs)[0]
+
+    def calc_cov_params(
+        self,
+        moms: Floats,
+        gradmoms: Floats,
+        weights: Floats | None = None,
+        use_weights: bool = False,
+        has_optimal_weights: bool = False,
+        weights_method: str | None = None,
+        wargs: Any = (),
+    ) -> Floats:
+        """Give the sandwich from the model's ``momcond`` and ``gradient_momcond``.
+
+        The arguments are statsmodels' own. Without `weights_method`, `wargs` or
+        `use_weights`, it uses the fit's covariance type and gives one repeat's
+        ``cov_params()``.
+
+        Returns
+        -------
+        ndarray
+        """
+        if use_weights or weights_method or wargs:
+            options = has_optimal_weights, weights_method or "cov", wargs
+            return super().calc_cov_params(
+                moms, gradmoms, weights, use_weights, *options
+            )
+        detail, rows = self._need_rows("calc_cov_params")
+        sample, conditions, params = detail.sample, detail.conditions, self._fit.params
+        # momcond leaves out the rows' effect on what the moment estimated.
+        rest = conditions.scores(rows, params) - conditions.values(rows, params)
+        scores = np.asarray(moms) / len(moms) + rows.weighted(rest) / sample.weight
+        slope = np.reshape(gradmoms, (-1, len(params)))
+        if has_optimal_weights:
+            weights = inverse(meat(sample.blocks, lambda _: scores, sample.covariance))[
+                0
+            ]
+        left = slope.T @ (self.weights if weights is None else weights)
+        influence = scores @ np.linalg.solve(left @ slope, left).T
+        cov = meat(sample.blocks, lambda _: influence, sample.covariance)
+        return with_unknown(cov, np.isnan(self.bse))
 
     def jtest(self) -> tuple[float, float, int]:
         """Test the overidentifying restrictions.
@@ -190,10 +244,86 @@ class RecordedResults(GMMResults):
         if invcov is None:
             # statsmodels' rank test would drop a hypothesis that is in small units.
             size = np.sqrt(np.diag(self.cov_params(r_matrix=matrix, cov_p=cov_p)))
+            if np.isnan(size).any():
+                count, f = len(size), self.use_t if use_f is None else use_f
+                if f:
+                    return ContrastResults(
+                        F=np.nan, df_num=count, df_denom=self._df or np.inf
+                    )
+                return ContrastResults(
+                    statistic=np.nan,
+                    df_denom=count,
+                    distribution="chi2",
+                    dist_args=(count,),
+                )
             size[size == 0] = 1.0
             matrix, values = matrix / size[:, None], values / size
         options = {"use_f": use_f, "df_constraints": df_constraints, "scalar": scalar}
         return super().wald_test((matrix, values), cov_p, invcov, **options)
+
+    def wald_test_terms(
+        self,
+        skip_single: bool = False,
+        extra_constraints: Any = None,
+        combine_terms: Any = None,
+        scalar: bool = True,
+    ) -> WaldTestResults:
+        """Test each term of ``treat()``, with all its columns together.
+
+        The arguments are statsmodels' own. With arrays, each column is a term.
+
+        Returns
+        -------
+        statsmodels.stats.contrast.WaldTestResults
+        """
+        terms, identity = self._terms(), np.eye(len(self.params))
+        tests = [(name, identity[at]) for name, at in terms.items()]
+        tests = [test for test in tests if len(test[1]) > 1 or not skip_single]
+        for part in combine_terms or ():
+            if not (at := [j for name in terms if part in name for j in terms[name]]):
+                raise OrthoregError(
+                    f"No term has {part!r}. They are {listing([*terms])}."
+                )
+            tests.append((part, identity[at]))
+        tests += extra_constraints or []
+        rows = []
+        for _, constraint in tests:
+            test = self.wald_test(constraint, scalar=scalar)
+            df = [test.df_num, test.df_denom] if self.use_t else [test.df_denom]
+            rows.append([test.statistic, test.pvalue, int(df[0]), *df[1:]])
+        columns = ["statistic", "pvalue", "df_constraint"] + ["df_denom"] * self.use_t
+        table = pd.DataFrame(rows, [name for name, _ in tests], columns)
+        return WaldTestResults(None, "F" if self.use_t else "chi2", None, table=table)
+
+    def _terms(self) -> dict[str, list[int]]:
+        """Give the positions of each term's effects."""
+        names, encoder = self._fit.names.treatments, self._fit.encoder
+        owners = list(names)
+        if encoder is not None and encoder.names.treatments == names:
+            owners = [b.name for b in encoder.layout.treatments for _ in range(b.width)]
+        terms: dict[str, list[int]] = {}
+        for j, owner in enumerate(owners):
+            terms.setdefault(owner, []).append(j)
+        return terms
+
+    def cov_params(
+        self,
+        r_matrix: Any = None,
+        column: Any = None,
+        scale: Any = None,
+        cov_p: Any = None,
+        other: Any = None,
+    ) -> Any:
+        """Give the effects' covariance, or that of ``r_matrix @ params``.
+
+        The arguments are statsmodels' own. It is NaN only where it reads an effect
+        that has no standard error.
+        """
+        if r_matrix is None or any(x is not None for x in (column, scale, other)):
+            return super().cov_params(r_matrix, column, scale, cov_p, other)
+        cov = np.asarray(self._fit.cov if cov_p is None else cov_p)
+        result = combination_cov(np.atleast_2d(r_matrix), cov)
+        return result if np.ndim(r_matrix) == 2 else result[0, 0]
 
     def _constraints(self, r_matrix: Any) -> tuple[Floats, Floats]:
         # The names are patsy's, whichever formula engine statsmodels is set to.

@@ -46,7 +46,7 @@ def test_effect_that_one_cluster_decides_warns(frame):
     model = orthoreg.plr(
         "y ~ treat(law) + nuisance(x1) + absorb(g)", frame, cluster="g"
     )
-    with pytest.warns(OrthoregWarning, match="law rests on very few clusters"):
+    with pytest.warns(OrthoregWarning, match="law rests on a single cluster"):
         model.fit()
 
 

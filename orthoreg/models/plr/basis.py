@@ -19,6 +19,8 @@ from orthoreg.saved import record
 MIN_GROUP = 30
 FREQUENCY, WAVES = 0.6, 3
 _CHUNK = 8192  # rows whose terms stay in the processor's cache
+_CHUNK_CELLS = 2**19  # fewer rows are taken if each needs k × k numbers
+_MAX_CELLS = 2_000_000  # groups × k × k
 
 
 @record("basis")
@@ -91,6 +93,11 @@ def products(sample: Sample, degree: int, by: str | None = None) -> Products:
             lambda rows: int(rows.columns[by].max(initial=0)), max
         )
     k = len(sample.names.treatments)
+    if n_groups * k * k > _MAX_CELLS:
+        raise DataError(
+            f"{by} has {n_groups:,} groups, too many for {k} treatments. Merge some, "
+            "or leave by= out."
+        )
 
     def sizes(rows: Residuals) -> Floats:
         total = np.zeros((n_groups, 2 + 2 * k))
@@ -140,8 +147,9 @@ def residuals(rows: Residuals) -> Floats:
 
 def chunks(rows: Residuals) -> Iterator[tuple[slice, Residuals]]:
     """Cut a block into short runs of rows."""
-    for start in range(0, len(rows.outcome), _CHUNK):
-        span = slice(start, start + _CHUNK)
+    size = min(_CHUNK, _CHUNK_CELLS // rows.treatment.shape[1] ** 2)
+    for start in range(0, len(rows.outcome), size):
+        span = slice(start, start + size)
         yield span, _take(rows, span)
 
 

@@ -5,6 +5,7 @@ from scipy import special
 
 from orthoreg.inference.conditions import Moment
 from orthoreg.inference.gmm import median
+from orthoreg.inference.strength import is_exact
 from orthoreg.models.plr import doubts, known
 from orthoreg.models.plr.checks import Evidence
 from orthoreg.models.plr.comparison import STRONG, Candidate
@@ -44,6 +45,8 @@ def decide(plan: Plan, evidence: Evidence, misfit: bool) -> Choice:
         warnings = _underfitted(evidence.flexible.first, evidence)
         return "first", (Note(f"{_FIRST}: {plan.obstacle}."), *warnings)
     first, stein = evidence.candidates["first"], evidence.candidates.get("stein")
+    if is_exact(evidence.firsts[0]):
+        return "first", ()
     if doubt := doubts.discrete(evidence):
         # Here the moments differ whenever effects vary, so their gap proves nothing.
         warnings = _underfitted(evidence.flexible.first, evidence)
@@ -52,7 +55,11 @@ def decide(plan: Plan, evidence: Evidence, misfit: bool) -> Choice:
         warnings = _underfitted(evidence.flexible.first, evidence)
         return "first", (Note(f"{_FIRST}: {_MISFIT}."), *warnings)
     if doubt := doubts.dependent(evidence):
-        return _keep_first(doubt, evidence, _BY_GROUP)
+        # A spline's or a square's noise always does, and its gaps prove nothing.
+        several = len(first.params) > 1
+        return _keep_first(doubt, evidence, None if several else _BY_GROUP)
+    if doubt := doubts.short_panel(evidence):
+        return _keep_first(doubt, evidence)
     if stein is None or not stein.identified:
         return _too_gaussian(evidence)
     if doubt := doubts.small(evidence):
@@ -69,8 +76,11 @@ def decide(plan: Plan, evidence: Evidence, misfit: bool) -> Choice:
     return name, notes
 
 
-def alternative(plan: Plan, candidates: dict[str, Candidate], used: str) -> str | None:
-    """Name the identified higher-order moment to show beside first order."""
+def alternative(plan: Plan, evidence: Evidence, used: str) -> str | None:
+    """Name the higher-order moment to show beside first order."""
+    candidates = evidence.candidates
+    if plan.moment is None and used == "first" and (other := _dissenter(evidence)):
+        return other.name  # a warning may name it
     higher = [moment.name for moment in plan.compared if moment.higher_order]
     if plan.members and all(member.higher_order for member in plan.members):
         higher.append(used)
@@ -155,9 +165,11 @@ def _stein_note(reason: str, evidence: Evidence) -> Note:
     return Note(text)
 
 
-def _keep_first(doubt: str, evidence: Evidence, remedy: str = _BETTER_FIT) -> Choice:
+def _keep_first(
+    doubt: str, evidence: Evidence, remedy: str | None = _BETTER_FIT
+) -> Choice:
     """Keep first order, as no higher order can be trusted; warn if they disagree."""
-    if (other := _dissenter(evidence)) is None:
+    if remedy is None or (other := _dissenter(evidence)) is None:
         warnings = _underfitted(evidence.flexible.first, evidence)
         return "first", (Note(f"{_FIRST}: {doubt}."), *warnings)
     text = (
@@ -174,12 +186,7 @@ def _too_gaussian(evidence: Evidence) -> Choice:
     weak = np.ones(len(evidence.candidates["first"].params), dtype=bool)
     if stein is not None:
         weak = stein.strength < stein.needed
-    # With few clusters, a moment can be too weak to use and yet refute first order.
-    refutes = (
-        stein is not None
-        and stein.strength.min() >= STRONG
-        and _dissenter(evidence) is stein
-    )
+    refutes = stein is not None and _dissenter(evidence) is stein
     if refutes or any(c.trials and c.identified for c in evidence.candidates.values()):
         doubt = (
             f"the noise in {named(evidence, weak)} is not far enough from Gaussian to "
@@ -196,11 +203,18 @@ def _too_gaussian(evidence: Evidence) -> Choice:
     return "first", (Note(text), *_underfitted(evidence.leaks.first, evidence, 4.0))
 
 
+def _refutes(stein: Candidate) -> bool:
+    """With few clusters, a moment can be too weak to use and yet refute first order."""
+    return bool(stein.strength.min() >= STRONG)
+
+
 def _dissenter(evidence: Evidence) -> Candidate | None:
     """Find a higher-order moment that is far from first order."""
     first, found = evidence.candidates["first"], evidence.candidates
     for name in ("stein", "skewness", "kurtosis"):
         if (other := found.get(name)) is None or not _matters(other, first):
+            continue
+        if not (other.identified or (name == "stein" and _refutes(other))):
             continue
         main = name == "stein" and other.identified
         if other.hausman < (_DISAGREE if main else CLEAR):

@@ -1,7 +1,7 @@
 """Several moments solved on the same residuals, and what sets them apart."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
@@ -9,6 +9,7 @@ from scipy import special
 from orthoreg._typing import Floats
 from orthoreg.errors import IdentificationError
 from orthoreg.inference.conditions import Estimate, Moment
+from orthoreg.inference.covariance import Covariance
 from orthoreg.inference.gmm import Root, aggregate, find, finish, median
 from orthoreg.inference.residuals import Residuals
 from orthoreg.inference.sample import Sample
@@ -18,6 +19,7 @@ from orthoreg.models.plr.higher import HigherOrder
 from orthoreg.models.plr.known import KnownConditions
 from orthoreg.models.plr.smooth import SmoothConditions
 
+_SLIVER = 0.05
 _SAME = 1e-10  # a gap with this share of first order's variance is rounding
 # A moment is identified if its strength is at least 10, the usual rule for a first
 # stage's F, plus allowances for fitting φ and for a variance from few clusters.
@@ -152,6 +154,7 @@ def _trials(
         return {}
     k = len(first.params)
     covs = _joint(roots, sample, first)
+    cancels = _cancels(roots, covs, sample)
     trials = {}
     for root, joint in zip(roots, covs, strict=True):
         cov, gap_cov = joint[:k, :k], joint[k : 2 * k, k : 2 * k]
@@ -164,8 +167,29 @@ def _trials(
             gap = root.params - first.params
             hausman = float(_tail(gap @ weights @ gap, rank, sample))
         strength = _strength(root, joint, sample, first)
+        if root.name in cancels:
+            hausman, gap_cov, strength = 1.0, 0 * gap_cov, 0 * strength
         trials[root.name] = Trial(root, cov, gap_cov, hausman, strength)
     return trials
+
+
+def _cancels(roots: Sequence[Root], covs: Sequence[Floats], sample: Sample) -> set[str]:
+    """Name the moments whose rows cancel within the levels of an absorbed effect.
+
+    Two periods leave residuals u and −u, so an even φ gives 0 = 0 but for the first
+    stage's error. Its variance is then a sliver of what independent rows would give.
+    """
+    if not sample.names.absorbed or sample.covariance.independent:
+        return set()
+    independent = replace(sample, covariance=Covariance())
+    return {
+        root.name
+        for root, joint in zip(roots, covs, strict=True)
+        if (
+            np.diag(joint)[: len(root.params)]
+            < _SLIVER * np.diag(independent.cov(root.influence))
+        ).any()
+    }
 
 
 def _roots(
@@ -230,10 +254,7 @@ def _influences(
         contrasts = np.array([[1.0, *-root.params], [1.0, *-null]])
         own, at_null = (root.bread.dot(x) for x in (contrasts @ parts).swapaxes(0, 1))
         return own, at_null - gap, np.einsum("jl,ljn->jn", root.bread, parts[:, 1:]) - 1
-    on_slope = np.empty((len(null), len(rows.outcome)))
-    for j, step in enumerate(np.diag(root.steps)):
-        below, above = (conditions.scores(rows, root.params + h) for h in (-step, step))
-        on_slope[j] = (below - above) @ root.bread[j] / (2 * step[j]) - 1
+    on_slope = root.leverage(rows).T - 1
     own = root.influence(rows).T
     if conditions.linear() is None:
         return own, own, on_slope  # its parameters need not mean what first order's do

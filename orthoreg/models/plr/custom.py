@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +12,7 @@ from orthoreg.errors import OrthoregError
 from orthoreg.inference.conditions import Conditions, Moment, Request
 from orthoreg.inference.residuals import Residuals
 from orthoreg.inference.sample import Sample
+from orthoreg.models.plr.basis import chunks
 from orthoreg.notes import Note
 from orthoreg.saved import Foreign, record
 
@@ -204,11 +206,15 @@ def _affine(conditions: Conditions, sample: Sample, unit: Floats) -> Floats | No
             / (1 + abs(x[0]))
             for x in points
         )
-        return np.hstack([misfit, abs(level) + abs(slopes).sum(axis=0), level, *slopes])
+        size = abs(level) + abs(slopes).sum(axis=0)
+        return rows.weighted(np.hstack([misfit, size, level, *slopes])).sum(axis=0)
+
+    def total(rows: Residuals) -> Any:
+        return sum(measure(part) for _, part in chunks(rows))
 
     try:
         with np.errstate(all="ignore"):
-            misfit, size, *mean = sample.mean(measure).reshape(3 + k, -1)
+            misfit, size, *mean = sample.total(total).reshape(3 + k, -1) / sample.weight
     except (ArithmeticError, ValueError):
         return None  # some θ is outside the function's domain
     if not (misfit < 1e-12 * size).all():

@@ -28,6 +28,7 @@ class Dependence:
     # For u² and the levels of the absorbed effect in which it differs most.
     level_statistic: Floats
     level_effect_size: Floats
+    n_levels: Floats
 
 
 def dependence(probe: Probe, by: str | None = None) -> Dependence | None:
@@ -40,7 +41,7 @@ def dependence(probe: Probe, by: str | None = None) -> Dependence | None:
     for u in rows.treatment.T:
         tested, sized = _shapes(u, groups.astype(np.intp), share)
         levels = [_on_levels(sized[0], codes, share) for codes in rows.absorbed]
-        level = max(levels, key=lambda pair: (pair[0] > 4, pair[1]), default=(0, 0))
+        level = max(levels, key=lambda pair: (pair[0] > 4, pair[1]), default=(0,) * 3)
         found.append((*_on_controls(tested, sized, probe), *level))
     return Dependence(*np.transpose(found))
 
@@ -113,8 +114,9 @@ def _on_controls(tested: Floats, sized: Floats, probe: Probe) -> tuple[float, ..
     return score, pvalue, np.sqrt(explained), error
 
 
-def _on_levels(shape: Floats, codes: Ints, share: Floats) -> tuple[float, float]:
-    """Give a z statistic and an effect size from pairs of rows that share a level."""
+def _on_levels(shape: Floats, codes: Ints, share: Floats) -> tuple[float, ...]:
+    """Give the last three fields of `Dependence`, from pairs of rows in a level."""
+    count = codes.max() + 1.0
     codes = np.unique(codes, return_inverse=True)[1]
     total = np.bincount(codes, share)
 
@@ -124,6 +126,7 @@ def _on_levels(shape: Floats, codes: Ints, share: Floats) -> tuple[float, float]
     scores = share * shape
     variance = 2 * (pairs(scores**2) / total).sum()
     if variance < 1e-28:
-        return 0.0, 0.0
+        return 0.0, 0.0, count
     excess = pairs(scores).sum()
-    return excess / np.sqrt(variance), np.sqrt(max(excess / pairs(share).sum(), 0.0))
+    size = np.sqrt(max(excess / pairs(share).sum(), 0.0))
+    return excess / np.sqrt(variance), size, count

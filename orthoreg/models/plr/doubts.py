@@ -56,9 +56,9 @@ def dependent(evidence: Evidence) -> str | None:
             f"variance or skew varies by about {test.effect_size[hit].max():.0%}, "
             f"p < {CLEAR}), and higher-order moments assume that it does not"
         )
-    if (
-        hit := (test.level_statistic > 4) & (test.level_effect_size > _LARGE_EFFECT)
-    ).any():
+    # Demeaning a level's T rows ties their squares together by up to about 4 / T.
+    tied = 4 * test.n_levels / evidence.samples[0].nobs
+    if (hit := _differs_by_level(evidence, np.hypot(_LARGE_EFFECT, tied))).any():
         return (
             f"the noise in {named(evidence, hit)} differs between the levels of the "
             f"absorbed effects (its variance varies by about "
@@ -66,6 +66,22 @@ def dependent(evidence: Evidence) -> str | None:
             "assume that it does not"
         )
     return None
+
+
+def _differs_by_level(evidence: Evidence, size: Floats | float) -> Bools:
+    if (test := evidence.dependence) is None:
+        return np.array([False])
+    return (test.level_statistic > 4) & (test.level_effect_size > size)
+
+
+def short_panel(evidence: Evidence) -> str | None:
+    """Doubt levels too short to tell whether the noise differs between them."""
+    if not _differs_by_level(evidence, _LARGE_EFFECT).any():
+        return None
+    return (
+        "the absorbed levels have too few rows each to check that they share one law "
+        "of the treatment's noise, as higher-order moments assume"
+    )
 
 
 def leaky(evidence: Evidence, moment: Candidate, leak: Leak | None) -> str | None:

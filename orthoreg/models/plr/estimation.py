@@ -1,15 +1,17 @@
 """From the residuals of every repeat to the estimate that is reported."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats
 from orthoreg.inference.conditions import Estimate
+from orthoreg.inference.covariance import with_unknown
 from orthoreg.inference.gmm import aggregate, finish, roughness, solve
 from orthoreg.inference.sample import Sample
+from orthoreg.inference.strength import check_errors
 from orthoreg.models.plr import choice
 from orthoreg.models.plr.checks import collect
 from orthoreg.models.plr.comparison import Candidate, compare
@@ -70,18 +72,26 @@ def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Sol
         notes += roughness(trial.root, samples[repeat], used.std_err)
     notes += tuple(caveat(m) for m in plan.members if isinstance(m, Custom))
     treatments = samples[0].names.treatments
+    first_cov, warnings = check_errors(
+        samples[repeat], replace(solved, leverage=firsts[repeat].leverage), first_cov
+    )
+    unknown = np.isnan(np.diag(first_cov))
+    candidates = {
+        key: replace(c, cov=with_unknown(c.cov, unknown))
+        for key, c in candidates.items()
+    }
     return Solution(
         name,
         used.params,
-        used.cov,
+        candidates[name].cov,
         repeat,
         solved,
         firsts[repeat],
         first_params,
         first_cov,
-        notes,
+        notes + warnings,
         _comparison(candidates, treatments),
-        choice.alternative(plan, candidates, name),
+        choice.alternative(plan, evidence, name),
         _dependence_table(evidence.dependence, treatments),
     )
 

@@ -5,11 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from orthoreg._typing import Floats
+from orthoreg.design import Names
+from orthoreg.errors import DataError
 from orthoreg.inference.conditions import Conditions, Moment
 from orthoreg.inference.residuals import Residuals
 from orthoreg.inference.sample import Sample
+from orthoreg.inference.strength import cross_products
 from orthoreg.linalg import inverse
 from orthoreg.saved import record
+
+_MAX_EXPONENT = 140
 
 
 class First(Moment):
@@ -24,16 +29,10 @@ class First(Moment):
 
     def bind(self, sample: Sample) -> Conditions:
         """Take the residuals' cross-products."""
-
-        def products(rows: Residuals) -> Floats:
-            columns = np.column_stack([rows.outcome, rows.treatment, rows.instrument])
-            return rows.weighted(_instrument(rows)).T @ columns
-
-        mean = sample.total(products) / sample.weight
-        n_params = len(sample.names.treatments)
-        return _FirstConditions(
-            mean[:, 0], mean[:, 1 : 1 + n_params], mean[:, -len(mean) :]
-        )
+        mean, k = cross_products(sample), len(sample.names.treatments)
+        _check_units(sample.names, np.diag(mean))
+        z = slice(1 + k if sample.names.instruments else 1, None)
+        return _FirstConditions(mean[z, 0], mean[z, 1 : 1 + k], mean[z, z])
 
 
 @record("first_conditions")
@@ -49,8 +48,26 @@ class _FirstConditions(Conditions):
     def linear(self) -> tuple[Floats, Floats]:
         return self.zv, self.zu
 
+    def leverage(
+        self, rows: Residuals, params: Floats, bread: Floats, steps: Floats
+    ) -> Floats:
+        return _instrument(rows).dot(bread.T) * rows.treatment
+
     def start_weights(self) -> Floats:
         return inverse(self.zz)[0]  # two-stage least squares
+
+
+def _check_units(names: Names, squares: Floats) -> None:
+    """Refuse residuals whose products and ratios have no variance in floating point."""
+    with np.errstate(divide="ignore"):
+        powers = np.where(squares == 0, 0.0, np.log10(squares) / 2)
+    sizes = np.abs(powers)
+    if not sizes[0] + sizes[1:].max() <= _MAX_EXPONENT:
+        j = int(np.argmax(sizes))
+        raise DataError(
+            f"{names.targets[j]} varies on a scale of about 1e{powers[j]:+.0f}, so "
+            "variances would overflow or vanish. Change its units."
+        )
 
 
 def _instrument(rows: Residuals) -> Floats:

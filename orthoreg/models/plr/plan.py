@@ -19,6 +19,9 @@ NAMED: dict[str, Moment] = {
     "stein": Stein(),
 }
 
+# A higher-order moment's work grows with the square of the number of treatments.
+MAX_COMPARED, MAX_TREATMENTS = 20, 200
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -35,8 +38,11 @@ class Plan:
 def resolve(moment: Any, names: Names) -> Plan:
     """Turn fit's `moment` into a plan, or refuse it."""
     obstacle = _obstacle(names)
-    standard = [] if obstacle else [m for m in NAMED.values() if m.higher_order]
+    many = len(names.treatments) > MAX_COMPARED
+    standard = [] if obstacle or many else [m for m in NAMED.values() if m.higher_order]
     if isinstance(moment, str) and moment == "auto":
+        if many and not obstacle:
+            obstacle = f"moments are compared for at most {MAX_COMPARED} treatments"
         return Plan(None, (), tuple(standard), obstacle, (), not names.instruments)
     given = moment if isinstance(moment, list | tuple) else [moment]
     members = tuple(_one(item) for item in given)
@@ -56,7 +62,7 @@ def resolve(moment: Any, names: Names) -> Plan:
         tuple(compared.values()),
         obstacle,
         chosen.requests(),
-        not obstacle,
+        not obstacle and bool(compared),
     )
 
 
@@ -93,6 +99,11 @@ def _check(moment: Moment, names: Names, obstacle: str | None) -> None:
     if moment.higher_order and obstacle:
         raise OrthoregError(
             f'The moment {moment.name} does not apply: {obstacle}. Use moment="first".'
+        )
+    if moment.name != "first" and len(names.treatments) > MAX_TREATMENTS:
+        raise OrthoregError(
+            f"The moment {moment.name} takes at most {MAX_TREATMENTS} treatments, not "
+            f'{len(names.treatments):,}. Use moment="first".'
         )
     if isinstance(moment, Custom) and names.instruments:
         raise OrthoregError(

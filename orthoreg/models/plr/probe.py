@@ -130,12 +130,11 @@ def remainder(probe: Probe, slopes: Floats, params: Floats) -> Floats:
     """
     both = np.column_stack([probe.rows.error(params), probe.rows.treatment])
     fitted = probe.regressors @ (probe.regressors.T @ both) / probe.share[:, None]
-    missed, delta = probe.share * fitted[:, 0], fitted[:, 1:]
-    third = missed @ delta**2
-    fourth = missed @ (delta * delta**2) - 3 * (missed @ delta) * (
-        probe.share @ delta**2
-    )
-    return slopes[0] * third / 2 + slopes[1] * fourth / 6
+    missed, unit = probe.share * fitted[:, 0], np.abs(probe.rows.treatment).max(axis=0)
+    delta = fitted[:, 1:] / unit  # so that no power overflows
+    square = delta * delta
+    fourth = missed @ (delta * square) - 3 * (missed @ delta) * (probe.share @ square)
+    return (slopes[0] * (missed @ square) / 2 + slopes[1] * unit * fourth / 6) * unit**2
 
 
 def _split(probe: Probe, values: Floats) -> tuple[Floats, Floats]:

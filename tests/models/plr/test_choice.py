@@ -9,6 +9,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 
 import orthoreg
 from orthoreg.models.plr import comparison
+from orthoreg.models.plr.estimation import estimate, resolve
 from orthoreg.moments import Stein
 from orthoreg.simulation import applied, grid_data
 from orthoreg.simulation.designs import EFFECT, NOISES
@@ -38,7 +39,9 @@ def fit(data, formula=FORMULA, cluster=None, **options):
     """Give the results, their notes as one text, and the warnings' texts."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", orthoreg.OrthoregWarning)
-        res = orthoreg.plr(formula, data, cluster=cluster).fit(**options)
+        res = orthoreg.plr(formula, data, cluster=cluster).fit(
+            **{"learner": "lasso"} | options
+        )
     warned = [str(w.message) for w in caught if w.category is orthoreg.OrthoregWarning]
     return res, " ".join(res.notes), warned
 
@@ -244,3 +247,61 @@ def test_a_moment_too_weak_for_few_clusters_can_still_refute_first_order(monkeyp
     found = [applied.trial(0, "one-way clusters", misfit) for misfit in (False, True)]
     assert [run["uses stein"] for run in found] == [False, False]
     assert [run["warns"] for run in found] == [False, True]
+
+
+def short_panel(seed, periods):
+    rng, unit = np.random.default_rng(seed), np.arange(1200) // periods
+    level = rng.normal(size=1200)[unit]
+    x = level + rng.normal(size=1200)
+    d = x + level + rng.exponential(size=1200)
+    y = EFFECT * d + x + 2 * level + rng.normal(size=1200)
+    return pd.DataFrame({"unit": unit, "x": x, "d": d, "y": y})
+
+
+@pytest.mark.parametrize("periods", [2, 3])
+@pytest.mark.parametrize("moment", ["auto", "stein"])
+def test_a_right_model_on_a_short_panel_rarely_warns(periods, moment):
+    formula = "y ~ treat(d) + nuisance(x) + absorb(unit)"
+    fits = [
+        fit(short_panel(s, periods), formula, "unit", moment=moment) for s in range(8)
+    ]
+    # Demeaning brings the noise nearer to Gaussian, so a named moment may be weak.
+    assert sum("weakly" not in w for _, _, warned in fits for w in warned) <= 1
+    assert not any("differs between the levels" in notes for _, notes, _ in fits)
+
+
+def test_two_periods_leave_no_skewness_to_identify_a_moment():
+    res, _, _ = fit(
+        short_panel(0, 2), "y ~ treat(d) + nuisance(x) + absorb(unit)", "unit"
+    )
+    assert not res.compare_moments().identified["skewness"]
+
+
+def test_a_spline_of_the_treatment_is_not_set_against_other_moments():
+    data = grid_data(noise="uniform", p=6, n=4000)
+    formula = "y ~ treat(bs(d, df=4)) + nuisance(...)"
+    res, notes, _ = fit(data.assign(y=data.y + 3 * np.sin(2 * data.d)), formula)
+    assert res.moment == "first"
+    assert "disagrees" not in notes
+
+
+def test_a_first_stage_worse_than_the_mean_rules_out_higher_orders(as_sample):
+    rng = np.random.default_rng(0)
+    u = NOISES["discount"](rng, 2000)
+    sample = as_sample(u + rng.normal(size=2000), u)
+    auto, asked = (
+        estimate(resolve(moment, sample.names), [sample], misfit=True)
+        for moment in ("auto", "stein")
+    )
+    assert auto.name == "first"
+    assert "worse than the mean" in auto.notes[0].text
+    assert ["worse than the mean" in n.text for n in asked.notes if n.warning] == [True]
+
+
+def test_many_treatments_get_first_order_alone():
+    data = grid_data(p=6).assign(arm=np.arange(2000) % 250)
+    res, notes, _ = fit(data, "y ~ treat(C(arm % 25)) + nuisance(x1)")
+    assert list(res.compare_moments().index.unique("moment")) == ["first"]
+    assert "at most 20 treatments" in notes
+    with pytest.raises(orthoreg.OrthoregError, match="at most 200 treatments"):
+        fit(data, "y ~ treat(C(arm)) + nuisance(x1)", moment="stein")
