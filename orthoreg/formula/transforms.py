@@ -1,6 +1,6 @@
 """Stateful transforms, with what they learned kept in plain fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -83,38 +83,77 @@ class Spline:
         return basis
 
 
+@record("cubic_spline")
+@dataclass(frozen=True)
+class CubicSpline:
+    """The state of ``cr()`` and ``cc()``."""
+
+    knots: Floats  # with the two bounds
+    cyclic: bool
+    constraints: Floats | None
+
+    def apply(self, clip: bool, x: Any, *_: Any, **__: Any) -> Any:
+        """Evaluate the basis."""
+        basis = (patsy.cc if self.cyclic else patsy.cr)(
+            as_numbers(x),
+            knots=self.knots[1:-1],
+            lower_bound=self.knots[0],
+            upper_bound=self.knots[-1],
+            constraints=self.constraints,
+        )
+        return pd.DataFrame(basis, x.index) if isinstance(x, pd.Series) else basis
+
+
+@record("tensor_product")
+@dataclass(frozen=True)
+class TensorProduct:
+    """The state of ``te()``."""
+
+    constraints: Floats | None
+
+    def apply(self, clip: bool, *bases: Any, **_: Any) -> Any:
+        """Multiply the bases row by row."""
+        return patsy.te(*map(_untimed, bases), constraints=self.constraints)
+
+
 @record("memorized")
 @dataclass(frozen=True)
 class Memorized:
-    """The attributes of any other transform: ``cr``, ``cc``, ``te`` or a caller's."""
+    """The attributes of a caller's own stateful transform."""
 
-    function: str | Foreign  # its name, if it is patsy's
+    function: Foreign
     attributes: dict[str, Any]
 
     def apply(self, clip: bool, *args: Any, **kwargs: Any) -> Any:
         """Rebuild the transform and call it."""
-        transform = _instance(self.function)
+        transform = self.function.value.__patsy_stateful_transform__()
         vars(transform).update(self.attributes)
         return transform.transform(*map(_untimed, args), **kwargs)
 
 
-State: TypeAlias = Center | Standardize | Spline | Memorized
+State: TypeAlias = (
+    Center | Standardize | Spline | CubicSpline | TensorProduct | Memorized
+)
 
 
 def learn_state(function: str | Foreign, *args: Any, **kwargs: Any) -> State:
     """Learn a transform's state from all the rows at once."""
+    if isinstance(function, Foreign):
+        transform = function.value.__patsy_stateful_transform__()
+        transform.memorize_chunk(*map(_untimed, args), **kwargs)
+        transform.memorize_finish()
+        return Memorized(function, dict(vars(transform)))
     if function == "bs":
         return _learn_spline(*args, **kwargs)
-    if function in ("center", "standardize", "scale"):
-        x = _usable(args[0] if args else kwargs["x"])
-        mean = np.asarray(x.mean(axis=0))
-        if function == "center":
-            return Center(mean)
-        return Standardize(len(x), mean, np.asarray(((x - mean) ** 2).sum(axis=0)))
-    transform = _instance(function)
-    transform.memorize_chunk(*map(_untimed, args), **kwargs)
-    transform.memorize_finish()
-    return Memorized(function, dict(vars(transform)))
+    if function in ("cr", "cc"):
+        return _learn_cubic_spline(function == "cc", *args, **kwargs)
+    if function == "te":
+        return _constrained(TensorProduct(None), kwargs.get("constraints"), *args)
+    x = _usable(args[0] if args else kwargs["x"])
+    mean = np.asarray(x.mean(axis=0))
+    if function == "center":
+        return Center(mean)
+    return Standardize(len(x), mean, np.asarray(((x - mean) ** 2).sum(axis=0)))
 
 
 def knot_probabilities(df: int, degree: int, include_intercept: bool) -> Floats:
@@ -149,6 +188,42 @@ def _learn_spline(
     return Spline(lower, upper, np.array(knots, float), degree, include_intercept)
 
 
+def _learn_cubic_spline(
+    cyclic: bool,
+    x: Any,
+    df: int | None = None,
+    knots: Any = None,
+    lower_bound: float | None = None,
+    upper_bound: float | None = None,
+    constraints: Any = None,
+) -> State:
+    """Place the knots as patsy does, at quantiles of the distinct values."""
+    x = _usable(x)
+    lower = float(x.min() if lower_bound is None else lower_bound)
+    upper = float(x.max() if upper_bound is None else upper_bound)
+    if knots is None and df is not None:
+        lost = 0 if constraints is None else len(np.atleast_2d(constraints))
+        inside = np.unique(x[(lower <= x) & (x <= upper)])
+        if not len(inside):
+            raise ValueError("no value lies between lower_bound and upper_bound")
+        places = np.linspace(0, 100, max(df + lost + cyclic, 0))[1:-1]
+        knots = np.percentile(inside, places)
+    # patsy refuses options that contradict each other.
+    (patsy.cc if cyclic else patsy.cr)(x[:1], df, knots, lower, upper, constraints)
+    free = CubicSpline(np.r_[lower, np.unique(knots), upper], cyclic, None)
+    return _constrained(free, constraints, x)
+
+
+def _constrained(
+    free: CubicSpline | TensorProduct, constraints: Any, *args: Any
+) -> State:
+    if constraints is None:
+        return free
+    if isinstance(constraints, str) and constraints == "center":
+        constraints = _usable(free.apply(False, *args)).mean(axis=0)
+    return replace(free, constraints=np.atleast_2d(np.asarray(constraints, float)))
+
+
 def as_numbers(x: Any) -> Floats:
     """Give a transform's argument as floats, dates as days."""
     values = np.asarray(_untimed(x))
@@ -172,8 +247,3 @@ def _usable(x: Any) -> Floats:
     if not finite.any():
         raise ValueError("its argument is nowhere finite")
     return values[finite]
-
-
-def _instance(function: str | Foreign) -> Any:
-    found = getattr(patsy, function) if isinstance(function, str) else function.value
-    return found.__patsy_stateful_transform__()

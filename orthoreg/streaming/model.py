@@ -4,11 +4,10 @@ import ast
 import numbers
 import os
 import pickle
-import secrets
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -167,36 +166,23 @@ class OrthoSGD:
         warn(fit.notes)
         return make_results(fit)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
         """Write a checkpoint. The file is replaced whole, or not at all.
 
         Parameters
         ----------
-        path : str or path
+        path : str, path or open file
             The checkpoint holds some of the latest rows, so guard it as the data.
         """
-        if not isinstance(path, str | os.PathLike):
-            raise OrthoregError("save takes a path. For an open file, use pickle.dump.")
-        content, target = pickle.dumps(self), Path(os.path.realpath(path))
-        draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
-        try:
-            with open(draft, "xb") as file:
-                if target.exists():
-                    draft.chmod(target.stat().st_mode & 0o777)
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
+        saved.write(self, path)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "OrthoSGD":
+    def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> "OrthoSGD":
         """Read a checkpoint, to go on exactly where it stopped.
 
         Parameters
         ----------
-        path : str or path
+        path : str, path or open file
             It is a pickle, so load only files that you trust.
 
         Returns
@@ -204,7 +190,10 @@ class OrthoSGD:
         OrthoSGD
         """
         try:
-            model = pickle.loads(Path(path).read_bytes())
+            if isinstance(path, str | os.PathLike):
+                model = pickle.loads(Path(path).read_bytes())
+            else:
+                model = pickle.load(path)
         except (pickle.UnpicklingError, EOFError, KeyError, IndexError) as error:
             raise OrthoregError(
                 f"{path} is not a whole OrthoSGD checkpoint ({error})."

@@ -22,6 +22,9 @@ from orthoreg.saved import record
 _CONTEXT = 200  # held rows beside which a new chunk is checked
 
 
+record("plan")(Plan)
+
+
 @record("stream_warm_up")
 @dataclass(frozen=True)
 class WarmUp:
@@ -31,22 +34,14 @@ class WarmUp:
     frame: pd.DataFrame
     target: int  # the number of rows at which to try to start
 
-    def _to_state(self) -> dict[str, Any]:
-        # A saved frame has plain columns, and categories decide the reference level.
-        categories = {
-            name: (dtype.categories, bool(dtype.ordered))
-            for name, dtype in self.frame.dtypes.items()
-            if isinstance(dtype, pd.CategoricalDtype)
-        }
-        return {**vars(self), "plan": vars(self.plan), "categories": categories}
-
     @classmethod
     def _from_state(
-        cls, plan: Any, frame: pd.DataFrame, target: int, categories: Any
+        cls, plan: Plan, frame: pd.DataFrame, target: int, categories: Any = ()
     ) -> "WarmUp":
-        for name, (levels, ordered) in categories.items():
+        # Format 1 kept the categories, which decide the reference level, apart.
+        for name, (levels, ordered) in dict(categories).items():
             frame[name] = pd.Categorical(frame[name], levels, ordered)
-        return cls(Plan(**plan), frame, target)
+        return cls(plan, frame, target)
 
 
 def open_warm_up(

@@ -1,14 +1,15 @@
 import copy
-import datetime
-import decimal
 import io
+import os
 import pickle
 import pickletools
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pandas as pd
+import patsy
 import pytest
 import statsmodels.api as sm
 from sklearn.linear_model import LogisticRegression
@@ -108,7 +109,7 @@ def test_nonlinear_learners_are_saved_without_our_modules_names(frame, treatment
 def test_newer_format_is_refused(sales, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(saved, "FORMAT_VERSION", saved.FORMAT_VERSION + 1)
-        fit(sales).save(tmp_path / "newer")
+        (tmp_path / "newer").write_bytes(pickle.dumps(fit(sales)))
     with pytest.raises(OrthoregError, match="Upgrade orthoreg"):
         sm.load(tmp_path / "newer")
 
@@ -122,22 +123,65 @@ def test_summary_opens_where_an_outside_learner_cannot(sales):
 
 
 @pytest.mark.parametrize(
-    "index",
+    "term",
     [
-        pd.RangeIndex(3, 9, 2, name="row"),
-        pd.Index(["a", "b", None]),
-        pd.Index([("a", 1), ("b", 2)], tupleize_cols=False),
-        pd.Index([decimal.Decimal("1.10"), datetime.date(2020, 1, 2)]),
-        pd.MultiIndex.from_product([["a", "b"], pd.date_range("2020", periods=2)]),
-        pd.date_range("2020-03-28", periods=3, tz="Europe/Paris"),
-        pd.to_datetime(["2020-01-01T00:00+02:00"]),
-        pd.period_range("2020", periods=3, freq="M"),
-        pd.interval_range(0, 3),
-        pd.to_timedelta([1, 2], "D"),
+        "cr(x, df=5)",
+        "cr(x, 4, constraints='center')",
+        "cr(x, knots=[1, 0, 0], lower_bound=-1, upper_bound=2)",
+        "cr(x, df=3, constraints=[1, 2, 0, 1])",
+        "cc(x.round(1), df=4, lower_bound=-1, upper_bound=1)",
+        "cc(x, df=4, constraints='center')",
+        "te(cr(x, df=3), cc(w, df=3))",
+        "te(bs(x, df=3), w, constraints='center')",
     ],
-    ids=lambda index: str(index.dtype),
 )
-def test_labels_survive(index):
-    loaded = saved.decode(saved.encode(index))
-    pd.testing.assert_index_equal(loaded, index)
-    assert saved.decode(saved.encode(list(index.dropna()))) == list(index.dropna())
+@pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+def test_saved_cubic_splines_are_patsys_without_its_attributes(term):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(200, 4)), columns=["y", "d", "x", "w"])
+    data["y"] += np.sin(data.x) + data.w
+    options = {"learner": "ridge", "moment": "first"}
+    ours = orthoreg.plr(f"y ~ treat(d) + nuisance({term})", data).fit(**options)
+    content = pickle.dumps(ours)
+    assert b"_constraints" not in content
+    basis, new = patsy.dmatrix(f"0 + {term}", data), data[:20] / 2
+    theirs = orthoreg.OrthoGMM(data.y, data.d, np.asarray(basis)).fit(**options)
+    (new_basis,) = patsy.build_design_matrices([basis.design_info], new)
+    np.testing.assert_allclose(
+        pickle.loads(content).predict(new),
+        theirs.predict(new.d, controls=np.asarray(new_basis)),
+    )
+
+
+class Unreadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    path = tmp_path / "fit"
+    saved.write("earlier", path)
+    with pytest.raises(TypeError, match="pickle"):
+        saved.write(threading.Lock(), path)
+    with pytest.raises(ValueError, match="not a number"):
+        saved.write(Unreadable(), path)
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match=r"No space.*fit"):
+        saved.write("later", path)
+    assert pickle.loads(path.read_bytes()) == "earlier"
+    assert os.listdir(tmp_path) == ["fit"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links and file modes")
+def test_saving_keeps_links_and_permissions(tmp_path):
+    path, link = tmp_path / ("long" * 63), tmp_path / "link"
+    saved.write("earlier", path)
+    path.chmod(0o640)
+    link.symlink_to(path)
+    saved.write("later", str(link))
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o640
+    assert pickle.loads(path.read_bytes()) == "later"

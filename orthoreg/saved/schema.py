@@ -1,0 +1,126 @@
+"""The keys of every record in the current saved format.
+
+Each word is a key in the file. ``key=attribute`` names the field of the class (or the
+entry of its ``_to_state``) that holds it, where the two differ. So to rename a field,
+change only what follows the "=". To add a key, give its field a default, which older
+files then take. To drop a key or change its meaning, raise ``FORMAT_VERSION`` and
+write a step in `migrations`.
+
+A record or a field that is not listed, such as one defined outside the package, is
+saved under its own names.
+"""
+
+from typing import Any
+
+KEYS = {
+    # Results
+    "foreign": "label pickled",
+    "note": "text warning",
+    "fit": (
+        "names params cov nobs df_resid moment left right normality first_stage notes "
+        "title cov_type cov_kwds use_t df_inference j_statistic j_df comparison "
+        "alternative dependence instrument_strength encoder predictor link "
+        "retransformation trace"
+    ),
+    "detail": (
+        "sample conditions weight_matrix first_params first_cov repeat index targets "
+        "folds"
+    ),
+    "names_only": "names formula",
+    "results": "model fit detail removed",
+    "wrapper": "results",
+    "model": "formula names nobs nmoms",
+    # Formulas
+    "control_term": "name variables start stop modifier",
+    "names": (
+        "outcome treatments instruments controls control_terms absorbed weights "
+        "discrete varying"
+    ),
+    "roles": "outcome treatments instruments controls absorbed modifiers nests",
+    "plan": "formula roles expressions clusters weights missing dots notes",
+    "center": "mean",
+    "standardize": "count mean squares",
+    "spline": "lower upper knots degree include_intercept",
+    "cubic_spline": "knots cyclic constraints",
+    "tensor_product": "constraints",
+    "memorized": "function attributes",
+    "expression": (
+        "name variables code modules objects calls states words logarithm rowwise"
+    ),
+    "array_names": "endog exog controls instrument sparse labelled",
+    "numeric_coding": "width time",
+    "contrast": "matrix suffixes",
+    "levels_coding": "levels reference contrasts closed",
+    "encoder": (
+        "formula roles expressions codings cells discrete clusters weights missing "
+        "detached arrays"
+    ),
+    # The first stage
+    "absorbed_effects": "names seen values",
+    "linear_model": "centre coef intercept",
+    "curve": "column mean scale spline sizes",
+    "splines": "curves pairs coef",
+    "trees": "edges ensembles mean scale",
+    "line": "centre coef intercept",
+    "smooth": "line columns splines",
+    "stack": "members mean scale",
+    "constant": "value",
+    "probability": "classifier low high",
+    "fold_models": "loadings models dense what",
+    "within_features": "columns centre effects varying",
+    "predictor": "linear estimators effects features",
+    # Samples and moments
+    "in_memory": "rows",
+    "rows": (
+        "outcome treatment instrument weights clusters columns controls absorbed "
+        "frequencies"
+    ),
+    "covariance": "kind correction n_clusters maxlags kernel",
+    "sample": "blocks names nobs weight covariance probe",
+    "custom_conditions": "function name size begin mean",
+    "stacked_conditions": "members",
+    "basis": "degree waves frequency by centre scale",
+    "known_conditions": "r top lower level slope on_value on_slope mean",
+    "smooth_conditions": "basis phi correction mean freedom",
+    "first_conditions": "zv zu zz",
+    "shape": "name skewness kurtosis tests",
+    # Streams
+    "stream_rows": "outcome treatment controls",
+    "stream_basis": (
+        "center scale linear curved stepped knots widths products warp frequencies "
+        "phases"
+    ),
+    "stream_sums": "gram cross own squares nobs",
+    "stream_sieve": "basis sums penalties offset coefficients theta probes solved_at",
+    "stream_learners": "basis models theta center scale",
+    "stream_drift": "nobs mean squares worst",
+    "stream_extremes": "center width furthest",
+    "stream_totals": "hessian meat fourth leverage spread powers weight",
+    "stream_state": (
+        "center scale own theta nuisance totals columns extremes scores trace cap "
+        "warm_up grow_at gap window"
+    ),
+    "stream_warm_up": "plan frame target",
+    "stream_running": "encoder controls notes state pending clipped",
+    "stream": "phase dropped lacking",
+    "stream_predictor": "controls fitted center scale",
+    "ortho_sgd": "options scope stream",
+}
+
+
+def attributes(kind: str) -> dict[str, str]:
+    """Map a record's keys to the attributes that hold them."""
+    words = (word.split("=") for word in KEYS.get(kind, "").split())
+    return {word[0]: word[-1] for word in words}
+
+
+def to_keys(kind: str, state: dict[str, Any]) -> dict[str, Any]:
+    """Name an object's state as the file does."""
+    keys = {attribute: key for key, attribute in attributes(kind).items()}
+    return {keys.get(name, name): part for name, part in state.items()}
+
+
+def to_attributes(kind: str, parts: dict[str, Any]) -> dict[str, Any]:
+    """Name a file's parts as the class does."""
+    names = attributes(kind)
+    return {names.get(key, key): part for key, part in parts.items()}
