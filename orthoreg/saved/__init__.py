@@ -97,7 +97,8 @@ def write(value: Any, fname: str | os.PathLike[str] | IO[bytes]) -> None:
         try:
             _replace(Path(os.path.realpath(fname)), content)
         except OSError as error:
-            error.filename = os.fspath(fname)  # and not the temporary file
+            if error.errno:  # name the file that was asked for, not the temporary one
+                error.filename = os.fspath(fname)
             raise
 
 
