@@ -493,6 +493,10 @@ def dated(table, pattern):
     return styled(table, "week", lambda x: f"{start + pd.Timedelta(weeks=x):{pattern}}")
 
 
+def totals(*parts):
+    return "".join(f"Total,no,{part.units.sum()},2,0\n" for part in parts)
+
+
 def dots_for_thousands(x):
     return f"{x:,}".replace(",", ".")
 
@@ -570,6 +574,11 @@ def test_a_misread_table_names_the_cause(table, write, message):
         ("nuisance(g)", ["64 oz", "96 oz", "128 oz"]),
         ("nuisance(g)", ["A+", "A-", "A*"]),
         ("nuisance(g)", ["Total", "Shell", "Esso"]),
+        ("nuisance(g)", ["F", "M", "N"]),
+        ("nuisance(g)", ["Y", "T", "N"]),
+        ("nuisance(C(g))", ["AA", "Aa", "aa"]),
+        ("nuisance(g)", ["+", "-", "null"]),
+        ("absorb(g)", ["01", "001", "1"]),
         ("absorb(g)", ["1 11", "11 1", "111"]),
     ],
 )
@@ -601,8 +610,6 @@ def test_thousands_dots_beside_decimal_commas_are_not_taken_for_decimals(table):
     ("write", "message"),
     [
         (lambda t: styled(t, "units", dots_for_thousands), 'thousands="."'),
-        (lambda t: one_cell(t, "promo", "Y"), "'Y'"),
-        (lambda t: one_cell(t, "promo", "1"), "'1'"),
         (lambda t: one_cell(t, "brand", "<b>Own</b>&nbsp;"), "'Own'"),
         (lambda t: one_cell(t, "brand", "**Own**"), "'Own'"),
         (lambda t: one_cell(t, "brand", "Own\u200b"), "'Own'"),
@@ -613,8 +620,59 @@ def test_thousands_dots_beside_decimal_commas_are_not_taken_for_decimals(table):
         (lambda t: one_cell(t, "brand", " "), "missing value"),
         (lambda t: one_cell(t, "week", -999), "-999"),
         (lambda t: csv(t) + f"Own,no,{t.units.sum()},2,0\n", "totals"),
-        (lambda t: csv(t) + "Average,no,900,2,15\n", "totals"),
+        (lambda t: csv(t) + totals(t[:60], t[60:], t), "totals"),
     ],
 )
 def test_a_doubtful_table_warns(table, write, message):
     assert_warns(message, read(write(table)), PRICING)
+
+
+@pytest.mark.parametrize("label", ["Average", "Total"])
+def test_a_label_in_an_unused_column_changes_nothing(frame, label):
+    assert_same(fit(frame.assign(g=["Good"] * 999 + [label]), PLAIN), fit(frame))
+
+
+# Columns that are not what they seem
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "y ~ treat(g)",
+        "g ~ treat(d)",
+        "y ~ treat(d) + nuisance(g)",
+        "y ~ treat(np.log1p(g))",
+    ],
+)
+def test_numbers_with_stata_value_labels(frame, formula):
+    file = io.BytesIO()
+    frame["g"] = ROW % 21
+    frame.to_stata(file, value_labels={"g": {0: "none"}}, write_index=False)
+    with pytest.raises(DataError, match=r"g mixes.*convert_categoricals=False"):
+        fit(pd.read_stata(io.BytesIO(file.getvalue())), formula)
+    plain = pd.read_stata(io.BytesIO(file.getvalue()), convert_categoricals=False)
+    assert_same(fit(plain, formula), fit(frame, formula))
+
+
+def test_value_labels_in_a_comparison_warn_and_in_c_do_not(frame):
+    frame["g"] = pd.Categorical(ROW % 4).rename_categories({0: "none"})
+    assert_warns("convert_categoricals", frame, f"{PLAIN} + nuisance(I(g == 0))")
+    formula = f"{PLAIN} + nuisance(C(g))"
+    assert_same(fit(frame, formula), fit(frame.assign(g=ROW % 4), formula))
+
+
+@pytest.mark.parametrize("term", ["cr(d, df=3)", "cc(d, df=3)"])
+def test_a_natural_spline_of_the_treatment_leaves_out_the_constant(frame, term):
+    centred = term.replace(")", ", constraints='center')")
+    found, expected = (
+        fit(frame, f"y ~ treat({x}) + nuisance(...)") for x in (term, centred)
+    )
+    assert_same(found, expected)
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e-200, 1e200, 1e300])
+def test_the_scale_of_weights_does_not_matter(frame, scale):
+    found, expected = (
+        fit(frame, model={"weights": (1 + ROW % 3) * x}) for x in (scale, 1.0)
+    )
+    assert_same(found, expected)

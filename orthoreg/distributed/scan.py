@@ -18,7 +18,7 @@ from orthoreg.formula import Encoder, checks, diagnose
 from orthoreg.formula.build import Plan, learn_encoder
 from orthoreg.formula.columns import locate, read_columns, sort_order
 from orthoreg.formula.evaluate import Table, is_rowwise
-from orthoreg.formula.rows import select_rows
+from orthoreg.formula.ordering import merge_samples
 from orthoreg.formula.summary import Summary, append, few_values, summarize
 from orthoreg.learners.grams import find_centre
 from orthoreg.notes import Note
@@ -48,6 +48,7 @@ class _Seen:
     n_weightless: int
     clusters: pd.Index | None
     notes: tuple[Note, ...]
+    counters: dict[Any, pd.DataFrame]
 
     def merge(self, other: "_Seen") -> "_Seen":
         return _Seen(
@@ -58,6 +59,7 @@ class _Seen:
             self.n_weightless + other.n_weightless,
             union(self.clusters, other.clusters),
             tuple(dict.fromkeys(self.notes + other.notes))[:_MAX_NOTES],
+            merge_samples(self.counters, other.counters),
         )
 
 
@@ -74,12 +76,18 @@ def scan(plan: Plan, partitions: list[Any]) -> Scan:
     for expression in plan.expressions.values():
         if expression.lagged:
             raise _reads_other_rows(expression.name)
+    if plan.freq_weights is not None:
+        rows, widths = zip(
+            *dask.compute(*each(partial(_size, plan), partitions)), strict=True
+        )
+        plan = plan.with_size(sum(rows), max(widths))
     plan = with_states(plan, partitions)
     seen = merged(
         each(partial(_see, plan), partitions, range(len(partitions))), _Seen.merge
     ).compute()
     dropped = seen.summary.nobs, seen.n_missing, seen.lacking, seen.n_weightless
     checks.check_some_rows(*dropped, plan.dots)
+    plan = plan.without_counters(seen.counters)
     encoder, notes = learn_encoder(plan, seen.summary)
     notes = [*checks.dropped_notes(*dropped), *notes, *seen.notes]
     if seen.clusters is not None:
@@ -111,15 +119,17 @@ def _reads_other_rows(name: str) -> Exception:
     )
 
 
+def _table(frame: pd.DataFrame) -> Table:
+    return Table(read_columns(frame, list(frame.columns)), frame.index)
+
+
+def _size(plan: Plan, frame: pd.DataFrame) -> tuple[float, int]:
+    return plan.uncollapsed_size(_table(frame))
+
+
 def _see(plan: Plan, frame: pd.DataFrame, number: int) -> _Seen:
     try:
-        rows = select_rows(
-            Table(read_columns(frame, list(frame.columns)), frame.index),
-            plan.expressions,
-            clusters=plan.clusters,
-            weights=plan.weights,
-            missing=plan.missing,
-        )
+        rows = plan.select(_table(frame))
     except DataError as error:  # its counts are not the whole frame's
         raise DataError(f"In partition {number}, {error}") from None
     for name, values in rows.computed.items():
@@ -128,7 +138,7 @@ def _see(plan: Plan, frame: pd.DataFrame, number: int) -> _Seen:
     kept, notes = len(rows.table), []
     if kept:
         notes = checks.source_notes(rows)
-        notes += checks.total_notes(rows, plan.roles.outcome, frame)
+        notes += checks.total_notes(rows, plan.roles.outcome)
     return _Seen(
         summarize(rows, plan.roles),
         (kept,),
@@ -137,6 +147,7 @@ def _see(plan: Plan, frame: pd.DataFrame, number: int) -> _Seen:
         rows.n_weightless,
         rows.clusters[0].levels if rows.clusters and kept else None,
         tuple(notes),
+        plan.counters(rows.table),
     )
 
 

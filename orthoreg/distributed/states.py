@@ -14,7 +14,7 @@ from orthoreg.errors import DataError, FormulaError
 from orthoreg.formula.build import Plan
 from orthoreg.formula.columns import read_columns
 from orthoreg.formula.evaluate import Table, pending_arguments
-from orthoreg.formula.rows import complete_rows, select_rows
+from orthoreg.formula.rows import complete_rows
 from orthoreg.formula.transforms import (
     Center,
     Standardize,
@@ -65,13 +65,9 @@ def _arguments(plan: Plan, pending: list[str], frame: pd.DataFrame) -> dict[str,
     table = Table(read_columns(frame, list(frame.columns)), frame.index)
     table, _ = complete_rows(table, plan.expressions)
     ready = {name: e for name, e in plan.expressions.items() if name not in pending}
-    used = {plan.weights, *(name for e in ready.values() for name in e.variables)}
-    fewer = replace(
-        table, columns={k: v for k, v in table.columns.items() if k in used}
-    )
-    table = replace(
-        table, rows=select_rows(fewer, ready, weights=plan.weights).table.rows
-    )
+    ready_plan = replace(plan, expressions=ready)
+    fewer = replace(table, columns={x: table.columns[x] for x in ready_plan.variables})
+    table = replace(table, rows=ready_plan.select(fewer).table.rows)
     found = {}
     for name in pending if len(table) else ():
         args, kwargs = pending_arguments(plan.expressions[name], table)

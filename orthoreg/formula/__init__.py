@@ -11,7 +11,17 @@ build                               the steps in order
 """
 
 from orthoreg.formula.build import build_design, design_from_arrays
+from orthoreg.formula.columns import as_frame
 from orthoreg.formula.encoder import Encoder
+from orthoreg.formula.ordering import time_order
 from orthoreg.formula.per_row import align, factor
 
-__all__ = ["Encoder", "align", "build_design", "design_from_arrays", "factor"]
+__all__ = [
+    "Encoder",
+    "align",
+    "as_frame",
+    "build_design",
+    "design_from_arrays",
+    "factor",
+    "time_order",
+]

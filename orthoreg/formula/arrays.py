@@ -1,7 +1,7 @@
 """Arrays, lists, Series and frames, named and lined up as one table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy import sparse
 
 from orthoreg.errors import DataError, FormulaError
 from orthoreg.formula import diagnose
-from orthoreg.formula.columns import Column, check_frame, clean_all
+from orthoreg.formula.columns import Column, as_frame, check_frame, clean_all
 from orthoreg.formula.evaluate import Table
 from orthoreg.notes import listing
 from orthoreg.saved import record
@@ -111,6 +111,8 @@ def new_table(
 
 
 def _take_apart(values: Any, what: str) -> _Part:
+    if (frame := as_frame(values)) is not values:
+        return replace(_take_apart(frame, what), index=None)
     if sparse.issparse(values):
         if what != "controls" or values.ndim != 2:
             return _take_apart(values.toarray(), what)

@@ -10,7 +10,8 @@ The steps are apart so that they can also run over partitions:
    two-valued treatments, which merge too.
 """
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,19 +22,28 @@ from scipy import sparse
 
 from orthoreg.design import Design
 from orthoreg.errors import DataError, FormulaError, OrthoregError
-from orthoreg.formula import checks, diagnose
+from orthoreg.formula import checks, diagnose, ordering
 from orthoreg.formula.arrays import first_table
 from orthoreg.formula.coding import learn_coding
-from orthoreg.formula.columns import Column, check_frame, clean, read_columns
+from orthoreg.formula.columns import (
+    Column,
+    as_frame,
+    check_frame,
+    clean,
+    distinct,
+    read_columns,
+)
 from orthoreg.formula.encoder import Encoder
-from orthoreg.formula.evaluate import Table
+from orthoreg.formula.evaluate import Table, reads_neighbours
 from orthoreg.formula.expressions import Expression, bind
 from orthoreg.formula.per_row import column_for, subset_rows
 from orthoreg.formula.roles import Roles, check_clashes, factors_of, parse
-from orthoreg.formula.rows import select_rows
+from orthoreg.formula.rows import Rows, frequencies, select_rows
 from orthoreg.formula.summary import Summary, few_values, summarize
-from orthoreg.formula.terms import DOTS, unquoted
+from orthoreg.formula.terms import DOTS, Term, unquoted
 from orthoreg.notes import Note, listing
+
+MAX_REPEATED = 5e7  # numbers in a design whose rows frequency weights repeat
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,82 @@ class Plan:
     missing: str = "drop"
     dots: tuple[Any, ...] = ()  # the columns that ``...`` took
     notes: tuple[Note, ...] = ()
+    freq_weights: Any = None
+    rows_per_copy: int = 1
+
+    @property
+    def variables(self) -> list[Any]:
+        """The columns that a fit uses."""
+        used = [name for e in self.expressions.values() for name in e.variables]
+        used += [*self.clusters, self.weights, self.freq_weights]
+        return [name for name in dict.fromkeys(used) if name is not None]
+
+    def reads(self, *groups: Iterable[Term]) -> list[Any]:
+        """List the columns that some terms read."""
+        reads = (self.expressions[name].variables for name in factors_of(*groups))
+        return list(dict.fromkeys(name for names in reads for name in names))
+
+    def select(self, table: Table, learn: bool = False) -> Rows:
+        """Mask a table's rows, and evaluate the factors on them."""
+        return select_rows(
+            table,
+            self.expressions,
+            clusters=self.clusters,
+            weights=self.weights,
+            missing=self.missing,
+            learn=learn,
+            freq_weights=self.freq_weights,
+            rows_per_copy=self.rows_per_copy,
+        )
+
+    def counters(self, table: Table) -> dict[Any, pd.DataFrame]:
+        """Sample the columns of ``...`` that may number the rows."""
+        roles = self.roles
+        targets = self.reads([(roles.outcome,)], roles.treatments, roles.instruments)
+        return ordering.counter_samples(table.columns, self.dots, targets)
+
+    def without_counters(self, samples: dict[Any, pd.DataFrame]) -> "Plan":
+        """Leave out the row counters that give the outcome or a treatment away."""
+        found, notes = ordering.sorted_counters(samples)
+        if not found:
+            return replace(self, notes=(*self.notes, *notes))
+        kept = [
+            t for t in self.roles.controls if set(found).isdisjoint(self.reads([t]))
+        ]
+        roles = replace(self.roles, controls=tuple(kept))
+        dots = tuple(name for name in self.dots if name not in found)
+        return replace(
+            self,
+            roles=roles,
+            expressions={name: self.expressions[name] for name in roles.factors},
+            dots=dots,
+            notes=(_dots_note(dots), *self.notes[1:], *notes),
+        )
+
+    def uncollapsed_size(self, table: Table) -> tuple[float, int]:
+        """Count the rows that frequency weights stand for, and roughly the columns."""
+        widths = {}
+        for name, expression in self.expressions.items():
+            column = table.column(expression.variables[0])
+            widths[name] = 8 if expression.calls else 1
+            if column.kind in ("text", "category") or "C" in expression.words:
+                widths[name] = len(distinct(column, name).levels)
+        terms = self.roles.treatments + self.roles.instruments + self.roles.controls
+        width = sum(min(math.prod(widths[f] for f in term), 200) for term in terms)
+        return frequencies(table, self.freq_weights).sum(), width
+
+    def with_size(self, rows: float, width: int) -> "Plan":
+        """Let each copy of a row stand for several, if all would take too much room."""
+        share = math.ceil(rows * (width + 8) / MAX_REPEATED)
+        if share <= 1:
+            return self
+        text = (
+            f"The frequency weights add up to {rows:,.0f} rows, so folds and "
+            f"transforms such as center() see up to {share:,} equal rows as one."
+        )
+        treatments = map(self.expressions.get, factors_of(self.roles.treatments))
+        note = Note(text, warning=any(e and e.calls for e in treatments))
+        return replace(self, rows_per_copy=share, notes=(*self.notes, note))
 
 
 def build_design(
@@ -56,6 +142,7 @@ def build_design(
     *,
     cluster: Any = None,
     weights: Any = None,
+    freq_weights: Any = None,
     subset: Any = None,
     missing: str = "drop",
     env: patsy.EvalEnvironment,
@@ -67,9 +154,12 @@ def build_design(
     formula : str
         Such as ``"demand ~ treat(price) + nuisance(season, ...)"``.
     data : DataFrame
+        Of pandas or polars, or an Arrow table.
     cluster : str, per-row values, or a list of two of them, optional
     weights : str or per-row values, optional
         Rows with zero weight are dropped.
+    freq_weights : str or per-row values, optional
+        How many times each row occurs. The design repeats the rows.
     subset : boolean mask or index labels, optional
     missing : {"drop", "raise"}
     env : patsy.EvalEnvironment
@@ -77,7 +167,7 @@ def build_design(
     """
     if isinstance(formula, pd.DataFrame):
         raise FormulaError("The formula comes first, and then the data.")
-    check_frame(data)
+    check_frame(data := as_frame(data))
     extra: dict[Any, Column] = {}
     clusters = tuple(
         _named(x, "cluster", data, extra) for x in _clusters(cluster, data)
@@ -85,11 +175,15 @@ def build_design(
     if len(set(clusters)) < len(clusters):
         raise OrthoregError(f"cluster names {clusters[0]!r} twice.")
     weights = None if weights is None else _named(weights, "weights", data, extra)
-    plan = resolve(formula, data, env, clusters, weights, missing, row_labels(data))
-    used = [name for e in plan.expressions.values() for name in e.variables]
-    used += [x for x in (*clusters, weights) if x is not None and x not in extra]
-    columns = read_columns(data, list(dict.fromkeys(used))) | extra
+    if freq_weights is not None:
+        freq_weights = _named(freq_weights, "freq_weights", data, extra)
+    skip = row_labels(data)
+    plan = resolve(formula, data, env, clusters, weights, missing, skip, freq_weights)
+    columns = read_columns(data, [x for x in plan.variables if x not in extra]) | extra
     table = Table(columns, data.index, subset_rows(subset, data.index))
+    plan = plan.without_counters(plan.counters(table))
+    if freq_weights is not None:
+        plan = plan.with_size(*plan.uncollapsed_size(table))
     return _build(plan, table, data, None, detached=bool(extra))
 
 
@@ -136,6 +230,7 @@ def resolve(
     weights: Any = None,
     missing: str = "drop",
     skip: Collection[Any] = (),
+    freq_weights: Any = None,
 ) -> Plan:
     """Parse a formula against a frame's columns; ``...`` passes over `skip`."""
     _check_missing(missing)
@@ -152,14 +247,22 @@ def resolve(
     dots, notes = [], []
     if DOTS in mentioned:
         taken = {name for expression in known.values() for name in expression.variables}
-        taken |= {*clusters, weights}
+        taken |= {*clusters, weights, freq_weights}
         rest = [name for name in dict.fromkeys(frame.columns) if name not in taken]
         dots = [name for name in rest if name not in skip]
-        factors = [diagnose.quoted(name) for name in dots]
+        factors = [
+            x if str(x).isidentifier() and isinstance(x, str) else diagnose.quoted(x)
+            for x in dots
+        ]
         known |= {f: Expression(f, (x,)) for f, x in zip(factors, dots, strict=True)}
         roles, _ = parse(formula, factors)
-        notes.append(Note(_dots_note(dots, [name for name in rest if name in skip])))
+        notes.append(_dots_note(dots))
+        if skipped := listing([name for name in rest if name in skip]):
+            notes.append(
+                Note(f"`...` left out {skipped}: nameless, and empty or row numbers.")
+            )
         notes += _within_terms(roles, known)
+    known |= {code: bind(code, frame, env, True) for code in _full_bases(roles)}
     expressions = {name: known[name] for name in roles.factors}
     reads = {n: (n,) if e.lagged else e.variables for n, e in expressions.items()}
     check_clashes(roles, reads)
@@ -172,7 +275,21 @@ def resolve(
         missing,
         tuple(dots),
         tuple(notes),
+        freq_weights,
     )
+
+
+def _full_bases(roles: Roles) -> Iterable[str]:
+    """Find splines whose columns add up to the intercept, or to another term."""
+    for terms in (roles.treatments, roles.instruments):
+        others = set(map(frozenset, [(), *terms, *roles.modifiers]))
+        for term in terms:
+            for name in term:
+                if (
+                    name[:3] in ("cr(", "cc(", "te(")
+                    and frozenset(term) - {name} in others
+                ):
+                    yield name
 
 
 def learn_encoder(plan: Plan, summary: Summary) -> tuple[Encoder, list[Note]]:
@@ -182,7 +299,9 @@ def learn_encoder(plan: Plan, summary: Summary) -> tuple[Encoder, list[Note]]:
         name: learn_coding(name, seen)
         for name, seen in summary.factors.items()
         if name != plan.roles.outcome
+        and (name in plan.expressions or seen.levels is not None)
     }
+    exponent = math.frexp(summary.largest_weight)[1]
     encoder = Encoder(
         formula=plan.formula,
         roles=plan.roles,
@@ -191,6 +310,9 @@ def learn_encoder(plan: Plan, summary: Summary) -> tuple[Encoder, list[Note]]:
         clusters=plan.clusters,
         weights=plan.weights,
         missing=plan.missing,
+        freq_weights=plan.freq_weights,
+        rows_per_copy=plan.rows_per_copy,
+        weight_exponent=exponent if abs(exponent) > 40 else 0,
     )
     return encoder, notes
 
@@ -202,14 +324,7 @@ def _build(
     matrix: sparse.csr_array | None,
     **fields: Any,
 ) -> tuple[Design, Encoder]:
-    rows = select_rows(
-        table,
-        plan.expressions,
-        clusters=plan.clusters,
-        weights=plan.weights,
-        missing=plan.missing,
-        learn=True,
-    )
+    rows = plan.select(table, learn=True)
     if len(table.index) and not len(table):
         raise DataError(f"subset keeps 0 of the {diagnose.rows(len(table.index))}.")
     checks.check_some_rows(
@@ -223,7 +338,18 @@ def _build(
     encoder = encoder.with_discrete(few_values(design.treatment))
     notes = [*plan.notes, *checks.row_notes(rows), *label_notes]
     notes += checks.source_notes(rows)
-    notes += checks.total_notes(rows, plan.roles.outcome, frame)
+    notes += checks.total_notes(rows, plan.roles.outcome)
+    units = {*plan.clusters, *plan.reads(plan.roles.absorbed)}
+    neighbours = [
+        name
+        for name, e in plan.expressions.items()
+        if not (
+            e.rowwise or "groupby" in e.words or units.intersection(e.variables[1:])
+        )
+        and reads_neighbours(e, rows.table)
+    ]
+    if neighbours and frame is not None:
+        notes += ordering.across_units(neighbours, frame, table.positions, bool(units))
     design = replace(design, names=encoder.names, notes=tuple(dict.fromkeys(notes)))
     return design, encoder
 
@@ -287,14 +413,9 @@ def row_labels(data: pd.DataFrame) -> set[Any]:
     return found
 
 
-def _dots_note(dots: list[Any], skipped: list[Any]) -> str:
-    text = "`...` took no column."
-    if dots:
-        count = f"{len(dots):,} column{'s' * (len(dots) > 1)}"
-        text = f"`...` took {count}: {listing(dots)}."
-    if skipped:
-        text += f" It left out {listing(skipped)}: nameless, and empty or row numbers."
-    return text
+def _dots_note(dots: Sequence[Any]) -> Note:
+    count = f"{len(dots):,} column{'s' * (len(dots) > 1)}: {listing(dots)}"
+    return Note(f"`...` took {count if dots else 'no column'}.")
 
 
 def _within_terms(roles: Roles, known: dict[str, Expression]) -> list[Note]:

@@ -1,11 +1,9 @@
 """What the first rows show about how the table was read: errors and notes."""
 
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from orthoreg._typing import Floats
 from orthoreg.errors import DataError, FormulaError
@@ -21,7 +19,6 @@ from orthoreg.notes import Note, listing
 _HANDLES_TEXT = {"C", "str", "map", "replace", "isin", "to_numeric", "to_datetime"}
 _FIRST = 2_000  # rows looked at for signs of misread numbers
 _CODES = (-99, -999, -9999, -99999)
-_TOTAL = re.compile(r"(.*\s)?(sub-?)?totals?:?|sum(me)?:?|gesamt|average|mean", re.I)
 
 
 def check_some_rows(
@@ -75,6 +72,10 @@ def check_summary(
             name = _column(expressions[key])
             if seen.kind == "text":
                 diagnose.check_text(name, seen.levels, seen.counts)
+            if seen.order is not None:
+                control = key not in factors_of(roles.treatments, roles.instruments)
+                refuse = not control or len(seen.levels) > 15
+                notes += diagnose.check_value_labels(name, seen.order, refuse)
             if len(seen.levels) > max(0.9 * summary.nobs, 15):
                 raise DataError(
                     f"{name} has {len(seen.levels):,} different labels in "
@@ -103,10 +104,14 @@ def _check_outcome(
         return
     allowed = f"The outcome must be numbers or booleans, and {name} holds"
     if seen.levels is None or seen.counts is None:
-        raise DataError(f"{allowed} dates or durations. Convert it, as with .dt.days.")
+        raise DataError(
+            f"{allowed} dates or durations. Convert it, as with (x - x.min()).dt.days."
+        )
     column = _column(expressions[name])
     if seen.kind == "text":
         diagnose.check_text(column, seen.levels, seen.counts, labels_allowed=False)
+    if seen.order is not None:
+        diagnose.check_value_labels(column, seen.order, refuse=True)
     last = diagnose.show(max(seen.levels, key=str))
     raise DataError(
         f"{allowed} the {'text' if seen.kind == 'text' else 'categories'} "
@@ -178,6 +183,9 @@ def source_notes(rows: Rows) -> list[Note]:
             continue
         for name in expression.variables:
             column = rows.table.columns[name]
+            if column.kind == "category" and "'" not in expression.code:
+                levels = column.values.categories
+                notes += diagnose.check_value_labels(name, levels, refuse=False)
             if (
                 column.kind == "text"
                 and (column := column.take(rows.table.rows)).missing is None
@@ -239,36 +247,23 @@ def _has_thousands_dots(values: Floats) -> bool:
     )
 
 
-def total_notes(rows: Rows, outcome: str, frame: pd.DataFrame | None) -> list[Note]:
+def total_notes(rows: Rows, outcome: str, frame: Any = None) -> list[Note]:
     """Warn of a spreadsheet's row of totals, which would dominate the fit."""
     table, name = rows.table, rows.expressions[outcome].variables[0]
     column = table.column(name)
-    if column.kind != "number" or column.missing is not None or len(table) < 10:
+    if column.kind != "number" or column.missing is not None:
         return []
     values = column.values.astype(float, copy=False)
+    if np.count_nonzero(values) < 10:
+        return []
     top = int(np.abs(values).argmax())
     with np.errstate(all="ignore"):
-        # The total also counts the rows that are not kept.
-        total = np.nansum(table.columns[name].values, dtype=float)
-        is_sum = abs(total - 2 * values[top]) <= 1e-5 * abs(values[top])
-    found = None
-    if is_sum and np.count_nonzero(values) >= 10:
-        found = top, f"its {name} is the sum of all the others"
-    elif frame is not None:
-        texts = [i for i, dtype in enumerate(frame.dtypes) if dtype.kind in "OU"]
-        for i in texts[:20]:
-            cells = frame.iloc[:, i].array
-            for row in (top, len(table) - 1):
-                cell = cells[table.positions[row]]
-                if not (isinstance(cell, str) and _TOTAL.fullmatch(cell.strip()[:80])):
-                    continue
-                # A brand called Total has more rows than a total does.
-                if frame.iloc[:, i].isin([cell]).sum() <= max(1, len(frame) // 20):
-                    found = row, f"its {frame.columns[i]} is {cell!r}"
-    if found is None:
+        # A total also counts the rows that are not kept. Subtotals add it once more.
+        times = np.nansum(table.columns[name].values, dtype=float) / values[top]
+    if not min(abs(times - 2), abs(times - 3)) <= 1e-5:
         return []
     text = (
-        f"The row labelled {diagnose.show(table.labels[found[0]])} looks like a row of "
-        f"totals: {found[1]}. If so, drop it and any like it from the frame."
+        f"The row labelled {diagnose.show(table.labels[top])} looks like a row of "
+        f"totals: its {name} is the sum of the others. If so, drop it and any like it."
     )
     return [Note(text, warning=True)]

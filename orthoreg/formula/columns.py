@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -26,23 +26,28 @@ class Column:
     kind: Kind
     missing: Bools | None = None  # None if nothing is
     finite: bool = True  # False if it may hold an infinite number
+    objects: Any = None  # the Decimals or dates that `values` were made from
 
     def take(self, rows: Ints | None) -> "Column":
         """Keep some rows, or all."""
         if rows is None:
             return self
         missing = None if self.missing is None else _any(self.missing[rows])
-        return Column(self.values[rows], self.kind, missing, self.finite)
+        objects = None if self.objects is None else self.objects[rows]
+        return Column(self.values[rows], self.kind, missing, self.finite, objects)
 
     def numbers(self) -> Floats:
         """Give the values as numbers, times as days. Not for labels."""
         return days(self.values) if self.kind == "time" else self.values
 
-    def series(self, index: pd.Index, integers: bool) -> pd.Series:
-        """Give a copy for a formula's code, wide enough not to overflow."""
-        values = self.values
-        if self.kind == "text":
-            values = np.array(values, dtype=object)
+    def series(self, index: pd.Index, integers: Any) -> pd.Series:
+        """Copy it for a formula's code, with whole numbers in the dtype `integers`.
+
+        If that is float, all numbers are float64. If not, others keep their type.
+        """
+        values, dtype = self.values, self.values.dtype
+        if self.kind == "text" or (self.objects is not None and integers is not float):
+            values = np.array(values if self.objects is None else self.objects, object)
             if self.missing is not None:
                 values[self.missing] = np.nan
             return pd.Series(values, index, dtype=object, copy=False)
@@ -50,12 +55,28 @@ class Column:
             return pd.Series(values, index, copy=True)
         if self.missing is not None:
             values = np.where(self.missing, np.nan, values.astype(float))
-        elif self.kind == "boolean" or (integers and values.dtype == np.uint64):
+        elif self.kind == "boolean" or (
+            integers is not float and dtype in (np.uint64, np.float32)
+        ):
             values = values.copy()
         else:
-            whole = integers and values.dtype.kind in "iu"
-            values = values.astype(np.int64 if whole else float)
+            values = values.astype(integers if dtype.kind in "iu" else float)
         return pd.Series(values, index, copy=False)
+
+
+def as_frame(data: Any) -> Any:
+    """Convert a polars frame, lazy or not, or an Arrow table; pass all else through."""
+    library = type(data).__module__.partition(".")[0]
+    if library == "polars" and hasattr(data, "lazy"):
+        frame = as_frame(data.lazy().collect().to_arrow())
+        # A polars Categorical lists its levels as they came, and an Enum in order.
+        for name, column in frame.select_dtypes("category").items():
+            if not column.cat.ordered:
+                frame[name] = column.cat.set_categories(sorted(column.cat.categories))
+        return frame
+    if library == "pyarrow" and hasattr(data, "schema"):
+        return data.to_pandas(integer_object_nulls=True)
+    return data
 
 
 def read_columns(frame: pd.DataFrame, names: Sequence[Any]) -> dict[Any, Column]:
@@ -186,12 +207,14 @@ def _clean_objects(array: Any, name: Any) -> Column:
         values = np.zeros(len(array), dtype)
         values[slice(None) if missing is None else ~missing] = present
         kind: Kind = "boolean" if inferred == "boolean" else "number"
-        return Column(values, kind, missing, not np.isinf(values).any())
+        objects = array if inferred == "decimal" else None
+        return Column(values, kind, missing, not np.isinf(values).any(), objects)
     if inferred in ("date", "datetime", "datetime64", "timedelta", "period"):
         index = {"timedelta": pd.TimedeltaIndex, "period": pd.PeriodIndex}
         try:
             given = array if missing is None else np.where(missing, None, array)
-            return clean(index.get(inferred, pd.DatetimeIndex)(given), name)
+            column = clean(index.get(inferred, pd.DatetimeIndex)(given), name)
+            return replace(column, objects=array) if inferred == "date" else column
         except (ValueError, TypeError) as error:
             raise DataError(
                 f"The dates in {name} cannot be put on one scale ({error}). "

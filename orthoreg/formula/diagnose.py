@@ -3,6 +3,7 @@
 import datetime
 import difflib
 import html
+import keyword
 import numbers
 import re
 import unicodedata
@@ -32,8 +33,7 @@ _DATE = re.compile(
     rf"|{_MONTH} \d\d?(?:st|nd|rd|th)?,? \d{{4}})(?:[ T]\d\d?:\d\d.*)?",
     re.I,
 )
-_BLANKS = {"", "-", "--", "–", "—", "?", ".", "n/a", "n.a.", "nan", "null", "#n/a"}
-_YES, _NO = {"yes", "y", "true", "t", "1"}, {"no", "n", "false", "f", "0"}
+_BLANKS = {"", "?", ".", "n/a", "#n/a", "nan"}
 _MARKUP = re.compile(r"</?[a-z][^<>]*>|\x1b\[[\d;]*m|^[*`]+(?=\w)|(?<=\w\w)(\*\*|`)$")
 _SPACES = re.compile(r"[\s\x00-\x1f\u200b\ufeff]+")
 UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?")
@@ -61,7 +61,7 @@ def some(values: Sequence[Any] | pd.Index, limit: int = 6) -> str:
 
 def quoted(name: Any) -> str:
     """Write a column's name as a formula needs it."""
-    if isinstance(name, str) and name.isidentifier():
+    if isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name):
         return name
     text = repr(name.item() if isinstance(name, np.generic) else name)
     if isinstance(name, str) and '"' not in name and "'" not in name:
@@ -140,7 +140,7 @@ def check_text(
         by_label = sum(matches) > len(matches) / 2
         return by_label or bool(weight[matches].sum() > weight.sum() / 2)
 
-    dates = [_is_date(label) for label in sample]
+    dates = [is_date(label) for label in sample]
     numeric = [_is_number(label) for label in sample]
     if len(levels) > _FEW:
         numeric = [
@@ -166,7 +166,8 @@ def check_text(
         )
 
 
-def _is_date(label: Any) -> bool:
+def is_date(label: Any) -> bool:
+    """Tell whether a label is a date, or text that spells one."""
     if isinstance(label, str):
         return len(label) < 60 and bool(_DATE.fullmatch(label.strip()))
     return isinstance(label, datetime.date)
@@ -228,11 +229,26 @@ def _conversion(levels: pd.Index, column: str) -> tuple[Any, str]:
     return text, f"Correct such values, and convert it with pd.to_numeric({column})."
 
 
+def check_value_labels(name: Any, levels: pd.Index, refuse: bool) -> list[Note]:
+    """Warn of, or refuse, categories that are numbers with some replaced by text."""
+    words = [x for x in levels if isinstance(x, str)] if levels.dtype == object else []
+    if not (words and any(isinstance(level, numbers.Real) for level in levels)):
+        return []
+    text = (
+        f"{name} mixes numbers with the labels {some(words)}, as Stata's and SPSS's "
+        "value labels do. For the numbers, read the file with "
+        f"convert_categoricals=False; for categories, write C({quoted(name)})."
+    )
+    if refuse:
+        raise DataError(text)
+    return [Note(text, warning=True)]
+
+
 def check_late_levels(name: str, levels: pd.Index, new: pd.Index) -> None:
     """Refuse a new level that is an old one in another type, as "7" is 7."""
-    known = {_canonical(level): level for level in levels}
+    known = {_key(level): level for level in levels}
     for level in new:
-        old = known.get(_canonical(level), level)
+        old = known.get(_key(level), level)
         if isinstance(old, str) != isinstance(level, str):
             raise DataError(
                 f"{name} had the level {show(old)} and now has {show(level)}, one as "
@@ -241,24 +257,20 @@ def check_late_levels(name: str, levels: pd.Index, new: pd.Index) -> None:
 
 
 def label_notes(name: str, levels: pd.Index) -> list[Note]:
-    """Warn of labels that are probably one category, or no category at all."""
+    """Warn of labels that stray spaces, markup or types set apart, and of blanks."""
     if levels.dtype.kind != "O" or isinstance(levels.dtype, pd.IntervalDtype):
         return []
-    groups: dict[Any, list[Any]] = {}
+    groups: dict[str, list[Any]] = {}
     for level in levels:
-        groups.setdefault(_canonical(level), []).append(level)
-    if set(groups) - _BLANKS <= _YES | _NO:
-        for answer in (_YES, _NO):
-            groups[min(answer)] = [
-                x for key in sorted(answer) for x in groups.pop(key, [])
-            ]
+        groups.setdefault(_key(level), []).append(level)
     notes = []
-    if alike := [group for group in groups.values() if len(group) > 1]:
+    alike = [g for g in groups.values() if len(g) > 1 and any(x != _seen(x) for x in g)]
+    if alike:
         more = f" ({len(alike) - 1:,} more sets are alike)" * (len(alike) > 1)
         notes.append(
-            f"{name} has labels that differ only by case, spaces or spelling, and that "
-            f"count as different categories: {some(alike[0])}{more}. If they are one, "
-            "unify them, as with .str.strip().str.lower() or .replace()."
+            f"{name} has labels that look alike but count as different categories: "
+            f"{some(alike[0])}{more}. If they are one, unify them, as with "
+            ".astype(str).str.strip().str.lower() or .replace()."
         )
     if blanks := [group[0] for key, group in groups.items() if key in _BLANKS]:
         notes.append(
@@ -268,12 +280,13 @@ def label_notes(name: str, levels: pd.Index) -> list[Note]:
     return [Note(text, warning=True) for text in notes]
 
 
-def _canonical(label: Any) -> str:
-    """Reduce a label to what a reader sees of it."""
-    text = unicodedata.normalize("NFKC", html.unescape(str(label)))
-    text = _MARKUP.sub("", text.casefold())
-    text = _SPACES.sub(" ", text).strip()
-    text = re.sub(r"(?<!\d) | (?!\d)", "", text) if " " in text else text
-    if text.removesuffix(".0").isdecimal():
-        return text.removesuffix(".0").lstrip("0") or "0"
-    return text
+def _seen(label: Any) -> str:
+    """Reduce a label to the text that a reader sees."""
+    text = unicodedata.normalize("NFC", html.unescape(str(label)))
+    return _SPACES.sub(" ", _MARKUP.sub("", text)).strip()
+
+
+def _key(label: Any) -> str:
+    text = _seen(label).casefold()
+    digits = text.removesuffix(".0")
+    return digits.lstrip("0") or "0" if digits.isdecimal() else text

@@ -46,6 +46,9 @@ class Encoder:
     missing: str = "drop"
     detached: bool = False  # clusters or weights were values, and not columns
     arrays: ArrayNames | None = None
+    freq_weights: Any = None
+    rows_per_copy: int = 1  # above 1 if repeating each row in full would be too large
+    weight_exponent: int = 0  # weights are divided by this power of 2
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return saved.reduce(self)
@@ -94,7 +97,8 @@ class Encoder:
     @cached_property
     def variables(self) -> tuple[Any, ...]:
         """The frame's columns that a fit uses."""
-        extra = [*self.clusters, *([] if self.weights is None else [self.weights])]
+        extra = [*self.clusters, self.weights, self.freq_weights]
+        extra = [name for name in extra if name is not None]
         used = self._reads(self.roles.factors)
         return used if self.detached else tuple(dict.fromkeys([*used, *extra]))
 
@@ -186,6 +190,8 @@ class Encoder:
             weights=self.weights,
             missing=self.missing,
             clip=clip,
+            freq_weights=self.freq_weights,
+            rows_per_copy=self.rows_per_copy,
         )
 
     def cells_of(self, rows: Rows) -> dict[Term, Ints]:
@@ -245,6 +251,10 @@ class Encoder:
             targets = filler.dense(layout.treatments, 1, width(layout.instruments))
         blocks = layout.dense + layout.sparse if controls else ()
         matrix = filler.sparse(layout.sparse) if controls and layout.sparse else None
+        weights = rows.frequencies
+        if rows.weights is not None:
+            scaled = np.ldexp(rows.weights, -self.weight_exponent)
+            weights = scaled if weights is None else scaled * weights
         return Design(
             names=self.names,
             targets=targets,
@@ -254,7 +264,8 @@ class Encoder:
             positions=table.positions,
             n_given=len(table.index),
             n_missing=rows.n_missing,
-            weights=rows.weights,
+            weights=weights,
+            frequencies=rows.frequencies,
             clusters=rows.clusters,
             absorbed=tuple(
                 self._factor(filler, term, tuple(map(absorbed_key, term)), strict=True)

@@ -1,5 +1,6 @@
 """A factor's values on some rows: numbers, or labels."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -127,6 +128,20 @@ def is_rowwise(expression: Expression, table: Table, values: Values) -> bool:
     return True
 
 
+def reads_neighbours(expression: Expression, table: Table) -> bool:
+    """Tell whether a factor's values depend on the order of the rows."""
+    rows = table.positions[:500]
+    order = np.random.default_rng(0).permutation(len(rows))
+    try:
+        before, after = (
+            evaluate(expression, replace(table, rows=x), True).column
+            for x in (rows, rows[order])
+        )
+    except OrthoregError:
+        return expression.lagged
+    return not _same(before.take(order), after)
+
+
 def beyond_bounds(expression: Expression, table: Table) -> int:
     """Count the values that lie outside the boundary of a factor's ``bs()``."""
     count = 0
@@ -174,28 +189,67 @@ def refuse_rows(expression: Expression, table: Table, bad: Bools, what: str) -> 
 def _run(
     expression: Expression, code: str, table: Table, clip: bool = False
 ) -> tuple[Any, bool]:
-    """Give the code's result, and whether numpy met an invalid operation."""
+    """Give the code's result, and whether numpy met an invalid operation.
+
+    Code sees the columns' own types, unless these overflow or only lose precision.
+    """
     columns = [table.column(name) for name in expression.variables]
-    index = table.labels
-    # Integers overflow in silence, so arithmetic is tried in floats first.
-    as_labels = code.startswith("C(") or "astype" in expression.words
-    failure = None
-    for integers in (True,) if as_labels else (False, True):
-        invalid: list[Any] = []
-        series = [column.series(index, integers) for column in columns]
+    errors: list[Exception] = []
+
+    def attempt(integers: Any) -> tuple[Any, bool] | None:
+        met: list[str] = []
+        series = [column.series(table.labels, integers) for column in columns]
         try:
-            with np.errstate(
-                all="ignore",
-                invalid="call",
-                call=lambda *_, seen=invalid: seen.append(1),
-            ):
-                return expression.run(code, series, clip), bool(invalid)
-        except OrthoregError:
-            raise
+            with np.errstate(all="call", call=lambda kind, _: met.append(kind)):
+                result = expression.run(code, series, clip)
         except Exception as error:
-            failure = failure or error
-    assert failure is not None
-    raise _failure(expression, table, failure) from failure
+            errors.append(error)
+            return None
+        overflowed = narrow and integers is not float and "overflow" in met
+        return None if overflowed else (result, "invalid value" in met)
+
+    whole = [c.values for c in columns if c.values.dtype.kind in "iu"]
+    narrow = any(c.objects is not None or c.values.dtype == "float32" for c in columns)
+    if expression.elementwise and code.startswith("C(") and not narrow:
+        found = attempt(np.int64) or attempt(float)
+    elif not (whole or narrow):
+        found = attempt(float)
+    elif (
+        expression.elementwise
+        and not (narrow and re.search("[=!]=|[<>]", code))
+        and all(np.abs(x).max(initial=0) < 2**53 for x in whole)
+    ):
+        found = attempt(float) or attempt(np.int64)
+    else:
+        own, wide = attempt(np.int64), attempt(float)
+        found = own or wide
+        if own and wide and _agree(own[0], wide[0], 1e-3 if narrow else 1e-12):
+            found = wide if narrow else own
+        elif own and wide:
+            # Integers wrap around in silence, and then their width matters.
+            other = attempt(object) or attempt(np.int32) or own
+            found = own if _agree(own[0], other[0], 1e-9) is not False else wide
+    if found:
+        return found
+    if isinstance(errors[0], OrthoregError):
+        raise errors[0]
+    raise _failure(expression, table, errors[0]) from errors[0]
+
+
+def _agree(first: Any, second: Any, tolerance: float) -> bool | None:
+    """Compare two results of code as numbers; None if they are not numbers."""
+    arrays = []
+    for result in (first, second):
+        if isinstance(result, tuple):  # a transform's arguments
+            result = [*result[0], *result[1].values()][0]
+        result = result.data if isinstance(result, Categorical) else result
+        try:
+            arrays.append(np.asarray(result, dtype=float))
+        except (TypeError, ValueError, OverflowError):
+            return None
+    a, b = arrays
+    slack = tolerance * np.abs(b[np.isfinite(b)]).max(initial=0)
+    return a.shape == b.shape and np.allclose(a, b, 0, slack, equal_nan=True)
 
 
 def _failure(expression: Expression, table: Table, error: Exception) -> OrthoregError:
@@ -207,6 +261,8 @@ def _failure(expression: Expression, table: Table, error: Exception) -> Orthoreg
             diagnose.check_text(name, found.levels, counts(found), labels_allowed=False)
             example = diagnose.show(found.levels[0])
             hint = f" {name} holds text, such as {example}: convert it first."
+        elif column.kind == "category":
+            diagnose.check_value_labels(name, column.values.categories, refuse=True)
         elif column.kind == "number" and not column.finite:
             plain = Expression(str(name), (name,))
             refuse_rows(plain, table, np.isinf(column.values), "infinite")

@@ -141,8 +141,13 @@ def _number(values: Any) -> Any:
     return values * 1.0 if boolean else values
 
 
-def bind(code: str, frame: pd.DataFrame, env: patsy.EvalEnvironment) -> Expression:
-    """Resolve the names in a factor: columns first, then the caller's, then patsy's."""
+def bind(
+    code: str, frame: pd.DataFrame, env: patsy.EvalEnvironment, centred: bool = False
+) -> Expression:
+    """Resolve the names in a factor: columns first, then the caller's, then patsy's.
+
+    If `centred`, a ``cr()``, ``cc()`` or ``te()`` basis leaves out the constant.
+    """
     if code.isidentifier():
         if code not in frame.columns:
             raise no_such_column(code, frame, code in env.namespace)
@@ -153,6 +158,8 @@ def bind(code: str, frame: pd.DataFrame, env: patsy.EvalEnvironment) -> Expressi
             f"`{brief(code)}` is Python's bitwise operator. Write a power as I(x**2), "
             "fixed effects as absorb(g), and a logical operation inside I()."
         )
+    if centred and isinstance(tree, ast.Call) and "constraints" not in code:
+        tree.keywords.append(ast.keyword("constraints", ast.Constant("center")))
     binder = _Binder(code, frame, env.namespace)
     try:
         tree = binder.visit(tree)
@@ -324,7 +331,8 @@ class _Binder(ast.NodeTransformer):
                 return value
         if callable(getattr(builtins, name, None)):
             return None
-        hint = f" Did you mean np.{name}?" if hasattr(np, name) else ""
+        by_row = isinstance(vars(np).get(name), np.ufunc) or name in ("where", "clip")
+        hint = f" Did you mean np.{name}?" * by_row
         if name in ("c", "factor", "i"):
             hint = " Categories are written C(x)."
         raise FormulaError(f"`{self.code}` calls {name}, which is not defined.{hint}")

@@ -102,7 +102,8 @@ def subset_rows(subset: Any, index: pd.Index) -> Ints | None:
             "subset must be a boolean mask, such as data.price > 0, or a list of index "
             f"labels; got {type(subset).__name__}."
         )
-    subset = subset if hasattr(subset, "dtype") else list(subset)
+    if not hasattr(getattr(subset, "dtype", None), "kind"):
+        subset = np.asarray(subset) if hasattr(subset, "to_numpy") else list(subset)
     if clean(subset, "subset").kind == "boolean":
         mask = column_for(subset, index, "subset")
         return np.flatnonzero(mask.values)  # a missing entry is False, as in pandas
@@ -148,7 +149,9 @@ def _match(
             f"{what} has an index of its own, and the model's arrays have none to "
             "match it with. Pass .to_numpy() to match rows by position."
         )
-    return _by_label(labels, design.index, what)
+    # Frequency weights repeat rows.
+    _, first, copies = np.unique(design.positions, True, True)
+    return _by_label(labels, design.index[first], what)[copies]
 
 
 def _by_label(labels: pd.Index, index: pd.Index, what: str) -> Ints:

@@ -36,6 +36,7 @@ class Rows:
     n_weightless: int
     weights: Floats | None
     clusters: tuple[Factor, ...]
+    frequencies: Floats | None = None
 
     def values(self, name: str) -> Values:
         """Give a factor's values on the rows kept."""
@@ -58,11 +59,19 @@ def select_rows(
     missing: str = "drop",
     learn: bool = False,
     clip: bool = False,
+    freq_weights: Any = None,
+    rows_per_copy: int = 1,
 ) -> Rows:
     """Drop incomplete and weightless rows, and evaluate the factors on the others.
 
-    With `learn`, the transforms' states are taken from the rows kept.
+    With `learn`, the transforms' states are taken from the rows kept. A row of
+    frequency f is first repeated f times, or f / `rows_per_copy` times if f is large.
     """
+    n_absent = 0
+    if freq_weights is not None:
+        copies = np.ceil(frequencies(given, freq_weights) / rows_per_copy).astype(int)
+        n_absent = int((copies == 0).sum())
+        given = replace(given, rows=np.repeat(given.positions, copies))
     table, lacking = complete_rows(given, expressions)
     n_complete = len(table)
     _check_missing(lacking, missing)
@@ -95,10 +104,32 @@ def select_rows(
         computed=computed,
         missing=lacking,
         n_missing=len(given) - len(table) - n_weightless,
-        n_weightless=n_weightless,
+        n_weightless=n_weightless + n_absent,
         weights=None if weights is None else _weights(table, weights),
         clusters=tuple(sorted_factor(table.column(name), name) for name in clusters),
+        frequencies=_shares(table, freq_weights) if rows_per_copy > 1 else None,
     )
+
+
+def frequencies(table: Table, name: Any) -> Floats:
+    """Read frequency weights. A missing one counts as 1, until its row is dropped."""
+    gaps = table.column(name).missing
+    gaps = np.zeros(len(table), bool) if gaps is None else gaps
+    found = np.ones(len(table))
+    found[~gaps] = _weights(table.without(gaps), name)
+    if (bad := (found % 1 != 0) | (found >= 2**53)).any():
+        raise DataError(
+            f"Frequency weights count rows, and {name} holds {found[bad][0]:g}. For "
+            "weights that are not whole numbers, pass weights= instead."
+        )
+    return found
+
+
+def _shares(table: Table, name: Any) -> Floats:
+    """Share each row's frequency among its copies, in whole numbers."""
+    _, first, row, copies = np.unique(table.positions, True, True, True)
+    share, rest = np.divmod(_weights(table, name), copies[row])
+    return share + (np.arange(len(table)) - first[row] < rest)
 
 
 def complete_rows(
@@ -163,6 +194,7 @@ def _weights(table: Table, name: Any) -> Floats:
     column = table.column(name)
     if column.kind not in ("number", "boolean"):
         found = distinct(column, name)
+        diagnose.check_value_labels(name, found.levels, refuse=True)
         diagnose.check_text(name, found.levels, counts(found), labels_allowed=False)
         raise DataError(
             f"Weights must be numbers, and {name} holds "

@@ -34,13 +34,15 @@ class Summary:
 
     nobs: int
     factors: dict[str, Seen]
+    largest_weight: float = 0.0
 
     def merge(self, other: "Summary") -> "Summary":
         """Give the summary of both frames together."""
         if not (self.nobs and other.nobs):
             return self if self.nobs else other
         factors = {n: _merge(n, s, other.factors[n]) for n, s in self.factors.items()}
-        return Summary(self.nobs + other.nobs, factors)
+        largest = max(self.largest_weight, other.largest_weight)
+        return Summary(self.nobs + other.nobs, factors, largest)
 
 
 def summarize(rows: Rows, roles: Roles) -> Summary:
@@ -55,7 +57,8 @@ def summarize(rows: Rows, roles: Roles) -> Summary:
         factors[name] = number if plain else _see(rows, name, False)
     for name in factors_of(roles.absorbed):
         factors[absorbed_key(name)] = _see(rows, name, True)
-    return Summary(len(rows.table), factors)
+    nobs = len(rows.table) if rows.frequencies is None else int(rows.frequencies.sum())
+    return Summary(nobs, factors, 0.0 if rows.weights is None else rows.weights.max())
 
 
 def absorbed_key(name: str) -> str:

@@ -3,11 +3,13 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import patsy
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from orthoreg import DataError, FormulaError, OrthoregError
 from orthoreg.formula import align, factor
+from orthoreg.formula.build import resolve
 
 SIMPLE = "sales ~ treat(price) + nuisance(income)"
 
@@ -215,6 +217,8 @@ def test_subset_is_a_mask_or_labels(build, shop, subset):
         ({"cluster": np.arange(5)}, "240 rows"),
         ({"weights": "brand"}, "must be numbers"),
         ({"weights": 2.0}, "column name"),
+        ({"freq_weights": "cost"}, "pass weights= instead"),
+        ({"freq_weights": -np.ones(240)}, "zero or positive"),
         ({"weights": np.zeros(240)}, "240 have zero weight"),
         ({"subset": "price > 2"}, "boolean mask"),
         ({"subset": [True, False]}, "240 rows"),
@@ -281,3 +285,88 @@ def test_factor_sorts_labels_of_mixed_types():
     found = factor(np.array(["b", 10, 2, "a", 10], dtype=object), "g")
     assert list(found.levels) == [2, 10, "a", "b"]
     assert list(found.codes) == [3, 1, 0, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("values", "function"),
+    [
+        ([10001, 10002], lambda x: x.astype(str) == "10001"),
+        ([10001, 10002], lambda x: np.log(x) * (x.map(str) == "10001")),
+        ([10001, 10002], lambda x: x.map(lambda code: len(str(code)))),
+        ([2**60, 2**60 + 1], lambda x: x % 2),
+        (np.float32([0.1, 0.2]), lambda x: x == np.float32(0.1).item()),
+        (np.float32([0.1, 0.2]), lambda x: x.astype(str) == "0.1"),
+        ([Decimal("0.1"), Decimal("0.2")], lambda x: x == Decimal("0.1")),
+        (
+            [datetime.date(2020, 1, 1), datetime.date(2020, 1, 2)],
+            lambda x: x == datetime.date(2020, 1, 1),
+        ),
+    ],
+)
+def test_a_function_sees_the_columns_own_type(build, shop, values, function):
+    shop["x"] = np.tile(values, 120)
+    design, _ = build("sales ~ treat(price) + nuisance(function(x))", shop)
+    assert_allclose(design.dense[:, 0], function(shop.x))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x**5, lambda x: np.log(x**5), lambda x: x**5 > 3e23]
+)
+def test_integers_do_not_overflow_in_a_function(build, shop, function):
+    shop["x"] = 1001 * shop.age
+    design, _ = build("sales ~ treat(price) + nuisance(function(x))", shop)
+    assert_allclose(design.dense[:, 0], function(shop.x.astype(float)))
+
+
+def test_polars_and_arrow_give_the_design_of_pandas(build, shop):
+    pl, pa = pytest.importorskip("polars"), pytest.importorskip("pyarrow")
+    shop["store"] = (shop.store + 2**60).astype("Int64").mask(shop.index == 0)
+    formula = "sales ~ treat(price) + nuisance(C(store), ...)"
+    expected, _ = build(formula, shop, subset=shop.age > 30)
+    polars = pl.from_pandas(shop).with_columns(pl.col("brand").cast(pl.Categorical))
+    for data in (polars, polars.lazy(), pa.table(shop)):
+        design, _ = build(formula, data, subset=polars["age"] > 30)
+        assert design.names == expected.names
+        assert_array_equal(design.dense, expected.dense)
+
+
+def test_frequency_weights_repeat_the_rows(build, shop):
+    shop["n"] = (shop.age % 4).mask(shop.index == 3)
+    formula = "sales ~ treat(center(price)) + nuisance(bs(income, df=5), ...)"
+    options = {"weights": "cost", "cluster": "store"}
+    design, encoder = build(formula, shop, freq_weights="n", **options)
+    long = shop.loc[shop.index.repeat(shop.n.fillna(0))].drop(columns="n")
+    expected, _ = build(formula, long, **options)
+    assert design.frequencies is None and design.index.equals(long.index)
+    for found in (design, encoder.encode(shop)):
+        assert_array_equal(found.targets, expected.targets)
+        assert_array_equal(found.dense, expected.dense)
+        assert_array_equal(found.weights, expected.weights)
+    assert_array_equal(align(shop.age[::-1], shop, design, "folds"), long.age)
+
+
+def test_large_frequencies_are_shared_among_fewer_copies(build, shop, monkeypatch):
+    monkeypatch.setattr("orthoreg.formula.build.MAX_REPEATED", 10_000)
+    counts = shop.age**5
+    design, _ = build(SIMPLE, shop, freq_weights=counts, weights="cost")
+    assert design.nobs <= 1000 + len(shop)
+    assert_array_equal(np.bincount(design.positions, design.frequencies), counts)
+    assert_allclose(np.bincount(design.positions, design.weights), counts * shop.cost)
+
+
+def test_partitions_repeat_rows_as_the_whole_does(build, shop):
+    dd = pytest.importorskip("dask.dataframe")
+    from orthoreg.distributed.scan import scan
+
+    shop = shop.assign(n=shop.age % 4, w=shop.income**100)[
+        ["sales", "price", "income", "n", "w"]
+    ]
+    formula = "sales ~ treat(center(price)) + nuisance(bs(income, df=5))"
+    expected, _ = build(formula, shop, freq_weights="n", weights="w")
+    env = patsy.EvalEnvironment([])
+    plan = resolve(formula, shop, env, weights="w", freq_weights="n")
+    encoder = scan(plan, dd.from_pandas(shop, npartitions=3).to_delayed()).encoder
+    found = encoder.encode(shop)
+    assert_allclose(found.dense, expected.dense, atol=1e-12)
+    assert_allclose(found.targets, expected.targets)
+    assert_array_equal(found.weights, expected.weights)

@@ -1,0 +1,224 @@
+"""The order of the rows: dates, row counters, and terms such as ``x.shift(1)``."""
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.design import Design
+from orthoreg.formula import diagnose
+from orthoreg.formula.columns import Column, clean, days, sorted_factor
+from orthoreg.notes import Note, listing
+
+_TIME_NAME = re.compile(
+    r"(.*[\W_])?(t|time|trend|period|date|year|yr|quarter|qtr|month|week|wk|day|hour)"
+    r"s?([\W_].*|id|no|num)?",
+    re.I,
+)
+# pandas guesses none of these.
+_FORMATS = ("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%d-%m-%y", "%d-%b-%y", "%b-%y")
+_ENDS = 5_000  # rows looked at, at each end of a row counter
+
+
+def time_order(
+    data: pd.DataFrame | None, design: Design, encoder: Any = None
+) -> tuple[Ints | None, list[Note]]:
+    """Find the permutation that puts a design's rows in time order.
+
+    Parameters
+    ----------
+    data : DataFrame or None
+        What the design was built from. Its index and all its columns are searched.
+    design : Design
+    encoder : Encoder, optional
+
+    Returns
+    -------
+    order : ndarray or None
+        None if the rows are in order, have no date, or have no single order.
+    notes : list of Note
+    """
+    # Frequency weights repeat rows.
+    kept, first, copies = np.unique(design.positions, True, True)
+    frame = pd.DataFrame(index=design.index[first]) if data is None else data
+    times = _times(frame, None if data is None else kept)
+    dates = {name: ways for name, (ways, is_date) in times.items() if is_date}
+    dates = dates or {n: w for n, (w, _) in times.items() if _is_counter(w[0])}
+    distinct = {name: ways for name, ways in dates.items() if _is_distinct(ways[0])}
+    if dates and not distinct:
+        cause = f"{listing(list(dates))} has repeated dates, as a panel does"
+        remedy = "For a panel, cluster by unit or by date."
+    else:
+        ways = [way for ways in distinct.values() for way in ways]
+        if all(_rises(way) for way in ways):
+            return None, []
+        order, names = np.argsort(ways[0], kind="stable"), listing(list(distinct))
+        complete = not any(np.isnan(way).any() for way in ways)
+        if complete and all(_rises(way[order]) for way in ways):
+            note = Note(f"The rows were put in the order of {names} for HAC errors.")
+            return np.argsort(np.argsort(order)[copies], kind="stable"), [note]
+        cause = f"the dates in {names} are missing, ambiguous or in different orders"
+        remedy = "Sort the rows by time, and keep one date column, with pd.to_datetime."
+    text = f"HAC errors take the rows as one series in time order, but {cause}."
+    return None, [Note(f"{text} {remedy}", warning=True)]
+
+
+def across_units(
+    terms: Sequence[str], data: pd.DataFrame, rows: Ints, grouped: bool
+) -> list[Note]:
+    """Warn of terms that read neighbouring rows, unless the rows are one series."""
+    times = _times(data, np.unique(rows))
+    dates = {name: ways[0] for name, (ways, is_date) in times.items() if is_date}
+    keys = pd.DataFrame({name: ways[0] for name, (ways, _) in times.items()})
+    series = [key for key in keys if _is_distinct(keys[key].to_numpy())]
+    series = [
+        key for key in series if key in dates or _is_counter(keys[key].to_numpy())
+    ]
+    if series and not any(_rises(keys[key].to_numpy()) for key in series):
+        cause = f"the rows are not in the order of {series[0]}"
+    elif keys.duplicated().any() if times else grouped or data.index.nlevels > 1:
+        cause = "the data seem to hold several units, whose rows it would mix"
+    else:
+        return []
+    text = (
+        f"{listing(terms)} reads the neighbouring rows, but {cause}. Sort by time and "
+        "work within units, as in x.groupby(unit).shift(1). If it is as you mean it, "
+        "compute it as a column first."
+    )
+    return [Note(text, warning=True)]
+
+
+def counter_samples(
+    columns: Mapping[Any, Column], candidates: Sequence[Any], targets: Sequence[Any]
+) -> dict[Any, pd.DataFrame]:
+    """Give the `targets` along each possible row counter, at its two ends."""
+    samples = {}
+    for name in candidates:
+        column = columns[name]
+        if column.kind != "number" or not column.finite:
+            continue
+        head = column.values[:100]
+        if column.missing is not None:
+            head = head[~column.missing[:100]]
+        if len(head) and (head[0] % 1 or len(pd.unique(head)) < len(head)):
+            continue
+        rows = np.argsort(column.values)
+        rows = rows if column.missing is None else rows[~column.missing[rows]]
+        if (index := pd.Index(column.values[rows].astype(float))).is_unique:
+            ends = np.delete(np.arange(len(rows)), slice(_ENDS, -_ENDS))
+            values = {x: np.asarray(columns[x].values[rows[ends]]) for x in targets}
+            samples[name] = pd.DataFrame(values, index[ends])
+    return samples
+
+
+def merge_samples(
+    first: dict[Any, pd.DataFrame], second: dict[Any, pd.DataFrame]
+) -> dict[Any, pd.DataFrame]:
+    """Give the `counter_samples` of two frames together."""
+    merged = {}
+    for name in (name for name in first if name in second):
+        parts = [part for part in (first[name], second[name]) if len(part)]
+        both = pd.concat(parts or [first[name]]).sort_index()
+        merged[name] = both.iloc[np.delete(np.arange(len(both)), slice(_ENDS, -_ENDS))]
+    return merged
+
+
+def sorted_counters(samples: dict[Any, pd.DataFrame]) -> tuple[list[Any], list[Note]]:
+    """Find row counters that record a sorting by the outcome or a treatment.
+
+    Such a column gives that variable away. Any other counter may be a time trend.
+    """
+    found, notes = [], []
+    for name, sample in samples.items():
+        if _TIME_NAME.fullmatch(str(name)) or not _is_counter(sample.index.to_numpy()):
+            continue
+        if by := [x for x, values in sample.items() if _is_sorted(values.dropna())]:
+            found.append(name)
+            text = (
+                f"`...` left out {name}, which numbers the rows in the order of "
+                f"{by[0]}. If it is a time trend, name it in nuisance(); if not, write "
+                f"nuisance(... - {diagnose.quoted(name)})."
+            )
+        else:
+            text = f"{name} numbers the rows, and `...` took it as a trend."
+        notes.append(Note(text, warning=bool(by)))
+    return found, notes
+
+
+def _is_sorted(values: pd.Series) -> bool:
+    """Tell whether steps up, or down, are a tenth as common as in a random order."""
+    codes = sorted_factor(clean(values, values.name), values.name).codes
+    steps, shares = np.diff(codes), np.bincount(codes) / max(len(codes), 1)
+    expected = len(steps) * (1 - shares @ shares) / 2
+    return expected > 3 and min((steps > 0).sum(), (steps < 0).sum()) < expected / 10
+
+
+def _is_counter(values: Floats) -> bool:
+    """Tell whether values are distinct whole numbers with about even steps."""
+    steps = np.diff(np.sort(values))
+    whole = len(steps) >= 10 and bool((values % 1 == 0).all())
+    return whole and bool(0 < np.median(steps) <= 3 * steps.min())
+
+
+def _is_distinct(values: Floats) -> bool:
+    return bool(pd.Index(values).dropna().is_unique)
+
+
+def _rises(values: Floats) -> bool:
+    return bool(pd.Index(values).dropna().is_monotonic_increasing)
+
+
+def _times(
+    data: pd.DataFrame, rows: Ints | None
+) -> dict[str, tuple[list[Floats], bool]]:
+    """Find the columns and index levels that are dates, or numbers named like a time.
+
+    Each comes with its possible readings as numbers, and whether it is a date.
+    """
+    levels = map(data.index.get_level_values, range(data.index.nlevels))
+    named = [(str(level.name or "the index"), level) for level in levels]
+    named += [
+        (str(name), data.iloc[:, i])
+        for i, (name, dtype) in enumerate(data.dtypes.items())
+        if dtype.kind in "MOU" or _TIME_NAME.fullmatch(str(name))
+    ]
+    found = {}
+    for name, values in named:
+        values = pd.Series(values.array if rows is None else values.array[rows])
+        if values.dtype == "category":
+            values = values.astype(object)
+        head = values.dropna().iloc[:20]
+        if not len(head):
+            continue
+        if all(isinstance(x, pd.Period) or diagnose.is_date(x) for x in head):
+            ways, is_date = _read_dates(values), True
+        elif values.dtype.kind in "iuf" and _TIME_NAME.fullmatch(name):
+            ways, is_date = [values.to_numpy(float, na_value=np.nan)], False
+        else:
+            continue
+        if ways and pd.Series(ways[0]).nunique() > 1:
+            found[name] = ways, is_date
+    return found
+
+
+def _read_dates(values: pd.Series) -> list[Floats]:
+    """Give dates as days. Text may have two readings, as 01/02/2024 does."""
+    first = values.dropna().iloc[0]
+    if isinstance(first, pd.Period):
+        return [days(pd.PeriodIndex(values))]
+    if not isinstance(first, str):
+        return [days(pd.to_datetime(values, utc=True, errors="coerce"))]
+    with warnings.catch_warnings(action="ignore"):
+        guesses = [guess_datetime_format(first.strip(), day) for day in (False, True)]
+    ways = [
+        days(pd.to_datetime(values.str.strip(), format=form, utc=True, errors="coerce"))
+        for form in dict.fromkeys(filter(None, guesses)) or _FORMATS
+    ]
+    least = min(np.isnan(way).sum() for way in ways)
+    ways = [way for way in ways if np.isnan(way).sum() == least]
+    return [way for way in ways if _rises(way)][:1] or ways
