@@ -268,9 +268,9 @@ def label_notes(name: str, levels: pd.Index) -> list[Note]:
     if alike:
         more = f" ({len(alike) - 1:,} more sets are alike)" * (len(alike) > 1)
         notes.append(
-            f"{name} has labels that look alike but count as different categories: "
-            f"{some(alike[0])}{more}. If they are one, unify them, as with "
-            ".astype(str).str.strip().str.lower() or .replace()."
+            f"{name} has labels that differ only by case, spaces, markup or type, and "
+            f"that count as different categories: {some(alike[0])}{more}. If they are "
+            "one, unify them, as with .astype(str).str.strip().str.lower()."
         )
     if blanks := [group[0] for key, group in groups.items() if key in _BLANKS]:
         notes.append(

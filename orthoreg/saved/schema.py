@@ -37,7 +37,10 @@ KEYS = {
         "discrete varying"
     ),
     "roles": "outcome treatments instruments controls absorbed modifiers nests",
-    "plan": "formula roles expressions clusters weights missing dots notes",
+    "plan": (
+        "formula roles expressions clusters weights missing dots notes freq_weights "
+        "rows_per_copy"
+    ),
     "center": "mean",
     "standardize": "count mean squares",
     "spline": "lower upper knots degree include_intercept",
@@ -53,7 +56,7 @@ KEYS = {
     "levels_coding": "levels reference contrasts closed",
     "encoder": (
         "formula roles expressions codings cells discrete clusters weights missing "
-        "detached arrays"
+        "detached arrays freq_weights rows_per_copy weight_exponent"
     ),
     # The first stage
     "absorbed_effects": "names seen values",
