@@ -49,7 +49,7 @@ dearer = sales.assign(price=1.1 * sales["price"])
 units = [by_brand.predict(rows, levels=True).mean() for rows in (sales, dearer)]
 print("\nMean units sold: {:,.0f} now, {:,.0f} at 10% higher prices".format(*units))
 change = by_brand.effect(sales, dearer, average=True)
-print("Relative change, with its interval")
+print("Geometric mean of the rows' relative changes (not that of the total)")
 print(np.expm1(change[["effect", "ci_lower", "ci_upper"]]))
 
 print("", own.sensitivity(benchmark=["feat", "deal"]).summary(), sep="\n")

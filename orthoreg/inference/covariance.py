@@ -41,6 +41,11 @@ class Covariance:
         """Whether rows are taken to be independent."""
         return self.kind in ("HC0", "HC1")
 
+    @property
+    def additive(self) -> bool:
+        """Whether a column's variance is the same beside any other columns."""
+        return len(self.n_clusters) < 2 and self.kernel == "bartlett"
+
 
 def meat(blocks: Blocks, scores: Scores, covariance: Covariance) -> Floats:
     """Estimate the covariance of the sum over rows of mean-zero `scores`."""

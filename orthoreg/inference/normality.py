@@ -74,11 +74,11 @@ def test_residuals(sample: Sample, params: Floats) -> tuple[Shape, ...]:
         if rows.weights is None:
             return rows.error(params)
         # As WLS does: the error's variance goes with 1/weight.
-        return rows.error(params) * np.sqrt(rows.weights / _counts(rows))
+        return rows.error(params) * np.sqrt(rows.weights / rows.counts)
 
     def means(function: Callable[[Floats, int], Floats]) -> Floats:
         def sums(rows: Residuals) -> Floats:
-            counts, columns = _counts(rows), range(len(names))
+            counts, columns = rows.counts, range(len(names))
             return np.array([function(residual(rows, j), j) @ counts for j in columns])
 
         return sample.total(sums).T / sample.nobs
@@ -105,15 +105,11 @@ def test_residuals(sample: Sample, params: Floats) -> tuple[Shape, ...]:
             tests = from_moments(name, sample.nobs, skewness, kurtosis).tests
             if isinstance(sample.blocks, InMemory) and sample.nobs <= _SHAPIRO_ROWS:
                 rows = sample.blocks.rows
-                values = np.repeat(standardised(rows), _counts(rows).astype(int))
+                values = np.repeat(standardised(rows), rows.counts.astype(int))
                 statistic, pvalue = stats.shapiro(values)
                 tests["Shapiro-Wilk"] = float(statistic), float(pvalue)
         shapes.append(Shape(name, float(skewness), float(kurtosis), tests))
     return tuple(shapes)
-
-
-def _counts(rows: Residuals) -> Floats:
-    return np.ones(len(rows.outcome)) if rows.frequencies is None else rows.frequencies
 
 
 def _robust_tests(
@@ -133,7 +129,7 @@ def _robust_tests(
         z = standardised(rows)
         square = z * z
         hermite = np.column_stack([z * (square - 3), square * (square - 6) + 3])
-        return (hermite - means) * _counts(rows)[:, None]
+        return (hermite - means) * rows.counts[:, None]
 
     variance = np.diag(meat(sample.blocks, scores, sample.covariance)) / sample.nobs**2
     floor = _VARIANCE_FLOOR * np.array([6, 24]) / sample.nobs
@@ -146,18 +142,12 @@ def _robust_tests(
 
 
 def explain(shapes: Sequence[Shape]) -> Note:
-    """Say in a sentence what the tests mean for the fit."""
+    """Say in a sentence what the tests found of the treatments' residuals."""
     treatments = [shape for shape in shapes if shape.name != STRUCTURAL]
-    rejected = [shape.name for shape in treatments if shape.overall[2] < 0.05]
-    if rejected:
-        finding = f"The residual of {listing(rejected, 3)} is not Gaussian"
-    else:
-        names = listing([shape.name for shape in treatments], 3)
-        finding = f"The residual of {names} looks Gaussian"
-    return Note(
-        f"{finding} (5% level). Only higher-order moments depend on that, as they need "
-        "noise that is not; the standard errors assume no Gaussian residual."
-    )
+    rejected = [shape for shape in treatments if shape.overall[2] < 0.05]
+    names = listing([shape.name for shape in rejected or treatments], 3)
+    finding = "is not" if rejected else "looks"
+    return Note(f"The residual of {names} {finding} Gaussian (5% level).")
 
 
 def _chi2(statistic: float, df: int) -> tuple[float, float]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 from orthoreg._typing import Floats, Ints
 from orthoreg.saved import record
 
@@ -43,6 +45,24 @@ class Residuals:
     absorbed: tuple[Ints, ...] = ()
     # How many independent rows each stands for; `weights` already include it.
     frequencies: Floats | None = None
+
+    @property
+    def counts(self) -> Floats:
+        """The frequencies, or ones."""
+        return (
+            np.ones(len(self.outcome)) if self.frequencies is None else self.frequencies
+        )
+
+    def take(self, which: slice | Ints) -> "Residuals":
+        """Keep some rows, with all that a moment reads of them."""
+        return Residuals(
+            self.outcome[which],
+            self.treatment[which],
+            self.instrument[which],
+            None if self.weights is None else self.weights[which],
+            columns={key: values[which] for key, values in self.columns.items()},
+            frequencies=None if self.frequencies is None else self.frequencies[which],
+        )
 
     def error(self, params: Floats) -> Floats:
         """Give the structural residual e = v − θ′u."""

@@ -8,6 +8,7 @@ from orthoreg._typing import Bools, Floats
 from orthoreg.errors import DataError
 from orthoreg.inference.conditions import Estimate
 from orthoreg.inference.covariance import Covariance, hac, meat, with_unknown
+from orthoreg.inference.intervals import MAX_ROBUST_EFFECTS
 from orthoreg.inference.residuals import Block, Residuals
 from orthoreg.inference.sample import Sample
 from orthoreg.linalg import inverse
@@ -67,8 +68,10 @@ def weak_instruments(strength: pd.DataFrame) -> tuple[Note, ...]:
     text = (
         f"The instruments are weak for {listing(weak.index)} (effective F "
         f"{weak.min():.1f}, below {WEAK_F:.0f}), so the estimate may be biased and "
-        "its interval too narrow. Report robust_conf_int()."
+        "its interval too narrow."
     )
+    if len(strength) <= MAX_ROBUST_EFFECTS:
+        text += " Report robust_conf_int()."
     return (Note(text, warning=True),)
 
 
@@ -78,7 +81,7 @@ def invalid_instruments(statistic: float, df: int) -> tuple[Note, ...]:
         return ()
     text = (
         f"The J test rejects (p = {pvalue:.2g}): the instruments imply different "
-        "effects. Some may be invalid, or the effect may vary. Try them one at a time."
+        "effects. Some may be invalid, or the effect may vary. Try leaving some out."
     )
     return (Note(text, warning=True),)
 

@@ -387,6 +387,9 @@ class RecordedResults(GMMResults):
         frame = self.summary_frame(alpha)
         return summarise(self._fit, frame, yname, xname, title, alpha)
 
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
     def summary2(
         self,
         yname: str | None = None,

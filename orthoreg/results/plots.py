@@ -13,6 +13,7 @@ from orthoreg.extras import require
 from orthoreg.inference.residuals import Residuals
 from orthoreg.notes import listing
 from orthoreg.results.fit import Fit
+from orthoreg.results.tables import number
 
 _MAX_POINTS = 3000  # more only make the file large
 _MAX_PANELS = 8
@@ -63,7 +64,7 @@ def diagnostics(
     bins = np.array_split(np.argsort(u), min(20, max(2, len(u) // 10)))
     means = np.array([(u[b].mean(), partial[b].mean()) for b in bins])
     slope.plot(*means.T, "o", color="C1", label="Binned means")
-    slope.plot(grid, fit.params[j] * grid, "k", label=f"Slope {fit.params[j]:.4g}")
+    slope.plot(grid, fit.params[j] * grid, "k", label=f"Slope {number(fit.params[j])}")
     outcome = f"Residual of {_plain(fit.names.outcome)}"
     slope.set(title="Residual against residual", xlabel=label, ylabel=outcome)
     slope.legend()

@@ -61,7 +61,10 @@ class Sensitivity:
             ("Outcome share, cf_y", f"{cf_y:.1%}"),
             ("Treatment share, cf_d", f"{cf_d:.1%}"),
         ]
-        right = [("Correlation, rho", f"{rho:g}"), ("Null effect", f"{self._null:g}")]
+        right = [
+            ("Correlation, rho", f"{rho:g}"),
+            ("Null effect", f"{self._null:.12g}"),
+        ]
         ends = [f"[{self._alpha:g}", f"{1 - self._alpha:g}]"]
         values = zip(self.robustness_value, self.robustness_value_ci, strict=True)
         rows = [
@@ -112,6 +115,9 @@ class Sensitivity:
             points,
             f"{'Upper' if side > 0 else 'Lower'} bound on the effect of {names[j]}",
         )
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
 
     def __repr__(self) -> str:
         return self.summary().as_text()
@@ -190,7 +196,7 @@ def _notes(fit: Fit, null: float, benchmarked: bool) -> list[str]:
     notes = [
         "RV, the robustness value, is the share of the residual variance of both the "
         "outcome and the treatment that an omitted confounder must explain to move the "
-        f"estimate to {null:g}. RV (CI) moves the confidence bound there."
+        f"estimate to {null:.12g}. RV (CI) moves the confidence bound there."
     ]
     if fit.moment != "first":
         notes.append(

@@ -33,12 +33,16 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*(e[+-]?\d+)?|inf)")
 
 def number(value: float) -> str:
     """Format an estimate with at least two significant digits."""
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e4 else f"{value:.4g}"
+    if 1e3 <= abs(value) < 1e12:  # no separators, so that CSV stays numeric
+        return f"{value:.{2 if abs(value) < 1e6 else 0}f}"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e3 else f"{value:.4g}"
 
 
 def statistic(value: float) -> str:
     """Format a test statistic, a p-value or a ratio."""
-    return f"{value:.3f}" if abs(value) < 1e4 else f"{value:.3g}"
+    if abs(value) < 1e4:
+        return f"{value:.3f}"
+    return f"{value:.0f}" if abs(value) < 1e9 else f"{value:.3g}"
 
 
 class Table(SimpleTable):

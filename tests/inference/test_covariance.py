@@ -63,7 +63,7 @@ def test_inference_matches_statsmodels(panel, weights, cov_type, keywords, use_t
 def test_two_way_clusters_match_statsmodels(panel):
     res = orthoreg.plr(
         "y ~ treat(d) + nuisance(x1, x2)", panel, cluster=["g", "h"]
-    ).fit(moment="first", cov_kwds={"use_correction": False})
+    ).fit(learner="lasso", moment="first", cov_kwds={"use_correction": False})
     keywords = {"groups": panel[["g", "h"]].to_numpy(), "use_correction": False}
     peer = second_stage(res, cov_type="cluster", cov_kwds=keywords)
     np.testing.assert_allclose(res.bse, peer.bse, rtol=1e-8)
@@ -113,24 +113,27 @@ def test_groups_keyword_gives_the_fit_of_cluster(panel, groups):
     panel.loc[[3, 500], "x1"] = np.nan
     names, values = groups(panel)
     model = orthoreg.plr(FORMULA, panel)
-    habit = model.fit(cov_type="cluster", cov_kwds={"groups": values})
-    ours = orthoreg.plr(FORMULA, panel, cluster=names).fit()
+    habit = model.fit(learner="lasso", cov_type="cluster", cov_kwds={"groups": values})
+    ours = orthoreg.plr(FORMULA, panel, cluster=names).fit(learner="lasso")
     pd.testing.assert_frame_equal(habit.summary_frame(), ours.summary_frame())
 
 
 def test_hac_folds_are_blocks_and_lags_grow_with_persistence(frame):
     model = orthoreg.plr("y ~ treat(d) + nuisance(x1)", frame)
     smooth = orthoreg.plr("y ~ treat(d) + nuisance(x1)", frame.ewm(alpha=0.2).mean())
-    res = model.fit(cov_type="HAC")
+    res = model.fit(learner="lasso", cov_type="HAC")
     assert res.folds.is_monotonic_increasing
-    assert smooth.fit(cov_type="HAC").cov_kwds["maxlags"] > 2 * res.cov_kwds["maxlags"]
+    assert (
+        smooth.fit(learner="lasso", cov_type="HAC").cov_kwds["maxlags"]
+        > 2 * res.cov_kwds["maxlags"]
+    )
 
 
 def test_hac_warns_of_dates_out_of_order(frame):
     frame.index = pd.date_range("2020", periods=len(frame))
     model = orthoreg.plr(FORMULA, frame.sample(frac=1, random_state=0))
     with pytest.warns(OrthoregWarning, match="time order"):
-        model.fit(cov_type="HAC")
+        model.fit(learner="lasso", cov_type="HAC")
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_invalid_instrument_fails_the_j_test_and_warns():
     frame = data()
     frame["y"] += frame["z3"]
     with pytest.warns(OrthoregWarning, match="J test"):
-        assert orthoreg.plr(MANY, frame).fit().jtest()[1] < 1e-6
+        assert orthoreg.plr(MANY, frame).fit(learner="lasso").jtest()[1] < 1e-6
 
 
 def test_strength_of_one_instrument_is_its_robust_first_stage_f():
@@ -85,7 +85,7 @@ def test_strength_of_one_instrument_is_its_robust_first_stage_f():
 
 def test_weak_instrument_warns_and_its_robust_set_is_unbounded():
     with pytest.warns(OrthoregWarning, match="weak for d.*robust_conf_int"):
-        res = orthoreg.plr(ONE, data(strength=0)).fit()
+        res = orthoreg.plr(ONE, data(strength=0)).fit(learner="lasso")
     assert np.isinf(res.robust_conf_int().to_numpy()).sum() == 2
 
 
@@ -93,7 +93,7 @@ def test_instruments_that_move_two_treatments_alike_are_weak():
     frame = data()
     frame["d2"] = frame["d"] + np.random.default_rng(5).normal(size=len(frame))
     with pytest.warns(OrthoregWarning, match="weak for d, d2"):
-        orthoreg.plr(TWO_TREATMENTS, frame).fit()
+        orthoreg.plr(TWO_TREATMENTS, frame).fit(learner="lasso")
 
 
 @weak
@@ -119,22 +119,22 @@ def test_robust_set_covers_with_weak_instruments():
 
 def test_robust_sets_of_strong_instruments_are_near_the_usual_intervals():
     formula = "y ~ treat(d, d2) + instrument(z1, z3) + nuisance(x)"
-    res = orthoreg.plr(formula, data(n=20_000)).fit()
+    res = orthoreg.plr(formula, data(n=20_000)).fit(learner="lasso")
     gap = (res.robust_conf_int().to_numpy() - res.conf_int()).div(res.bse, axis=0)
     assert np.abs(gap.to_numpy()).max() < 0.15
 
 
 def test_instruments_keep_first_order_and_refuse_the_rest():
     model = orthoreg.plr(ONE, data())
-    res = model.fit()
+    res = model.fit(learner="lasso")
     assert res.moment == "first"
     with pytest.raises(OrthoregError, match="instrument"):
-        model.fit(moment="stein")
+        model.fit(learner="lasso", moment="stein")
     with pytest.raises(OrthoregError, match="instruments"):
         res.sensitivity()
 
 
 def test_treatment_that_is_its_own_instrument_has_one_first_stage_row(frame):
     formula = "y ~ treat(d, x3) + instrument(x2, x3) + nuisance(x1)"
-    res = orthoreg.plr(formula, frame).fit()
+    res = orthoreg.plr(formula, frame).fit(learner="lasso")
     assert list(res.first_stage.index) == ["y", "d", "x3", "x2"]

@@ -16,7 +16,7 @@ def test_independent_effects_get_the_sidak_critical_value():
 def test_simultaneous_intervals_match_a_bootstrap_of_the_clusters():
     sales = scanner_data(10, 60)
     formula = "logmove ~ treat(np.log(price)):C(brand) + nuisance(feat, deal)"
-    res = orthoreg.plr(formula, sales, cluster="week").fit(use_t=False)
+    res = orthoreg.plr(formula, sales, cluster="week").fit(learner="lasso", use_t=False)
     u = res.resid_treatment
     sums = u.mul(res.resid, axis=0).groupby(sales["week"]).sum() @ np.linalg.inv(
         u.T @ u
@@ -28,7 +28,7 @@ def test_simultaneous_intervals_match_a_bootstrap_of_the_clusters():
 
 
 def test_one_effect_keeps_its_usual_interval(frame):
-    res = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit()
+    res = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit(learner="lasso")
     np.testing.assert_allclose(res.simultaneous_conf_int(), res.conf_int())
     with pytest.raises(OrthoregError, match="between 0 and 1"):
         res.conf_int(95)
@@ -36,7 +36,9 @@ def test_one_effect_keeps_its_usual_interval(frame):
 
 def test_unidentified_moment_has_an_unbounded_robust_set(frame):
     with pytest.warns(OrthoregWarning):
-        res = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit(moment="kurtosis")
+        res = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit(
+            learner="lasso", moment="kurtosis"
+        )
     assert np.isinf(res.robust_conf_int().to_numpy()).any()
 
 
@@ -47,10 +49,10 @@ def test_effect_that_one_cluster_decides_warns(frame):
         "y ~ treat(law) + nuisance(x1) + absorb(g)", frame, cluster="g"
     )
     with pytest.warns(OrthoregWarning, match="law rests on a single cluster"):
-        model.fit()
+        model.fit(learner="lasso")
 
 
 def test_treatment_of_two_rows_warns(frame):
     frame["rare"] = frame.index.isin([5, 600])
     with pytest.warns(OrthoregWarning, match="very few rows"):
-        orthoreg.plr("y ~ treat(rare) + nuisance(x1)", frame).fit()
+        orthoreg.plr("y ~ treat(rare) + nuisance(x1)", frame).fit(learner="lasso")

@@ -23,7 +23,7 @@ PEERS = {
 @pytest.mark.parametrize("n", [150, 2000])
 def test_classical_tests_match_scipy(n):
     model = orthoreg.plr("demand ~ treat(price) + nuisance(...)", pricing_data(n))
-    res = model.fit(moment="first")
+    res = model.fit(learner="lasso", moment="first")
     table = res.test_normality()
     assert table.index.names == ["residual", "test"]
     for name, values in {
@@ -36,9 +36,9 @@ def test_classical_tests_match_scipy(n):
 
 
 def test_shapiro_is_left_out_where_it_is_not_accurate():
-    res = orthoreg.plr(
-        "demand ~ treat(price) + nuisance(...)", pricing_data(5001)
-    ).fit()
+    res = orthoreg.plr("demand ~ treat(price) + nuisance(...)", pricing_data(5001)).fit(
+        learner="lasso"
+    )
     assert list(res.test_normality().loc["price"].index) == list(PEERS)[:-1]
 
 

@@ -15,7 +15,7 @@ FORMULA = "y ~ treat(d, x3) + nuisance(x1, x2)"
 
 @pytest.fixture
 def res(frame):
-    yield orthoreg.plr(FORMULA, frame).fit()
+    yield orthoreg.plr(FORMULA, frame).fit(learner="lasso")
     pyplot.close("all")
 
 
@@ -29,7 +29,7 @@ def test_diagnostics_draw_the_fitted_slope(res):
 
 
 def test_coefficient_plot_shows_our_effects_beside_ols(res, frame):
-    ols = smf.ols("y ~ d + x1", frame).fit()
+    ols = smf.ols("y ~ d + x1", frame).fit(learner="lasso")
     figure = orthoreg.plot_coefficients({"ours": res, r"$\bad$": ols})
     axes = figure.axes[0]
     assert [label.get_text() for label in axes.get_yticklabels()] == ["d", "x3"]

@@ -19,7 +19,7 @@ def sales():
 
 @pytest.fixture(scope="module")
 def res(sales):
-    return orthoreg.plr(BY_BRAND, sales, cluster="week").fit()
+    return orthoreg.plr(BY_BRAND, sales, cluster="week").fit(learner="lasso")
 
 
 def test_prediction_averages_the_fold_models_and_keeps_transforms(frame):
@@ -42,7 +42,7 @@ def test_prediction_averages_the_fold_models_and_keeps_transforms(frame):
 def test_prediction_with_absorbed_effects_is_that_of_dummies(sales, res):
     dummies = "logmove ~ np.log(price):C(brand) + C(brand) + feat + C(store) + C(week)"
     new = sales.sample(50, random_state=0).assign(price=2.5)
-    peer = smf.ols(dummies, sales).fit().predict(new)
+    peer = smf.ols(dummies, sales).fit(learner="lasso").predict(new)
     np.testing.assert_allclose(res.predict(new), peer, atol=0.03)
 
 
@@ -72,7 +72,7 @@ def test_levels_recover_the_lognormal_mean(left):
     frame = pd.DataFrame({"x": x, "d": x + v, "logq": 5 + 0.3 * x - 0.2 * (x + v) + e})
     res = orthoreg.plr(
         f"{left} ~ treat(d) + nuisance(x)", frame.eval("q = exp(logq)")
-    ).fit()
+    ).fit(learner="lasso")
     shift = left.startswith("np.log1p")
     found = res.predict({"x": 0.0, "d": 1.0}, levels=True).item() + shift
     assert found == pytest.approx(np.exp(5 - 0.2 + 0.5), rel=0.03)
@@ -81,7 +81,7 @@ def test_levels_recover_the_lognormal_mean(left):
 @pytest.mark.parametrize("left", ["np.sqrt(q)", "q"])
 def test_levels_are_refused_for_an_outcome_that_is_no_log(frame, left):
     frame["q"] = frame.pop("y") + 500
-    res = orthoreg.plr(f"{left} ~ treat(d) + nuisance(...)", frame).fit()
+    res = orthoreg.plr(f"{left} ~ treat(d) + nuisance(...)", frame).fit(learner="lasso")
     with pytest.raises(OrthoregError, match="levels=True"):
         res.predict(frame, levels=True)
 

@@ -37,7 +37,7 @@ def test_confidence_bounds_have_the_jackknife_error(frame):
     # Skewed noise whose size goes with d makes the two bounds' errors differ.
     noise = np.random.default_rng(1).exponential(size=len(frame)) - 1
     frame["y"] += noise * np.exp((frame["d"] - frame["x1"]) / 2)
-    res = orthoreg.plr(FORMULA, frame).fit(moment="first")
+    res = orthoreg.plr(FORMULA, frame).fit(learner="lasso", moment="first")
     bounds = res.sensitivity(0.5, 0.5).bounds.loc["d"]
     u, v = res.resid_treatment["d"].to_numpy(), res.resid_outcome.to_numpy()
     uu, uv, vv = (x.sum() - x for x in (u * u, u * v, v * v))
@@ -63,9 +63,10 @@ def test_bound_is_reached_by_the_confounder_that_it_describes(frame, treatments)
 
 def test_after_higher_order_the_bounds_are_first_orders_and_say_so():
     model = orthoreg.plr("demand ~ treat(price) + nuisance(...)", pricing_data())
-    higher = model.fit(moment="skewness", n_rep=3).sensitivity()
+    higher = model.fit(learner="lasso", moment="skewness", n_rep=3).sensitivity()
     assert (
-        higher.bounds["coef"].item() == model.fit(moment="first", n_rep=3).params.item()
+        higher.bounds["coef"].item()
+        == model.fit(learner="lasso", moment="first", n_rep=3).params.item()
     )
     assert "first-order estimate" in " ".join(higher.notes)
     assert max(map(len, str(higher.summary()).splitlines())) <= 80
@@ -73,8 +74,8 @@ def test_after_higher_order_the_bounds_are_first_orders_and_say_so():
 
 def test_benchmark_takes_every_term_of_a_column(frame):
     formula = "y ~ treat(d) + nuisance(x1 * x2, I(x2**2), C(x3 > 0))"
-    res = orthoreg.plr(formula, frame).fit()
-    short = orthoreg.plr("y ~ treat(d) + nuisance(x1)", frame).fit()
+    res = orthoreg.plr(formula, frame).fit(learner="lasso")
+    short = orthoreg.plr("y ~ treat(d) + nuisance(x1)", frame).fit(learner="lasso")
     change = res.sensitivity(benchmark=[["x2", "x3"]]).benchmarks["change"].item()
     assert change == pytest.approx(short.params["d"] - res.params["d"], rel=1e-6)
 
@@ -85,4 +86,4 @@ def test_benchmark_takes_every_term_of_a_column(frame):
 )
 def test_bad_scenarios_are_refused(frame, options, message):
     with pytest.raises(OrthoregError, match=message):
-        orthoreg.plr(FORMULA, frame).fit().sensitivity(**options)
+        orthoreg.plr(FORMULA, frame).fit(learner="lasso").sensitivity(**options)

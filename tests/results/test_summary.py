@@ -17,12 +17,12 @@ PRICING = "demand ~ treat(price) + nuisance(season, ...)"
 
 @pytest.fixture(scope="module")
 def res():
-    return orthoreg.plr(PRICING, pricing_data()).fit()
+    return orthoreg.plr(PRICING, pricing_data()).fit(learner="lasso")
 
 
 @pytest.fixture(scope="module")
 def ols():
-    return smf.ols("demand ~ price + season", pricing_data()).fit()
+    return smf.ols("demand ~ price + season", pricing_data()).fit(learner="lasso")
 
 
 def test_members_carry_names(res):
@@ -35,7 +35,7 @@ def test_members_carry_names(res):
 def test_residuals_add_up_on_the_index_of_the_data():
     sales = pricing_data().set_index(["season", "holiday"], drop=False)
     sales.iloc[3, 0] = np.nan
-    res = orthoreg.plr(PRICING, sales).fit()
+    res = orthoreg.plr(PRICING, sales).fit(learner="lasso")
     kept = sales.dropna()
     assert res.resid.index.equals(kept.index)
     np.testing.assert_allclose(res.resid + res.fittedvalues, kept["demand"])
@@ -58,7 +58,10 @@ def test_hypotheses_are_read_by_name(res):
 def test_joint_test_does_not_depend_on_units(frame):
     formula = "y ~ treat(d, x3) + nuisance(x1, x2)"
     tests = [
-        orthoreg.plr(formula, f).fit().wald_test("d = 0, x3 = 0").statistic
+        orthoreg.plr(formula, f)
+        .fit(learner="lasso")
+        .wald_test("d = 0, x3 = 0")
+        .statistic
         for f in (frame, frame.assign(d=frame["d"] * 1e9, x3=frame["x3"] * 1e-8))
     ]
     assert tests[1] == pytest.approx(tests[0], rel=1e-6)
@@ -69,7 +72,9 @@ def test_hypotheses_are_read_under_the_formulaic_engine(frame, monkeypatch):
 
     if not hasattr(statsmodels.formula, "options"):
         pytest.skip("this statsmodels has one formula engine")
-    res = orthoreg.plr("y ~ treat(d) * x3 + nuisance(x1, x2)", frame).fit()
+    res = orthoreg.plr("y ~ treat(d) * x3 + nuisance(x1, x2)", frame).fit(
+        learner="lasso"
+    )
     monkeypatch.setattr(statsmodels.formula.options, "formula_engine", "formulaic")
     assert res.t_test("d:x3 = 0").pvalue == pytest.approx(res.pvalues["d:x3"])
     assert res.f_test("d:x3 = 0").fvalue == pytest.approx(res.tvalues["d:x3"] ** 2)
@@ -81,7 +86,7 @@ def test_long_names_and_extreme_numbers_fit_eighty_columns(scale):
     sales["brand"] += " juice from concentrate, in cartons" * 2
     sales["y" * 90] = sales["logmove"] * scale
     formula = "y" * 90 + " ~ treat(np.log(price)):C(brand) + absorb(store, week)"
-    res = orthoreg.plr(formula, sales, cluster=["store", "week"]).fit()
+    res = orthoreg.plr(formula, sales, cluster=["store", "week"]).fit(learner="lasso")
     text = str(res.summary())
     assert max(map(len, text.splitlines())) <= 80
     assert not re.search(r"\b(nan|inf)\b", text, re.I)
@@ -108,7 +113,9 @@ def test_users_text_stays_text(frame):
     name = "=1+<b>&50%_{x}\\,$"
     frame["kind"] = np.where(frame["x3"] > 0, name, "plain")
     renamed = frame.rename(columns={"y": name, "x2": name + "2"})
-    res = orthoreg.plr(f"Q({name!r}) ~ treat(d):C(kind) + nuisance(...)", renamed).fit()
+    res = orthoreg.plr(f"Q({name!r}) ~ treat(d):C(kind) + nuisance(...)", renamed).fit(
+        learner="lasso"
+    )
     summary = res.summary(yname=name, xname=[name, "other"], title=name)
     for shown in (summary, res.summary(), res.summary2()):
         assert "<b>" not in shown.as_html()
@@ -143,3 +150,18 @@ def test_tables_that_are_returned_are_copies(res):
     before = res.compare_moments()
     res.compare_moments().drop(columns="coef", inplace=True)
     pd.testing.assert_frame_equal(res.compare_moments(), before)
+
+
+def test_large_amounts_print_in_full_and_stay_numbers_in_csv(frame):
+    model = orthoreg.plr("I(8000 * y) ~ treat(d) + nuisance(x1, x2, x3)", frame)
+    res = model.fit(learner="ols")
+    assert "e+" not in str(res.summary())
+    row = res.summary().tables[1].as_csv().splitlines()[1].split(",")
+    assert float(row[1]) == pytest.approx(res.params["d"], abs=0.005)
+
+
+def test_a_notebook_shows_the_summary(frame):
+    res = orthoreg.plr("y ~ treat(d) + nuisance(x1)", frame).fit(learner="ols")
+    # IPython ignores an object that claims to have every attribute.
+    assert not hasattr(res, "_ipython_canary_method_should_not_exist_")
+    assert res._repr_html_() == res.summary().as_html()

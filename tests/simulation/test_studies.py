@@ -119,7 +119,7 @@ def test_a_bad_option_ends_with_a_usage_message(arguments, capsys):
     assert "error:" in capsys.readouterr().err
 
 
-def test_applied_covers_in_every_design_and_repairs_a_misfit(study):
+def test_applied_lists_each_design_and_stein_covers_more_when_runs_are_pooled(study):
     table, runs = study("applied", "--runs", "2")
     assert table.Design[table["First stage"] == "right"].is_unique
     assert runs["default covers"][~runs.misfit].mean() > 0.7

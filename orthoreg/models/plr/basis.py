@@ -1,9 +1,10 @@
-"""Functions of a treatment's residual, and their means within groups.
+"""Moments e·φ(u), with φ a sum of powers and waves of the treatment's residual.
 
-Every built-in moment with estimated noise moments is e·φ(u), where φ is a sum of
-these functions. One pass gives their cross-products; the rest is small algebra.
+φ is estimated so that its derivatives have mean zero, which makes the moment
+orthogonal of higher order. One pass gives the functions' cross-products.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.errors import DataError
+from orthoreg.inference.conditions import Conditions
 from orthoreg.inference.residuals import Residuals
 from orthoreg.inference.sample import Sample
 from orthoreg.saved import record
@@ -21,6 +23,11 @@ FREQUENCY, WAVES = 0.6, 3
 _CHUNK = 8192  # rows whose terms stay in the processor's cache
 _CHUNK_CELLS = 2**19  # fewer rows are taken if each needs k × k numbers
 _MAX_CELLS = 2_000_000  # groups × k × k
+# The bias of e·φ is Σ cum(ξ, δ, …, δ)·mean(φ^(j)) / j!, for first-stage errors δ in
+# u and ξ in e. These weigh the squared means for j = 2 to 5 against φ's variance.
+# They count once per row, since variance falls with the rows and bias need not.
+_PENALTIES = (1e-4, 2e-4, 1.5e-5, 5e-6)
+_RIDGE = 1e-6  # residuals with few values have a singular Gram matrix
 
 
 @record("basis")
@@ -40,13 +47,9 @@ class Basis:
         """The number of functions."""
         return 1 + self.degree + 2 * self.waves
 
-    def codes(self, rows: Residuals) -> Ints | None:
-        """Give each row's group, if there are groups."""
-        return _codes(rows, self.by)
-
     def terms(self, rows: Residuals) -> Floats:
         """Evaluate the functions, in the shape (k, size, n)."""
-        codes = self.codes(rows)
+        codes = _codes(rows, self.by)
         group = slice(1) if codes is None else codes
         z = (rows.treatment.T - self.centre[group].T) / self.scale[group].T
         out = np.empty((len(z), self.size, z.shape[1]))
@@ -102,15 +105,13 @@ def products(sample: Sample, degree: int, by: str | None = None) -> Products:
     def sizes(rows: Residuals) -> Floats:
         total = np.zeros((n_groups, 2 + 2 * k))
         for group, part in _groups(rows, by):
-            u, w = part.treatment, _weights(part)
-            n = len(u) if part.frequencies is None else part.frequencies.sum()
+            u, n = part.treatment, part.counts.sum()
+            w = part.counts if part.weights is None else part.weights
             total[group] += np.concatenate([[n, w.sum()], w @ u, w @ (u * u)])
         return total
 
     total = sample.total(sizes)
-    # A quadrature's rows stand for a sample of another size.
-    count = np.array([float(sample.nobs)]) if by is None else total[:, 0]
-    weight = total[:, 1]
+    count, weight = total[:, :2].T
     if by is not None and (small := (count > 0) & (count < MIN_GROUP)).any():
         raise DataError(
             f"{small.sum():,} of the {(count > 0).sum():,} groups of {by} have fewer "
@@ -120,7 +121,7 @@ def products(sample: Sample, degree: int, by: str | None = None) -> Products:
     divisor = np.where(count > 0, weight, 1.0)[:, None]
     centre, square = np.split(total[:, 2:] / divisor, 2, axis=1)
     variance = square - centre**2
-    # A group in which the residual is constant gets z = 0, and so no say.
+    # A group in which the residual is constant gets z = 0, and so no weight.
     scale = np.sqrt(np.where(variance > 1e-14 * square, variance, square))
     scale[scale == 0] = 1.0
     basis = Basis(degree, WAVES, FREQUENCY, by, centre, scale)
@@ -150,18 +151,7 @@ def chunks(rows: Residuals) -> Iterator[tuple[slice, Residuals]]:
     size = min(_CHUNK, _CHUNK_CELLS // rows.treatment.shape[1] ** 2)
     for start in range(0, len(rows.outcome), size):
         span = slice(start, start + size)
-        yield span, _take(rows, span)
-
-
-def _take(rows: Residuals, which: slice | Ints) -> Residuals:
-    return Residuals(
-        rows.outcome[which],
-        rows.treatment[which],
-        rows.instrument[which],
-        None if rows.weights is None else rows.weights[which],
-        columns={key: values[which] for key, values in rows.columns.items()},
-        frequencies=None if rows.frequencies is None else rows.frequencies[which],
-    )
+        yield span, rows.take(span)
 
 
 def _groups(rows: Residuals, by: str | None) -> Iterator[tuple[int, Residuals]]:
@@ -171,12 +161,126 @@ def _groups(rows: Residuals, by: str | None) -> Iterator[tuple[int, Residuals]]:
         return
     ends = np.cumsum(np.bincount(codes))
     for group, members in enumerate(np.split(np.argsort(codes), ends[:-1])):
-        yield from ((group, part) for _, part in chunks(_take(rows, members)))
+        yield from ((group, part) for _, part in chunks(rows.take(members)))
 
 
 def _codes(rows: Residuals, by: str | None) -> Ints | None:
     return None if by is None else rows.columns[by].astype(np.intp, copy=False)
 
 
-def _weights(rows: Residuals) -> Floats:
-    return np.ones(len(rows.outcome)) if rows.weights is None else rows.weights
+@record("smooth_conditions")
+@dataclass(frozen=True)
+class SmoothConditions(Conditions):
+    """One equation e·φ_j(u_j) per treatment, as coefficients on a `Basis`."""
+
+    basis: Basis
+    phi: Floats  # (groups, k, size)
+    # What estimating φ takes from the rows of v·φ and u·φ, (groups, k, 1 + k, size).
+    correction: Floats
+    mean: Floats  # of φ_j·(v, u), (k, 1 + k)
+    freedom: int  # directions in which φ was fitted to look non-Gaussian
+
+    def instruments(self, rows: Residuals, derivative: int = 0) -> Floats:
+        """Give each φ_j(u_j), or a derivative in u_j, in the shape (k, n)."""
+        phi = self.phi
+        for _ in range(derivative):
+            phi = phi @ self.basis.derivative() / self.basis.scale[..., None]
+        out = np.empty(rows.treatment.T.shape)
+        for span, part in chunks(rows):
+            terms = self.basis.terms(part)
+            out[:, span] = self._combine(phi[:, :, None], terms, part)[:, 0]
+        return out
+
+    def values(self, rows: Residuals, params: Floats) -> Floats:
+        return (self.instruments(rows) * rows.error(params)).T
+
+    def scores(self, rows: Residuals, params: Floats) -> Floats:
+        out = np.empty((len(params), len(rows.outcome)))
+        for span, part in chunks(rows):
+            parts = self.parts(part, self.basis.terms(part))
+            out[:, span] = np.append(1.0, -params) @ parts
+        return out.T
+
+    def linear(self) -> tuple[Floats, Floats]:
+        return self.mean[:, 0], self.mean[:, 1:]
+
+    def parts(self, rows: Residuals, terms: Floats) -> Floats:
+        """Give the scores of φ_j·(v, u), in the shape (k, 1 + k, n)."""
+        both = np.concatenate([self.phi[:, :, None], self.correction], axis=2)
+        values = self._combine(both, terms, rows)
+        return values[:, :1] * residuals(rows) - values[:, 1:]
+
+    def _combine(self, coefficients: Floats, terms: Floats, rows: Residuals) -> Floats:
+        if (codes := _codes(rows, self.basis.by)) is None:
+            return coefficients[0] @ terms
+        return np.einsum("njyb,jbn->jyn", coefficients[codes], terms)
+
+
+def smooth_conditions(
+    products: Products, psi: Floats, order: int, freedom: int, centring: bool = False
+) -> SmoothConditions:
+    """Take from ψ the polynomial that leaves φ, …, φ^(order − 1) with mean zero.
+
+    With the Appell polynomials A_j, whose derivatives have mean zero except the
+    j-th, φ = ψ − Σ mean(ψ^(j)) A_j / j!. A row therefore moves mean(yφ) by
+    yφ − Σ mean(y A_j) φ^(j) / j!, for any residual y. `centring` adds the row's
+    effect through the mean of u, which is all else that a fixed ψ estimates.
+    """
+    derivative = products.basis.derivative()
+    means = products.gram[:, :, 0]
+    powers = [np.linalg.matrix_power(derivative, j) for j in range(order)]
+    appell: list[Floats] = []  # each A_j / j!
+
+    def project(function: Floats) -> Floats:
+        for power, polynomial in zip(powers, appell, strict=False):
+            size = ((function @ power) * means).sum(-1, keepdims=True)
+            function = function - size * polynomial
+        return function
+
+    for j in range(order):
+        monomial = np.zeros_like(means)
+        monomial[..., j] = 1 / math.factorial(j)
+        appell.append(project(monomial))
+    phi = project(psi)
+    correction = np.zeros_like(products.cross)
+    for power, polynomial in zip(powers, appell, strict=True):
+        correction += products.cross @ polynomial[..., None] * (phi @ power)[:, :, None]
+    if centring:
+        moved = products.cross @ project(psi @ derivative)[..., None]
+        correction[..., 1] += moved[..., 0]
+    mean = np.einsum("g,gjyb,gjb->jy", products.share, products.cross, phi)
+    return SmoothConditions(products.basis, phi, correction, mean, freedom)
+
+
+def stein_conditions(
+    products: Products, order: int, matched: tuple[int, ...] = ()
+) -> SmoothConditions:
+    """Project z on the smooth functions whose first derivatives have mean zero.
+
+    The projection is not rescaled, so a group with nearly Gaussian noise gets
+    little weight. For each power in `matched`, φ also weighs that power of z as
+    first order does, so that both estimate the same slope of a curved response.
+    """
+    basis = products.basis
+    used = np.r_[0, 1, basis.degree + 1 : basis.size]
+    gram = products.gram[..., used[:, None], used]
+    derivative = basis.derivative()[used[:, None], used]
+    means = [gram[..., 0]]  # of each function, and of its derivatives
+    for _ in range(len(_PENALTIES) + 1):
+        means.append(means[-1] @ derivative.T)
+    cost = gram + _RIDGE * np.eye(len(used))
+    count = products.count.sum()
+    for penalty, mean in zip(_PENALTIES, means[2:], strict=True):
+        cost += count * penalty * mean[..., None] * mean[..., None, :]
+    constraints: list[Floats] = means[:order]
+    for power in matched:
+        with_power = products.gram[..., power, used]
+        constraints.append(with_power - with_power[..., 1:2] * gram[..., 1])
+    free = np.linalg.qr(np.stack(constraints, axis=-1), mode="complete")[0]
+    free = free[..., len(constraints) :]
+    across = free.swapaxes(-1, -2)
+    best = free @ np.linalg.solve(across @ cost @ free, across @ gram[..., 1:2])
+    psi = np.zeros(products.gram.shape[:-1])
+    psi[..., used] = best[..., 0] * basis.scale[..., None]
+    freedom = free.shape[-1] * int((products.count > 0).sum())
+    return smooth_conditions(products, psi, order, freedom)

@@ -1,337 +1,293 @@
-"""The automatic choice of a moment, and the checks on one that was asked for."""
+"""The automatic choice of a moment, and the warnings on one that was asked for."""
+
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from orthoreg.inference.conditions import Moment
 from orthoreg.inference.gmm import median
-from orthoreg.inference.strength import is_exact
-from orthoreg.models.plr import doubts, known
-from orthoreg.models.plr.checks import Evidence
+from orthoreg.inference.intervals import MAX_ROBUST_EFFECTS
+from orthoreg.models.plr import known
+from orthoreg.models.plr.assumption_checks import CLEAR, Checks, amount
 from orthoreg.models.plr.comparison import STRONG, Candidate
-from orthoreg.models.plr.doubts import CLEAR, named, number, p_text
+from orthoreg.models.plr.diagnostics import EstimatedBias
 from orthoreg.models.plr.higher import HigherOrder
 from orthoreg.models.plr.plan import Plan
-from orthoreg.models.plr.probe import Leak
 from orthoreg.notes import Note
 
-# What switching may add to the mean squared error when first order is right.
-_BUDGET = 0.12
+# The share that switching may add to the mean squared error when first order is right.
+_MAX_ADDED_ERROR = 0.12
 _DISAGREE = 0.01  # the level at which a Hausman test is worth a warning
 _FIRST = "The first-order moment is used"
-_BETTER_FIT = 'learner="stack" or richer controls'
-_BY_GROUP = f"{_BETTER_FIT}; for noise that differs by group, try moment=Stein(by=...)"
+_BETTER_FIT = 'richer controls or another learner, such as "auto" or "stack"'
+_BY_GROUP = f"{_BETTER_FIT}; for noise that differs by group, moment=Stein(by=...)"
 _BEND = f"a transform or a square of the treatment, {_BETTER_FIT}"
-_MISFIT = (
-    "a first stage predicts worse than the mean, and higher-order moments need its "
-    "errors to be small"
-)
-
-Choice = tuple[str, tuple[Note, ...]]
 
 
-def decide(plan: Plan, evidence: Evidence, misfit: bool) -> Choice:
-    """Name the moment to report, and say why."""
-    if plan.moment is not None:
-        review = _review(plan, plan.moment, evidence)
-        if misfit and any(member.higher_order for member in plan.members):
-            text = (
-                f"The {plan.moment.name} estimate may be biased: {_MISFIT}. "
-                'Use moment="first".'
-            )
-            review.append(Note(text, warning=True))
-        return plan.moment.name, tuple(review)
-    if plan.obstacle:
-        warnings = _underfitted(evidence.flexible.first, evidence)
-        return "first", (Note(f"{_FIRST}: {plan.obstacle}."), *warnings)
-    first, stein = evidence.candidates["first"], evidence.candidates.get("stein")
-    if is_exact(evidence.firsts[0]):
-        return "first", ()
-    if doubt := doubts.discrete(evidence):
+class Choice(NamedTuple):
+    """The moment to report, why, and the one to show beside first order."""
+
+    name: str
+    notes: list[Note]
+    alternative: str | None = None
+
+
+def choose(plan: Plan, checks: Checks) -> Choice:
+    """Apply the automatic rule, whose steps docs/methods.md lists."""
+    first, stein = checks.first, checks.candidates.get("stein")
+    if plan.inapplicable_reason:
+        return _keep_first(plan.inapplicable_reason, checks, None)
+    if any(checks.names.discrete):
         # Here the moments differ whenever effects vary, so their gap proves nothing.
-        warnings = _underfitted(evidence.flexible.first, evidence)
-        return "first", (Note(f"{_FIRST}: {doubt}."), *warnings)
-    if misfit:
-        warnings = _underfitted(evidence.flexible.first, evidence)
-        return "first", (Note(f"{_FIRST}: {_MISFIT}."), *warnings)
-    if doubt := doubts.dependent(evidence):
-        # A spline's or a square's noise always does, and its gaps prove nothing.
-        several = len(first.params) > 1
-        return _keep_first(doubt, evidence, None if several else _BY_GROUP)
-    if doubt := doubts.short_panel(evidence):
-        return _keep_first(doubt, evidence)
+        return Choice("first", _underfitted(checks.flexible_biases.first, checks))
+    if reason := checks.poor_first_stage():
+        return _keep_first(reason, checks, None)
+    if reason := checks.dependent_noise():
+        # The noise of a spline's columns always does, and their gaps prove nothing.
+        return _keep_first(
+            reason, checks, _BY_GROUP if len(first.params) == 1 else None
+        )
+    if reason := checks.short_panel():
+        return _keep_first(reason, checks)
     if stein is None or not stein.identified:
-        return _too_gaussian(evidence)
-    if doubt := doubts.small(evidence):
-        return _keep_first(doubt, evidence)
-    name, notes = _weigh(stein, evidence)
-    # The dearer checks are for a gap that would change the answer.
-    if stein.hausman < 0.05 or (name == "stein" and _matters(stein, first)):
-        if doubt := doubts.leaky(evidence, stein, evidence.flexible.higher):
-            return _keep_first(doubt, evidence, _BY_GROUP)
-        if doubt := doubts.curved(evidence):
-            return _keep_first(doubt, evidence, _BEND)
-        if name == "stein":
-            notes += _unrepaired(stein, evidence)
-    return name, notes
+        return _too_gaussian(stein, checks)
+    if reason := checks.small_sample():
+        return _keep_first(reason, checks)
+    choice = _pretest(stein, checks)
+    # The slower checks are for a gap that would change the answer.
+    if stein.hausman < 0.05 or (choice.name == "stein" and _matters(stein, first)):
+        if reason := checks.visible_bias(stein, checks.flexible_biases.higher):
+            return _keep_first(reason, checks, _BY_GROUP)
+        if reason := checks.curved_response():
+            return _keep_first(reason, checks, _BEND)
+        if choice.name == "stein":
+            choice.notes.extend(_bias_remains(stein, checks))
+    return choice
 
 
-def alternative(plan: Plan, evidence: Evidence, used: str) -> str | None:
-    """Name the higher-order moment to show beside first order."""
-    candidates = evidence.candidates
-    if plan.moment is None and used == "first" and (other := _dissenter(evidence)):
-        return other.name  # a warning may name it
-    higher = [moment.name for moment in plan.compared if moment.higher_order]
-    if plan.members and all(member.higher_order for member in plan.members):
-        higher.append(used)
-    found = [c for c in candidates.values() if c.name in higher and c.identified]
-    # The powers' standard errors are less reliable, so they do not outrank Stein's.
-    best = min(
-        found,
-        key=lambda c: (c.name != used, c.name != "stein", float(np.prod(c.std_err))),
-        default=None,
-    )
-    return None if best is None else best.name
-
-
-def _level(stein: Candidate, first: Candidate) -> float:
-    """Give the level of the Hausman test that spends the budget.
+def _pretest_level(stein: Candidate, first: Candidate) -> float:
+    """Give the Hausman test's level at which switching adds `_MAX_ADDED_ERROR`.
 
     If the gap's variance is g times first order's, switching when the statistic
-    exceeds c adds g·P(χ²(k + 2) > c) to the mean squared error. So a cheap moment
-    needs little evidence, or none, and a dear one needs much.
+    exceeds c adds g·P(χ²(k + 2) > c) to the mean squared error. So a precise moment
+    needs little evidence, or none, and a noisy one needs much.
     """
     k, base = len(first.params), np.diag(first.cov)
-    cost = (stein.gap_variance / base).max() if base.all() else np.inf
-    if cost <= _BUDGET:
-        return 1.0
-    return max(CLEAR, special.chdtrc(k, special.chdtri(k + 2, _BUDGET / cost)))
+    share = _MAX_ADDED_ERROR / max((stein.gap_variance / base).max(), _MAX_ADDED_ERROR)
+    return max(CLEAR, special.chdtrc(k, special.chdtri(k + 2, share)))
 
 
-def _weigh(stein: Candidate, evidence: Evidence) -> Choice:
-    """Choose between first order and a Stein moment that can be trusted."""
-    first = evidence.candidates["first"]
-    level, test = _level(stein, first), evidence.dependence
-    if test is not None and test.pvalue.min() < CLEAR:
-        level = min(level, 0.05)  # a rejected assumption is not taken on for nothing
-    versus, price = _versus(stein, evidence), _price(stein, first)
-    if stein.hausman <= level:
-        if stein.hausman < 0.05:
-            reason = (
-                f"It differs from first order ({versus}), which points to bias from "
-                "the first stage that it removes"
-            )
-        else:
-            reason = (
-                f"It is close to first order ({versus}) and guards against bias from "
-                f"the first stage, with {price}"
-            )
-        return "stein", (_stein_note(reason, evidence),)
-    # Where the Hausman test has little power, the bias may show directly.
-    weak = (stein.gap_variance > np.diag(first.cov)).any()
-    leak = (evidence.flexible if weak or evidence.narrow else evidence.leaks).first
-    worth = np.maximum(first.std_err, np.sqrt(stein.gap_variance) / 2)
-    if leak is not None and (hit := doubts.shows(leak, 3.0, worth)).any():
-        reason = (
-            "The controls still predict the residuals, which biases first order by "
-            f"about {number(abs(leak.size[hit][0]), 2)} or more ({versus})"
+def _pretest(stein: Candidate, checks: Checks) -> Choice:
+    """Choose between first order and a valid Stein moment, by a Hausman pretest."""
+    first, test = checks.first, checks.dependence
+    level, caveat = _pretest_level(stein, first), ""
+    if test is not None and (hit := test.pvalue < CLEAR).any():
+        level = min(level, 0.05)  # a rejected assumption is taken on only for a gain
+        caveat = (
+            " The residual's shape does vary with them, by about "
+            f"{test.effect_size[hit].max():.0%}, as first-stage error can make it."
         )
-        return "stein", (_stein_note(reason, evidence),)
+
+    def use_stein(reason: str) -> Choice:
+        text = (
+            f"The stein moment is used: {reason}. It assumes one constant slope, and "
+            f"noise that is independent of the controls.{caveat}"
+        )
+        return Choice("stein", [Note(text)], "stein")
+
+    if stein.hausman <= level and stein.hausman < 0.05:
+        return use_stein(
+            "it differs from first order, which points to first-stage bias"
+        )
+    if stein.hausman <= level:
+        return use_stein("it is close to first order and guards against its bias")
+    # Where the Hausman test has little power, the bias may show directly.
+    weak = (stein.gap_variance > np.diag(first.cov)).any() or checks.few_controls
+    bias = (checks.flexible_biases if weak else checks.biases).first
+    worth = np.maximum(first.std_err, np.sqrt(stein.gap_variance) / 2)
+    if bias is not None and (hit := bias.exceeds(3.0, worth)).any():
+        return use_stein(
+            "the controls still predict the residuals, which biases first order by "
+            f"about {amount(abs(bias.size[hit][0]), 2)} or more"
+        )
     if stein.hausman < _DISAGREE and _matters(stein, first):
         text = (
-            f"{_FIRST}, but the stein moment differs from it ({versus}), so the first "
-            f'stage may bias it. Try {_BETTER_FIT}, or moment="stein", with {price}.'
+            f"{_FIRST}, but the stein moment differs from it ({_versus(stein, checks)})"
+            f', so the first stage may bias it. Try {_BETTER_FIT}, or moment="stein".'
         )
-        return "first", (Note(text, warning=True),)
+        return Choice("first", [Note(text, warning=True)], "stein")
     text = (
-        f"{_FIRST}. The stein moment, which is less sensitive to errors in the first "
-        f"stage, shows no clear bias in it ({versus}) and has {price}."
+        f"{_FIRST}: the stein moment, which is more robust, shows no clear bias in it."
     )
-    return "first", (Note(text), *_underfitted(leak, evidence))
-
-
-def _stein_note(reason: str, evidence: Evidence) -> Note:
-    text = (
-        f"The second-order stein moment is used. {reason}. It assumes that the effect "
-        "is one constant slope, and that the noise does not depend on the controls."
-    )
-    test = evidence.dependence
-    if test is not None and (hit := test.pvalue < CLEAR).any():
-        text += (
-            " The residual's variance or skew does vary with them, by about "
-            f"{test.effect_size[hit].max():.0%}, but errors in the first stage can "
-            "cause that much."
-        )
-    return Note(text)
+    return Choice("first", [Note(text), *_underfitted(bias, checks)], "stein")
 
 
 def _keep_first(
-    doubt: str, evidence: Evidence, remedy: str | None = _BETTER_FIT
+    reason: str, checks: Checks, remedy: str | None = _BETTER_FIT
 ) -> Choice:
-    """Keep first order, as no higher order can be trusted; warn if they disagree."""
-    if remedy is None or (other := _dissenter(evidence)) is None:
-        warnings = _underfitted(evidence.flexible.first, evidence)
-        return "first", (Note(f"{_FIRST}: {doubt}."), *warnings)
+    """Keep first order; given a `remedy`, warn if a higher order disagrees with it."""
+    if remedy is None or (other := _disagreeing(checks)) is None:
+        warnings = _underfitted(checks.flexible_biases.first, checks)
+        return Choice("first", [Note(f"{_FIRST}: {reason}."), *warnings])
     text = (
-        f"The {other.name} moment disagrees with first order "
-        f"({_versus(other, evidence)}) but cannot be trusted in its place: {doubt}. "
-        f"{_FIRST}, though the gap may mean that the first stage biases it, or that "
-        f"the effect is not one constant slope. Try {remedy}."
+        f"{_FIRST}: {reason}. But the {other.name} moment disagrees with first order "
+        f"({_versus(other, checks)}), so the first stage may bias it, or the effect "
+        f"may not be one constant slope. Try {remedy}."
     )
-    return "first", (Note(text, warning=True),)
+    return Choice("first", [Note(text, warning=True)], other.name)
 
 
-def _too_gaussian(evidence: Evidence) -> Choice:
-    stein = evidence.candidates.get("stein")
-    weak = np.ones(len(evidence.candidates["first"].params), dtype=bool)
-    if stein is not None:
-        weak = stein.strength < stein.needed
-    refutes = stein is not None and _dissenter(evidence) is stein
-    if refutes or any(c.trials and c.identified for c in evidence.candidates.values()):
-        doubt = (
-            f"the noise in {named(evidence, weak)} is not far enough from Gaussian to "
-            "rely on a higher-order moment"
-        )
-        return _keep_first(doubt, evidence)
-    text = (
-        f"{_FIRST}. In this sample the noise in {named(evidence, weak)} is not far "
-        "enough from Gaussian to identify a higher-order moment, so that check on the "
-        "first stage's bias cannot be made."
+def _too_gaussian(stein: Candidate | None, checks: Checks) -> Choice:
+    weak = checks.first.strength > 0 if stein is None else stein.strength < stein.needed
+    reason = (
+        f"the noise in {checks.named(weak)} is not far enough from Gaussian for a "
+        "higher-order check on its bias"
     )
-    if evidence.narrow:
-        return "first", (Note(text), *_underfitted(evidence.flexible.first, evidence))
-    return "first", (Note(text), *_underfitted(evidence.leaks.first, evidence, 4.0))
+    others = any(c.trials and c.identified for c in checks.candidates.values())
+    if others or checks.few_controls or _disagreeing(checks):
+        return _keep_first(reason, checks)
+    warnings = _underfitted(checks.biases.first, checks, 4.0)
+    return Choice("first", [Note(f"{_FIRST}: {reason}."), *warnings])
 
 
-def _refutes(stein: Candidate) -> bool:
-    """With few clusters, a moment can be too weak to use and yet refute first order."""
-    return bool(stein.strength.min() >= STRONG)
-
-
-def _dissenter(evidence: Evidence) -> Candidate | None:
-    """Find a higher-order moment that is far from first order."""
-    first, found = evidence.candidates["first"], evidence.candidates
+def _disagreeing(checks: Checks) -> Candidate | None:
+    """Find an identified higher-order moment that is far from first order."""
     for name in ("stein", "skewness", "kurtosis"):
-        if (other := found.get(name)) is None or not _matters(other, first):
+        other = checks.candidates.get(name)
+        if other is None or not _matters(other, checks.first):
             continue
-        if not (other.identified or (name == "stein" and _refutes(other))):
-            continue
-        main = name == "stein" and other.identified
-        if other.hausman < (_DISAGREE if main else CLEAR):
+        # With few clusters, Stein can be too weak to use and yet refute first order.
+        usable = other.identified or (
+            name == "stein" and other.strength.min() >= STRONG
+        )
+        level = _DISAGREE if name == "stein" and other.identified else CLEAR
+        if usable and other.hausman < level:
             return other
     return None
 
 
 def _underfitted(
-    leak: Leak | None, evidence: Evidence, z: float = 3.0
-) -> tuple[Note, ...]:
+    bias: EstimatedBias | None, checks: Checks, z: float = 3
+) -> list[Note]:
     """Warn if what the first stage left out visibly biases first order."""
-    std_err = evidence.candidates["first"].std_err
-    if leak is None or not (hit := doubts.shows(leak, z, z / 2 * std_err)).any():
-        return ()
-    j = int(np.argmax(hit))
-    name = evidence.samples[0].names.treatments[j]
-    text = (
-        "The controls still predict the residuals, so the first stage has missed "
-        f"something. The part that shows biases the effect of {name} by about "
-        f"{number(leak.size[j], 2)}, beside a standard error of "
-        f"{number(std_err[j], 2)}; the whole bias may be far larger. Try "
-        f"{_BETTER_FIT}."
-    )
-    return (Note(text, warning=True),)
-
-
-def _unrepaired(used: Candidate, evidence: Evidence) -> tuple[Note, ...]:
-    """Warn if the first stage misses too much even for a higher-order moment."""
-    leak, remainder = evidence.flexible.first, evidence.flexible.remainder
-    if leak is None or remainder is None:
-        return ()
-    hit = doubts.shows(leak, 3.0, used.std_err) & (np.abs(remainder) > used.std_err)
-    if not hit.any():
-        return ()
-    j = int(np.argmax(hit))
-    name = evidence.samples[0].names.treatments[j]
-    text = (
-        f"The first stage has missed more than the {used.name} moment can repair. A "
-        f"bias of about {number(remainder[j], 2)} may remain in the effect of {name}, "
-        f"beside a standard error of {number(used.std_err[j], 2)}. Try {_BETTER_FIT}."
-    )
-    return (Note(text, warning=True),)
-
-
-def _review(plan: Plan, moment: Moment, evidence: Evidence) -> list[Note]:
-    """Check a moment that the user chose."""
-    if moment.name == "first":
+    std_err = checks.first.std_err
+    if bias is None or not (hit := bias.exceeds(z, z / 2 * std_err)).any():
         return []
-    used = evidence.candidates[moment.name]
-    notes = _weakness(plan, used, evidence)
+    j = int(np.argmax(hit))
+    text = (
+        "The controls still predict the residuals, which biases the effect of "
+        f"{checks.names.treatments[j]} by about {amount(bias.size[j], 2)} or more, "
+        f"beside a standard error of {amount(std_err[j], 2)}. Try {_BETTER_FIT}."
+    )
+    return [Note(text, warning=True)]
+
+
+def _bias_remains(stein: Candidate, checks: Checks) -> list[Note]:
+    """Warn if the first stage misses too much even for the Stein moment."""
+    bias, left = checks.flexible_biases.first, checks.flexible_biases.remaining
+    if bias is None or left is None:
+        return []
+    hit = bias.exceeds(3.0, stein.std_err) & (np.abs(left) > stein.std_err)
+    return [
+        Note(
+            "The first stage has missed more than the stein moment can repair. A bias "
+            f"of about {amount(left[j], 2)} may remain in the effect of "
+            f"{checks.names.treatments[j]}, beside a standard error of "
+            f"{amount(stein.std_err[j], 2)}. Try {_BETTER_FIT}.",
+            warning=True,
+        )
+        for j in np.flatnonzero(hit)[:1]
+    ]
+
+
+def review(plan: Plan, name: str, checks: Checks) -> Choice:
+    """Check the moment that the user chose."""
+    used = checks.candidates[name]
+    invalid = checks.poor_first_stage() or checks.dependent_noise()
+    if name == "first":
+        stein = checks.candidates.get("stein")
+        invalid = invalid or checks.short_panel() or checks.small_sample()
+        shown = stein and stein.identified and not any(checks.names.discrete)
+        return Choice(name, [], "stein" if shown and not invalid else None)
+    texts = _weakness(plan, used, checks)
     higher = [member for member in plan.members if isinstance(member, HigherOrder)]
-    if any(member.pooled for member in higher):
-        leak = evidence.leaks.higher
-        if doubt := doubts.dependent(evidence) or doubts.leaky(evidence, used, leak):
-            text = (
-                f"The {used.name} estimate may be biased: {doubt}. Use by= if the "
-                'noise differs by group, learner="stack" if the first stage fits '
-                'poorly, or moment="first".'
-            )
-            notes.append(Note(text, warning=True))
+    # Moments that are given per row let the noise depend on the controls.
+    if all(member.noise_moments and member.requests() for member in higher):
+        invalid = checks.poor_first_stage()
+    else:
+        invalid = invalid or checks.visible_bias(used, checks.biases.higher)
+    if higher and invalid:
+        texts.append(
+            f'The {name} estimate may be biased: {invalid}. Try moment="first", '
+            f"{_BY_GROUP}."
+        )
     for member in higher:
-        if (found := evidence.candidates.get(member.name)) is not None:
-            notes += known.contradictions(
-                found.trials[0].root.conditions, evidence.samples[0]
-            )
+        texts += _wrong_known_moment(checks.candidates.get(member.name), checks)
     if df := used.trials[0].root.j_df:
         statistic = median([trial.root.j_statistic for trial in used.trials])
         if (pvalue := special.chdtrc(df, statistic)) < _DISAGREE:
-            text = (
-                f"The equations of {used.name} contradict each other (J = "
-                f"{statistic:.1f}, {p_text(pvalue)}), so at least one is biased. See "
-                "compare_moments()."
+            texts.append(
+                f"The equations of {name} contradict each other (J = {statistic:.1f}, "
+                f"{_p_text(pvalue)}), so at least one is biased. See compare_moments()."
             )
-            notes.append(Note(text, warning=True))
+    notes = [Note(text, warning=True) for text in texts]
     if higher and not notes and used.hausman < _DISAGREE:
         text = (
-            f"The {used.name} estimate differs from first order "
-            f"({_versus(used, evidence)}). That is bias from the first stage which it "
-            "removes, if the effect is one constant slope."
+            f"The {name} estimate differs from first order. That is first-stage bias "
+            "which it removes, if the effect is one constant slope."
         )
         notes.append(Note(text))
-    return notes
+    return Choice(name, notes, name)
 
 
-def _weakness(plan: Plan, used: Candidate, evidence: Evidence) -> list[Note]:
+def _weakness(plan: Plan, used: Candidate, checks: Checks) -> list[str]:
     """Warn of a weak moment, or of a combination whose higher orders are all weak."""
-    higher = [evidence.candidates.get(m.name) for m in plan.members if m.higher_order]
+    higher = [checks.candidates.get(m.name) for m in plan.members if m.higher_order]
     weak = used
     if higher and not any(c is not None and c.identified for c in higher):
         weak = next((c for c in higher if c is not None), used)
     if weak.identified:
         return []
-    which = named(evidence, weak.strength < weak.needed)
+    which = checks.named(weak.strength < weak.needed)
     cause = f"its equations barely move with the effect of {which}"
     if higher:
         cause = f"to this moment, the noise in {which} looks too close to Gaussian"
-    text = (
+    linear = used.trials[0].root.conditions.linear() is not None
+    robust = " or robust_conf_int()" * (
+        linear and len(used.params) <= MAX_ROBUST_EFFECTS
+    )
+    return [
         f"The {weak.name} moment is not identified, or only weakly: {cause} (strength "
         f"{weak.strength.min():.1f}, where {weak.needed:.0f} is needed). The estimate "
-        'and its standard error are unreliable. Use moment="auto" or robust_conf_int().'
-    )
-    return [Note(text, warning=True)]
+        f'and its standard error are unreliable. Use moment="auto"{robust}.'
+    ]
+
+
+def _wrong_known_moment(moment: Candidate | None, checks: Checks) -> list[str]:
+    """Warn of a given even moment above the residual's, which error only raises."""
+    conditions = moment and moment.trials[0].root.conditions
+    if not isinstance(conditions, known.KnownConditions):
+        return []
+    given, found, std_err = known.even_moment(conditions, checks.samples[0])
+    return [
+        f"noise_moments[{conditions.r // 2 * 2}] is {amount(given[j], 3)} on average, "
+        f"but the residual of {checks.names.treatments[j]} has only "
+        f"{amount(found[j], 3)}. Check its units, or leave noise_moments out."
+        for j in np.flatnonzero(given - found > np.maximum(4 * std_err, 0.1 * given))
+    ]
 
 
 def _matters(other: Candidate, first: Candidate) -> bool:
     return bool((np.abs(other.params - first.params) > first.std_err).any())
 
 
-def _versus(other: Candidate, evidence: Evidence) -> str:
+def _versus(other: Candidate, checks: Checks) -> str:
     """Quote the two estimates of the effect on which they differ most."""
-    names, j = evidence.samples[0].names.treatments, int(np.argmin(other.hausman_each))
+    names, j = checks.names.treatments, int(np.argmin(other.hausman_each))
     label = f"for {names[j]}, " if len(names) > 1 else ""
-    own, base = (number(c.params[j]) for c in (other, evidence.candidates["first"]))
-    return f"{label}{own} against {base}, Hausman {p_text(other.hausman)}"
+    own, base = amount(other.params[j]), amount(checks.first.params[j])
+    return f"{label}{own} against {base}, Hausman {_p_text(other.hausman)}"
 
 
-def _price(stein: Candidate, first: Candidate) -> str:
-    ratio = stein.std_err / np.where(first.std_err > 0, first.std_err, np.inf)
-    most = "up to " if len(ratio) > 1 else ""
-    return f"{most}{ratio.max():.2f} times the standard error"
+def _p_text(pvalue: float) -> str:
+    return "p < 0.001" if pvalue < 0.001 else f"p = {pvalue:.2g}"

@@ -1,4 +1,4 @@
-"""Several moments solved on the same residuals, and what sets them apart."""
+"""Several moments on the same residuals, with Hausman tests against first order."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +14,11 @@ from orthoreg.inference.gmm import Root, aggregate, find, finish, median
 from orthoreg.inference.residuals import Residuals
 from orthoreg.inference.sample import Sample
 from orthoreg.linalg import inverse
-from orthoreg.models.plr.basis import chunks, products
+from orthoreg.models.plr.basis import SmoothConditions, chunks, products
 from orthoreg.models.plr.higher import HigherOrder
 from orthoreg.models.plr.known import KnownConditions
-from orthoreg.models.plr.smooth import SmoothConditions
 
-_SLIVER = 0.05
+_DEGENERATE = 0.05  # a variance with this share of independent rows' is an artefact
 _SAME = 1e-10  # a gap with this share of first order's variance is rounding
 # A moment is identified if its strength is at least 10, the usual rule for a first
 # stage's F, plus allowances for fitting φ and for a variance from few clusters.
@@ -33,8 +32,9 @@ class Trial:
 
     root: Root
     cov: Floats
-    gap_cov: Floats  # of its estimate less first order's
     hausman: float  # p-value for all treatments together
+    hausman_each: Floats
+    gap_variance: Floats  # of its estimate less first order's
     # Per treatment, the squared t ratio of the moment's slope in its effect.
     strength: Floats
 
@@ -70,41 +70,35 @@ def compare(
     firsts: Sequence[Estimate],
     required: str | None,
 ) -> dict[str, Candidate]:
-    """Solve the moments; leave out those without a solution, bar the required."""
+    """Give first order, and those moments that have a solution or are required."""
+    params, cov = aggregate([f.params for f in firsts], [f.cov for f in firsts])
+    one = np.ones(len(params))
+    found = {"first": Candidate("first", (), params, cov, 1.0, one, 0 * one, one, 0.0)}
     repeats = [
-        _trials(moments, sample, first, required)
+        _trials(_roots(moments, sample, required), sample, first)
         for sample, first in zip(samples, firsts, strict=True)
     ]
-    return {
-        name: _candidate(name, [trials[name] for trials in repeats], firsts, samples[0])
-        for name in repeats[0]
-        if all(name in trials for trials in repeats)
-    }
+    for name in repeats[0]:
+        if all(name in trials for trials in repeats):
+            found[name] = _candidate([each[name] for each in repeats], samples[0])
+    return found
 
 
-def _candidate(
-    name: str, trials: Sequence[Trial], firsts: Sequence[Estimate], sample: Sample
-) -> Candidate:
+def _candidate(trials: Sequence[Trial], sample: Sample) -> Candidate:
     params, cov = aggregate([t.root.params for t in trials], [t.cov for t in trials])
-    each = []
-    for trial, first in zip(trials, firsts, strict=True):
-        variance = np.diag(trial.gap_cov)
-        distinct = variance > _SAME * np.diag(first.cov)
-        gap = (trial.root.params - first.params) * distinct
-        each.append(_tail(gap**2 / np.where(distinct, variance, 1.0), 1, sample))
     conditions = trials[0].root.conditions
     freedom = conditions.freedom if isinstance(conditions, SmoothConditions) else 1
     needed = STRONG + _PER_FREEDOM * (freedom - 1)
     if sample.covariance.n_clusters:
         needed *= 1 + _FEW_CLUSTERS / min(sample.covariance.n_clusters)
     return Candidate(
-        name,
+        trials[0].root.name,
         tuple(trials),
         params,
         cov,
         float(median([trial.hausman for trial in trials])),
-        median(each),
-        median([np.diag(trial.gap_cov) for trial in trials]),
+        median([trial.hausman_each for trial in trials]),
+        median([trial.gap_variance for trial in trials]),
         median([trial.strength for trial in trials]),
         needed,
     )
@@ -146,57 +140,42 @@ def _strength(root: Root, joint: Floats, sample: Sample, first: Estimate) -> Flo
     return strength
 
 
-def _trials(
-    moments: Sequence[Moment], sample: Sample, first: Estimate, required: str | None
-) -> dict[str, Trial]:
-    roots = _roots(moments, sample, required)
-    if not roots:
-        return {}
-    k = len(first.params)
-    covs = _joint(roots, sample, first)
-    cancels = _cancels(roots, covs, sample)
-    trials = {}
-    for root, joint in zip(roots, covs, strict=True):
+def _trials(roots: list[Root], sample: Sample, first: Estimate) -> dict[str, Trial]:
+    k, trials = len(first.params), {}
+    for root, joint in zip(roots, _joint(roots, sample, first), strict=True):
         cov, gap_cov = joint[:k, :k], joint[k : 2 * k, k : 2 * k]
-        if len(sample.covariance.n_clusters) == 2:
-            cov = finish(root, sample).cov  # its floor depends on the other columns
-        distinct = np.diag(gap_cov) > _SAME * np.diag(first.cov)
-        hausman = 1.0
+        if not sample.covariance.additive:
+            cov = finish(root, sample).cov
+        informative = not _degenerate(root, cov, sample)
+        variance = np.diag(gap_cov)
+        distinct = (variance > _SAME * np.diag(first.cov)) & informative
+        gap, hausman = (root.params - first.params) * distinct, 1.0
         if distinct.any():
             weights, rank = inverse(gap_cov * np.outer(distinct, distinct))
-            gap = root.params - first.params
             hausman = float(_tail(gap @ weights @ gap, rank, sample))
-        strength = _strength(root, joint, sample, first)
-        if root.name in cancels:
-            hausman, gap_cov, strength = 1.0, 0 * gap_cov, 0 * strength
-        trials[root.name] = Trial(root, cov, gap_cov, hausman, strength)
+        each = _tail(gap**2 / np.where(distinct, variance, 1.0), 1, sample)
+        strength = _strength(root, joint, sample, first) * informative
+        trials[root.name] = Trial(root, cov, hausman, each, variance, strength)
     return trials
 
 
-def _cancels(roots: Sequence[Root], covs: Sequence[Floats], sample: Sample) -> set[str]:
-    """Name the moments whose rows cancel within the levels of an absorbed effect.
+def _degenerate(root: Root, cov: Floats, sample: Sample) -> bool:
+    """Tell whether a moment's rows cancel within the levels of an absorbed effect.
 
     Two periods leave residuals u and −u, so an even φ gives 0 = 0 but for the first
-    stage's error. Its variance is then a sliver of what independent rows would give.
+    stage's error.
     """
     if not sample.names.absorbed or sample.covariance.independent:
-        return set()
-    independent = replace(sample, covariance=Covariance())
-    return {
-        root.name
-        for root, joint in zip(roots, covs, strict=True)
-        if (
-            np.diag(joint)[: len(root.params)]
-            < _SLIVER * np.diag(independent.cov(root.influence))
-        ).any()
-    }
+        return False
+    independent = replace(sample, covariance=Covariance()).cov(root.influence)
+    return bool((np.diag(cov) < _DEGENERATE * np.diag(independent)).any())
 
 
 def _roots(
     moments: Sequence[Moment], sample: Sample, required: str | None
 ) -> list[Root]:
     """Solve each moment; those with the same groups share one pass over the rows."""
-    smooth = [m for m in moments if isinstance(m, HigherOrder) and m.estimated]
+    smooth = [m for m in moments if isinstance(m, HigherOrder) and not m.noise_moments]
     shared = {
         key: products(sample, max(m.degree for m in smooth if m.key == key), key)
         for key in dict.fromkeys(moment.key for moment in smooth)
@@ -204,12 +183,9 @@ def _roots(
     roots = []
     for moment in moments:
         try:
-            if isinstance(moment, HigherOrder) and moment.estimated:
-                roots.append(
-                    find(moment.name, moment.bind_on(shared[moment.key]), sample)
-                )
-            else:
-                roots.append(find(moment.name, moment.bind(sample), sample))
+            bound = (m.bind_on(shared[m.key]) for m in smooth if m is moment)
+            conditions = next(bound, None) or moment.bind(sample)
+            roots.append(find(moment.name, conditions, sample))
         except IdentificationError:
             if moment.name == required:
                 raise
@@ -232,7 +208,7 @@ def _joint(roots: Sequence[Root], sample: Sample, first: Estimate) -> list[Float
                 block[1] -= start
         return out.reshape(len(roots) * 3 * k, len(rows.outcome)).T
 
-    cov = sample.cov(scores)
+    cov = sample.cov(scores) if roots else np.empty((0, 0))
     return [cov[i : i + 3 * k, i : i + 3 * k] for i in range(0, len(cov), 3 * k)]
 
 

@@ -13,7 +13,6 @@ from orthoreg.inference.conditions import Conditions, Moment, Request
 from orthoreg.inference.residuals import Residuals
 from orthoreg.inference.sample import Sample
 from orthoreg.models.plr.basis import chunks
-from orthoreg.notes import Note
 from orthoreg.saved import Foreign, record
 
 _SIGNATURE = (
@@ -117,14 +116,6 @@ class Custom(Moment):
         function = Foreign(self.function, f"moment {self.name}")
         conditions = CustomConditions(function, self.name, many.shape[1], start)
         return replace(conditions, mean=_affine(conditions, sample, size[0] / size[1:]))
-
-
-def caveat(moment: Custom) -> Note:
-    """Say what no fit can check of a user's moment."""
-    return Note(
-        f"The standard errors take the moment {moment.name} to be orthogonal to errors "
-        "in the first stage. orthoreg.moments.orthogonality_order() measures that."
-    )
 
 
 @record("custom_conditions")

@@ -9,14 +9,13 @@ import pandas as pd
 from orthoreg._typing import Floats
 from orthoreg.inference.conditions import Estimate
 from orthoreg.inference.covariance import with_unknown
-from orthoreg.inference.gmm import aggregate, finish, roughness, solve
+from orthoreg.inference.gmm import finish, roughness, solve
 from orthoreg.inference.sample import Sample
-from orthoreg.inference.strength import check_errors
+from orthoreg.inference.strength import check_errors, is_exact
 from orthoreg.models.plr import choice
-from orthoreg.models.plr.checks import collect
+from orthoreg.models.plr.assumption_checks import Checks
 from orthoreg.models.plr.comparison import Candidate, compare
-from orthoreg.models.plr.custom import Custom, caveat
-from orthoreg.models.plr.dependence import Dependence
+from orthoreg.models.plr.custom import Custom
 from orthoreg.models.plr.first import First
 from orthoreg.models.plr.plan import Plan, resolve
 from orthoreg.notes import Note
@@ -39,7 +38,7 @@ class Solution:
     notes: tuple[Note, ...]
     # First order's own Hausman p-value is 1: it does not differ from itself.
     comparison: pd.DataFrame
-    alternative: str | None  # the best identified higher-order moment in it
+    alternative: str | None  # the valid higher-order moment to show beside it, if any
     dependence: pd.DataFrame  # statistic, pvalue, effect_size; may have no rows
 
 
@@ -49,15 +48,15 @@ def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Sol
     `misfit` says that some first stage predicts worse than the mean.
     """
     firsts = [solve(First(), sample) for sample in samples]
-    first_params, first_cov = aggregate(
-        [first.params for first in firsts], [first.cov for first in firsts]
-    )
-    one = np.ones(len(first_params))
-    base = Candidate("first", (), first_params, first_cov, 1.0, one, 0 * one, one, 0.0)
     required = None if plan.moment is None else plan.moment.name
-    candidates = {"first": base, **compare(plan.compared, samples, firsts, required)}
-    evidence = collect(plan, samples, firsts, candidates)
-    name, notes = choice.decide(plan, evidence, misfit)
+    candidates = compare(plan.compared, samples, firsts, required)
+    checks = Checks(plan, samples, firsts, candidates, misfit)
+    if required:
+        name, notes, alternative = choice.review(plan, required, checks)
+    elif is_exact(firsts[0]):  # the checks would test rounding error
+        name, notes, alternative = choice.Choice("first", [])
+    else:
+        name, notes, alternative = choice.choose(plan, checks)
     used = candidates[name]
 
     each = [t.root.params for t in used.trials] or [first.params for first in firsts]
@@ -70,37 +69,57 @@ def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Sol
         trial = used.trials[repeat]
         solved = finish(trial.root, samples[repeat], trial.cov)
         notes += roughness(trial.root, samples[repeat], used.std_err)
-    notes += tuple(caveat(m) for m in plan.members if isinstance(m, Custom))
-    treatments = samples[0].names.treatments
-    first_cov, warnings = check_errors(
-        samples[repeat], replace(solved, leverage=firsts[repeat].leverage), first_cov
+    # One cluster that decides first order decides every moment.
+    checked = replace(solved, leverage=firsts[repeat].leverage)
+    cov, warnings = check_errors(samples[repeat], checked, used.cov)
+    unknown = np.isnan(np.diag(cov))
+    rows = [replace(c, cov=with_unknown(c.cov, unknown)) for c in candidates.values()]
+    test, treatments = checks.dependence, checks.names.treatments
+    dependence = pd.DataFrame(
+        {
+            c: getattr(test, c, np.empty(0))
+            for c in ("statistic", "pvalue", "effect_size")
+        },
+        pd.Index(treatments if test else [], name="treatment"),
     )
-    unknown = np.isnan(np.diag(first_cov))
-    candidates = {
-        key: replace(c, cov=with_unknown(c.cov, unknown))
-        for key, c in candidates.items()
-    }
     return Solution(
         name,
         used.params,
-        candidates[name].cov,
+        cov,
         repeat,
         solved,
         firsts[repeat],
-        first_params,
-        first_cov,
-        notes + warnings,
-        _comparison(candidates, treatments),
-        choice.alternative(plan, evidence, name),
-        _dependence_table(evidence.dependence, treatments),
+        rows[0].params,
+        rows[0].cov,
+        (*notes, *warnings, *_assumptions(plan, name, checks)),
+        _comparison(rows, treatments),
+        alternative,
+        dependence,
     )
 
 
-def _comparison(
-    candidates: dict[str, Candidate], treatments: tuple[str, ...]
-) -> pd.DataFrame:
-    rows, k = list(candidates.values()), len(treatments)
-    index: pd.Index = pd.Index(list(candidates), name="moment")
+def _assumptions(plan: Plan, name: str, checks: Checks) -> list[Note]:
+    """Say what a two-valued treatment's effect means, and what no fit can check."""
+    texts = [
+        f"The standard errors take the moment {moment.name} to be orthogonal to errors "
+        "in the first stage. orthoreg.moments.orthogonality_order() measures that."
+        for moment in plan.members
+        if isinstance(moment, Custom)
+    ]
+    discrete = np.array(checks.names.discrete, dtype=bool)
+    if name == "first" and discrete.any() and not checks.names.instruments:
+        texts.append(
+            f"The first-order moment is used, and {checks.named(discrete)} takes two "
+            "values. So the estimate is the mean effect weighted by m(1 - m), where m "
+            "is the chance of treatment given the controls. For the average effect, "
+            "use orthoreg.irm."
+        )
+    return [Note(text) for text in texts]
+
+
+def _comparison(rows: list[Candidate], treatments: tuple[str, ...]) -> pd.DataFrame:
+    k = len(treatments)
+    index: pd.Index = pd.Index([row.name for row in rows], name="moment")
     if k > 1:
         index = pd.MultiIndex.from_product(
             [index, treatments], names=["moment", "parameter"]
@@ -115,13 +134,3 @@ def _comparison(
         "identified": np.repeat([row.identified for row in rows], k),
     }
     return pd.DataFrame(columns, index=index)
-
-
-def _dependence_table(
-    test: Dependence | None, treatments: tuple[str, ...]
-) -> pd.DataFrame:
-    values = np.empty((0, 3))
-    if test is not None:
-        values = np.column_stack([test.statistic, test.pvalue, test.effect_size])
-    index = pd.Index(treatments[: len(values)], name="treatment")
-    return pd.DataFrame(values, index, ["statistic", "pvalue", "effect_size"])

@@ -11,8 +11,8 @@ from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
 from orthoreg.inference.conditions import Conditions, Moment, Request
 from orthoreg.inference.sample import Sample
-from orthoreg.models.plr import known, smooth, stein
-from orthoreg.models.plr.basis import Products, products
+from orthoreg.models.plr import basis, known
+from orthoreg.models.plr.basis import Products, SmoothConditions
 
 MAX_POWER = 8
 MAX_STEIN_ORDER = 4
@@ -23,6 +23,7 @@ class HigherOrder(Moment):
 
     higher_order = True
     by: str | None
+    noise_moments: Mapping[int, Any] | None = None  # if given, φ is not estimated
 
     @property
     @abstractmethod
@@ -30,30 +31,24 @@ class HigherOrder(Moment):
         """The highest power of u that it needs."""
 
     @property
-    def estimated(self) -> bool:
-        """Whether all of φ comes from the residuals, so that `bind_on` applies."""
-        return True
-
-    @property
-    def pooled(self) -> bool:
-        """Whether it takes the noise to have one law in all rows of a group."""
-        return True
-
-    def requests(self) -> tuple[Request, ...]:
-        """Ask for the groups."""
-        return () if self.by is None else (Request(self.key, self.by, True),)
-
-    @property
     def key(self) -> Any:
         """The key of the groups' codes, or None."""
         return None if self.by is None else f"by={self.by!r}"
 
+    def requests(self) -> tuple[Request, ...]:
+        """Ask for the groups, or for the noise's moments that are given per row."""
+        if self.noise_moments is not None:
+            return known.requests(self.degree, self.noise_moments)
+        return () if self.by is None else (Request(self.key, self.by, True),)
+
     def bind(self, sample: Sample) -> Conditions:
-        """Estimate φ."""
-        return self.bind_on(products(sample, self.degree, self.key))
+        """Estimate what is not known of φ."""
+        if self.noise_moments is not None:
+            return known.bind(self.degree, self.noise_moments, sample)
+        return self.bind_on(basis.products(sample, self.degree, self.key))
 
     @abstractmethod
-    def bind_on(self, products: Products) -> smooth.SmoothConditions:
+    def bind_on(self, products: Products) -> SmoothConditions:
         """Estimate φ from cross-products that several moments share."""
 
     def _check(self, argument: str, value: Any, limit: int) -> None:
@@ -139,32 +134,10 @@ class Power(HigherOrder):
         """The highest power of u that it needs."""
         return self.r
 
-    @property
-    def estimated(self) -> bool:
-        """Whether all of φ comes from the residuals."""
-        return self.noise_moments is None
-
-    @property
-    def pooled(self) -> bool:
-        """Whether it takes the noise to have one law in all rows of a group."""
-        return self.noise_moments is None or not self.requests()
-
-    def requests(self) -> tuple[Request, ...]:
-        """Ask for the groups, or for the moments that are given per row."""
-        if self.noise_moments is None:
-            return super().requests()
-        return known.requests(self.r, self.noise_moments)
-
-    def bind(self, sample: Sample) -> Conditions:
-        """Estimate the noise's moments that were not given."""
-        if self.noise_moments is None:
-            return super().bind(sample)
-        return known.bind(self.r, self.noise_moments, sample)
-
-    def bind_on(self, products: Products) -> smooth.SmoothConditions:
+    def bind_on(self, products: Products) -> SmoothConditions:
         """Estimate φ from cross-products that several moments share."""
         psi = _monomial(products, self.r)
-        return smooth.conditions(products, psi, 2, 1, centring=True)
+        return basis.smooth_conditions(products, psi, 2, 1, centring=True)
 
 
 @dataclass(frozen=True)
@@ -212,9 +185,9 @@ class Cumulant(HigherOrder):
         """The highest power of u that it needs."""
         return self.r
 
-    def bind_on(self, products: Products) -> smooth.SmoothConditions:
+    def bind_on(self, products: Products) -> SmoothConditions:
         """Estimate φ from cross-products that several moments share."""
-        return smooth.conditions(products, _monomial(products, self.r), self.r, 1)
+        return basis.smooth_conditions(products, _monomial(products, self.r), self.r, 1)
 
 
 @dataclass(frozen=True)
@@ -265,9 +238,9 @@ class Stein(HigherOrder):
         """The highest power of u that it needs."""
         return self.order - 1
 
-    def bind_on(self, products: Products) -> smooth.SmoothConditions:
+    def bind_on(self, products: Products) -> SmoothConditions:
         """Estimate φ from cross-products that several moments share."""
-        return stein.conditions(products, self.order)
+        return basis.stein_conditions(products, self.order)
 
 
 def _monomial(products: Products, r: int) -> Floats:

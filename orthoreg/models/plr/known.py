@@ -15,7 +15,7 @@ from orthoreg.inference.conditions import Conditions, Request
 from orthoreg.inference.residuals import Residuals
 from orthoreg.inference.sample import Sample
 from orthoreg.models.plr.basis import residuals
-from orthoreg.notes import Note, listing
+from orthoreg.notes import listing
 from orthoreg.saved import record
 
 
@@ -151,22 +151,20 @@ def bind(r: int, moments: Mapping[int, Any], sample: Sample) -> KnownConditions:
             return tuple(_source(j, value[name]) for name in names)
         return (_source(j, value),) * len(names)
 
-    for j in (r - 1, r):
-        for key in sources(j):
-            if j % 2 == 0 and isinstance(key, str):
-                _refuse_negative(key, sample)
+    for key in sources(r - r % 2):
+        if count := isinstance(key, str) and sample.total(
+            lambda rows, key=key: (rows.columns[key] < 0).sum()
+        ):
+            raise DataError(
+                f"{key} is negative in {count:,} rows, but an even moment cannot be."
+            )
     zero = np.zeros(len(names))
     given = KnownConditions(r, sources(r), sources(r - 1), *[zero] * 5)
     return given.fitted(sample, r not in moments, r > 2 and r - 1 not in moments)
 
 
-def contradictions(conditions: Conditions, sample: Sample) -> list[Note]:
-    """Warn of a given even moment that exceeds the residual's.
-
-    First-stage error can only add to an even moment, so the reverse proves nothing.
-    """
-    if not isinstance(conditions, KnownConditions):
-        return []
+def even_moment(conditions: KnownConditions, sample: Sample) -> tuple[Floats, ...]:
+    """Give the even moment as given and as found, and their difference's error."""
     j = conditions.r - conditions.r % 2
     sources = conditions.top if j == conditions.r else conditions.lower
 
@@ -178,23 +176,7 @@ def contradictions(conditions: Conditions, sample: Sample) -> list[Note]:
     variance = sample.cov(
         lambda rows: np.subtract(*np.split(both(rows), 2, axis=1)) - (given - found)
     )
-    margin = np.maximum(4 * np.sqrt(np.diag(variance)), 0.1 * given)
-    return [
-        Note(
-            f"noise_moments[{j}] is {given[i]:.3g} on average, but the residual of "
-            f"{sample.names.treatments[i]} has only {found[i]:.3g}. Check its units, "
-            "or leave noise_moments out to have them estimated.",
-            warning=True,
-        )
-        for i in np.flatnonzero(given - found > margin)
-    ]
-
-
-def _refuse_negative(key: str, sample: Sample) -> None:
-    if count := int(sample.total(lambda rows: (rows.columns[key] < 0).sum())):
-        raise DataError(
-            f"{key} is negative in {count:,} rows, but an even moment cannot be."
-        )
+    return given, found, np.sqrt(np.diag(variance))
 
 
 def _given(r: int, moments: Mapping[int, Any]) -> list[tuple[int, Any]]:

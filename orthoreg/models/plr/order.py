@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from orthoreg._typing import Floats
 from orthoreg.blocks import InMemory
 from orthoreg.design import Names
 from orthoreg.errors import IdentificationError, OrthoregError
 from orthoreg.inference.conditions import Moment
-from orthoreg.inference.covariance import Covariance, Scores
+from orthoreg.inference.covariance import Covariance
 from orthoreg.inference.gmm import find, solve
 from orthoreg.inference.residuals import Residuals
 from orthoreg.inference.sample import Sample
-from orthoreg.models.plr import laws
 from orthoreg.models.plr.comparison import compare
 from orthoreg.models.plr.first import First
 from orthoreg.models.plr.plan import resolve
@@ -29,9 +29,11 @@ _IN_TREATMENT = np.array([-0.21, 0.55, 2.8])
 _IN_OUTCOME = np.array([0.13, -0.42, 2.9])
 _SIZES = 0.5 ** np.arange(1, 21)
 _ROUNDING = 1e-13  # of an estimate, in standard deviations of its influence
-_HOPELESS = 1e6  # a ratio of standard errors that only rounding keeps finite
+_MAX_SE_RATIO = 1e6  # a ratio of standard errors that only rounding keeps finite
 _LAW_ROWS = 1000  # Stein's φ depends on the number of rows
 _MAX_POINTS = 3_000_000
+_MIN_SAMPLE = 10
+_STEP, _REACH = 1 / 16, 5.0  # of the tanh-sinh rule, whose tails then reach 1e-100
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,10 +117,11 @@ def orthogonality_order(
     chosen = _read(moment)
     if not isinstance(effect, Real) or not np.isfinite(effect):
         raise OrthoregError(f"effect must be a finite number, not {effect!r}.")
-    outcome = laws.exponential()
+    points, chances = special.roots_laguerre(8)  # an exponential law, on few points
+    outcome = _Law(points - 1, chances)
     if outcome_noise is not None:
-        outcome = laws.read(outcome_noise, "outcome_noise")
-    model = _Model(laws.read(noise, "noise"), outcome, float(effect))
+        outcome = _read_law(outcome_noise, "outcome_noise")
+    model = _Model(_read_law(noise, "noise"), outcome, float(effect))
     # Heavy tails overflow, which shows as a standard error that is not finite.
     with np.errstate(all="ignore"):
         if (exact := _without_error(chosen, model)) is None:
@@ -131,21 +134,71 @@ def orthogonality_order(
 
 
 @dataclass(frozen=True)
-class _Population(Sample):
-    """Rows whose weights are chances, standing for a sample of `nobs`."""
+class _Law:
+    """A noise with mean zero."""
 
-    def cov(self, scores: Scores) -> Floats:
-        def square(rows: Residuals) -> Floats:
-            values = scores(rows)
-            return rows.weighted(values).T @ values
+    points: Floats
+    chances: Floats
+    nobs: int | None = None  # if it is a sample
+    error: float = 0.0  # the relative error of its variance
 
-        return self.total(square) / self.nobs
+    @property
+    def spread(self) -> float:
+        """The standard deviation."""
+        return float(np.sqrt(self.chances @ self.points**2))
+
+
+def _read_law(noise: Any, argument: str) -> _Law:
+    """Centre a sample or a scipy distribution, or refuse it."""
+    wanted = (
+        f"{argument} needs one column of {_MIN_SAMPLE} or more finite numbers that "
+        "vary, or a distribution with a finite variance, such as scipy.stats.expon()."
+    )
+    nobs, variance = None, None
+    try:
+        if hasattr(noise, "ppf"):
+            variance = float(noise.var())
+            points, chances = (_atoms if hasattr(noise, "pmf") else _nodes)(noise)
+        else:
+            values = np.squeeze(np.asarray(noise, dtype=float))
+            nobs = values.size if values.ndim == 1 else 0
+            points, chances = np.unique(values, return_counts=True)
+    except (TypeError, ValueError) as error:
+        raise OrthoregError(wanted) from error
+    usable = nobs >= _MIN_SAMPLE if nobs is not None else 0 < (variance or 0) < np.inf
+    if not (usable and len(points) > 1 and np.isfinite(points).all()):
+        raise OrthoregError(wanted)
+    chances = chances / chances.sum()
+    points = points - chances @ points
+    gap = 0.0 if variance is None else abs(chances @ points**2 / variance - 1)
+    return _Law(points, chances, nobs, gap)
+
+
+def _atoms(law: Any) -> tuple[Floats, Floats]:
+    family = getattr(law, "dist", law)
+    if hasattr(family, "xk"):
+        return family.xk.astype(float), family.pk
+    low, high = law.ppf([1e-15, 1 - 1e-15])
+    points = np.arange(low, high + 1)
+    return points, law.pmf(points)
+
+
+def _nodes(law: Any) -> tuple[Floats, Floats]:
+    """Integrate over each half's quantiles, which may be singular at either end."""
+    t = np.arange(-3.0, _REACH, _STEP)
+    tail = special.expit(-np.pi * np.sinh(t))
+    chances = np.tile(np.cosh(t) * tail * special.expit(np.pi * np.sinh(t)), 2)
+    with np.errstate(all="ignore"):
+        points = np.concatenate([law.ppf(tail / 2), law.isf(tail / 2)])
+    # Some distributions cannot invert so far into their tails.
+    keep = np.isfinite(points)
+    return points[keep], chances[keep]
 
 
 @dataclass(frozen=True)
 class _Model:
-    noise: laws.Law
-    outcome: laws.Law
+    noise: _Law
+    outcome: _Law
     effect: float
 
     def __post_init__(self) -> None:
@@ -163,9 +216,11 @@ class _Model:
         v = self.effect * u + epsilon + size * self.outcome.spread * _IN_OUTCOME[x]
         chances = np.outer(np.outer(self.noise.chances, self.outcome.chances), _CHANCES)
         u = np.broadcast_to(u, v.shape).reshape(-1, 1)
-        rows = Residuals(v.ravel(), u, u[:, :0], chances.ravel())
+        # Each point stands for its share of a sample.
         nobs = self.noise.nobs or _LAW_ROWS
-        return _Population(InMemory(rows), _NAMES, nobs, 1.0, Covariance())
+        counts = np.maximum(nobs * chances.ravel(), np.finfo(float).tiny)
+        rows = Residuals(v.ravel(), u, u[:, :0], counts, frequencies=counts)
+        return Sample(InMemory(rows), _NAMES, nobs, nobs, Covariance())
 
 
 def _read(moment: Any) -> Moment:
@@ -194,7 +249,7 @@ def _without_error(moment: Moment, model: _Model) -> tuple[float, float, float] 
         return None
     std_err = float(found.std_err[0])
     ratio = std_err / float(np.sqrt(first.cov[0, 0]))
-    if not ratio < _HOPELESS or (model.noise.nobs and not found.identified):
+    if not ratio < _MAX_SE_RATIO or (model.noise.nobs and not found.identified):
         return None
     return float(found.params[0]), ratio, std_err * np.sqrt(sample.nobs)
 

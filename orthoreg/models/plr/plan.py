@@ -30,20 +30,20 @@ class Plan:
     moment: Moment | None  # None is the automatic choice
     members: tuple[Moment, ...]  # the moment, or those that it combines
     compared: tuple[Moment, ...]  # every row of the comparison but first order's
-    obstacle: str | None  # why no higher-order moment applies to this model
+    inapplicable_reason: str | None  # why no higher-order moment applies
     requests: tuple[Request, ...]
     wants_probe: bool
 
 
 def resolve(moment: Any, names: Names) -> Plan:
     """Turn fit's `moment` into a plan, or refuse it."""
-    obstacle = _obstacle(names)
+    reason = _inapplicable_reason(names)
     many = len(names.treatments) > MAX_COMPARED
-    standard = [] if obstacle or many else [m for m in NAMED.values() if m.higher_order]
+    standard = [] if reason or many else [m for m in NAMED.values() if m.higher_order]
     if isinstance(moment, str) and moment == "auto":
-        if many and not obstacle:
-            obstacle = f"moments are compared for at most {MAX_COMPARED} treatments"
-        return Plan(None, (), tuple(standard), obstacle, (), not names.instruments)
+        if many and not reason:
+            reason = f"moments are compared for at most {MAX_COMPARED} treatments"
+        return Plan(None, (), tuple(standard), reason, (), not names.instruments)
     given = moment if isinstance(moment, list | tuple) else [moment]
     members = tuple(_one(item) for item in given)
     labels = [member.name for member in members]
@@ -53,16 +53,16 @@ def resolve(moment: Any, names: Names) -> Plan:
             f"{listing(labels) or 'none'}. Custom takes name=."
         )
     for member in members:
-        _check(member, names, obstacle)
+        _check(member, names, reason)
     chosen = members[0] if len(members) == 1 else Combined(members)
     compared = {m.name: m for m in (*standard, *members, chosen) if m.name != "first"}
     return Plan(
         chosen,
         members,
         tuple(compared.values()),
-        obstacle,
+        reason,
         chosen.requests(),
-        not obstacle and bool(compared),
+        not reason and bool(compared),
     )
 
 
@@ -81,24 +81,18 @@ def _one(moment: Any) -> Moment:
     )
 
 
-def _obstacle(names: Names) -> str | None:
+def _inapplicable_reason(names: Names) -> str | None:
     if names.instruments:
-        return (
-            "with instruments the treatment's noise is not exogenous, which "
-            "higher-order moments assume"
-        )
+        return "with instruments the treatment's noise is not exogenous"
     if names.varying:
-        return (
-            "with effects that vary, a product's noise depends on the modifier, which "
-            "higher-order moments rule out"
-        )
+        return "with effects that vary, a product's noise depends on the modifier"
     return None
 
 
-def _check(moment: Moment, names: Names, obstacle: str | None) -> None:
-    if moment.higher_order and obstacle:
+def _check(moment: Moment, names: Names, reason: str | None) -> None:
+    if moment.higher_order and reason:
         raise OrthoregError(
-            f'The moment {moment.name} does not apply: {obstacle}. Use moment="first".'
+            f'The moment {moment.name} does not apply: {reason}. Use moment="first".'
         )
     if moment.name != "first" and len(names.treatments) > MAX_TREATMENTS:
         raise OrthoregError(

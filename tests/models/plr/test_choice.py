@@ -116,7 +116,6 @@ def test_gaussian_noise_gets_a_note_and_no_warning():
     res, notes, warned = fit(grid_data(noise="gaussian"))
     assert res.moment == "first"
     assert "not far enough from Gaussian" in notes
-    assert "cannot be made" in notes
     assert not warned
 
 
@@ -165,7 +164,8 @@ def test_a_curved_response_is_not_taken_for_bias(law):
 def test_a_binary_treatment_keeps_first_order():
     res, notes, warned = fit(grid_data(noise="binary"))
     assert res.moment == "first"
-    assert "d takes two values" in notes
+    for part in ("d takes two values", "weighted by m(1 - m)", "orthoreg.irm"):
+        assert part in notes
     assert not warned
 
 
@@ -305,3 +305,20 @@ def test_many_treatments_get_first_order_alone():
     assert "at most 20 treatments" in notes
     with pytest.raises(orthoreg.OrthoregError, match="at most 200 treatments"):
         fit(data, "y ~ treat(C(arm)) + nuisance(x1)", moment="stein")
+
+
+@pytest.mark.parametrize("moment", ["auto", "first"])
+@pytest.mark.parametrize(
+    ("design", "shown"),
+    [({"noise": "binary"}, False), ({"varying": True}, False), ({}, True)],
+)
+def test_the_summary_shows_a_higher_order_row_only_where_it_is_valid(
+    moment, design, shown
+):
+    res, _, _ = fit(grid_data(**design), moment=moment)
+    assert ("P(Hausman)" in str(res.summary())) == shown
+
+
+def test_a_moment_that_a_warning_names_is_in_the_summary():
+    res, _, (warning,) = fit(grid_data("wiggly", varying=True, n=4000), learner=Steps())
+    assert f"the {res.summary().tables[2].data[2][0]} moment disagrees" in warning

@@ -10,7 +10,7 @@ import pytest
 from orthoreg.moments import Cumulant, Custom, Power, Stein
 
 
-def test_fit_covers_the_effect_and_prints_no_nan(shop, fit, any_moment):
+def test_fit_is_near_the_effect_and_prints_no_nan(shop, fit, any_moment):
     res = fit(shop, any_moment)
     assert abs(res.params["d"] + 1.5) < 3 * res.bse["d"] < 0.6
     assert "nan" not in str(res.summary()).split()

@@ -1,11 +1,20 @@
 """The test of whether a treatment's noise depends on the controls."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
 import orthoreg
+from orthoreg.blocks import InMemory
+from orthoreg.design import Names
+from orthoreg.inference import normality
+from orthoreg.inference.covariance import Covariance
+from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Sample
+from orthoreg.models.plr.estimation import estimate, resolve
 from orthoreg.simulation import grid_data
 from orthoreg.simulation.designs import NOISES
 
@@ -102,3 +111,26 @@ def test_each_treatment_gets_its_own_row():
 
 def test_it_finds_the_control_that_matters_among_more_than_it_can_use():
     assert dependence(grid_data(varying=True, n=600, p=100)).pvalue["d"] < 0.001
+
+
+@pytest.mark.parametrize("moment", ["auto", "skewness"])
+def test_frequencies_give_the_results_of_the_repeated_rows(moment):
+    rng = np.random.default_rng(0)
+    x, counts = rng.normal(size=(600, 3)), rng.integers(1, 4, 600)
+    u = (rng.exponential(size=(600, 1)) - 1) * (1 + 0.1 * x[:, :1])
+    v = u[:, 0] + rng.normal(size=600)
+
+    def solve(at, frequencies):
+        rows = Residuals(v[at], u[at], u[at, :0], frequencies, frequencies=frequencies)
+        n, names = counts.sum(), Names("y", ("d",))
+        sample = Sample(InMemory(rows), names, n, n, Covariance())
+        subsample = replace(sample, blocks=InMemory(replace(rows, controls=x[at])))
+        sample = Sample(InMemory(rows), names, n, n, Covariance(), subsample)
+        found = estimate(resolve(moment, names), [sample])
+        tests = normality.table(normality.test_residuals(sample, found.params))
+        return found.comparison, found.dependence, tests
+
+    collapsed = solve(np.arange(600), 1.0 * counts)
+    repeated = solve(np.repeat(np.arange(600), counts), None)
+    for ours, theirs in zip(collapsed, repeated, strict=True):
+        pd.testing.assert_frame_equal(ours, theirs, rtol=1e-7)
