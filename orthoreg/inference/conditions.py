@@ -55,6 +55,10 @@ class Conditions(ABC):
         ]
         return np.column_stack(columns) / (2 * steps)
 
+    def cluster_losses(self, sample: Sample) -> Callable[[Floats], Floats]:
+        """Give, as a function of θ, what the scores' sum loses with each cluster."""
+        return lambda at: sample.cluster_sums(lambda rows: self.scores(rows, at))[0]
+
     def start(self) -> Floats | None:
         """Give where the search for θ begins; by default, at first order."""
         return None

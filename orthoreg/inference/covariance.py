@@ -35,6 +35,12 @@ class Covariance:
     n_clusters: tuple[int, ...] = ()
     maxlags: int = 0
     kernel: str = "bartlett"
+    jackknife: bool = False  # estimates get CR3 errors; tests keep the sandwich
+
+    @property
+    def label(self) -> str:
+        """The ``cov_type`` that asks for it."""
+        return "CR3" if self.jackknife else self.kind
 
     @property
     def independent(self) -> bool:
@@ -43,8 +49,9 @@ class Covariance:
 
     @property
     def additive(self) -> bool:
-        """Whether a column's variance is the same beside any other columns."""
-        return len(self.n_clusters) < 2 and self.kernel == "bartlett"
+        """Whether an estimate's covariance is a block of the joint one with others."""
+        repaired = len(self.n_clusters) == 2 or self.kernel != "bartlett"
+        return not (repaired or self.jackknife)
 
 
 def meat(blocks: Blocks, scores: Scores, covariance: Covariance) -> Floats:
@@ -65,21 +72,32 @@ def cluster_sums(blocks: Blocks, scores: Scores) -> list[Floats]:
     Two-way clusters give three arrays: each way's, and their intersections'.
     """
 
+    def codes(rows: Block) -> list[Ints]:
+        ways = list(rows.clusters)
+        return [*ways, pair(*ways)] if len(ways) == 2 else ways
+
+    return [sums for _, sums in sums_by(blocks, scores, codes)]
+
+
+def pair(first: Ints, second: Ints) -> Ints:
+    """Give one code for each pair of codes; ``divmod(code, 2**32)`` undoes it."""
+    return first.astype(np.int64) * 2**32 + second
+
+
+def sums_by(
+    blocks: Blocks, scores: Scores, codes: Callable[[Any], list[Ints]]
+) -> list[tuple[Ints, Floats]]:
+    """For each grouping in `codes`, give its sorted codes and their sums of scores."""
+
     def of_block(rows: Block) -> list[tuple[Ints, Floats]]:
-        values, ways = scores(rows), list(rows.clusters)
-        if len(ways) == 2:
-            ways.append(ways[0].astype(np.int64) * 2**32 + ways[1])
-        return [_sum_by(codes, values) for codes in ways]
+        values = scores(rows)
+        return [sum_by(way, values) for way in codes(rows)]
 
-    def merge(
-        left: list[tuple[Ints, Floats]], right: list[tuple[Ints, Floats]]
-    ) -> list[tuple[Ints, Floats]]:
-        return [
-            _sum_by(np.concatenate([a[0], b[0]]), np.concatenate([a[1], b[1]]))
-            for a, b in zip(left, right, strict=True)
-        ]
+    def merge(left: Any, right: Any) -> list[tuple[Ints, Floats]]:
+        ways = zip(left, right, strict=True)
+        return [sum_by(*map(np.concatenate, zip(*way, strict=True))) for way in ways]
 
-    return [sums for _, sums in blocks.reduce(of_block, merge)]
+    return blocks.reduce(of_block, merge)
 
 
 def combination_cov(matrix: Floats, cov: Floats) -> Floats:
@@ -94,7 +112,8 @@ def with_unknown(cov: Floats, unknown: Bools) -> Floats:
     return np.where(unknown[:, None] | unknown, np.nan, cov)
 
 
-def _sum_by(codes: Ints, values: Floats) -> tuple[Ints, Floats]:
+def sum_by(codes: Ints, values: Floats) -> tuple[Ints, Floats]:
+    """Give the sorted codes that occur, and the sums of their rows."""
     position, present = pd.factorize(codes, sort=True)
     n = len(codes)
     members = sparse.csc_array(

@@ -15,6 +15,7 @@ _KEYWORDS = {
     "HC0": (),
     "HC1": (),
     "cluster": ("groups", "use_correction", "df_correction"),
+    "CR3": ("groups", "use_correction", "df_correction"),
     "HAC": ("maxlags", "kernel", "use_correction"),
 }
 
@@ -30,6 +31,7 @@ class CovarianceOptions:
     groups: Any = None
     maxlags: int | None = None
     kernel: str = "bartlett"
+    jackknife: bool = False  # "CR3", whose kind is "cluster"
 
 
 def read_options(
@@ -50,9 +52,10 @@ def read_options(
             f"cov_kwds has {listing(unknown)}, which cov_type={kind!r} does not use. "
             f"It takes {listing(_KEYWORDS[kind]) or 'no keywords'}."
         )
+    asked, kind = kind, "cluster" if kind == "CR3" else kind
     if kind == "cluster" and not clustered and keywords.get("groups") is None:
         raise OrthoregError(
-            'cov_type="cluster" needs clusters: pass cluster= to the model, or '
+            f'cov_type="{asked}" needs clusters: pass cluster= to the model, or '
             'cov_kwds={"groups": ...} to fit.'
         )
     if kind == "HAC" and clustered:
@@ -68,7 +71,7 @@ def read_options(
     if kind == "HAC":
         keywords["kernel"] = _kernel(keywords.get("kernel", "bartlett"))
         _check_lags(keywords.get("maxlags"), keywords["kernel"])
-    return CovarianceOptions(kind, **keywords)
+    return CovarianceOptions(kind, **keywords, jackknife=asked == "CR3")
 
 
 def _kernel(kernel: Any) -> str:
@@ -108,6 +111,11 @@ def small_sample_correction(
             f"maxlags={maxlags} is more than half of the {nobs:,} rows, where HAC "
             "errors shrink towards zero. Use fewer lags."
         )
+    if options.jackknife and len(n_clusters) > 1:
+        raise OrthoregError(
+            'cov_type="CR3" is for one way of clustering. Cluster by the way with '
+            'fewer clusters, or use cov_type="cluster" for both.'
+        )
     correction = nobs / (nobs - n_fitted)
     if options.kind == "cluster":
         fewest = min(n_clusters)
@@ -118,6 +126,7 @@ def small_sample_correction(
         n_clusters if options.kind == "cluster" else (),
         maxlags,
         options.kernel,
+        options.jackknife,
     )
 
 

@@ -10,6 +10,7 @@ from scipy import optimize
 from orthoreg._typing import Floats
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.inference.conditions import Conditions, Estimate, Moment
+from orthoreg.inference.jackknife import jackknife
 from orthoreg.inference.residuals import Block, Residuals
 from orthoreg.inference.sample import Sample
 from orthoreg.linalg import inverse
@@ -66,6 +67,8 @@ def find(name: str, conditions: Conditions, sample: Sample) -> Root:
 
 def finish(root: Root, sample: Sample, cov: Floats | None = None) -> Estimate:
     """Add the covariance, computing it unless it is given."""
+    if cov is None and sample.covariance.jackknife:
+        cov = jackknife(sample, root.conditions, root.params, root.bread)
     return Estimate(
         root.name,
         root.conditions,

@@ -40,9 +40,8 @@ class Residuals:
     clusters: tuple[Ints, ...] = ()  # codes, the same in every block
     # Per-row values that the moment asked for, by the key of its request.
     columns: dict[str, Floats] = field(default_factory=dict)
-    # In a probe only: the strongest controls, and the absorbed effects' codes.
-    controls: Floats | None = None
-    absorbed: tuple[Ints, ...] = ()
+    controls: Floats | None = None  # the strongest, in a diagnostic subsample only
+    absorbed: tuple[Ints, ...] = ()  # codes, for that subsample and the jackknife
     # How many independent rows each stands for; `weights` already include it.
     frequencies: Floats | None = None
 

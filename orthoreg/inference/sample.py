@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orthoreg._typing import Floats
+from orthoreg._typing import Bools, Floats
 from orthoreg.blocks import Blocks
 from orthoreg.design import Names
 from orthoreg.inference.covariance import Covariance, Scores, cluster_sums, meat
 from orthoreg.inference.residuals import Block
+from orthoreg.notes import listing
 from orthoreg.saved import record
 
 
@@ -31,6 +32,10 @@ class Sample:
     # Some of the rows, with some of the controls, to test the noise against.
     # They are one block.
     probe: "Sample | None" = None
+
+    def named(self, which: Bools) -> str:
+        """List the effects for which `which` holds, for a message."""
+        return listing(np.array(self.names.treatments)[which].tolist(), 3)
 
     def total(self, function: Scores) -> Floats:
         """Add up an array per block. Weights are the function's business."""

@@ -16,8 +16,8 @@ from orthoreg.notes import Note, listing
 
 WEAK_F = 10.0  # Staiger and Stock's (1997) rule of thumb
 FEW_CLUSTERS = 30
-# An estimate that rests on fewer independent units than this has no usable error.
-FEW_EFFECTIVE = 6.0
+# Effective numbers of rows or clusters below which an interval is too narrow.
+_FEW_ROWS, _FEW_DECIDING, _FEW_JACKKNIFED = 6.0, 10.0, 4.0
 _ONE = 0.95  # the leverage from which a cluster or row alone decides an effect
 
 
@@ -93,11 +93,10 @@ def check_errors(
 
     It serves any model. `cov` is the estimate's own, or its aggregate over repeats.
     """
-    names, covariance = np.array(sample.names.treatments), sample.covariance
-    variance, texts = np.diag(estimate.cov), []
+    covariance, variance, texts = sample.covariance, np.diag(estimate.cov), []
     if not np.isfinite(variance).all():
         raise DataError(
-            f"The variance of the effect of {listing(names[~np.isfinite(variance)])} "
+            f"The variance of the effect of {sample.named(~np.isfinite(variance))} "
             "overflows. Change the units of the outcome or the treatment."
         )
     if (unknown := _decided_by_one(sample, estimate)).any():
@@ -108,7 +107,7 @@ def check_errors(
             else "Look for an outlier, or merge the rare level with another."
         )
         texts.append(
-            f"The effect of {listing(names[unknown], 3)} rests on a single {unit}, so "
+            f"The effect of {sample.named(unknown)} rests on a single {unit}, so "
             f"its standard error cannot be estimated and is NaN. {remedy}"
         )
     elif is_exact(estimate):
@@ -186,22 +185,37 @@ def thin_support(sample: Sample, products: Floats) -> tuple[Note, ...]:
     else:
         shares = lambda rows: rows.weighted(leverage(rows))  # noqa: E731
         squares = np.diag(meat(sample.blocks, shares, Covariance()))
-    effective = 1 / squares
-    unit = "clusters" if counts else "rows"
-    limit = min(FEW_EFFECTIVE, min(counts, default=sample.nobs) / 3)
+    return few_units(sample, 1 / squares)
+
+
+def few_units(sample: Sample, effective: Floats) -> tuple[Note, ...]:
+    """Warn if few clusters or rows decide an effect, given their effective number.
+
+    That is Kish's count, (Σh)² / Σh², of the leverages h. It serves any model.
+    """
+    counts, jackknifed = sample.covariance.n_clusters, sample.covariance.jackknife
+    limit = (
+        _FEW_ROWS if not counts else _FEW_JACKKNIFED if jackknifed else _FEW_DECIDING
+    )
+    if not counts:
+        limit = min(limit, sample.nobs / 3)
     # `check_errors` speaks for an effect that a single one decides.
     few = (effective < limit) & (effective > _ONE**-2)
-    thin = [n for n, hit in zip(sample.names.treatments, few, strict=True) if hit]
-    texts = []
-    if counts and min(counts) < FEW_CLUSTERS:
-        texts.append(
+    remedy = ' Use cov_type="CR3".' * (len(counts) == 1 and not jackknifed)
+    if few.any():
+        names = sample.named(few)
+        units, count = ("clusters", min(counts)) if counts else ("rows", sample.nobs)
+        remedy = remedy if counts else " Look for outliers, or for a rare level."
+        text = (
+            f"The effect of {names} rests on very few {units} (in effect "
+            f"{effective[few].min():.1f} of {count:,}), so its interval "
+            "may be far too narrow."
+        )
+    elif counts and min(counts) < FEW_CLUSTERS and not jackknifed:
+        text = (
             f"There are only {min(counts)} clusters. With fewer than about "
-            f"{FEW_CLUSTERS}, clustered intervals are unreliable and often too narrow."
+            f"{FEW_CLUSTERS}, clustered intervals are often too narrow."
         )
-    if thin:
-        texts.append(
-            f"The effect of {listing(thin)} rests on very few {unit} (in effect "
-            f"{effective[few].min():.1f}), so its standard error is unreliable and may "
-            "be far too small. Look for outliers, or for a rare level or treatment."
-        )
-    return tuple(Note(text, warning=True) for text in texts)
+    else:
+        return ()
+    return (Note(text + remedy, warning=True),)

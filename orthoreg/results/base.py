@@ -8,6 +8,7 @@ import patsy
 from scipy import stats
 from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.sandbox.regression.gmm import GMMResults
+from statsmodels.stats import multitest
 from statsmodels.stats.contrast import ContrastResults, WaldTestResults
 
 from orthoreg import saved
@@ -15,6 +16,8 @@ from orthoreg._typing import Floats
 from orthoreg.blocks import InMemory
 from orthoreg.errors import OrthoregError
 from orthoreg.inference.covariance import combination_cov, meat, with_unknown
+from orthoreg.inference.intervals import romano_wolf
+from orthoreg.inference.jackknife import jackknife
 from orthoreg.inference.residuals import Residuals
 from orthoreg.linalg import inverse
 from orthoreg.notes import listing
@@ -166,8 +169,11 @@ class RecordedResults(GMMResults):
                 0
             ]
         left = slope.T @ (self.weights if weights is None else weights)
-        influence = scores @ np.linalg.solve(left @ slope, left).T
-        cov = meat(sample.blocks, lambda _: influence, sample.covariance)
+        bread = -np.linalg.solve(left @ slope, left)
+        if sample.covariance.jackknife:
+            cov = jackknife(sample, conditions, params, bread)
+        else:
+            cov = meat(sample.blocks, lambda _: scores @ bread.T, sample.covariance)
         return with_unknown(cov, np.isnan(self.bse))
 
     def jtest(self) -> tuple[float, float, int]:
@@ -336,6 +342,43 @@ class RecordedResults(GMMResults):
                 f"effects are called {listing(names)}."
             ) from None
         return parsed.coefs, parsed.constants.ravel()
+
+    def p_adjust(
+        self, method: str = "romano-wolf", *, draws: int = 20_000, seed: int = 0
+    ) -> pd.Series:
+        """Adjust the effects' p-values for testing them all.
+
+        Parameters
+        ----------
+        method : str
+            ``"romano-wolf"``, a step-down test that uses the effects' correlations, or
+            a method of statsmodels' ``multipletests``, such as ``"holm"``.
+        draws, seed : int
+            For Romano-Wolf, as in ``simultaneous_conf_int``.
+
+        Returns
+        -------
+        Series
+            By effect. One that has no p-value gets NaN, and is not counted.
+        """
+        adjusted = np.array(self.pvalues)
+        known = ~np.isnan(adjusted)
+        raw, name = adjusted[known], str(method).lower()
+        stepwise = name.replace("_", "-") in ("romano-wolf", "rw")
+        if not stepwise and name not in multitest.multitest_alias:
+            raise OrthoregError(
+                f'method={method!r} is unknown. Use "romano-wolf", or one of '
+                f"{listing(list(multitest.multitest_methods_names), 20)}."
+            )
+        if len(raw) > 1 and stepwise:
+            cov = self._fit.cov[known][:, known]
+            drawn = romano_wolf(self.tvalues[known], cov, self._df, draws, seed)
+            # These bounds are exact, where the draws are too few to show a tail.
+            holm = multitest.multipletests(raw, method="holm")[1]
+            adjusted[known] = np.clip(np.maximum(drawn, 1 / draws), raw, holm)
+        elif len(raw) > 1:
+            adjusted[known] = multitest.multipletests(raw, method=name)[1]
+        return pd.Series(adjusted, list(self._fit.names.treatments), name="pvalue")
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """Give the table of effects.

@@ -78,7 +78,7 @@ KEYS = {
         "outcome treatment instrument weights clusters columns controls absorbed "
         "frequencies"
     ),
-    "covariance": "kind correction n_clusters maxlags kernel",
+    "covariance": "kind correction n_clusters maxlags kernel jackknife",
     "sample": "blocks names nobs weight covariance probe",
     "custom_conditions": "function name size begin mean",
     "stacked_conditions": "members",

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from scipy import stats
+from statsmodels.stats.multitest import multipletests
 
 import orthoreg
 from orthoreg import OrthoregError, OrthoregWarning
-from orthoreg.inference.intervals import simultaneous_critical_value
+from orthoreg.inference.intervals import romano_wolf, simultaneous_critical_value
 from orthoreg.simulation import scanner_data
 
 
@@ -56,3 +57,29 @@ def test_treatment_of_two_rows_warns(frame):
     frame["rare"] = frame.index.isin([5, 600])
     with pytest.warns(OrthoregWarning, match="very few rows"):
         orthoreg.plr("y ~ treat(rare) + nuisance(x1)", frame).fit(learner="lasso")
+
+
+def test_romano_wolf_is_holm_sidak_for_independent_effects_and_free_for_copies():
+    t = np.array([2.6, -1.0, 2.0, 0.3])
+    raw = 2 * stats.norm.sf(abs(t))
+    independent = romano_wolf(t, np.diag([1.0, 4, 9, 16]), None, 100_000, 0)
+    expected = multipletests(raw, method="holm-sidak")[1]
+    np.testing.assert_allclose(independent, expected, atol=0.005)
+    copies = romano_wolf(t, np.ones((4, 4)), None, 100_000, 0)
+    np.testing.assert_allclose(copies, raw, atol=0.005)
+
+
+def test_p_adjust_agrees_with_the_joint_intervals_and_with_statsmodels(frame):
+    frame["noise"] = np.random.default_rng(3).normal(size=len(frame))
+    frame["y"] += 1.5 * frame["d"]
+    model = orthoreg.plr("y ~ treat(d, noise) + nuisance(x1, x2, x3)", frame)
+    res = model.fit(learner="ols", use_t=True)
+    least = res.p_adjust().min()
+    assert res.pvalues.min() < least < 2 * res.pvalues.min()
+    # At that level, the joint interval of the strongest effect ends at zero.
+    ends = res.simultaneous_conf_int(float(least)).loc[res.pvalues.idxmin()]
+    assert ends.abs().min() == pytest.approx(0, abs=1e-4)
+    expected = multipletests(res.pvalues, method="fdr_bh")[1]
+    np.testing.assert_allclose(res.p_adjust("fdr_bh"), expected)
+    with pytest.raises(orthoreg.OrthoregError, match="romano-wolf"):
+        res.p_adjust("tukey")

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from orthoreg._typing import Bools, Floats
+from orthoreg._typing import Floats
 from orthoreg.errors import IdentificationError
 from orthoreg.inference.conditions import Estimate
 from orthoreg.inference.gmm import Root, find, median
@@ -19,7 +19,6 @@ from orthoreg.models.plr.comparison import Candidate, Trial
 from orthoreg.models.plr.diagnostics import EstimatedBias, Regression, on_subsample
 from orthoreg.models.plr.higher import HigherOrder
 from orthoreg.models.plr.plan import Plan
-from orthoreg.notes import listing
 
 CLEAR = 0.001  # the level of tests whose rejection rules a moment out
 # First-stage error alone makes u² vary with the controls by up to about 0.2 while
@@ -50,6 +49,7 @@ class Checks:
     ) -> None:
         self.samples, self.candidates, self.misfit = samples, candidates, misfit
         self.first, self.names = candidates["first"], samples[0].names
+        self.named = samples[0].named
         higher = candidates.get("stein" if plan.moment is None else plan.moment.name)
         self._repeats = [
             (sample, first.params, _smooth_root(higher, repeat))
@@ -82,10 +82,6 @@ class Checks:
             return False
         width = subsample.blocks.reduce(lambda rows: np.shape(rows.controls)[1:], max)
         return width <= (diagnostics.MAX_PAIRED,)
-
-    def named(self, which: Bools) -> str:
-        """List the treatments for which `which` holds."""
-        return listing(np.array(self.names.treatments)[which], 3)
 
     def poor_first_stage(self) -> str | None:
         """Check that no first stage predicts worse than the mean."""

@@ -69,8 +69,11 @@ class Regression:
 
     def variance(self, scores: Floats) -> float:
         """Estimate the variance of a sum of scores."""
-        ways = [np.bincount(codes, scores) for codes in self.rows.clusters]
-        return sum(x @ x for x in ways or [scores / np.sqrt(self.rows.counts)])
+        if not self.rows.clusters:
+            return float(scores @ (scores / self.rows.counts))
+        return float(
+            sum((np.bincount(c, scores) ** 2).sum() for c in self.rows.clusters)
+        )
 
 
 def on_subsample(
@@ -90,7 +93,7 @@ def on_subsample(
             rows = replace(rows, clusters=(np.arange(n) // length,))
         elif covariance.independent:
             rows = replace(rows, clusters=())
-        counts = [np.count_nonzero(np.bincount(codes)) for codes in rows.clusters]
+        counts = [int(np.count_nonzero(np.bincount(codes))) for codes in rows.clusters]
         if min([n // 4, *counts]) < _MIN_CLUSTERS:
             return [None]
         share = rows.counts if rows.weights is None else rows.weights

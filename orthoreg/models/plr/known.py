@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -152,9 +153,7 @@ def bind(r: int, moments: Mapping[int, Any], sample: Sample) -> KnownConditions:
         return (_source(j, value),) * len(names)
 
     for key in sources(r - r % 2):
-        if count := isinstance(key, str) and sample.total(
-            lambda rows, key=key: (rows.columns[key] < 0).sum()
-        ):
+        if isinstance(key, str) and (count := sample.total(partial(_negative, key))):
             raise DataError(
                 f"{key} is negative in {count:,} rows, but an even moment cannot be."
             )
@@ -177,6 +176,10 @@ def even_moment(conditions: KnownConditions, sample: Sample) -> tuple[Floats, ..
         lambda rows: np.subtract(*np.split(both(rows), 2, axis=1)) - (given - found)
     )
     return given, found, np.sqrt(np.diag(variance))
+
+
+def _negative(key: str, rows: Residuals) -> Any:
+    return (rows.columns[key] < 0).sum()
 
 
 def _given(r: int, moments: Mapping[int, Any]) -> list[tuple[int, Any]]:
