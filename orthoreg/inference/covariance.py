@@ -1,9 +1,9 @@
-"""The middle of the sandwich: the covariance of a sum of scores."""
+"""The middle of the sandwich, and the options of fit that choose it."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,8 @@ from statsmodels.stats import sandwich_covariance
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks
-from orthoreg.inference.residuals import Block
+from orthoreg.errors import DataError, OrthoregError
+from orthoreg.notes import listing
 from orthoreg.saved import record
 
 Scores = Callable[[Any], Floats]  # from a model's own kind of `Block` to (n, d)
@@ -23,6 +24,32 @@ KERNELS = {
 # Independent rows give 1/2; see _two_way.
 _TWO_WAY_FLOOR = 0.25
 _UNIFORM_FLOOR = 0.1  # as a share of the Bartlett kernel's variance
+_KEYWORDS = {
+    "HC0": (),
+    "HC1": (),
+    "cluster": ("groups", "use_correction", "df_correction"),
+    "CR3": ("groups", "use_correction", "df_correction"),
+    "HAC": ("maxlags", "kernel", "use_correction"),
+}
+
+
+class Block(Protocol):
+    """What covariances and linear moments need of a block of any model's rows."""
+
+    @property
+    def weights(self) -> Floats | None:
+        """Each row's weight, times its frequency."""
+
+    @property
+    def clusters(self) -> tuple[Ints, ...]:
+        """The codes of each way of clustering, the same in every block."""
+
+    @property
+    def frequencies(self) -> Floats | None:
+        """How many independent rows each row stands for."""
+
+    def weighted(self, values: Floats) -> Floats:
+        """Multiply each row of an (n, d) array by its weight."""
 
 
 @record("covariance")
@@ -161,3 +188,131 @@ def _relative_eigen(matrix: Floats, base: Floats) -> tuple[Floats, Floats]:
     whiten = vectors[:, keep] / root / scale[:, None]
     shares, axes = np.linalg.eigh(whiten.T @ matrix @ whiten)
     return shares, (vectors[:, keep] * root * scale[:, None]) @ axes
+
+
+@dataclass(frozen=True)
+class CovarianceOptions:
+    """The covariance that was asked for, before the rows are known."""
+
+    kind: str
+    use_t: bool
+    use_correction: bool
+    df_correction: bool = True
+    groups: Any = None
+    maxlags: int | None = None
+    kernel: str = "bartlett"
+    jackknife: bool = False  # "CR3", whose kind is "cluster"
+
+
+def read_options(
+    cov_type: Any, cov_kwds: Any, use_t: Any, clustered: bool
+) -> CovarianceOptions:
+    """Check the options; `clustered` says whether the model has clusters."""
+    if not isinstance(cov_kwds, Mapping | None):
+        raise OrthoregError(f"cov_kwds must be a dict, not {cov_kwds!r}.")
+    keywords = dict(cov_kwds or {})
+    if cov_type is None:
+        cov_type = "cluster" if clustered else "HC1"
+    kind = {name.lower(): name for name in _KEYWORDS}.get(str(cov_type).lower())
+    if kind is None:
+        allowed = listing([repr(name) for name in _KEYWORDS])
+        raise OrthoregError(f"cov_type={cov_type!r} is unknown. Use one of {allowed}.")
+    if unknown := [key for key in keywords if key not in _KEYWORDS[kind]]:
+        raise OrthoregError(
+            f"cov_kwds has {listing(unknown)}, which cov_type={kind!r} does not use. "
+            f"It takes {listing(_KEYWORDS[kind]) or 'no keywords'}."
+        )
+    asked, kind = kind, "cluster" if kind == "CR3" else kind
+    if kind == "cluster" and not clustered and keywords.get("groups") is None:
+        raise OrthoregError(
+            f'cov_type="{asked}" needs clusters: pass cluster= to the model, or '
+            'cov_kwds={"groups": ...} to fit.'
+        )
+    if kind == "HAC" and clustered:
+        raise OrthoregError(
+            'cov_type="HAC" is for a single time series, and this model has '
+            "cluster=. Clustering by unit already allows for any autocorrelation."
+        )
+    keywords["use_t"] = kind == "cluster" if use_t is None else use_t
+    keywords.setdefault("use_correction", kind in ("HC1", "cluster"))
+    for key in ("use_t", "use_correction", "df_correction"):
+        if not isinstance(keywords.get(key, True), bool | np.bool_):
+            raise OrthoregError(f"{key} must be True or False, not {keywords[key]!r}.")
+    if kind == "HAC":
+        keywords["kernel"] = _kernel(keywords.get("kernel", "bartlett"))
+        _check_lags(keywords.get("maxlags"), keywords["kernel"])
+    return CovarianceOptions(kind, **keywords, jackknife=asked == "CR3")
+
+
+def _kernel(kernel: Any) -> str:
+    for name, function in KERNELS.items():
+        if kernel is function or (isinstance(kernel, str) and kernel == name):
+            return name
+    raise OrthoregError(f'kernel must be "bartlett" or "uniform", not {kernel!r}.')
+
+
+def _check_lags(maxlags: Any, kernel: str) -> None:
+    if maxlags is None and kernel != "bartlett":
+        raise OrthoregError(f'The {kernel} kernel needs cov_kwds={{"maxlags": ...}}.')
+    whole = isinstance(maxlags, int | np.integer) and not isinstance(maxlags, bool)
+    if maxlags is not None and not (whole and maxlags >= 0):
+        raise OrthoregError(f"maxlags must be a count of 0 or more, not {maxlags!r}.")
+
+
+def small_sample_correction(
+    options: CovarianceOptions,
+    nobs: int,
+    n_fitted: int,
+    n_clusters: tuple[int, ...] = (),
+    maxlags: int = 0,
+) -> Covariance:
+    """Fix the small-sample correction, as statsmodels and pyfixest do.
+
+    `n_fitted` counts the effects and the absorbed levels. Controls cost no degrees
+    of freedom, because no row is predicted by a model that saw it.
+    """
+    if nobs <= n_fitted:
+        raise DataError(
+            f"{nobs:,} rows leave no degrees of freedom for {n_fitted:,} effects and "
+            "absorbed levels."
+        )
+    if maxlags > nobs / 2:
+        raise OrthoregError(
+            f"maxlags={maxlags} is more than half of the {nobs:,} rows, where HAC "
+            "errors shrink towards zero. Use fewer lags."
+        )
+    if options.jackknife and len(n_clusters) > 1:
+        raise OrthoregError(
+            'cov_type="CR3" is for one way of clustering. Cluster by the way with '
+            'fewer clusters, or use cov_type="cluster" for both.'
+        )
+    correction = nobs / (nobs - n_fitted)
+    if options.kind == "cluster":
+        fewest = min(n_clusters)
+        correction = fewest / (fewest - 1) * (nobs - 1) / (nobs - n_fitted)
+    return Covariance(
+        options.kind,
+        correction if options.use_correction else 1.0,
+        n_clusters if options.kind == "cluster" else (),
+        maxlags,
+        options.kernel,
+        options.jackknife,
+    )
+
+
+def automatic_lags(rows: Any) -> int:
+    """Choose Bartlett lags by the AR(1) rule of Andrews (1991).
+
+    The most persistent first-order score decides, and Newey and West's rule of
+    thumb is the least that is used.
+    """
+    z = rows.instrument if rows.instrument.shape[1] else rows.treatment
+    error = rows.error(
+        np.linalg.lstsq(z.T @ rows.treatment, z.T @ rows.outcome, rcond=None)[0]
+    )
+    scores, n = rows.weighted(z * error[:, None]), len(error)
+    centred = scores - scores.mean(axis=0)
+    lagged = (centred[1:] * centred[:-1]).sum(axis=0)
+    rho = min(np.abs(lagged / (centred**2).sum(axis=0)).max(), 0.97)
+    andrews = 1.1447 * (4 * rho**2 / (1 - rho**2) ** 2 * n) ** (1 / 3)
+    return int(min(max(andrews, 4 * (n / 100) ** (2 / 9)), n / 4))

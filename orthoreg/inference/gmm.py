@@ -1,22 +1,99 @@
-"""From moment conditions to an estimate: closed form if linear, else Gauss-Newton."""
+"""Moment conditions, and their solution: closed form if linear, else Gauss-Newton."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import optimize
 
 from orthoreg._typing import Floats
-from orthoreg.errors import DataError, IdentificationError
-from orthoreg.inference.conditions import Conditions, Estimate, Moment
-from orthoreg.inference.jackknife import jackknife
-from orthoreg.inference.residuals import Block, Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.errors import DataError, IdentificationError, OrthoregError
+from orthoreg.inference.covariance import Block
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.linalg import inverse
 from orthoreg.notes import Note, listing
 
 _STEP = 1e-5
+_MAX_JACKKNIFE = 20_000_000  # clusters × k × k
+
+
+@dataclass(frozen=True)
+class Request:
+    """Per-row values that a moment needs. They arrive in ``Residuals.columns[key]``."""
+
+    key: str  # also names them in errors, so the same key means the same values
+    source: Any  # a column name, or one value per row of the data
+    categorical: bool = False  # if so, they arrive as codes 0, 1, ...
+
+
+class Conditions(ABC):
+    """A moment bound to a sample: q equations in θ with mean zero at the truth.
+
+    Those of the built-in moments are saved records, as a loaded fit has them.
+    """
+
+    @abstractmethod
+    def values(self, rows: Any, params: Floats) -> Floats:
+        """Give the (n, q) rows whose weighted mean is set to zero."""
+
+    def scores(self, rows: Any, params: Floats) -> Floats:
+        """Add to `values` the mean-zero effect of what `bind` estimated."""
+        return self.values(rows, params)
+
+    def linear(self) -> tuple[Floats, Floats] | None:
+        """Give a (q,) and B (q, k) if the mean of `values` is a − Bθ.
+
+        Then `scores` is linear in θ as well.
+        """
+        return None
+
+    def leverage(
+        self, rows: Any, params: Floats, bread: Floats, steps: Floats
+    ) -> Floats:
+        """Give the slope of each row's influence on an effect, in that effect.
+
+        The shape is (n, k) and the mean is one. This takes central differences.
+        """
+        columns = [
+            (self.scores(rows, params - h) - self.scores(rows, params + h)) @ row
+            for h, row in zip(np.diag(steps), bread, strict=True)
+        ]
+        return np.column_stack(columns) / (2 * steps)
+
+    def cluster_losses(self, sample: Sample) -> Callable[[Floats], Floats]:
+        """Give, as a function of θ, what the scores' sum loses with each cluster."""
+        return lambda at: sample.cluster_sums(lambda rows: self.scores(rows, at))[0]
+
+    def start(self) -> Floats | None:
+        """Give where the search for θ begins; by default, at first order."""
+        return None
+
+    def start_weights(self) -> Floats | None:
+        """Give the first step's weights; by default, efficient ones at `start`."""
+        return None
+
+
+class Moment(ABC):
+    """A recipe for moment conditions on the cross-fitted residuals."""
+
+    # Built-in moments beyond first order are refused where they are not valid.
+    higher_order: bool = False
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The name in tables and in ``results.moment``."""
+
+    def requests(self) -> tuple[Request, ...]:
+        """List the per-row values that it needs."""
+        return ()
+
+    @abstractmethod
+    def bind(self, sample: Sample) -> Conditions:
+        """Estimate whatever the conditions take from the sample."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +105,7 @@ class Root:
     params: Floats
     bread: Floats  # (k, q), from mean scores to errors in θ
     steps: Floats  # for differences in θ
-    weight_matrix: Floats
+    weight_matrix: Floats  # (q, q); for q > k, the inverse covariance of the mean
     j_statistic: float
     j_df: int
 
@@ -39,6 +116,13 @@ class Root:
     def leverage(self, rows: Block) -> Floats:
         """Give a block's (n, k) shares in the slope; see `Conditions.leverage`."""
         return self.conditions.leverage(rows, self.params, self.bread, self.steps)
+
+
+@dataclass(frozen=True)
+class Estimate(Root):
+    """A solved moment: θ̂ − θ is about the weighted mean of the influence rows."""
+
+    cov: Floats
 
 
 def solve(moment: Moment, sample: Sample) -> Estimate:
@@ -70,15 +154,7 @@ def finish(root: Root, sample: Sample, cov: Floats | None = None) -> Estimate:
     if cov is None and sample.covariance.jackknife:
         cov = jackknife(sample, root.conditions, root.params, root.bread)
     return Estimate(
-        root.name,
-        root.conditions,
-        root.params,
-        sample.cov(root.influence) if cov is None else cov,
-        root.influence,
-        root.leverage,
-        root.weight_matrix,
-        root.j_statistic,
-        root.j_df,
+        **vars(root), cov=sample.cov(root.influence) if cov is None else cov
     )
 
 
@@ -257,3 +333,36 @@ def _balance(matrix: Floats) -> tuple[Floats, Floats]:
         rows = size @ (1 / columns)
         rows[rows == 0] = 1.0
     return rows, columns
+
+
+def jackknife(
+    sample: Sample, conditions: Conditions, params: Floats, bread: Floats
+) -> Floats:
+    """Give CR3, the cluster jackknife (MacKinnon, Nielsen and Webb 2023).
+
+    For a linear moment, leaving cluster g out moves θ by −(I − H_g)⁻¹ ψ_g, where ψ_g
+    sums its rows' influence and H_g their slopes in θ. The learners are not refitted.
+    """
+    k, (count,) = len(params), sample.covariance.n_clusters
+    instead = 'Use cov_type="cluster".'
+    if conditions.linear() is None:
+        raise OrthoregError(
+            f'cov_type="CR3" needs a moment that is linear in the effects. {instead}'
+        )
+    if count * k * k > _MAX_JACKKNIFE:
+        raise OrthoregError(
+            f'{k:,} effects and {count:,} clusters are too many for "CR3". {instead}'
+        )
+    lost = conditions.cluster_losses(sample)
+    influence = lost(params) @ bread.T / sample.weight
+    # In units of each effect's own size, so that the rank does not depend on units.
+    unit = np.hypot(params, np.linalg.norm(influence, axis=0))
+    unit[unit == 0] = 1.0
+    moved = [lost(params + h) @ bread.T / sample.weight for h in np.diag(unit)]
+    leverage = np.stack([(influence - each) / unit for each in moved], axis=2)
+    # An effect that one cluster alone identifies is left to `check_errors`.
+    left, values, right = np.linalg.svd(np.eye(k) - leverage)
+    values[values < 1e-9] = np.inf
+    along = np.einsum("gji,gj->gi", left, influence / unit) / values
+    changes = np.einsum("gij,gi->gj", right, along) * unit
+    return sample.covariance.correction * changes.T @ changes

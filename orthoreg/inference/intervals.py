@@ -8,9 +8,8 @@ from scipy import optimize, stats
 
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
-from orthoreg.inference.conditions import Conditions
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.gmm import Conditions
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.linalg import inverse
 
 # The scores' covariance has (q (k + 1))² entries, and a search runs over k − 1 effects.

@@ -10,8 +10,7 @@ from scipy import special, stats
 from orthoreg._typing import Floats
 from orthoreg.blocks import InMemory
 from orthoreg.inference.covariance import meat
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.notes import Note, listing
 from orthoreg.saved import record
 

@@ -6,17 +6,60 @@ over the residuals.
 """
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from orthoreg._typing import Bools, Floats
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks
 from orthoreg.design import Names
-from orthoreg.inference.covariance import Covariance, Scores, cluster_sums, meat
-from orthoreg.inference.residuals import Block
+from orthoreg.inference.covariance import Block, Covariance, Scores, cluster_sums, meat
 from orthoreg.notes import listing
 from orthoreg.saved import record
+
+
+@record("rows")
+@dataclass(frozen=True)
+class Residuals:
+    """One block of cross-fitted residuals. It may be empty."""
+
+    outcome: Floats  # v, shape (n,)
+    treatment: Floats  # u, shape (n, k)
+    instrument: Floats  # shape (n, m); m may be 0
+    weights: Floats | None = None
+    clusters: tuple[Ints, ...] = ()  # codes, the same in every block
+    # Per-row values that the moment asked for, by the key of its request.
+    columns: dict[str, Floats] = field(default_factory=dict)
+    controls: Floats | None = None  # the strongest, in a diagnostic subsample only
+    absorbed: tuple[Ints, ...] = ()  # codes, for that subsample and the jackknife
+    # How many independent rows each stands for; `weights` already include it.
+    frequencies: Floats | None = None
+
+    @property
+    def counts(self) -> Floats:
+        """The frequencies, or ones."""
+        return (
+            np.ones(len(self.outcome)) if self.frequencies is None else self.frequencies
+        )
+
+    def take(self, which: slice | Ints) -> "Residuals":
+        """Keep some rows, with all that a moment reads of them."""
+        return Residuals(
+            self.outcome[which],
+            self.treatment[which],
+            self.instrument[which],
+            None if self.weights is None else self.weights[which],
+            columns={key: values[which] for key, values in self.columns.items()},
+            frequencies=None if self.frequencies is None else self.frequencies[which],
+        )
+
+    def error(self, params: Floats) -> Floats:
+        """Give the structural residual e = v − θ′u."""
+        return self.outcome - self.treatment.dot(params)
+
+    def weighted(self, values: Floats) -> Floats:
+        """Multiply each row of an (n, d) array by its weight."""
+        return values if self.weights is None else values * self.weights[:, None]
 
 
 @record("sample")

@@ -6,11 +6,10 @@ from scipy import stats
 
 from orthoreg._typing import Bools, Floats
 from orthoreg.errors import DataError
-from orthoreg.inference.conditions import Estimate
-from orthoreg.inference.covariance import Covariance, hac, meat, with_unknown
+from orthoreg.inference.covariance import Block, Covariance, hac, meat, with_unknown
+from orthoreg.inference.gmm import Estimate
 from orthoreg.inference.intervals import MAX_ROBUST_EFFECTS
-from orthoreg.inference.residuals import Block, Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.linalg import inverse
 from orthoreg.notes import Note, listing
 
@@ -115,21 +114,26 @@ def check_errors(
             "The model fits the outcome exactly, so the standard errors are rounding "
             "error. Check that the outcome is not computed from the other columns."
         )
-    if covariance.kind == "HAC" and covariance.kernel != "bartlett":
-        raw = sample.total(
-            lambda rows: hac(
-                rows.weighted(estimate.influence(rows)) / sample.weight,
-                covariance.maxlags,
-                covariance.kernel,
-            )
-        )
-        if not np.allclose(np.diag(raw) * covariance.correction, variance, atol=0):
-            texts.append(
-                f"The {covariance.kernel} kernel gives a variance that is negative or "
-                "near zero, so Bartlett's stands in for it. Use fewer lags, or "
-                'kernel="bartlett".'
-            )
-    return with_unknown(cov, unknown), tuple(Note(t, warning=True) for t in texts)
+    notes = tuple(Note(text, warning=True) for text in texts)
+    return with_unknown(cov, unknown), notes + check_kernel(sample, estimate)
+
+
+def check_kernel(sample: Sample, estimate: Estimate) -> tuple[Note, ...]:
+    """Warn if Bartlett's kernel had to stand in for the one that was asked for."""
+    if (asked := sample.covariance).kernel == "bartlett":
+        return ()
+
+    def raw(rows: Block) -> Floats:
+        scores = rows.weighted(estimate.influence(rows)) / sample.weight
+        return asked.correction * np.diag(hac(scores, asked.maxlags, asked.kernel))
+
+    if np.allclose(sample.total(raw), np.diag(estimate.cov), atol=0):
+        return ()
+    text = (
+        f"The {asked.kernel} kernel gives a variance that is negative or near zero, so "
+        'Bartlett\'s stands in for it. Use fewer lags, or kernel="bartlett".'
+    )
+    return (Note(text, warning=True),)
 
 
 def is_exact(estimate: Estimate) -> bool:

@@ -16,9 +16,9 @@ from orthoreg._typing import Floats
 from orthoreg.blocks import InMemory
 from orthoreg.errors import OrthoregError
 from orthoreg.inference.covariance import combination_cov, meat, with_unknown
+from orthoreg.inference.gmm import jackknife
 from orthoreg.inference.intervals import romano_wolf
-from orthoreg.inference.jackknife import jackknife
-from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Residuals
 from orthoreg.linalg import inverse
 from orthoreg.notes import listing
 from orthoreg.results.fit import Detail, Fit

@@ -10,7 +10,7 @@ from scipy import stats
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
 from orthoreg.extras import require
-from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Residuals
 from orthoreg.notes import listing
 from orthoreg.results.fit import Fit
 from orthoreg.results.tables import number

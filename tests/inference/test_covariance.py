@@ -9,7 +9,7 @@ import orthoreg
 from orthoreg import OrthoregError, OrthoregWarning
 from orthoreg.blocks import InMemory
 from orthoreg.inference.covariance import Covariance, meat
-from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Residuals
 
 FORMULA = "y ~ treat(d, x2) + nuisance(x1, x3)"
 

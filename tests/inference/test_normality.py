@@ -7,8 +7,7 @@ from orthoreg.blocks import InMemory
 from orthoreg.design import Names
 from orthoreg.inference import normality
 from orthoreg.inference.covariance import Covariance
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.simulation import pricing_data
 
 PEERS = {

@@ -9,15 +9,13 @@ import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.errors import IdentificationError
-from orthoreg.inference.conditions import Estimate
-from orthoreg.inference.gmm import Root, find, median
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.gmm import Estimate, Root, find, median
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.linalg import inverse
 from orthoreg.models.plr import basis, diagnostics
 from orthoreg.models.plr.comparison import Candidate, Trial
 from orthoreg.models.plr.diagnostics import EstimatedBias, Regression, on_subsample
-from orthoreg.models.plr.higher import HigherOrder
+from orthoreg.models.plr.moments import HigherOrder
 from orthoreg.models.plr.plan import Plan
 
 CLEAR = 0.001  # the level of tests whose rejection rules a moment out

@@ -12,9 +12,8 @@ import numpy as np
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.errors import DataError
-from orthoreg.inference.conditions import Conditions
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.gmm import Conditions
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.saved import record
 
 # Smaller groups bias sample cumulants towards what first order gives.

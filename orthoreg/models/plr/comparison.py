@@ -8,15 +8,21 @@ from scipy import special
 
 from orthoreg._typing import Floats
 from orthoreg.errors import IdentificationError
-from orthoreg.inference.conditions import Estimate, Moment
 from orthoreg.inference.covariance import Covariance
-from orthoreg.inference.gmm import Root, aggregate, find, finish, median
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.gmm import (
+    Estimate,
+    Moment,
+    Root,
+    aggregate,
+    find,
+    finish,
+    median,
+)
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.linalg import inverse
 from orthoreg.models.plr.basis import SmoothConditions, chunks, products
-from orthoreg.models.plr.higher import HigherOrder
 from orthoreg.models.plr.known import KnownConditions
+from orthoreg.models.plr.moments import HigherOrder
 
 _DEGENERATE = 0.05  # a variance with this share of independent rows' is an artefact
 _SAME = 1e-10  # a gap with this share of first order's variance is rounding

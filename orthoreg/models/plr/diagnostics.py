@@ -16,8 +16,7 @@ from scipy import linalg, special
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import InMemory
 from orthoreg.inference.covariance import cluster_sums
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.sample import Residuals, Sample
 
 T = TypeVar("T")
 _CLIP = 3.0  # a control's outliers, in standard deviations, must not rule the fit

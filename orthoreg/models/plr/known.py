@@ -12,9 +12,8 @@ import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.inference.conditions import Conditions, Request
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.gmm import Conditions, Request
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.models.plr.basis import residuals
 from orthoreg.notes import listing
 from orthoreg.saved import record

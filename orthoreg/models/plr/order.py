@@ -12,13 +12,11 @@ from orthoreg._typing import Floats
 from orthoreg.blocks import InMemory
 from orthoreg.design import Names
 from orthoreg.errors import IdentificationError, OrthoregError
-from orthoreg.inference.conditions import Moment
 from orthoreg.inference.covariance import Covariance
-from orthoreg.inference.gmm import find, solve
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.gmm import Moment, find, solve
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.models.plr.comparison import compare
-from orthoreg.models.plr.first import First
+from orthoreg.models.plr.moments import First
 from orthoreg.models.plr.plan import resolve
 
 _NAMES = Names("outcome", ("treatment",))

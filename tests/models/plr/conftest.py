@@ -6,8 +6,7 @@ import orthoreg
 from orthoreg.blocks import InMemory
 from orthoreg.design import Names
 from orthoreg.inference.covariance import Covariance
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.moments import Cumulant, Custom, Power, Stein
 
 

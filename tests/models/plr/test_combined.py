@@ -7,8 +7,8 @@ from scipy import stats
 from orthoreg import OrthoregWarning
 from orthoreg.inference.gmm import solve
 from orthoreg.inference.intervals import anderson_rubin
-from orthoreg.models.plr.custom import Combined
-from orthoreg.models.plr.first import First
+from orthoreg.models.plr.moments import First
+from orthoreg.models.plr.plan import Combined
 from orthoreg.moments import Cumulant, Power, Stein
 
 

@@ -12,8 +12,7 @@ from orthoreg.blocks import InMemory
 from orthoreg.design import Names
 from orthoreg.inference import normality
 from orthoreg.inference.covariance import Covariance
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.models.plr.estimation import estimate, resolve
 from orthoreg.simulation import grid_data
 from orthoreg.simulation.designs import NOISES

@@ -9,7 +9,7 @@ import pytest
 
 from orthoreg import OrthoregWarning
 from orthoreg.inference.gmm import solve
-from orthoreg.models.plr.higher import MAX_POWER, MAX_STEIN_ORDER
+from orthoreg.models.plr.moments import MAX_POWER, MAX_STEIN_ORDER
 from orthoreg.moments import Cumulant, Power, Stein
 
 # High powers are weak on 1,500 rows, which is no matter for their algebra.

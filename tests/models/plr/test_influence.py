@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from orthoreg.inference.gmm import aggregate, find, solve
-from orthoreg.models.plr.custom import Combined
-from orthoreg.models.plr.first import First
+from orthoreg.models.plr.moments import First
+from orthoreg.models.plr.plan import Combined
 from orthoreg.moments import Cumulant, Custom, Power, Stein
 
 BY = Stein(by="brand").key

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from orthoreg import OrthoregError
-from orthoreg.models.plr.higher import MAX_POWER, MAX_STEIN_ORDER
+from orthoreg.models.plr.moments import MAX_POWER, MAX_STEIN_ORDER
 from orthoreg.moments import Cumulant, Custom, Power, Stein, orthogonality_order
 
 # The centred exponential has the moments 1, 2, 9 and 44 from the second on.
