@@ -121,7 +121,7 @@ def _assumptions(plan: Plan, name: str, checks: Checks) -> list[Note]:
             f"The first-order moment is used, and {checks.named(discrete)} takes two "
             "values. So the estimate is the mean effect weighted by m(1 - m), where m "
             "is the chance of treatment given the controls. For the average effect, "
-            "use orthoreg.irm."
+            "use irm() in place of plr()."
         )
     return [Note(text) for text in texts]
 

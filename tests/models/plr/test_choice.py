@@ -164,7 +164,7 @@ def test_a_curved_response_is_not_taken_for_bias(law):
 def test_a_binary_treatment_keeps_first_order():
     res, notes, warned = fit(grid_data(noise="binary"))
     assert res.moment == "first"
-    for part in ("d takes two values", "weighted by m(1 - m)", "orthoreg.irm"):
+    for part in ("d takes two values", "weighted by m(1 - m)", "irm()"):
         assert part in notes
     assert not warned
 
