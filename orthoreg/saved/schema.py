@@ -93,15 +93,19 @@ KEYS = {
         "center scale linear curved stepped knots widths products warp frequencies "
         "phases"
     ),
-    "stream_sums": "gram cross own squares nobs",
-    "stream_sieve": "basis sums penalties offset coefficients theta probes solved_at",
+    "stream_sums": "gram cross own=treatment_cross squares nobs",
+    "stream_sieve": (
+        "basis sums penalties offset coefficients theta probes=projection solved_at"
+    ),
     "stream_learners": "basis models theta center scale",
-    "stream_drift": "nobs mean squares worst",
+    "stream_drift": "nobs mean squares worst=shifts",
     "stream_extremes": "center width furthest",
-    "stream_totals": "hessian meat fourth leverage spread powers weight",
+    "stream_totals": (
+        "hessian meat fourth=score_fourth_moment leverage spread powers weight"
+    ),
     "stream_state": (
-        "center scale own theta nuisance totals columns extremes scores trace cap "
-        "warm_up grow_at gap window"
+        "center scale own=variance_share theta nuisance totals columns extremes scores "
+        "trace cap warm_up grow_at gap=learner_gap window"
     ),
     "stream_warm_up": "plan frame target",
     "stream_running": "encoder controls notes state pending clipped",

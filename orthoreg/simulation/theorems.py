@@ -10,10 +10,10 @@ import pandas as pd
 
 from orthoreg._typing import Floats
 from orthoreg.extras import require
+from orthoreg.learners.families import LOSSES
 from orthoreg.simulation import study
 from orthoreg.simulation.runner import monte_carlo
 from orthoreg.streaming import osgd, sgd
-from orthoreg.streaming.losses import LOSSES
 
 # The model: w is uniform on (−1, 1)², and x = m(w) + N(0, I).
 THETA = np.array([-0.5, 1.0])
@@ -85,7 +85,7 @@ def _sample(loss: str, nobs: int, rng: np.random.Generator) -> tuple[Floats, ...
     """Draw (y, x, w). Little noise in y, or none, exposes the bias."""
     w = rng.uniform(-1, 1, (nobs, 2))
     x = _m(w) + rng.normal(size=(nobs, 2))
-    mean = LOSSES[loss].mean(x @ THETA + _g(w))  # type: ignore[attr-defined]
+    mean = LOSSES[loss].family.link.inverse(x @ THETA + _g(w))
     if loss == "squared":
         return mean + _NOISE * rng.normal(size=nobs), x, w
     return mean, x, w
@@ -115,8 +115,7 @@ def nuisance_errors(seed: int, n: int) -> pd.DataFrame:
     for loss, step in ("squared", 0.1), ("logistic", 0.6), ("poisson", 0.04):
         y, x, w = _sample(loss, n, np.random.default_rng(seed))
         wave, gamma = _wave(w), _gamma(loss, w)
-        # By its gradients, as "logistic" by name takes only outcomes of 0 and 1.
-        own = _gradients(loss)
+        own = LOSSES[loss]  # by name, "logistic" takes only outcomes of 0 and 1
         for delta in 0.1, 0.14, 0.2, 0.28, 0.4:
             g, shift = _g(w) + delta * 2**0.5 * wave, delta * wave[:, None]
             fits: dict[str, Any] = {f"OSGD, {loss}": (own, g, gamma + shift)}
@@ -138,13 +137,6 @@ def nuisance_errors(seed: int, n: int) -> pd.DataFrame:
                 )
                 rows.append((name, delta, _averaged_error(path)))
     return _table(rows)
-
-
-def _gradients(loss: str) -> tuple[Any, Any]:
-    def in_g(theta: Floats, g: Floats, y: Floats, x: Floats) -> Floats:
-        return LOSSES[loss].derivative(y, x @ theta + g)[:, None]
-
-    return lambda theta, g, y, x: x * in_g(theta, g, y, x), in_g
 
 
 def step_floors(seed: int, n: int) -> pd.DataFrame:

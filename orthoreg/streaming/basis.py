@@ -7,7 +7,7 @@ import numpy as np
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.saved import record
-from orthoreg.streaming.rows import padded
+from orthoreg.streaming.batch import padded
 
 # Groups of features that share a penalty. Each control's steps are a further one.
 CONSTANT, LINEAR, PRODUCTS, WAVES, STEPS = range(5)
@@ -101,7 +101,7 @@ def linear_basis(controls: Floats) -> Basis:
     """Give the basis of a constant and the standardised controls."""
     low, high = controls.min(axis=0), controls.max(axis=0)
     varies = low < high
-    # A dummy keeps its zeros, which tell a level that a fit has not seen.
+    # Dummies are not centred, so a level that a fit has not seen is a column of zeros.
     dummy = ((controls == low) | (controls == high)).all(axis=0)
     center, scale = low.copy(), np.where(varies, high - low, 1.0)
     # Winsorised, or one wild value would squeeze all the others into a point.

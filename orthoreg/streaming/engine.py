@@ -12,17 +12,16 @@ import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.design import Names
+from orthoreg.learners.families import Diverged, FamilyLoss, NamedLoss, proximal
 from orthoreg.saved import record
-from orthoreg.streaming import checks, losses, monitor, sieve
-from orthoreg.streaming import learner as own
+from orthoreg.streaming import identification, learner, monitor, sieve
+from orthoreg.streaming.batch import Batch, stack
 from orthoreg.streaming.learner import Learners
-from orthoreg.streaming.losses import DIVERGED, Diverged, Logistic, Loss, Poisson
 from orthoreg.streaming.monitor import Drift, Extremes
-from orthoreg.streaming.rows import Rows, stack
 from orthoreg.streaming.selection import choose_basis
 from orthoreg.streaming.sieve import Prediction, Sieve
 
-BATCH = 2048
+BATCH_SIZE = 2048
 _GROWTH = 8  # the basis is chosen anew each time the rows have grown so many times
 _WINDOW = 16_384  # and fitted to at least so many recent rows
 _CAP = 20  # times the warm-up's mean count
@@ -32,15 +31,16 @@ _CAP = 20  # times the warm-up's mean count
 class Method:
     """What the user chose."""
 
-    loss: Loss
+    loss: NamedLoss
     orthogonal: bool = True
     learner: Any = None
     seed: int = 0
 
     def capped(self, cap: float) -> "Method":
         """Bound the weight of a count."""
-        counts = isinstance(self.loss, Poisson)
-        return replace(self, loss=Poisson(cap)) if counts else self
+        if not isinstance(self.loss, FamilyLoss):
+            return self
+        return replace(self, loss=replace(self.loss, cap=cap))
 
 
 @record("stream_totals")
@@ -50,11 +50,11 @@ class Totals:
 
     hessian: Floats  # Σcuu′
     meat: Floats  # Σss′
-    fourth: Floats  # Σs⁴, which says how many rows the meat rests on
+    score_fourth_moment: Floats  # Σs⁴, for the effective number of rows
     leverage: Floats  # the largest cu² of any row
     spread: Floats  # Σc, Σcx and Σcx², a column per treatment
     powers: Floats  # weighted, of u, of ℓ′, and of ℓ′ at the profile
-    weight: float  # the rows' weights in the gradient
+    weight: float  # the sum of the rows' weights in the gradient
 
     def plus(self, other: "Totals") -> "Totals":
         """Add other rows."""
@@ -70,7 +70,7 @@ class State:
 
     center: Floats
     scale: Floats
-    own: Floats  # the share of each treatment's variance that is not its modifiers'
+    variance_share: Floats  # of each treatment, that its modifiers leave unexplained
     theta: Floats
     nuisance: Sieve | Learners
     totals: Totals
@@ -81,10 +81,9 @@ class State:
     cap: float  # on the weight of a count
     warm_up: int
     grow_at: int
-    # On the warm-up rows, how far the user's options are from the default's estimate,
-    # in its standard errors.
-    gap: float
-    window: tuple[Rows, ...] = ()
+    # How many standard errors a user's learner moves the warm-up's estimate.
+    learner_gap: float
+    window: tuple[Batch, ...] = ()
 
     @property
     def nobs(self) -> int:
@@ -103,7 +102,7 @@ class State:
         return bread @ self.totals.meat @ bread.T
 
 
-def start(method: Method, rows: Rows, names: Names) -> State:
+def start(method: Method, rows: Batch, names: Names) -> State:
     """Fit the warm-up rows by cross-fitting."""
     with _bounded():
         cap = _CAP * float(rows.outcome.mean())
@@ -115,12 +114,15 @@ def start(method: Method, rows: Rows, names: Names) -> State:
         rows = replace(rows, treatment=(rows.treatment - center) / scale)
         basis = choose_basis(rows.controls, rows.treatment, len(rows), rng)
         features = basis.expand(rows.controls)
-        share = checks.check_residuals(features, basis.groups, rows, names)
+        share = identification.check_residuals(features, basis.groups, rows, names)
 
         nuisance: Sieve | Learners
         nuisance = sieve.blank(basis, k, _constant(loss, rows.outcome))
         nuisance, fitted = sieve.cross_fit(nuisance, loss, rows, features, None, rng)
-        _refuse_separation(loss, rows.outcome, nuisance)
+        # Under separation the ridge keeps coefficients finite, but Σℓ″ falls to zero.
+        least = 0.02 * len(rows) * rows.outcome.var()
+        if loss.name == "logistic" and nuisance.sums.gram[0, 0] < least:
+            raise Diverged
         nothing = np.zeros((k, k))
         theta = nothing[0]
         theta, index, totals, scores = _descend(
@@ -129,13 +131,15 @@ def start(method: Method, rows: Rows, names: Names) -> State:
         default, bread = theta, np.linalg.inv(totals.hessian)
         error = np.sqrt(np.diag(bread @ totals.meat @ bread)) + 1e-12
         if method.learner is not None:
-            nuisance, fitted = own.start(method.learner, loss, rows, index, theta, rng)
+            nuisance, fitted = learner.start(
+                method.learner, loss, rows, index, theta, rng
+            )
         if method.learner is not None or not method.orthogonal:
             theta, _, totals, scores = _descend(method, rows, fitted, theta, nothing)
         state = State(
             center=center,
             scale=scale,
-            own=share,
+            variance_share=share,
             theta=theta,
             nuisance=nuisance,
             totals=totals,
@@ -146,12 +150,12 @@ def start(method: Method, rows: Rows, names: Names) -> State:
             cap=cap,
             warm_up=len(rows),
             grow_at=_GROWTH * len(rows),
-            gap=float(np.abs((theta - default) / error).max()),
+            learner_gap=float(np.abs((theta - default) / error).max()),
         )
         return _recorded(state)
 
 
-def advance(method: Method, state: State, rows: Rows) -> State:
+def advance(method: Method, state: State, rows: Batch) -> State:
     """Take one mini-batch: predict its nuisances, move θ, then learn from it."""
     with _bounded():
         method = method.capped(state.cap)
@@ -168,7 +172,9 @@ def advance(method: Method, state: State, rows: Rows) -> State:
             features = nuisance.basis.expand(rows.controls)
             fitted = nuisance.predict(loss, features)
             index = fitted.index(rows.treatment, state.theta)
-            trained = drifted or sieve.is_novel(nuisance, loss, rows, features, index)
+            trained = drifted or sieve.is_unlike_the_past(
+                nuisance, loss, rows, features, index
+            )
             if trained:
                 rng = np.random.default_rng([method.seed, state.nobs])
                 nuisance, fitted = sieve.cross_fit(
@@ -178,7 +184,7 @@ def advance(method: Method, state: State, rows: Rows) -> State:
             method, rows, fitted, state.theta, state.totals.hessian
         )
         if isinstance(nuisance, Learners):
-            nuisance = own.train(nuisance, loss, rows, index)
+            nuisance = learner.train(nuisance, loss, rows, index)
         elif not trained:
             nuisance = sieve.train(nuisance, loss, rows, features, fitted, theta)
         state = replace(
@@ -190,12 +196,14 @@ def advance(method: Method, state: State, rows: Rows) -> State:
             extremes=extremes,
             scores=state.scores.plus(scores)[0],
         )
-        return _recorded(_grown(method, state, rows) if len(rows) == BATCH else state)
+        return _recorded(
+            _grown(method, state, rows) if len(rows) == BATCH_SIZE else state
+        )
 
 
-def is_unusual(method: Method, state: State, rows: Rows) -> bool:
-    """Say whether a step on these rows could fail."""
-    if method.learner is not None or isinstance(method.loss, losses.OwnLoss):
+def could_diverge(method: Method, state: State, rows: Batch) -> bool:
+    """Say whether these rows have outliers, or reach a user's loss or learner."""
+    if method.learner is not None or method.loss.name == "own":
         return True
     past = state.columns
     values = _columns(rows)[:, : len(past.mean)]
@@ -204,11 +212,7 @@ def is_unusual(method: Method, state: State, rows: Rows) -> bool:
 
 
 def _descend(
-    method: Method,
-    rows: Rows,
-    fitted: Prediction,
-    theta: Floats,
-    precision: Floats,
+    method: Method, rows: Batch, fitted: Prediction, theta: Floats, precision: Floats
 ) -> tuple[Floats, Floats, Totals, Floats]:
     """Take an implicit gradient step, preconditioned by the past's `precision`.
 
@@ -217,7 +221,7 @@ def _descend(
     loss, y, x = method.loss, rows.outcome, rows.treatment
     u, base = (x - fitted.gamma, fitted.profile) if method.orthogonal else (x, fitted.g)
     weights = fitted.weights
-    theta = theta + losses.proximal(loss, y, base + u @ theta, u, weights, precision)
+    theta = theta + proximal(loss, y, base + u @ theta, u, weights, precision)
     index = base + u @ theta
     derivative, c = loss.derivative(y, index), weights * loss.curvature(y, index)
     scores = u * (weights * derivative)[:, None]
@@ -225,7 +229,7 @@ def _descend(
     totals = Totals(
         hessian=(u.T * c) @ u,
         meat=scores.T @ scores,
-        fourth=((scores**2) ** 2).sum(axis=0),
+        score_fourth_moment=((scores**2) ** 2).sum(axis=0),
         leverage=(u.T**2 * c).max(axis=1),
         spread=np.array([np.full(len(theta), c.sum()), c @ x, c @ x**2]),
         powers=monitor.power_sums(_side_by_side(*residuals), weights),
@@ -234,14 +238,14 @@ def _descend(
     return theta, index, totals, scores
 
 
-def _outcome_error(loss: Loss, y: Floats, fitted: Prediction) -> Floats:
+def _outcome_error(loss: NamedLoss, y: Floats, fitted: Prediction) -> Floats:
     """Give the error of predicting the outcome from the controls alone."""
-    if isinstance(loss, Poisson):
+    if isinstance(loss, FamilyLoss) and loss.name == "poisson":
         return np.exp(np.minimum(fitted.profile, np.log(y.max() + loss.cap))) - y
     return loss.derivative(y, fitted.profile)
 
 
-def _grown(method: Method, state: State, rows: Rows) -> State:
+def _grown(method: Method, state: State, rows: Batch) -> State:
     """Keep the rows that come just before the basis grows, and then grow it."""
     size = max(_WINDOW, state.warm_up)
     if isinstance(state.nuisance, Learners) or state.nobs <= state.grow_at - size:
@@ -258,11 +262,12 @@ def _grown(method: Method, state: State, rows: Rows) -> State:
 
 def _recorded(state: State) -> State:
     point = np.r_[state.nobs, state.params, np.sqrt(np.diag(state.cov))]
-    checked = [point, state.totals.fourth, state.totals.powers, state.columns.squares]
+    checked = [point, state.totals.score_fourth_moment, state.totals.powers]
+    checked.append(state.columns.squares)
     if isinstance(state.nuisance, Sieve):
         checked += [state.nuisance.sums.cross, state.nuisance.coefficients]
     if not all(np.isfinite(values).all() for values in checked):
-        raise Diverged(DIVERGED)
+        raise Diverged
     return replace(state, trace=monitor.traced(state.trace, point))
 
 
@@ -273,16 +278,10 @@ def _bounded() -> Iterator[None]:
         with np.errstate(all="ignore"):
             yield
     except np.linalg.LinAlgError:
-        raise Diverged(DIVERGED) from None
+        raise Diverged from None
 
 
-def _refuse_separation(loss: Loss, y: Floats, fitted: Sieve) -> None:
-    """The ridge keeps coefficients finite even when nothing is left to chance."""
-    if isinstance(loss, Logistic) and fitted.sums.gram[0, 0] < 0.02 * len(y) * y.var():
-        raise Diverged(DIVERGED)
-
-
-def _columns(rows: Rows) -> Floats:
+def _columns(rows: Batch) -> Floats:
     return _side_by_side(rows.outcome, rows.treatment, rows.controls)
 
 
@@ -290,8 +289,8 @@ def _side_by_side(*parts: Floats) -> Floats:
     return np.vstack([part.T for part in parts]).T  # column-major, for fast sums
 
 
-def _constant(loss: Loss, y: Floats) -> float:
+def _constant(loss: NamedLoss, y: Floats) -> float:
     """Give the best constant index."""
     ones, none = np.ones((len(y), 1)), np.zeros((1, 1))
-    guess = np.log(y.mean()) if isinstance(loss, Poisson) else 0.0
-    return guess + losses.proximal(loss, y, guess + 0 * y, ones, ones[:, 0], none)[0]
+    guess = np.log(y.mean()) if loss.name == "poisson" else 0.0
+    return guess + proximal(loss, y, guess + 0 * y, ones, ones[:, 0], none)[0]

@@ -9,10 +9,11 @@ import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.errors import DataError, OrthoregError
+from orthoreg.learners.adapter import is_classifier
+from orthoreg.learners.families import NamedLoss
 from orthoreg.saved import Foreign, record
 from orthoreg.streaming.basis import Basis, linear_basis
-from orthoreg.streaming.losses import Loss, Squared
-from orthoreg.streaming.rows import Rows
+from orthoreg.streaming.batch import Batch
 from orthoreg.streaming.sieve import Prediction
 
 _WARM_UP_PASSES = 5
@@ -49,19 +50,21 @@ class Learners:
         return Prediction(gamma, g, g + gamma @ self.theta, np.zeros(len(g)))
 
 
-def check(learner: Any, loss: Loss) -> None:
+def check(learner: Any, loss: NamedLoss) -> None:
     """Refuse a learner that cannot do the job."""
-    from sklearn.base import is_classifier
-
     methods = (getattr(learner, name, None) for name in ("partial_fit", "predict"))
     if isinstance(learner, type) or not all(map(callable, methods)):
         raise OrthoregError(
             "learner must be None or a regressor with partial_fit and predict, such "
             f"as sklearn.neural_network.MLPRegressor(), not {learner!r}."
         )
-    if hasattr(learner, "__sklearn_tags__") and is_classifier(learner):
+    if is_classifier(learner):
         raise OrthoregError("learner must be a regressor, even for a yes/no variable.")
-    if not isinstance(loss, Squared) and not _takes_weights(learner):
+    arguments = inspect.signature(learner.partial_fit).parameters.values()
+    weighs = any(
+        p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in arguments
+    )
+    if loss.name != "squared" and not weighs:
         raise OrthoregError(
             f"{type(learner).__name__}.partial_fit takes no sample_weight, which "
             'every loss but "squared" needs.'
@@ -70,8 +73,8 @@ def check(learner: Any, loss: Loss) -> None:
 
 def start(
     learner: Any,
-    loss: Loss,
-    rows: Rows,
+    loss: NamedLoss,
+    rows: Batch,
     index: Floats,
     theta: Floats,
     rng: np.random.Generator,
@@ -101,7 +104,7 @@ def start(
     return fitted_to(np.arange(len(rows))), Prediction.join(held_out, halves)
 
 
-def train(learners: Learners, loss: Loss, rows: Rows, index: Floats) -> Learners:
+def train(learners: Learners, loss: NamedLoss, rows: Batch, index: Floats) -> Learners:
     """Train copies of the learners, so that a failure leaves these as they were."""
     targets, weights = _targets(loss, rows, index, learners.theta)
     targets = (targets - learners.center) / learners.scale
@@ -114,13 +117,13 @@ def train(learners: Learners, loss: Loss, rows: Rows, index: Floats) -> Learners
 
 
 def _targets(
-    loss: Loss, rows: Rows, index: Floats, theta: Floats
+    loss: NamedLoss, rows: Batch, index: Floats, theta: Floats
 ) -> tuple[Floats, Floats | None]:
     curvature = loss.curvature(rows.outcome, index)
     curvature = np.maximum(curvature, 1e-6 * curvature.mean())
     working = index - loss.derivative(rows.outcome, index) / curvature
     targets = np.column_stack([rows.treatment, working - rows.treatment @ theta])
-    return targets, None if isinstance(loss, Squared) else curvature
+    return targets, None if loss.name == "squared" else curvature
 
 
 def _fresh(learner: Any, rng: np.random.Generator) -> Any:
@@ -132,8 +135,3 @@ def _fresh(learner: Any, rng: np.random.Generator) -> Any:
         if name.endswith("random_state") and value is None:
             model.set_params(**{name: seed})
     return model
-
-
-def _takes_weights(learner: Any) -> bool:
-    parameters = inspect.signature(learner.partial_fit).parameters.values()
-    return any(p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in parameters)

@@ -1,7 +1,6 @@
 """OrthoSGD: the options, the current state, and checkpoints."""
 
 import ast
-import numbers
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -11,20 +10,24 @@ from typing import IO, Any
 
 import numpy as np
 import pandas as pd
+import patsy
 from patsy import EvalEnvironment
 
 from orthoreg import saved
 from orthoreg.errors import DataError, FormulaError, OrthoregError
-from orthoreg.formula.columns import check_frame
+from orthoreg.formula.build import resolve, row_labels
+from orthoreg.formula.columns import as_frame, check_frame
 from orthoreg.formula.roles import parse
 from orthoreg.formula.terms import DOTS, parse_python
+from orthoreg.learners.families import read_loss
 from orthoreg.notes import warn
 from orthoreg.results import Fit, OrthoResultsWrapper, make_results
 from orthoreg.saved import Foreign
 from orthoreg.streaming import learner as learners
-from orthoreg.streaming import losses, report, warmup
+from orthoreg.streaming import report
 from orthoreg.streaming.engine import Method
 from orthoreg.streaming.stream import WARM_UP, Stream, conclude, feed
+from orthoreg.streaming.warmup import WarmUp, table_of
 
 _BATCH_ONLY = ("cluster", "weights", "moment", "folds", "cov_type", "subset")
 
@@ -84,18 +87,17 @@ class OrthoSGD:
         **unknown: Any,
     ) -> None:
         _check_options(gradient, seed, missing, eval_env, unknown)
-        resolved = losses.resolve(loss)
+        resolved = read_loss(loss)
         if learner is not None:
             learners.check(learner, resolved)
+            learner = Foreign(deepcopy(learner), "learner")
         scope = _scope(formula, EvalEnvironment.capture(eval_env, reference=1))
         self._options = {
             "formula": formula,
             "loss": loss if isinstance(loss, str) else Foreign(loss, "loss"),
             "gradient": gradient,
             "seed": int(seed),
-            "learner": None
-            if learner is None
-            else Foreign(deepcopy(learner), "learner"),
+            "learner": learner,
             "missing": missing,
         }
         self._scope = scope
@@ -158,7 +160,10 @@ class OrthoSGD:
         -------
         OrthoResults
         """
-        stream = None
+        stream, data = None, as_frame(data)
+        if isinstance(data, pd.DataFrame) and len(data):
+            check_frame(data)
+            stream = self._open(data, whole=True)
         for chunk in _chunks(data, self._method.seed):
             stream = self._fed(stream, chunk)
         fit = self._describe(stream)
@@ -212,7 +217,10 @@ class OrthoSGD:
         return saved.reduce(self)
 
     def _to_state(self) -> dict[str, Any]:
-        return {"options": self._options, "scope": self._scope, "stream": self._stream}
+        scope, read = self._scope, self._stream.variables if self._stream else ()
+        # A caller's array that shares a column's name must not end up in checkpoints.
+        scope = {k: v for k, v in scope.items() if k not in read or callable(v.value)}
+        return {"options": self._options, "scope": scope, "stream": self._stream}
 
     @classmethod
     def _from_state(cls, options: Any, scope: Any, stream: Any) -> "OrthoSGD":
@@ -223,29 +231,26 @@ class OrthoSGD:
     @property
     def _method(self) -> Method:
         options: dict[str, Any] = _opened(self._options)
-        loss, orthogonal = options["loss"], options["gradient"] == "orthogonal"
+        loss, gradient = read_loss(options["loss"]), options["gradient"]
         return Method(
-            losses.resolve(loss), orthogonal, options["learner"], options["seed"]
+            loss, gradient == "orthogonal", options["learner"], options["seed"]
         )
 
     def _fed(self, stream: Stream | None, chunk: pd.DataFrame) -> Stream | None:
+        chunk = as_frame(chunk)
         check_frame(chunk)
         if not len(chunk):
             return stream
-        if stream is not None:
-            return feed(self._method, stream, chunk)
-        env = EvalEnvironment([_opened(self._scope)])
-        missing = str(self._options["missing"])
-        warm = warmup.open_warm_up(self.formula, chunk, env, missing, WARM_UP)
-        stream = feed(self._method, Stream(warm), chunk)
-        # A caller's array that shares a column's name must not end up in checkpoints.
-        read = {v for e in warm.plan.expressions.values() for v in e.variables}
-        self._scope = {
-            name: value
-            for name, value in self._scope.items()
-            if name not in read or callable(value.value)
-        }
-        return stream
+        return feed(self._method, stream or self._open(chunk), chunk)
+
+    def _open(self, frame: pd.DataFrame, whole: bool = False) -> Stream:
+        """Tie the formula to the columns of the first chunk, or of the `whole` data."""
+        options, env = _opened(self._options), EvalEnvironment([_opened(self._scope)])
+        skip, missing = row_labels(frame), options["missing"]
+        plan = resolve(self.formula, frame, env, missing=missing, skip=skip)
+        if whole and plan.dots:
+            plan = plan.without_counters(plan.counters(table_of(plan, frame)))
+        return Stream(WarmUp(plan, pd.DataFrame(columns=plan.variables), WARM_UP))
 
     def _describe(self, stream: Stream | None) -> Fit:
         running = conclude(self._method, stream)
@@ -273,11 +278,7 @@ def _check_options(
         )
     if not isinstance(missing, str) or missing not in ("drop", "raise"):
         raise OrthoregError(f'missing must be "drop" or "raise", not {missing!r}.')
-    if (
-        not isinstance(seed, numbers.Integral)
-        or isinstance(seed, bool)
-        or int(seed) < 0
-    ):
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
         raise OrthoregError(f"seed must be a whole number, 0 or more, not {seed!r}.")
     if not isinstance(eval_env, int | EvalEnvironment):
         raise OrthoregError("eval_env must be a depth or a patsy.EvalEnvironment.")
@@ -299,12 +300,13 @@ def _scope(formula: Any, env: EvalEnvironment) -> dict[str, Foreign]:
     nodes = [node for code in codes for node in ast.walk(parse_python(code))]
     names = sorted({node.id for node in nodes if isinstance(node, ast.Name)})
     scope = env.namespace
-    return {name: Foreign(scope[name], name) for name in names if name in scope}
+    # patsy's own transforms are found by name, and copies of them would not be.
+    names = [n for n in names if n in scope and scope[n] is not vars(patsy).get(n, env)]
+    return {name: Foreign(scope[name], name) for name in names}
 
 
 def _chunks(data: Any, seed: int) -> Iterator[pd.DataFrame]:
     if isinstance(data, pd.DataFrame):
-        check_frame(data)
         order = np.random.default_rng(seed).permutation(len(data))
         for start in range(0, len(data), 65_536):
             yield data.take(order[start : start + 65_536])
@@ -313,9 +315,7 @@ def _chunks(data: Any, seed: int) -> Iterator[pd.DataFrame]:
             "Pass a Dask frame as its partitions: "
             "fit(part.compute() for part in data.partitions)."
         )
-    elif isinstance(data, str | dict | np.ndarray) or hasattr(data, "columns"):
-        check_frame(data)
-    elif isinstance(data, Iterable):
-        yield from data
+    elif isinstance(data, str | dict | np.ndarray) or not isinstance(data, Iterable):
+        check_frame(data)  # which refuses it, and says why
     else:
-        check_frame(data)
+        yield from data

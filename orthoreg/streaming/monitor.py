@@ -6,7 +6,7 @@ import numpy as np
 
 from orthoreg._typing import Bools, Floats
 from orthoreg.saved import record
-from orthoreg.streaming.rows import padded
+from orthoreg.streaming.batch import padded
 
 # Shuffled rows pass this about once in a billion comparisons.
 DRIFT_Z = 6.0
@@ -22,7 +22,7 @@ class Drift:
     nobs: int
     mean: Floats
     squares: Floats
-    worst: Floats  # in standard errors
+    shifts: Floats  # the largest, in standard errors
 
     @classmethod
     def start(cls, values: Floats) -> "Drift":
@@ -42,7 +42,7 @@ class Drift:
         shift, total = new_mean - mean, self.nobs + size
         z = np.zeros(width)
         if min(size, self.nobs) >= _LEAST_ROWS:
-            # The larger variance, or a rare level or a long tail would raise alarms.
+            # With the larger variance, rare levels and long tails raise no alarm.
             variance = np.maximum(squares / self.nobs, new_squares / size)
             error = np.sqrt(variance * (1 / size + 1 / self.nobs))
             z = np.abs(shift) / (error + 1e-12 * np.abs(mean) + 1e-150)
@@ -50,7 +50,7 @@ class Drift:
             total,
             mean + shift * size / total,
             squares + new_squares + shift**2 * self.nobs * size / total,
-            np.maximum(padded(self.worst, width), z),
+            np.maximum(padded(self.shifts, width), z),
         )
         return updated, bool((z > DRIFT_Z).any())
 
@@ -80,7 +80,7 @@ class Extremes:
         furthest = np.choose(np.abs(ends - self.center).argmax(axis=0), ends)
         return Extremes(self.center, self.width, furthest)
 
-    def wild(self, squares: Floats) -> Bools:
+    def outlying(self, squares: Floats) -> Bools:
         """Mark the columns with a value like a typo, given their sums of squares."""
         distance = np.abs(self.furthest - self.center)
         dominant = (distance > 50 * self.width) & (distance**2 > 0.5 * squares)

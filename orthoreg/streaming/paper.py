@@ -12,8 +12,7 @@ import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.streaming import losses
-from orthoreg.streaming.losses import Diverged
+from orthoreg.learners.families import LOSSES, Diverged, read_loss
 
 Triple = tuple[Any, Any, Any]
 Gradient = Callable[[Floats, Floats, Floats, Floats], Floats]
@@ -51,7 +50,7 @@ def sgd(
     start : array_like, optional
         The first iterate. The default is a zero for each column of x.
     batch_size : int
-        Rows whose gradients are averaged in each step.
+        Batch whose gradients are averaged in each step.
 
     Returns
     -------
@@ -77,13 +76,17 @@ def sgd(
     if not isinstance(batch_size, int | np.integer) or batch_size < 1:
         raise OrthoregError(f"batch_size must be 1 or more, not {batch_size!r}.")
     y, x, w = _triple(data)
-    if isinstance(loss, str) and loss in losses.LOSSES:
-        losses.check_outcome(losses.LOSSES[loss], y, "y")
+    if isinstance(loss, str) and loss in LOSSES:
+        LOSSES[loss].check(y, "y")
     theta = np.zeros(x.shape[1]) if start is None else np.array(start, float, ndmin=1)
     g = _values(nuisance, w, "nuisance")
     g = g[:, 0] if g.shape[1:] == (1,) else g
     if not isinstance(loss, tuple):
-        _check_shapes(loss, g, x, theta)
+        shape = (len(x), 1 + x.shape[1]) if loss == "partialled" else (len(x),)
+        if g.shape != shape:
+            raise DataError(f"nuisance has shape {g.shape}; this loss needs {shape}.")
+        if theta.shape != x.shape[1:]:
+            raise DataError(f"start has shape {theta.shape}, and x has {x.shape}.")
     if operator is not None:
         operator = _values(operator, w, "operator")
         if operator.size != len(theta) * g.size:
@@ -104,9 +107,7 @@ def sgd(
                 total = total - np.einsum("ijk,ik->j", operator[rows], in_g)
             theta = theta - step / size * total
             path.append(theta)
-    iterates = np.array(path)
-    _refuse_divergence(iterates)
-    return iterates
+    return _bounded(np.array(path))
 
 
 def osgd(
@@ -159,13 +160,12 @@ def osgd(
     2.0
     """
     learns_g, learns_gamma = (hasattr(f, "partial_fit") for f in (nuisance, operator))
-    if not (learns_g or callable(nuisance)) or not (
-        learns_gamma or callable(operator) or operator is None
-    ):
+    has_operator = learns_gamma or callable(operator) or operator is None
+    if not ((learns_g or callable(nuisance)) and has_operator):
         raise OrthoregError(
             "nuisance and operator must each have partial_fit, or be a function of w."
         )
-    if learns_gamma and not (isinstance(loss, str) and loss in losses.LOSSES):
+    if learns_gamma and not (isinstance(loss, str) and loss in LOSSES):
         raise OrthoregError(
             'The operator can be learned for the losses "squared", "logistic" and '
             '"poisson". For another, give it as a function of w.'
@@ -191,22 +191,13 @@ def osgd(
                     each.partial_fit(_matrix(w), column, **options)
         elif not paths and (learns_g or learns_gamma):
             raise DataError("nuisance_stream is empty, so nothing can be learned.")
-        path = sgd(
-            loss,
-            data,
-            g,
-            operator=gamma if learns_gamma else operator,
-            step=step,
-            start=theta,
-            batch_size=batch_size,
-        )
+        steps = {"step": step, "start": theta, "batch_size": batch_size}
+        path = sgd(loss, data, g, operator=gamma if learns_gamma else operator, **steps)
         paths.append(path[1:] if paths else path)
         theta = path[-1]
     if not paths:
         raise DataError("parameter_stream is empty.")
-    iterates = np.vstack(paths)
-    _refuse_divergence(iterates)
-    return iterates
+    return _bounded(np.vstack(paths))
 
 
 def _gradients(loss: Any, orthogonalized: bool) -> tuple[Gradient, Gradient]:
@@ -214,11 +205,11 @@ def _gradients(loss: Any, orthogonalized: bool) -> tuple[Gradient, Gradient]:
         if len(loss) != 2 or not all(map(callable, loss)):
             raise OrthoregError("A loss of your own is a pair of gradient functions.")
         return loss
-    if isinstance(loss, str) and loss == "partialled":
+    if loss == "partialled":
         if orthogonalized:
             raise OrthoregError('"partialled" is orthogonal, and takes no operator.')
         return _partialled, _partialled
-    derivative = losses.resolve(loss).derivative
+    derivative = read_loss(loss).derivative
 
     def in_g(theta: Floats, g: Floats, y: Floats, x: Floats) -> Floats:
         return derivative(y, x @ theta + g)[:, None]
@@ -235,7 +226,7 @@ def _weights(loss: str, x: Floats, g: Floats, theta: Any) -> dict[str, Floats]:
     if loss == "squared":
         return {}
     index = g.ravel() + (0 if theta is None else x @ np.array(theta, float, ndmin=1))
-    return {"sample_weight": losses.LOSSES[loss].curvature(index, index)}
+    return {"sample_weight": LOSSES[loss].curvature(index, index)}
 
 
 def _triple(data: Any, outcome_columns: bool = False) -> tuple[Floats, Floats, Floats]:
@@ -270,16 +261,7 @@ def _values(given: Any, w: Floats, name: str) -> Floats:
     return values
 
 
-def _check_shapes(loss: Any, g: Floats, x: Floats, theta: Floats) -> None:
-    partialled = isinstance(loss, str) and loss == "partialled"
-    shape = (len(x), 1 + x.shape[1]) if partialled else (len(x),)
-    if g.shape != shape:
-        raise DataError(f"nuisance has shape {g.shape}, and this loss needs {shape}.")
-    if theta.shape != x.shape[1:]:
-        raise DataError(f"start has shape {theta.shape}, and x has {x.shape}.")
-
-
-def _refuse_divergence(iterates: Floats) -> None:
+def _bounded(iterates: Floats) -> Floats:
     sizes = np.abs(iterates).max(axis=1)
     first = sizes[sizes > 0][:10]
     bound = min(1e8 * np.median(first), 1e100) if len(first) else 0.0
@@ -288,3 +270,4 @@ def _refuse_divergence(iterates: Floats) -> None:
             "The iterates diverged. Take a smaller step, or centre x: a constant step "
             "must be small beside 1 / E[ℓ″x²]."
         )
+    return iterates

@@ -9,30 +9,30 @@ from orthoreg._typing import Floats
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError
 from orthoreg.formula import diagnose
+from orthoreg.formula.checks import dropped_notes
 from orthoreg.formula.coding import Levels
-from orthoreg.formula.rows import by_column
 from orthoreg.inference import normality
+from orthoreg.learners.families import OwnLoss
 from orthoreg.notes import Note, listing
 from orthoreg.results import Fit
 from orthoreg.saved import record
 from orthoreg.streaming import monitor, ridge
 from orthoreg.streaming.basis import Basis
+from orthoreg.streaming.batch import batch_of
 from orthoreg.streaming.engine import Method, State
 from orthoreg.streaming.learner import Learners
-from orthoreg.streaming.losses import Logistic, OwnLoss, Poisson, Squared
-from orthoreg.streaming.stream import WARM_UP, Running, Stream, rows_of
+from orthoreg.streaming.stream import WARM_UP, Running, Stream
 
-# Each loss's name, its link, and what an effect is measured in.
-_LOSSES: dict[type, tuple[str, str, str]] = {
-    Squared: ("squared", "identity", ""),
-    Logistic: ("logistic", "logit", "the log odds of"),
-    Poisson: ("poisson", "log", "the log of expected"),
+# Each loss's link, and what an effect is measured in.
+_LINKS = {
+    "logistic": ("logit", "the log odds of"),
+    "poisson": ("log", "the log of expected"),
 }
 
 
 @record("stream_predictor")
 @dataclass(frozen=True)
-class Predictor:
+class StreamPredictor:
     """The nuisances as last fitted, in the data's own units."""
 
     controls: tuple[str, ...]
@@ -42,13 +42,12 @@ class Predictor:
 
     def predict(self, design: Design) -> Floats:
         """Give the index at x = γ, then each γ."""
-        starts = range(0, design.nobs, 8192)
-        pieces = (np.arange(i, min(i + 8192, design.nobs)) for i in starts)
+        pieces = np.array_split(np.arange(design.nobs), 1 + design.nobs // 8192)
         values = np.vstack([self._standard(design.take(rows)) for rows in pieces])
         return self.center + self.scale * values
 
     def _standard(self, design: Design) -> Floats:
-        controls = rows_of(design, self.controls).controls
+        controls = batch_of(design, self.controls).controls
         if isinstance(self.fitted, Learners):
             fitted = self.fitted.predict(controls)
             return np.column_stack([fitted.profile, fitted.gamma])
@@ -65,8 +64,10 @@ class Predictor:
 def describe(method: Method, stream: Stream, running: Running) -> Fit:
     """Build the record of a stream whose rows are all in `running.state`."""
     state, names = running.state, running.encoder.names
-    custom = type(getattr(method.loss, "loss", None)).__name__, "identity", ""
-    loss, link, units = _LOSSES.get(type(method.loss), custom)
+    link, units = _LINKS.get(method.loss.name, ("identity", ""))
+    loss = method.loss.name
+    if isinstance(method.loss, OwnLoss):
+        loss = type(method.loss.loss).__name__
     learner = "ridge on a basis"
     if method.learner is not None:
         learner = type(method.learner).__name__
@@ -115,20 +116,22 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
     )
 
 
-def _predictor(running: Running) -> Predictor:
+def _predictor(running: Running) -> StreamPredictor:
     state, nuisance = running.state, running.state.nuisance
     scale = np.r_[1.0, state.scale]
     if isinstance(nuisance, Learners):
-        return Predictor(running.controls, nuisance, np.r_[0.0, state.center], scale)
+        return StreamPredictor(
+            running.controls, nuisance, np.r_[0.0, state.center], scale
+        )
     fitted = nuisance.basis, nuisance.coefficients
     center = np.r_[nuisance.offset, state.center]
-    return Predictor(running.controls, fitted, center, scale)
+    return StreamPredictor(running.controls, fitted, center, scale)
 
 
 def _shapes(method: Method, state: State, names: Names) -> tuple[normality.Shape, ...]:
     # No one expects Gaussian residuals of counts or of yes/no outcomes.
-    labels = names.treatments + (normality.STRUCTURAL,) * isinstance(
-        method.loss, Squared
+    labels = names.treatments + (normality.STRUCTURAL,) * (
+        method.loss.name == "squared"
     )
     shapes = []
     for label, sums in zip(labels, state.totals.powers.T, strict=False):
@@ -139,22 +142,26 @@ def _shapes(method: Method, state: State, names: Names) -> tuple[normality.Shape
 
 
 def _unexplained(state: State) -> Floats:
-    """Give the share of each treatment's weighted, own variance that is left."""
+    """Give 1 − R² of each treatment on the controls, net of its modifiers."""
     weight, total, squares = state.totals.spread
-    return np.diag(state.totals.hessian) / (squares - total**2 / weight) / state.own
+    return (
+        np.diag(state.totals.hessian)
+        / (squares - total**2 / weight)
+        / state.variance_share
+    )
 
 
 def _first_stage(
     method: Method, state: State, names: Names, learner: str
 ) -> pd.DataFrame:
     powers, k = state.totals.powers, len(names.treatments)
-    # A weighted mean is off the plain one by design, so treatments' errors are centred.
+    # γ is a weighted mean, so the treatments' residuals need centring.
     spread = [monitor.shape(sums)[0] for sums in powers.T[:k]] * state.scale**2
     error = np.r_[powers[2, -1] / powers[0, -1], spread]
     variance = state.columns.squares[: 1 + k] / state.nobs
     columns = {"learner": learner, "r2": 1 - error / variance, "rmse": np.sqrt(error)}
     frame = pd.DataFrame(columns, index=list(names.targets))
-    return frame.iloc[1:] if isinstance(method.loss, OwnLoss) else frame
+    return frame.iloc[1:] if method.loss.name == "own" else frame
 
 
 def _method_notes(method: Method, state: State) -> list[Note]:
@@ -171,18 +178,18 @@ def _method_notes(method: Method, state: State) -> list[Note]:
             f"The interval holds only if {name} learns the controls' effects well in "
             "one pass. Compare with the default learner."
         )
-        if state.gap > 2:
+        if state.learner_gap > 2:
             text = (
-                f"On the warm-up rows, {name} moves the estimate {state.gap:.1f} "
-                f"standard errors from the default learner's. {text}"
+                f"On the warm-up rows, {name} moves the estimate "
+                f"{state.learner_gap:.1f} standard errors from the default's. {text}"
             )
-        notes.append(Note(text, warning=state.gap > 2))
+        notes.append(Note(text, warning=state.learner_gap > 2))
     return notes
 
 
 def _drift_notes(state: State, names: Names, controls: tuple[str, ...]) -> list[Note]:
     notes = []
-    if moved := _moved(state.columns.worst, names.targets + controls):
+    if moved := _moved(state.columns.shifts, names.targets + controls):
         text = (
             f"The stream drifts: the mean of {listing(moved, 3)} changes along it, by "
             "far more than chance. The interval assumes rows in random order, and may "
@@ -191,7 +198,7 @@ def _drift_notes(state: State, names: Names, controls: tuple[str, ...]) -> list[
             "control."
         )
         notes.append(Note(text, warning=True))
-    if moved := _moved(state.scores.worst, names.treatments):
+    if moved := _moved(state.scores.shifts, names.treatments):
         text = (
             f"The effect of {listing(moved, 3)} drifts along the stream, and the "
             "estimate is an average of it. See results.plot_convergence()."
@@ -200,15 +207,17 @@ def _drift_notes(state: State, names: Names, controls: tuple[str, ...]) -> list[
     return notes
 
 
-def _moved(worst: Floats, labels: tuple[str, ...]) -> list[str]:
-    order = np.argsort(-worst, kind="stable")
-    return [labels[j] for j in order if worst[j] > monitor.DRIFT_Z]
+def _moved(shifts: Floats, labels: tuple[str, ...]) -> list[str]:
+    order = np.argsort(-shifts, kind="stable")
+    return [labels[j] for j in order if shifts[j] > monitor.DRIFT_Z]
 
 
 def _support_notes(state: State, names: Names) -> list[Note]:
-    """Warn of estimates that rest on little."""
+    """Warn of little residual variation, few influential rows, and outliers."""
     totals, texts = state.totals, []
-    effective = np.diag(totals.meat) ** 2 / np.maximum(totals.fourth, 1e-300)
+    effective = np.diag(totals.meat) ** 2 / np.maximum(
+        totals.score_fourth_moment, 1e-300
+    )
     largest = totals.leverage / np.diag(totals.hessian)
     for name, left, rows, share in zip(
         names.treatments, _unexplained(state), effective, largest, strict=True
@@ -224,12 +233,12 @@ def _support_notes(state: State, names: Names) -> list[Note]:
                 f"The estimate for {name} rests on a handful of rows, so its interval "
                 "is unreliable. Look for outliers, or wait for more events."
             )
-    wild = state.extremes.wild(state.columns.squares[: len(names.targets)])
+    outlying = state.extremes.outlying(state.columns.squares[: len(names.targets)])
     texts += [
         f"{names.targets[j]} has the value {state.extremes.furthest[j]:g}, far beyond "
         "its others, which can distort the estimate and its interval. If it is a typo "
         "or marks a missing value, remove it and fit again."
-        for j in np.flatnonzero(wild)
+        for j in np.flatnonzero(outlying)
     ]
     if totals.weight < 0.5 * state.nobs:
         texts.append(
@@ -253,12 +262,4 @@ def _data_notes(stream: Stream, running: Running) -> list[Note]:
                 "column, and fit again."
             )
             notes.append(Note(text, warning=True))
-    if stream.dropped:
-        most = stream.dropped > stream.nobs
-        share = f", {stream.dropped / (stream.dropped + stream.nobs):.0%} of all"
-        text = (
-            f"Dropped {diagnose.rows(stream.dropped)}{share * most} with missing "
-            f"values in {by_column(stream.lacking)}."
-        )
-        notes.append(Note(text, warning=most))
-    return notes
+    return notes + dropped_notes(stream.nobs, stream.dropped, stream.lacking, 0)

@@ -5,16 +5,16 @@ z = index − ℓ′/c for the working response. Then γ is the c-weighted regre
 x on φ, and g that of z − θ′x.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.learners.families import Diverged
 from orthoreg.saved import record
 from orthoreg.streaming.basis import CONSTANT, LINEAR
-from orthoreg.streaming.losses import DIVERGED, Diverged
-from orthoreg.streaming.rows import padded
+from orthoreg.streaming.batch import padded
 
 
 @record("stream_sums")
@@ -24,24 +24,19 @@ class Sums:
 
     gram: Floats
     cross: Floats
-    own: Floats
+    treatment_cross: Floats
     squares: float
     nobs: int
 
     def plus(self, other: "Sums", sign: int = 1) -> "Sums":
         """Add other rows, or take them out."""
-        return Sums(
-            self.gram + sign * other.gram,
-            self.cross + sign * other.cross,
-            self.own + sign * other.own,
-            self.squares + sign * other.squares,
-            self.nobs + sign * other.nobs,
-        )
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Sums(*(ours + sign * theirs for ours, theirs in pairs))
 
     def widened(self, size: int) -> "Sums":
         """Append features that were zero on these rows."""
         gram = padded(padded(self.gram, size).T, size)
-        return Sums(gram, padded(self.cross, size), self.own, self.squares, self.nobs)
+        return replace(self, gram=gram, cross=padded(self.cross, size))
 
     @property
     def dispersion(self) -> float:
@@ -50,11 +45,7 @@ class Sums:
 
 
 def accumulate(
-    features: Floats,
-    x: Floats,
-    index: Floats,
-    derivative: Floats,
-    curvature: Floats,
+    features: Floats, x: Floats, index: Floats, derivative: Floats, curvature: Floats
 ) -> Sums:
     """Sum over rows, with the loss expanded around `index`."""
     features = features.astype(float)
@@ -74,7 +65,7 @@ def sketch(
     coefficients: Floats,
     chances: Floats,
 ) -> Sums:
-    """Do as `accumulate`, with Σcφφ′ from a sample of rows, given their `chances`.
+    """Do as `accumulate`, but estimate Σcφφ′ by sampling rows with these `chances`.
 
     Residuals from `coefficients` are still summed over every row. So the solution
     is a Newton step with the whole gradient, and loses next to no precision.
@@ -89,8 +80,8 @@ def sketch(
     sums = [features @ row for row in (weighted / scale[:, None]).astype(np.float32)]
     rest = np.column_stack(sums) * scale
     cross = gram @ coefficients + rest
-    own = coefficients.T @ cross + rest.T @ coefficients + residuals @ weighted.T
-    return Sums(gram, cross, own[:-1], float(derivative @ derivative), len(x))
+    square = coefficients.T @ cross + rest.T @ coefficients + residuals @ weighted.T
+    return Sums(gram, cross, square[:-1], float(derivative @ derivative), len(x))
 
 
 def combine(coefficients: Floats, features: Floats) -> Floats:
@@ -103,8 +94,8 @@ def combine(coefficients: Floats, features: Floats) -> Floats:
 def least_penalty(sums: Sums, groups: Ints) -> Floats:
     """Give a ridge just large enough to be stable, in rows of average weight.
 
-    Shrinking both nuisances biases θ by the product of what each loses. So γ
-    always has this ridge, whatever g has.
+    The bias of θ is the product of the two nuisances' shrinkage. So γ always has
+    this ridge, however much g is penalised.
     """
     rows = np.where(groups == LINEAR, 1e-6, 1e-2) * (groups != CONSTANT)
     return rows * sums.gram[0, 0] / sums.nobs + 1e-12 * np.abs(np.diag(sums.gram))
@@ -114,7 +105,7 @@ def factor(sums: Sums, penalty: Floats) -> Floats:
     """Give the lower Cholesky factor of the penalised Σcφφ′."""
     matrix = sums.gram + np.diag(penalty)
     if not np.isfinite(matrix).all():
-        raise Diverged(DIVERGED)
+        raise Diverged
     return linalg.cholesky(matrix, lower=True, overwrite_a=True, check_finite=False)
 
 
@@ -125,16 +116,16 @@ def solve(sums: Sums, root: Floats) -> Floats:
 
 def joint_effect(sums: Sums, coefficients: Floats) -> Floats:
     """Give x's coefficients when z is regressed on x and the features together."""
-    left = sums.own - sums.cross[:, :-1].T @ coefficients
+    left = sums.treatment_cross - sums.cross[:, :-1].T @ coefficients
     return np.linalg.lstsq(left[:, :-1], left[:, -1], rcond=None)[0]
 
 
 def tune(
     sums: Sums, groups: Ints, penalties: Floats, theta: Floats, rounds: int
 ) -> Floats:
-    """Move each group's penalty for g towards the most likely one.
+    """Tune each group's penalty for g by marginal likelihood.
 
-    This is the evidence fixed point: penalty = dispersion × degrees of freedom /
+    This is MacKay's fixed point: penalty = dispersion × degrees of freedom /
     sum of squared coefficients. With few events it leaves g nearly linear.
     """
     least = least_penalty(sums, groups)

@@ -1,7 +1,7 @@
 """Choose a basis of bounded size from a sample of rows.
 
-Where there are more candidates than room, the treatments decide. A confounder must
-predict them, and a choice that ignores the outcome cannot fit its noise.
+Candidates are ranked by how well they predict the treatments. A confounder must predict
+them, and a choice that ignores the outcome cannot overfit it.
 """
 
 from dataclasses import replace
@@ -41,7 +41,7 @@ def choose_basis(
 
 
 def _strongest(basis: Basis, controls: Floats, treatment: Floats, count: int) -> Ints:
-    """Give the `count` numeric controls, and dummies, that say most on treatments."""
+    """Give the `count` numeric controls, and dummies, that best predict treatments."""
     z = basis.standardise(controls, basis.linear)
     dummy = ((z == 0) | (z == 1)).all(axis=1)
     if max(dummy.sum(), (~dummy).sum()) <= count:
@@ -51,7 +51,7 @@ def _strongest(basis: Basis, controls: Floats, treatment: Floats, count: int) ->
     z = np.clip(z, -3, 3).astype(np.float32)
     for shape in (np.square(z), np.sin(2 * z), np.cos(2 * z)):
         strength += _relevance(shape, rest)
-    # A control may matter only with another. Count what the best of chance does not.
+    # Add each control's strongest interaction, less the largest expected by chance.
     for column in _unit(rest).T:
         evidence = ((z * column) @ z.T) ** 2 / (z**2 @ z.T**2 / len(rest) + 1e-12)
         strength += (evidence.max(axis=1) - 4 * np.log(len(z))).clip(0) / len(rest)
@@ -61,7 +61,7 @@ def _strongest(basis: Basis, controls: Floats, treatment: Floats, count: int) ->
 
 
 def _with_steps(basis: Basis, controls: Floats, curved: Ints, count: int) -> Basis:
-    # Chebyshev's points reach into the tails, where equal shares fit badly.
+    # Quantiles at Chebyshev's points put more knots in the tails than equal shares.
     shares = (1 - np.cos(np.pi * (np.arange(count) + 0.5) / count)) / 2
     stepped: list[int] = []
     knots: list[float] = []
@@ -145,7 +145,7 @@ def _with_waves(
         frequencies[draws, member[drawn]] = rng.normal(size=len(draws))
     frequencies *= 0.9 * np.sqrt(growth)
 
-    # Except for some near a treatment's linear index, which may pass through a curve.
+    # Some waves follow a treatment's linear index, as in a single-index model.
     centred = (v.T - v.mean(axis=1)).astype(float)
     index = np.linalg.lstsq(centred, treatment, rcond=1e-6)[0]
     index = (index / np.maximum((centred @ index).std(axis=0), 1e-12)).T
@@ -169,7 +169,7 @@ def _with_jumps(basis: Basis, controls: Floats, treatment: Floats, count: int) -
     for j in np.unique(basis.stepped):
         order = np.argsort(z[j], kind="stable")
         ranked, values = factors[:, order], z[j, order]
-        # Summed residuals peak at a jump.
+        # The residuals' cumulative sum (CUSUM) peaks at a jump.
         peaks = sum(np.cumsum(ranked * u[order], axis=1) ** 2 for u in rest.T)
         cuts = np.flatnonzero(np.diff(values) > 10 * _SHARP)
         for some in filter(len, np.array_split(cuts, 4)):
@@ -209,7 +209,7 @@ def _interplay(v: Floats, rest: Floats) -> Floats:
 
 
 def _forward(features: Floats, candidates: Floats, targets: Floats, count: int) -> Ints:
-    """Add, one at a time, the candidate that explains most of what is left."""
+    """Choose `count` candidates by forward selection, given the features."""
     both = np.vstack([candidates, targets.T])
     solved = linalg.solve_triangular(_root(features), features @ both.T, lower=True)
     left = both @ both.T - solved.T @ solved

@@ -7,23 +7,16 @@ import numpy as np
 from scipy import linalg
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.learners.families import Diverged, NamedLoss, step_length
 from orthoreg.saved import record
 from orthoreg.streaming import ridge
 from orthoreg.streaming.basis import CONSTANT, STEPS, Basis
-from orthoreg.streaming.losses import (
-    DIVERGED,
-    Diverged,
-    Loss,
-    Poisson,
-    Squared,
-    step_length,
-)
+from orthoreg.streaming.batch import Batch, padded
 from orthoreg.streaming.ridge import Sums
-from orthoreg.streaming.rows import Rows, padded
 from orthoreg.streaming.selection import choose_basis
 
 _FOLDS = 5
-_PROBES = 16
+_PROJECTED = 16
 _OVERSAMPLING = 30  # a row enters Σcφφ′ with a chance of this times its leverage
 _REFIT = 1.1  # solve again when the rows have grown by this factor
 
@@ -48,7 +41,7 @@ class Prediction:
     def weights(self) -> Floats:
         """Each row's weight in the gradient.
 
-        Both nuisances are wrong at once at an outlier, or at a level's first row.
+        At high leverage both nuisances extrapolate, and their errors' product is bias.
         Weights that depend on the controls alone keep the gradient orthogonal.
         """
         return (1 + self.leverage) ** -2
@@ -69,15 +62,15 @@ class Sieve:
     offset: float  # taken out of the index, so that a large mean cancels nothing
     coefficients: Floats  # columns: each γ, then the profile
     theta: Floats  # at which the profile was fitted
-    probes: Floats  # a random projection: the leverage is about |probes′φ|²
+    projection: Floats  # a random projection: the leverage is about |projection′φ|²
     solved_at: int
 
-    def predict(self, loss: Loss, features: Floats) -> Prediction:
+    def predict(self, loss: NamedLoss, features: Floats) -> Prediction:
         """Evaluate the nuisances."""
         fitted = ridge.combine(self.coefficients, features)
         gamma, profile = fitted[:-1].T, self.offset + fitted[-1]
-        leverage = ((self.probes.T @ features).astype(float) ** 2).sum(axis=0)
-        if isinstance(loss, Poisson):  # a large forecast counts as many rows
+        leverage = ((self.projection.T @ features).astype(float) ** 2).sum(axis=0)
+        if loss.name == "poisson":  # a large forecast counts as many rows
             average = self.sums.gram[0, 0] / self.sums.nobs
             leverage *= np.maximum(loss.curvature(profile, profile) / average, 1)
         return Prediction(gamma, profile - gamma @ self.theta, profile, leverage)
@@ -93,28 +86,29 @@ class Sieve:
             basis=basis,
             sums=self.sums.widened(size),
             coefficients=padded(self.coefficients, size),
-            probes=padded(self.probes, size),
+            projection=padded(self.projection, size),
         )
 
 
 def blank(basis: Basis, treatments: int, offset: float) -> Sieve:
     """Give a sieve that has seen no rows."""
     size = len(basis.groups)
-    shapes = (size, size), (size, treatments + 1), (treatments, treatments + 1)
-    gram, cross, own = map(np.zeros, shapes)
-    penalties = np.zeros(STEPS + len(basis.curved))
-    coefficients = np.zeros((size, treatments + 1))
-    sums, theta = Sums(gram, cross, own, 0.0, 0), np.zeros(treatments)
-    probes = np.zeros((size, _PROBES), dtype=np.float32)
-    return Sieve(basis, sums, penalties, offset, coefficients, theta, probes, 0)
+    cross, square = (
+        np.zeros((size, treatments + 1)),
+        np.zeros((treatments, treatments + 1)),
+    )
+    sums = Sums(np.zeros((size, size)), cross, square, 0.0, 0)
+    penalties, theta = np.zeros(STEPS + len(basis.curved)), np.zeros(treatments)
+    projection = np.zeros((size, _PROJECTED), dtype=np.float32)
+    return Sieve(basis, sums, penalties, offset, cross, theta, projection, 0)
 
 
-def is_novel(
-    sieve: Sieve, loss: Loss, rows: Rows, features: Floats, index: Floats
+def is_unlike_the_past(
+    sieve: Sieve, loss: NamedLoss, rows: Batch, features: Floats, index: Floats
 ) -> bool:
-    """Say whether these rows know much more about some control than the past did."""
+    """Say whether these rows hold over 30% of the past's information on a control."""
     weight = loss.curvature(rows.outcome, index)
-    if isinstance(loss, Poisson):  # a count far above its forecast is news, too
+    if loss.name == "poisson":  # a count far above its forecast is informative too
         weight = np.maximum(weight, -loss.derivative(rows.outcome, index))
     columns = np.r_[0, len(features) - len(sieve.basis.linear) : len(features)]
     news = features[columns] ** 2 @ weight
@@ -123,8 +117,8 @@ def is_novel(
 
 def train(
     sieve: Sieve,
-    loss: Loss,
-    rows: Rows,
+    loss: NamedLoss,
+    rows: Batch,
     features: Floats,
     fitted: Prediction,
     theta: Floats,
@@ -142,8 +136,8 @@ def train(
 
 def cross_fit(
     sieve: Sieve,
-    loss: Loss,
-    rows: Rows,
+    loss: NamedLoss,
+    rows: Batch,
     features: Floats,
     theta: Floats | None,
     rng: np.random.Generator,
@@ -166,8 +160,8 @@ def cross_fit(
 
 def regrow(
     sieve: Sieve,
-    loss: Loss,
-    rows: Rows,
+    loss: NamedLoss,
+    rows: Batch,
     theta: Floats,
     nobs: int,
     rng: np.random.Generator,
@@ -185,28 +179,26 @@ def regrow(
         expansion = _expansion(sieve, loss, some, fitted.index(some.treatment, theta))
         new = ridge.accumulate(basis.expand(some.controls), *expansion)
         sieve = replace(sieve, sums=sieve.sums.plus(new))
-    return _solved(_tuned(_cautious(sieve), loss, theta, 8), loss, theta)
+    return _solved(_tuned(_with_first_penalties(sieve), loss, theta, 8), loss, theta)
 
 
 def _minimise(
     sieve: Sieve,
-    loss: Loss,
-    rows: Rows,
+    loss: NamedLoss,
+    rows: Batch,
     features: Floats,
     theta: Floats | None,
     folds: list[Ints],
 ) -> tuple[Sieve, list[Sums]]:
-    """Minimise the past's quadratic plus these rows' loss; give each fold's sums."""
+    """Fit by penalised IRLS, with the past as a quadratic; give each fold's sums."""
     past, groups, y = sieve.sums, sieve.basis.groups, rows.outcome
     g = sieve.coefficients @ np.append(-sieve.theta, 1.0)
     effect = np.zeros(rows.treatment.shape[1]) if theta is None else theta
     dispersion = past.dispersion if past.nobs else 0.0
     for iteration in range(60):
         first = not (past.nobs or iteration)
-        index = sieve.offset + _along(g, features) + rows.treatment @ effect
-        if first and isinstance(
-            loss, Poisson
-        ):  # a constant is too far from large counts
+        index = sieve.offset + _fitted(g, features) + rows.treatment @ effect
+        if first and loss.name == "poisson":  # the usual start of Poisson IRLS
             index = np.log((y + y.mean()) / 2)
         parts = [
             ridge.accumulate(
@@ -216,18 +208,20 @@ def _minimise(
             for fold in folds
         ]
         sieve = replace(sieve, sums=reduce(Sums.plus, parts, past))
-        if isinstance(loss, Squared):
+        if loss.name == "squared":
             break
-        sieve = _cautious(sieve) if first else _tuned(sieve, loss, effect, 2)
+        sieve = (
+            _with_first_penalties(sieve) if first else _tuned(sieve, loss, effect, 2)
+        )
         penalty = ridge.least_penalty(sieve.sums, groups) + sieve.penalties[groups]
         solution = ridge.solve(sieve.sums, ridge.factor(sieve.sums, penalty))
         aim = ridge.joint_effect(sieve.sums, solution) if theta is None else theta
         step = solution @ np.append(-aim, 1.0) - g
-        if first and isinstance(loss, Poisson):
+        if first and loss.name == "poisson":
             g, effect = g + step, aim
             continue
-        move = _along(step, features) + rows.treatment @ (aim - effect)
-        # Done when a step is within the noise, which a few misfits must not inflate.
+        move = _fitted(step, features) + rows.treatment @ (aim - effect)
+        # Stop when the step is below the noise, once the dispersion has settled.
         small = move**2 @ loss.curvature(y, index) <= 2 * sieve.sums.dispersion
         settled = abs(sieve.sums.dispersion - dispersion) <= 0.1 * dispersion
         # Under separation the loss settles too, but θ keeps moving.
@@ -235,7 +229,7 @@ def _minimise(
         if small and settled and steady:
             break
         if iteration >= 30 and not steady:
-            raise Diverged(DIVERGED)
+            raise Diverged
         dispersion = sieve.sums.dispersion
         bend = step @ past.gram + step * penalty
         pull = bend @ g - step @ past.cross @ np.append(-effect, 1.0)
@@ -248,41 +242,41 @@ def _minimise(
     return sieve, parts
 
 
-def _along(coefficients: Floats, features: Floats) -> Floats:
+def _fitted(coefficients: Floats, features: Floats) -> Floats:
     return ridge.combine(coefficients[:, None], features)[0]
 
 
 def _expansion(
-    sieve: Sieve, loss: Loss, rows: Rows, index: Floats
+    sieve: Sieve, loss: NamedLoss, rows: Batch, index: Floats
 ) -> tuple[Floats, Floats, Floats, Floats]:
     y = rows.outcome
     derivative, curvature = loss.derivative(y, index), loss.curvature(y, index)
     return rows.treatment, index - sieve.offset, derivative, curvature
 
 
-def _cautious(sieve: Sieve) -> Sieve:
+def _with_first_penalties(sieve: Sieve) -> Sieve:
     """Set the penalties at which tuning starts: a hundredth of all the weight."""
     penalties = np.full(len(sieve.penalties), 0.01 * sieve.sums.gram[0, 0])
     penalties[CONSTANT] = 0.0
     return replace(sieve, penalties=penalties)
 
 
-def _tuned(sieve: Sieve, loss: Loss, theta: Floats, rounds: int) -> Sieve:
-    if isinstance(loss, Squared):
+def _tuned(sieve: Sieve, loss: NamedLoss, theta: Floats, rounds: int) -> Sieve:
+    if loss.name == "squared":
         return sieve
     groups = sieve.basis.groups
     penalties = ridge.tune(sieve.sums, groups, sieve.penalties, theta, rounds)
     return replace(sieve, penalties=penalties)
 
 
-def _solved(sieve: Sieve, loss: Loss, theta: Floats | None) -> Sieve:
+def _solved(sieve: Sieve, loss: NamedLoss, theta: Floats | None) -> Sieve:
     sums, groups = sieve.sums, sieve.basis.groups
     least = ridge.least_penalty(sums, groups)
     root = ridge.factor(sums, least)
     solution = ridge.solve(sums, root)
     gamma = solution[:, :-1]
-    # Noise in g is harmless to a linear gradient, and biases any other.
-    if not isinstance(loss, Squared):
+    # Noise in g averages out under squared loss. Under others it biases θ, so shrink.
+    if loss.name != "squared":
         solution = ridge.solve(
             sums, ridge.factor(sums, least + sieve.penalties[groups])
         )
@@ -290,13 +284,13 @@ def _solved(sieve: Sieve, loss: Loss, theta: Floats | None) -> Sieve:
         theta = ridge.joint_effect(sums, solution)
     g = solution @ np.append(-theta, 1.0)
     coefficients = np.column_stack([gamma, g + gamma @ theta])
-    noise = np.random.default_rng(0).normal(size=sieve.probes.shape)
-    noise *= np.sqrt(sums.gram[0, 0] / sums.nobs / _PROBES)
-    probes = linalg.solve_triangular(root, noise, lower=True, trans="T")
+    noise = np.random.default_rng(0).normal(size=sieve.projection.shape)
+    noise *= np.sqrt(sums.gram[0, 0] / sums.nobs / _PROJECTED)
+    projection = linalg.solve_triangular(root, noise, lower=True, trans="T")
     return replace(
         sieve,
         coefficients=coefficients,
         theta=theta,
-        probes=probes.astype(np.float32),
+        projection=projection.astype(np.float32),
         solved_at=sums.nobs,
     )

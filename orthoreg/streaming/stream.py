@@ -4,6 +4,7 @@ The batches depend on the order of the complete rows, and never on where chunks 
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,12 +17,12 @@ from orthoreg.formula import Encoder, diagnose
 from orthoreg.formula.checks import source_notes
 from orthoreg.formula.evaluate import beyond_bounds
 from orthoreg.formula.rows import Rows as Selected
+from orthoreg.learners.families import Diverged, events
 from orthoreg.notes import Note, listing
 from orthoreg.saved import record
-from orthoreg.streaming import checks, engine, losses, warmup
-from orthoreg.streaming.engine import BATCH, Method, State
-from orthoreg.streaming.losses import Diverged
-from orthoreg.streaming.rows import Rows, stack
+from orthoreg.streaming import engine, identification, warmup
+from orthoreg.streaming.batch import Batch, batch_of, stack
+from orthoreg.streaming.engine import BATCH_SIZE, Method, State
 from orthoreg.streaming.warmup import WarmUp
 
 WARM_UP = 4096
@@ -43,7 +44,7 @@ class Running:
     controls: tuple[str, ...]  # in the engine's order: late levels come last
     notes: tuple[Note, ...]
     state: State
-    pending: Rows | None = None  # fewer than a batch
+    pending: Batch | None = None  # fewer than a batch
     clipped: dict[str, int] = field(default_factory=dict)  # rows beyond each bs()
 
 
@@ -62,6 +63,12 @@ class Stream:
         if isinstance(self.phase, WarmUp):
             return len(self.phase.frame)
         return self.phase.state.nobs + len(self.phase.pending or ())
+
+    @property
+    def variables(self) -> Sequence[Any]:
+        """The columns that the stream reads."""
+        phase = self.phase
+        return (phase.plan if isinstance(phase, WarmUp) else phase.encoder).variables
 
 
 def feed(method: Method, stream: Stream, chunk: pd.DataFrame) -> Stream:
@@ -86,24 +93,12 @@ def conclude(method: Method, stream: Stream | None) -> Running:
     phase = stream.phase
     if isinstance(phase, WarmUp):
         design, encoder = warmup.encode(phase)
-        needed = _ROWS_PER_CONTROL * (design.targets.shape[1] + _width(design))
-        if design.nobs < needed:
+        if design.nobs < (needed := _rows_needed(design)):
             raise _too_few(design.nobs, needed, stream)
         return _start(method, design, encoder)
     if not phase.pending:
         return phase
     return replace(phase, state=engine.advance(method, phase.state, phase.pending))
-
-
-def rows_of(design: Design, controls: tuple[str, ...]) -> Rows:
-    """Give a design's rows, with the named controls in that order."""
-    values = design.dense
-    if design.sparse is not None:
-        values = np.hstack([values, design.sparse.toarray()])
-    if controls != design.names.controls:
-        position = {name: j for j, name in enumerate(design.names.controls)}
-        values = values[:, [position[name] for name in controls]]
-    return Rows(design.outcome, design.treatment, values)
 
 
 def _warm(
@@ -118,9 +113,10 @@ def _warm(
         if end < len(chunk):
             selected, design = warmup.screen(warm, chunk.iloc[:end])
     if design is not None and not warm.plan.expressions[design.names.outcome].calls:
-        checks.check_values(method.loss, design)
+        identification.check_values(method.loss, design)
     if len(selected.table):
-        warm = warmup.hold(warm, chunk.iloc[selected.table.positions])
+        complete = chunk.iloc[selected.table.positions]
+        warm = replace(warm, frame=warmup.joined(warm.frame, complete))
     if len(warm.frame) < warm.target:
         return warm, selected
 
@@ -142,20 +138,20 @@ def _warm(
 
 def _is_enough(method: Method, design: Design) -> bool:
     unusual = (design.treatment != np.median(design.treatment, axis=0)).sum(axis=0)
-    events = losses.events(method.loss, design.outcome)
-    columns = design.targets.shape[1] + _width(design)
-    return (
-        min(events, *unusual) >= _ENOUGH and design.nobs >= _ROWS_PER_CONTROL * columns
-    )
+    rarest = min(events(method.loss, design.outcome), *unusual)
+    return rarest >= _ENOUGH and design.nobs >= _rows_needed(design)
+
+
+def _rows_needed(design: Design) -> int:
+    return _ROWS_PER_CONTROL * (design.targets.shape[1] + _width(design))
 
 
 def _start(method: Method, design: Design, encoder: Encoder) -> Running:
     names = design.names
-    _width(design)
-    checks.check_values(method.loss, design)
-    checks.check_variation(method.loss, design)
-    rows = stack([rows_of(design, names.controls)])
-    notes = (*design.notes, *checks.leaks(design, rows))
+    identification.check_values(method.loss, design)
+    identification.check_variation(method.loss, design)
+    rows = stack([batch_of(design, names.controls)])
+    notes = (*design.notes, *identification.leakage(design, rows))
     state = engine.start(method, rows, names)
     return Running(encoder, names.controls, notes, state)
 
@@ -173,17 +169,17 @@ def _run(
         notes = tuple(dict.fromkeys([*notes, *found]))[:_MOST_NOTES]
     design = encoder.assemble(selected)
     _width(design)
-    checks.check_values(method.loss, design)
+    identification.check_values(method.loss, design)
     controls = running.controls + _late(design, running.controls)
-    rows, state = rows_of(design, controls), running.state
+    rows, state = batch_of(design, controls), running.state
     parts, start = [running.pending] if running.pending else [], 0
-    for stop in range(BATCH - sum(map(len, parts)), len(rows) + 1, BATCH):
+    for stop in range(BATCH_SIZE - sum(map(len, parts)), len(rows) + 1, BATCH_SIZE):
         batch = stack([*parts, rows.take(slice(start, stop))])
         state, parts, start = engine.advance(method, state, batch), [], stop
     if start < len(rows):
         parts.append(rows.take(slice(start, None)))
-        # Rows that will fail must fail with their own chunk, not with a later one.
-        if engine.is_unusual(method, state, parts[-1]):
+        # Try a step now, so that an error is raised by the chunk that causes it.
+        if engine.could_diverge(method, state, parts[-1]):
             engine.advance(method, state, stack(parts))
     pending = stack(parts) if parts else None
     clipped = Counter(running.clipped) + Counter(
@@ -197,7 +193,7 @@ def _late(design: Design, known: tuple[str, ...]) -> tuple[str, ...]:
     if len(known) == len(design.names.controls):
         return ()
     new = tuple(sorted(set(design.names.controls).difference(known)))
-    used = rows_of(design, new).controls != 0
+    used = batch_of(design, new).controls != 0
     order = np.argsort(used.argmax(axis=0), kind="stable")
     return tuple(new[j] for j in order if used[:, j].any())
 

@@ -1,21 +1,20 @@
 """The first rows of a stream, held as they came until they can fix the coding."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import patsy
 
 from orthoreg.design import Design
 from orthoreg.errors import FormulaError, IdentificationError
 from orthoreg.formula import Encoder, checks, diagnose
-from orthoreg.formula.build import Plan, learn_encoder, resolve, row_labels
+from orthoreg.formula.build import Plan, _build, learn_encoder
 from orthoreg.formula.columns import read_columns
 from orthoreg.formula.evaluate import Table
 from orthoreg.formula.expressions import Expression
 from orthoreg.formula.rows import Rows as Selected
-from orthoreg.formula.rows import select_rows
 from orthoreg.formula.summary import summarize
 from orthoreg.saved import record
 
@@ -44,18 +43,6 @@ class WarmUp:
         return cls(plan, frame, target)
 
 
-def open_warm_up(
-    formula: str,
-    chunk: pd.DataFrame,
-    env: patsy.EvalEnvironment,
-    missing: str,
-    target: int,
-) -> WarmUp:
-    """Tie the formula to the first chunk's columns."""
-    plan = resolve(formula, chunk, env, missing=missing, skip=row_labels(chunk))
-    return WarmUp(plan, pd.DataFrame(columns=_variables(plan)), target)
-
-
 def screen(warm: WarmUp, chunk: pd.DataFrame) -> tuple[Selected, Design | None]:
     """Find a chunk's complete rows, and raise now what its values would raise later.
 
@@ -67,11 +54,13 @@ def screen(warm: WarmUp, chunk: pd.DataFrame) -> tuple[Selected, Design | None]:
         for name, e in warm.plan.expressions.items()
     }
     plan = replace(warm.plan, expressions=expressions)
-    selected = _select(plan, chunk)
+    selected = plan.select(table_of(plan, chunk), learn=True)
+    _refuse_other_rows(selected.expressions)
     if not len(selected.table):
         return selected, None
     complete = chunk.iloc[selected.table.positions]
-    together = _select(plan, _joined(warm.frame.iloc[:_CONTEXT], complete))
+    context = joined(warm.frame.iloc[:_CONTEXT], complete)
+    together = plan.select(table_of(plan, context), learn=True)
     checks.source_notes(together)
     # So few rows cannot tell labels from identifiers, nor show every level.
     summary = replace(summarize(together, plan.roles), nobs=10**9)
@@ -95,42 +84,30 @@ def _refuse_retyped_labels(held: pd.DataFrame, new: pd.DataFrame) -> None:
             diagnose.check_late_levels(name, known, found[~found.isin(known)])
 
 
-def hold(warm: WarmUp, complete: pd.DataFrame) -> WarmUp:
-    """Keep a copy of more rows."""
-    return replace(warm, frame=_joined(warm.frame, complete))
-
-
 def encode(warm: WarmUp) -> tuple[Design, Encoder]:
     """Learn the coding from the rows held, and apply it to them."""
-    selected = _select(warm.plan, warm.frame)
-    plan = replace(warm.plan, expressions=dict(selected.expressions))
-    encoder, notes = learn_encoder(plan, summarize(selected, plan.roles))
-    encoder = encoder.with_cells(encoder.cells_of(selected))
-    notes = [*plan.notes, *notes, *checks.source_notes(selected)]
-    notes += checks.total_notes(selected, plan.roles.outcome, warm.frame)
-    return replace(encoder.assemble(selected), notes=tuple(notes)), encoder
+    design, encoder = _build(warm.plan, table_of(warm.plan, warm.frame), None, None)
+    _refuse_other_rows(encoder.expressions)
+    return design, encoder
 
 
-def _variables(plan: Plan) -> list[Any]:
-    return list(
-        dict.fromkeys(v for e in plan.expressions.values() for v in e.variables)
-    )
+def table_of(plan: Plan, frame: pd.DataFrame) -> Table:
+    """Read the columns that a plan uses."""
+    return Table(read_columns(frame, plan.variables), frame.index)
 
 
-def _select(plan: Plan, frame: pd.DataFrame) -> Selected:
-    table = Table(read_columns(frame, _variables(plan)), frame.index)
-    selected = select_rows(table, plan.expressions, missing=plan.missing, learn=True)
-    for name, expression in selected.expressions.items():
+def _refuse_other_rows(expressions: Mapping[str, Expression]) -> None:
+    for name, expression in expressions.items():
         if expression.lagged or not expression.rowwise:
             raise FormulaError(
                 f"{name} depends on other rows than its own, so in a stream it would "
                 "depend on where the chunks end. Compute it as a column first, or use "
                 "center() or standardize(), which remember the first rows."
             )
-    return selected
 
 
-def _joined(held: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+def joined(held: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    """Append a copy of new rows to those held."""
     if not len(held):
         return new[list(held.columns)].reset_index(drop=True).copy()
     return pd.DataFrame({name: _column(held[name], new[name]) for name in held.columns})

@@ -1,4 +1,4 @@
-"""Rows per second and memory of streams with five controls."""
+"""Time, beside scikit-learn's SGD, and memory of streams with five controls."""
 
 from functools import partial
 
@@ -39,10 +39,10 @@ def stream_speed(options):
         (f"OrthoSGD, {loss}", loss, partial(_orthoreg, loss=loss))
         for loss in ("squared", "logistic", "poisson")
     ]
-    for name, loss, method in [*methods, ("SGDRegressor", "squared", _sklearn)]:
+    for name, loss, method in [("SGDRegressor", "squared", _sklearn), *methods]:
         estimate, seconds = timed(partial(method, list(_chunks(loss, rows))), 3)
-        speed = f"{rows / seconds:,.0f}"
-        table.append({"method": name, "rows per second": speed, "estimate": estimate})
+        table.append({"method": name, "seconds": seconds, "estimate": estimate})
+        table[-1]["time / SGDRegressor's"] = seconds / table[0]["seconds"]
     return table
 
 

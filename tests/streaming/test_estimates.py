@@ -55,7 +55,7 @@ def test_effects_vary_by_a_modifier(draw):
     assert results.params.tolist() == pytest.approx([0.5, 0.5, 1.5], abs=0.06)
 
 
-def test_a_threshold_in_a_control_leaves_no_bias(draw, new_model):
+def test_matches_least_squares_that_knows_a_threshold(draw, new_model):
     frame = draw(12_000, confounder=lambda a, b: 5.0 * (a > 0.3))
     oracle = smf.ols("y ~ d + I(a > 0.3) + store", frame).fit(cov_type="HC0")
     results = new_model().fit(frame)
@@ -94,7 +94,7 @@ def test_the_outcomes_units_carry_over(draw, new_model, running, scale, shift):
     assert results.bse["d"] / scale == pytest.approx(plain.bse["d"], rel=1e-4)
 
 
-def test_a_long_stream_grows_its_basis_and_stays_on_target(draw, new_model):
+def test_a_long_stream_grows_its_basis_and_its_error_falls_as_root_n(draw, new_model):
     def features(results):
         facts = {row[2].strip(): row[3] for row in results.summary().tables[0].data}
         return int(facts["No. Features:"])
@@ -107,7 +107,7 @@ def test_a_long_stream_grows_its_basis_and_stays_on_target(draw, new_model):
     assert late.params["d"] == pytest.approx(0.5, abs=3 * late.bse["d"])
 
 
-def test_errors_are_standard_normal_across_runs(draw, new_model):
+def test_z_statistics_of_16_runs_pass_tests_of_mean_0_and_variance_1(draw, new_model):
     fits = [new_model().fit([draw(7000, seed=seed)]) for seed in range(16)]
     z = np.array([(fit.params["d"] - 0.5) / fit.bse["d"] for fit in fits])
     assert abs(z.mean()) < 3 / np.sqrt(len(z))

@@ -120,7 +120,7 @@ def test_load_refuses_what_is_no_checkpoint(running, tmp_path):
         OrthoSGD.load(tmp_path / "cut")
 
 
-def test_the_state_does_not_grow_with_the_rows(draw, new_model):
+def test_the_state_keeps_its_size_while_the_basis_does(draw, new_model):
     model, chunk = new_model("a"), draw(40_960)
     sizes = [len(pickle.dumps(model.partial_fit(chunk))) for _ in range(4)]
     assert max(sizes) < 1.1 * sizes[0]

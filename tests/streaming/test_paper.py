@@ -133,7 +133,7 @@ def test_one_command_draws_the_theorems(tmp_path, capsys):
     assert capsys.readouterr().out.count("| Theorem") == 8
 
 
-def test_one_command_measures_coverage(tmp_path, capsys):
+def test_the_streams_study_prints_the_rmse_of_the_runs_that_it_saves(tmp_path, capsys):
     path = tmp_path / "runs.csv"
     main(["streams", "--runs=2", "--rows=1000", "--jobs=1", f"--csv={path}"])
     runs = pd.read_csv(path).set_index("case")

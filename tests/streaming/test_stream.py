@@ -248,3 +248,20 @@ def test_a_term_that_reads_other_rows_is_refused(draw, new_model):
 def test_too_many_columns_are_refused(draw, running):
     with pytest.raises(DataError, match=r"at most 1,500\. The widest term, store"):
         running.partial_fit(draw(1600).assign(store=[f"s{i}" for i in range(1600)]))
+
+
+def test_fit_leaves_out_a_counter_of_rows_sorted_by_the_outcome(draw, new_model):
+    frame = draw(5000).sort_values("y")
+    with pytest.warns(OrthoregWarning, match="left out row"):
+        results = new_model().fit(frame.assign(row=np.arange(5000)))
+    assert numbers(results) == numbers(new_model().fit(frame))
+
+
+@pytest.mark.parametrize("library", ["polars", "pyarrow"])
+def test_chunks_may_be_polars_or_arrow(draw, new_model, library):
+    module, frame = pytest.importorskip(library), draw(4500)
+    convert = module.from_pandas if library == "polars" else module.table
+    pytest.importorskip("pyarrow")
+    chunks = [convert(chunk) for chunk in cut(frame, 100, 4300)]
+    assert numbers(new_model().fit(chunks)) == numbers(new_model().fit([frame]))
+    assert numbers(new_model().fit(convert(frame))) == numbers(new_model().fit(frame))

@@ -1,4 +1,4 @@
-"""Losses of an index θ′x + g(w), and a Newton solver that needs no loss values."""
+"""GLM families, their losses, and a Newton solver for losses of an index."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,9 +6,57 @@ from typing import Any, Protocol
 
 import numpy as np
 from scipy.special import expit
+from statsmodels.genmod.families import (
+    Binomial,
+    Family,
+    Gamma,
+    Gaussian,
+    InverseGaussian,
+    Poisson,
+)
 
 from orthoreg._typing import Floats
 from orthoreg.errors import DataError, OrthoregError
+
+_FAMILIES = {"gaussian": Gaussian, "poisson": Poisson, "binomial": Binomial}
+
+
+def read_family(value: Any) -> Family:
+    """Give the statsmodels family that a name, or a family itself, stands for."""
+    if isinstance(value, Family):
+        return value
+    if isinstance(value, str) and value.lower() in _FAMILIES:
+        return _FAMILIES[value.lower()]()
+    raise OrthoregError(
+        'family must be "gaussian", "poisson", "binomial" or an instance of a '
+        f"statsmodels family, such as sm.families.Poisson(), not {value!r}."
+    )
+
+
+def check_outcome(
+    family: Family, y: Floats, name: str, loss: str | None = None
+) -> None:
+    """Refuse outcomes outside the family's range.
+
+    A stream passes the name of its `loss`. Its yes/no outcomes cannot be shares.
+    """
+    if isinstance(family, Gaussian):
+        return
+    if isinstance(family, Binomial) and loss:
+        bad, rule = (y != 0) & (y != 1), "0 and 1, or booleans"
+    elif isinstance(family, Binomial):
+        bad, rule = (y < 0) | (y > 1), "values from 0 to 1, or booleans"
+    elif isinstance(family, Gamma | InverseGaussian):
+        bad, rule = y <= 0, "values above 0"
+    else:
+        bad, rule = y < 0, "values of 0 or more"
+    if bad.any():
+        chosen = f'loss="{loss}"' if loss else f"The {type(family).__name__} family"
+        raise DataError(
+            f"{chosen} needs {rule}, but the outcome {name} has {bad.sum():,} other "
+            f"value{'s' * int(bad.sum() > 1)}, such as {y[bad][0]:g}. Recode or drop "
+            f"those rows, or choose another {'loss' if loss else 'family'}."
+        )
 
 
 class Loss(Protocol):
@@ -36,80 +84,57 @@ class Loss(Protocol):
         """Give ℓ″ ≥ 0 for each row."""
 
 
-class Squared:
-    """½(y − index)²."""
-
-    def mean(self, index: Floats) -> Floats:
-        return index
-
-    def derivative(self, y: Floats, index: Floats) -> Floats:
-        return index - y
-
-    def curvature(self, y: Floats, index: Floats) -> Floats:
-        return np.ones_like(index)
-
-
-class Logistic:
-    """log(1 + exp(index)) − y·index."""
-
-    def mean(self, index: Floats) -> Floats:
-        return expit(index)
-
-    def derivative(self, y: Floats, index: Floats) -> Floats:
-        return expit(index) - y
-
-    def curvature(self, y: Floats, index: Floats) -> Floats:
-        tail = np.exp(-np.abs(index))
-        return tail / (1 + tail) ** 2
-
-
 @dataclass(frozen=True)
-class Poisson:
-    """exp(index) − y·index, with each row's gradient divided by 1 + mean / `cap`.
+class FamilyLoss:
+    """A family's negative log-likelihood, with its canonical link.
 
-    The gradient still has mean zero at the true index, and no row weighs more than
-    `cap`. Otherwise a few large counts carry the nuisances and the sandwich.
+    With a `cap`, each row's gradient is divided by 1 + mean / `cap`. It still has mean
+    zero at the true index, and a few large counts no longer dominate the fit.
     """
 
+    name: str
+    family: Family
     cap: float = np.inf
 
-    def mean(self, index: Floats) -> Floats:
-        return np.exp(index)
-
     def derivative(self, y: Floats, index: Floats) -> Floats:
+        """Give ℓ′ = mean − y."""
+        if self.name != "poisson":  # statsmodels' inverse logit overflows
+            return (expit(index) if self.name == "logistic" else index) - y
         mean = np.exp(np.minimum(index, 600))
         return (mean - y) / (1 + mean / self.cap)
 
     def curvature(self, y: Floats, index: Floats) -> Floats:
+        """Give ℓ″, the mean's derivative."""
+        if self.name != "poisson":  # these are even, and overflow on the right
+            return self.family.link.inverse_deriv(-np.abs(index))
         mean = np.exp(np.minimum(index, 600))
         return mean / (1 + mean / self.cap)
 
-
-LOSSES: dict[str, Loss] = {
-    "squared": Squared(),
-    "logistic": Logistic(),
-    "poisson": Poisson(),
-}
+    def check(self, y: Floats, name: str) -> None:
+        """Refuse outcomes that this loss is not for."""
+        check_outcome(self.family, y, name, self.name)
 
 
-class Diverged(OrthoregError):
-    """The iterates left every bound."""
-
-
+@dataclass(frozen=True)
 class OwnLoss:
-    """A user's loss, with its answers checked."""
+    """A user's `Loss`, with its answers checked."""
 
-    def __init__(self, loss: Any) -> None:
-        self.loss = loss
+    loss: Loss
+    name: str = "own"
 
     def derivative(self, y: Floats, index: Floats) -> Floats:
+        """Give ℓ′."""
         return self._call("derivative", y, index)
 
     def curvature(self, y: Floats, index: Floats) -> Floats:
+        """Give ℓ″."""
         values = self._call("curvature", y, index)
         if (values < 0).any():
             raise OrthoregError("The loss's curvature is negative; it must be convex.")
         return values
+
+    def check(self, y: Floats, name: str) -> None:
+        """Take any outcome, since its range is not known."""
 
     def _call(self, method: str, y: Floats, index: Floats) -> Floats:
         values = np.asarray(getattr(self.loss, method)(y.copy(), index.copy()), float)
@@ -121,7 +146,15 @@ class OwnLoss:
         return np.broadcast_to(values, index.shape)
 
 
-def resolve(loss: Any) -> Loss:
+NamedLoss = FamilyLoss | OwnLoss
+LOSSES = {
+    "squared": FamilyLoss("squared", Gaussian()),
+    "logistic": FamilyLoss("logistic", Binomial()),
+    "poisson": FamilyLoss("poisson", Poisson()),
+}
+
+
+def read_loss(loss: Any) -> NamedLoss:
     """Give the loss that a name or a user's object stands for."""
     if isinstance(loss, str) and loss in LOSSES:
         return LOSSES[loss]
@@ -134,27 +167,25 @@ def resolve(loss: Any) -> Loss:
     return OwnLoss(loss)
 
 
-def check_outcome(loss: Loss, y: Floats, name: str) -> None:
-    """Refuse outcomes that the loss is not for."""
-    if isinstance(loss, Logistic):
-        bad, rule = (y != 0) & (y != 1), 'loss="logistic" needs 0 and 1, or booleans'
-    elif isinstance(loss, Poisson):
-        bad, rule = y < 0, 'loss="poisson" needs values of 0 or more'
-    else:
-        return
-    if bad.any():
-        raise DataError(
-            f"{rule}, but the outcome {name} has {bad.sum():,} other "
-            f"value{'s' * int(bad.sum() > 1)}, such as {y[bad][0]:g}. Recode or drop "
-            "those rows, or choose another loss."
-        )
-
-
-def events(loss: Loss, y: Floats) -> int:
+def events(loss: NamedLoss, y: Floats) -> int:
     """Count the rows with the rarer outcome, which bound what can be learned."""
-    if isinstance(loss, Logistic):
+    if loss.name == "logistic":
         return int(min(y.sum(), len(y) - y.sum()))
-    return int(np.count_nonzero(y)) if isinstance(loss, Poisson) else len(y)
+    return int(np.count_nonzero(y)) if loss.name == "poisson" else len(y)
+
+
+_DIVERGED = (
+    "The fit diverged: the loss has no finite minimum on these rows. The usual causes "
+    "are a treatment or control that predicts the outcome perfectly, a treatment "
+    "level without any event, and extreme values. Check the rows for those."
+)
+
+
+class Diverged(OrthoregError):
+    """The iterates left every bound."""
+
+    def __init__(self, message: str = _DIVERGED) -> None:
+        super().__init__(message)
 
 
 def step_length(slope: Callable[[float], float]) -> float:
@@ -169,14 +200,14 @@ def step_length(slope: Callable[[float], float]) -> float:
 
 
 def proximal(
-    loss: Loss,
+    loss: NamedLoss,
     y: Floats,
     index: Floats,
     x: Floats,
     weights: Floats,
     precision: Floats,
 ) -> Floats:
-    """Give the Δ that minimises ½Δ′·precision·Δ + Σ weights·ℓ(y, index + x′Δ)."""
+    """Minimise ½Δ′·precision·Δ + Σ weights·ℓ(y, index + x′Δ) by Newton's method."""
     weighted = x.T * weights
     delta = np.zeros(x.shape[1])
     for _ in range(100):
@@ -190,9 +221,9 @@ def proximal(
         move = x @ step
         if not np.isfinite(move).all():
             break
-        # Judged on the index: under separation the gradient vanishes, but not this.
+        # Judge by the change in the index: under separation the gradient vanishes.
         small = np.abs(move).max() <= 1e-6 * max(np.ptp(at), 1e-3)
-        if small or isinstance(loss, Squared):
+        if small or loss.name == "squared":
             return delta + step
 
         def slope(t: float) -> float:
@@ -200,11 +231,4 @@ def proximal(
             return pull + (weights * move) @ loss.derivative(y, at + t * move)  # noqa: B023
 
         delta = delta + step_length(slope) * step
-    raise Diverged(DIVERGED)
-
-
-DIVERGED = (
-    "The fit diverged: the loss has no finite minimum on these rows. The usual causes "
-    "are a treatment or control that predicts the outcome perfectly, a treatment "
-    "level without any event, and extreme values. Check the rows for those."
-)
+    raise Diverged

@@ -10,10 +10,10 @@ from orthoreg.crossfit.checks import leakage_notes
 from orthoreg.crossfit.contrasts import modifier_columns
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError, IdentificationError
+from orthoreg.learners.families import NamedLoss, events
 from orthoreg.notes import Note, listing
-from orthoreg.streaming import losses, ridge
-from orthoreg.streaming.losses import Loss
-from orthoreg.streaming.rows import Rows
+from orthoreg.streaming import ridge
+from orthoreg.streaming.batch import Batch
 
 _LEAST_EVENTS = 10
 _LARGEST = 1e50  # fourth powers must stay finite
@@ -22,10 +22,10 @@ _DETERMINED = 1e-7  # a treatment with less of its variance left has no effect t
 _PRECISION = 1e-10 / _DETERMINED
 
 
-def check_values(loss: Loss, design: Design) -> None:
+def check_values(loss: NamedLoss, design: Design) -> None:
     """Refuse values that the loss, or floating point, cannot take."""
     names = design.names
-    losses.check_outcome(loss, design.outcome, names.outcome)
+    loss.check(design.outcome, names.outcome)
     for values, labels in (
         (design.targets, names.targets),
         (design.dense, names.controls),
@@ -39,7 +39,7 @@ def check_values(loss: Loss, design: Design) -> None:
             )
 
 
-def check_variation(loss: Loss, design: Design) -> None:
+def check_variation(loss: NamedLoss, design: Design) -> None:
     """Refuse a constant treatment or outcome, and too few events."""
     names = design.names
     first = f"the first {design.nobs:,} rows"
@@ -52,14 +52,16 @@ def check_variation(loss: Loss, design: Design) -> None:
         )
     if flat[0]:
         raise DataError(f"The outcome {names.outcome} is constant in {first}.")
-    if (events := losses.events(loss, design.outcome)) < _LEAST_EVENTS:
+    if (count := events(loss, design.outcome)) < _LEAST_EVENTS:
         raise DataError(
-            f"{names.outcome} takes its rarer value in only {events} of {first}, and "
-            f"an estimate needs {_LEAST_EVENTS - events} more such rows."
+            f"{names.outcome} takes its rarer value in only {count} of {first}, and "
+            f"an estimate needs {_LEAST_EVENTS - count} more such rows."
         )
 
 
-def check_residuals(features: Floats, groups: Ints, rows: Rows, names: Names) -> Floats:
+def check_residuals(
+    features: Floats, groups: Ints, rows: Batch, names: Names
+) -> Floats:
     """Refuse standardised treatments that the controls determine.
 
     A product such as price * year is judged by what its modifiers leave of it. Gives
@@ -96,10 +98,11 @@ def check_residuals(features: Floats, groups: Ints, rows: Rows, names: Names) ->
     )
 
 
-def _function_of_one(rows: Rows) -> tuple[int, int] | None:
+def _function_of_one(rows: Batch) -> tuple[int, int] | None:
     """Find a treatment that follows one control without noise.
 
-    The basis cannot fit a jump exactly, and would take its own error for noise.
+    Sorted by that control, such a treatment has tiny first differences (von Neumann's
+    ratio). A regression would miss it wherever the basis cannot fit a jump exactly.
     """
     some = np.random.default_rng(0).permutation(len(rows))[:8192]
     x = rows.treatment[some]
@@ -112,7 +115,7 @@ def _function_of_one(rows: Rows) -> tuple[int, int] | None:
     return None
 
 
-def leaks(design: Design, rows: Rows) -> list[Note]:
+def leakage(design: Design, rows: Batch) -> list[Note]:
     """Warn of a control that restates a target, and refuse a copy of the outcome."""
     columns = np.flatnonzero(np.ptp(rows.controls, axis=0) > 0)
     if not len(columns):
