@@ -21,7 +21,7 @@ from orthoreg import (
     OrthoregError,
     OrthoregWarning,
 )
-from orthoreg.formula import layout
+from orthoreg.formula import matrices
 
 PLAIN = "y ~ treat(d) + nuisance(x1, x2, x3)"
 DOTS = "y ~ treat(d) + nuisance(...)"
@@ -396,7 +396,7 @@ def test_a_bad_option_shows_what_is_allowed(frame, model, options, message):
 
 
 def test_a_design_too_large_for_memory(frame, monkeypatch):
-    monkeypatch.setattr(layout, "memory", lambda: 10**6)
+    monkeypatch.setattr(matrices, "memory", lambda: 10**6)
     with pytest.raises(DataError, match=r"GB.*absorb\(\).*Dask"):
         fit(frame.assign(g=ROW % 150), PLAIN + " + nuisance(C(g))")
 

@@ -14,12 +14,20 @@ from orthoreg.design import Design
 from orthoreg.distributed.states import with_states
 from orthoreg.distributed.tasks import dask, each, merged, unsupported
 from orthoreg.errors import DataError
-from orthoreg.formula import Encoder, checks, diagnose
-from orthoreg.formula.build import Plan, learn_encoder
-from orthoreg.formula.columns import locate, read_columns, sort_order
-from orthoreg.formula.evaluate import Table, is_rowwise
-from orthoreg.formula.ordering import merge_samples
-from orthoreg.formula.summary import Summary, append, few_values, summarize
+from orthoreg.formula import diagnose
+from orthoreg.formula.build import limit_copies, uncollapsed_size, without_counters
+from orthoreg.formula.coding import Observed, observe
+from orthoreg.formula.columns import append, locate, sort_order
+from orthoreg.formula.encoder import Encoder, few_values, learn_encoder
+from orthoreg.formula.evaluate import is_rowwise
+from orthoreg.formula.ordering import counter_samples, merge_samples
+from orthoreg.formula.rows import (
+    BoundFormula,
+    check_some_rows,
+    dropped_notes,
+    source_notes,
+    total_notes,
+)
 from orthoreg.learners.grams import find_centre
 from orthoreg.notes import Note
 
@@ -41,7 +49,7 @@ class Scan:
 
 @dataclass(frozen=True)
 class _Seen:
-    summary: Summary
+    observed: Observed
     sizes: tuple[int, ...]
     lacking: Counter[Any]
     n_missing: int
@@ -52,7 +60,7 @@ class _Seen:
 
     def merge(self, other: "_Seen") -> "_Seen":
         return _Seen(
-            self.summary.merge(other.summary),
+            self.observed.merge(other.observed),
             self.sizes + other.sizes,
             self.lacking + other.lacking,
             self.n_missing + other.n_missing,
@@ -71,7 +79,7 @@ def union(first: pd.Index | None, second: pd.Index | None) -> pd.Index | None:
     return both.take(sort_order(both))
 
 
-def scan(plan: Plan, partitions: list[Any]) -> Scan:
+def scan(plan: BoundFormula, partitions: list[Any]) -> Scan:
     """Learn the coding, and count the rows."""
     for expression in plan.expressions.values():
         if expression.lagged:
@@ -80,16 +88,16 @@ def scan(plan: Plan, partitions: list[Any]) -> Scan:
         rows, widths = zip(
             *dask.compute(*each(partial(_size, plan), partitions)), strict=True
         )
-        plan = plan.with_size(sum(rows), max(widths))
+        plan = limit_copies(plan, sum(rows), max(widths))
     plan = with_states(plan, partitions)
     seen = merged(
         each(partial(_see, plan), partitions, range(len(partitions))), _Seen.merge
     ).compute()
-    dropped = seen.summary.nobs, seen.n_missing, seen.lacking, seen.n_weightless
-    checks.check_some_rows(*dropped, plan.dots)
-    plan = plan.without_counters(seen.counters)
-    encoder, notes = learn_encoder(plan, seen.summary)
-    notes = [*checks.dropped_notes(*dropped), *notes, *seen.notes]
+    dropped = seen.observed.nobs, seen.n_missing, seen.lacking, seen.n_weightless
+    check_some_rows(*dropped, plan.dots)
+    plan = without_counters(plan, seen.counters)
+    encoder, notes = learn_encoder(plan, seen.observed)
+    notes = [*dropped_notes(*dropped), *notes, *seen.notes]
     if seen.clusters is not None:
         notes += diagnose.label_notes(plan.clusters[0], seen.clusters)
 
@@ -119,17 +127,13 @@ def _reads_other_rows(name: str) -> Exception:
     )
 
 
-def _table(frame: pd.DataFrame) -> Table:
-    return Table(read_columns(frame, list(frame.columns)), frame.index)
+def _size(plan: BoundFormula, frame: pd.DataFrame) -> tuple[float, int]:
+    return uncollapsed_size(plan, plan.read(frame))
 
 
-def _size(plan: Plan, frame: pd.DataFrame) -> tuple[float, int]:
-    return plan.uncollapsed_size(_table(frame))
-
-
-def _see(plan: Plan, frame: pd.DataFrame, number: int) -> _Seen:
+def _see(plan: BoundFormula, frame: pd.DataFrame, number: int) -> _Seen:
     try:
-        rows = plan.select(_table(frame))
+        rows = plan.select(frame)
     except DataError as error:  # its counts are not the whole frame's
         raise DataError(f"In partition {number}, {error}") from None
     for name, values in rows.computed.items():
@@ -137,17 +141,17 @@ def _see(plan: Plan, frame: pd.DataFrame, number: int) -> _Seen:
             raise _reads_other_rows(name)
     kept, notes = len(rows.table), []
     if kept:
-        notes = checks.source_notes(rows)
-        notes += checks.total_notes(rows, plan.roles.outcome)
+        notes = source_notes(rows)
+        notes += total_notes(rows, plan.roles.outcome)
     return _Seen(
-        summarize(rows, plan.roles),
+        observe(rows, plan.roles),
         (kept,),
         Counter(rows.missing),
         rows.n_missing,
         rows.n_weightless,
         rows.clusters[0].levels if rows.clusters and kept else None,
         tuple(notes),
-        plan.counters(rows.table),
+        counter_samples(plan, rows.table),
     )
 
 

@@ -11,10 +11,8 @@ import pandas as pd
 from orthoreg._typing import Floats, Ints
 from orthoreg.distributed.tasks import dask, each, merged, unsupported
 from orthoreg.errors import DataError, FormulaError
-from orthoreg.formula.build import Plan
-from orthoreg.formula.columns import read_columns
-from orthoreg.formula.evaluate import Table, pending_arguments
-from orthoreg.formula.rows import complete_rows
+from orthoreg.formula.evaluate import pending_arguments
+from orthoreg.formula.rows import BoundFormula, complete_rows
 from orthoreg.formula.transforms import (
     Center,
     Standardize,
@@ -36,7 +34,7 @@ _SPLINE_OPTIONS = (
 _CUTS = 2**13  # per round; five rounds tell any two floats apart
 
 
-def with_states(plan: Plan, partitions: list[Any]) -> Plan:
+def with_states(plan: BoundFormula, partitions: list[Any]) -> BoundFormula:
     """Learn the stateful transforms: one pass for each level of nesting."""
     for expression in plan.expressions.values():
         if any(function not in _SUPPORTED for function, _ in expression.calls):
@@ -60,10 +58,11 @@ def with_states(plan: Plan, partitions: list[Any]) -> Plan:
     return plan
 
 
-def _arguments(plan: Plan, pending: list[str], frame: pd.DataFrame) -> dict[str, Any]:
+def _arguments(
+    plan: BoundFormula, pending: list[str], frame: pd.DataFrame
+) -> dict[str, Any]:
     """Give each pending call's finite values, sorted, and its other arguments."""
-    table = Table(read_columns(frame, list(frame.columns)), frame.index)
-    table, _ = complete_rows(table, plan.expressions)
+    table, _ = complete_rows(plan.read(frame), plan.expressions)
     ready = {name: e for name, e in plan.expressions.items() if name not in pending}
     ready_plan = replace(plan, expressions=ready)
     fewer = replace(table, columns={x: table.columns[x] for x in ready_plan.variables})

@@ -1,4 +1,4 @@
-"""Arrays, lists, Series and frames, named and lined up as one table."""
+"""Values that come without a formula: arrays, lists and Series, lined up by row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,20 +8,31 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from orthoreg.errors import DataError, FormulaError
+from orthoreg._typing import Ints
+from orthoreg.design import Design, Factor
+from orthoreg.errors import DataError, FormulaError, OrthoregError
 from orthoreg.formula import diagnose
-from orthoreg.formula.columns import Column, as_frame, check_frame, clean_all
-from orthoreg.formula.evaluate import Table
+from orthoreg.formula.columns import (
+    Column,
+    Table,
+    as_frame,
+    check_frame,
+    clean,
+    clean_all,
+    read_columns,
+    sorted_factor,
+)
 from orthoreg.notes import listing
 from orthoreg.saved import record
 
 _LETTERS = {"endog": "y", "exog": "d", "controls": "x", "instrument": "z"}
 _ROLES = {
-    "endog": "the outcome",
-    "exog": "a treatment",
-    "controls": "a control",
-    "instrument": "an instrument",
+    "y": "the outcome",
+    "d": "a treatment",
+    "x": "a control",
+    "z": "an instrument",
 }
+_REMEDY = "Give it the data's index, or pass .to_numpy() to match rows by position."
 
 
 @record("array_names")
@@ -59,16 +70,13 @@ def first_table(**arguments: Any) -> tuple[Table, sparse.csr_array | None, Array
         for what, values in arguments.items()
         if values is not None or what in ("endog", "exog")
     }
+    owners: dict[str, tuple[str, Any]] = {}
     for what, part in parts.items():
-        if (
-            (part.width != 1)
-            if what == "endog"
-            else (not part.width and what != "controls")
+        if (what == "endog" and part.width > 1) or not (
+            part.width or what == "controls"
         ):
             needs = "one column" if what == "endog" else "at least one column"
             raise DataError(f"{what} must have {needs}, and has {part.width}.")
-    owners: dict[str, tuple[str, Any]] = {}
-    for what, part in parts.items():
         for name, column in zip(part.names or (), part.columns, strict=False):
             if name in owners:
                 _check_shared(name, *owners[name], what, column)
@@ -79,11 +87,8 @@ def first_table(**arguments: Any) -> tuple[Table, sparse.csr_array | None, Array
     }
     table, matrix = _line_up(parts, names)
     labelled = tuple(what for what, part in parts.items() if part.names)
-    return (
-        table,
-        matrix,
-        ArrayNames(**names, sparse=matrix is not None, labelled=labelled),
-    )
+    known = ArrayNames(**names, sparse=matrix is not None, labelled=labelled)
+    return table, matrix, known
 
 
 def new_table(
@@ -110,6 +115,97 @@ def new_table(
     return _line_up(parts, names)
 
 
+def align(values: Any, data: pd.DataFrame | None, design: Design, what: str) -> Any:
+    """Give the argument `what` as a complete array, on the rows that a design kept.
+
+    The values are a column's name in `data`, a Series or frame to match by index, or
+    have one entry per row of the data or per row kept.
+    """
+    rows: Ints | None = design.positions
+    if isinstance(values, str):
+        if data is None:
+            raise DataError(
+                f"{what} is the name {values!r}, but this model has no frame to look "
+                "it up in. Pass one value per row."
+            )
+        if len(data) != design.n_given or not data.index[rows].equals(design.index):
+            raise DataError(
+                f"The data's rows have changed since the model was made, so {what} "
+                "cannot be read from them. Make the model again."
+            )
+        column = read_columns(data, [values])[values]
+        return np.array(_complete(column.take(rows), what).values)
+    if isinstance(values, list | tuple) and values and isinstance(values[0], pd.Series):
+        raise DataError(f"Pass several Series for {what} as one DataFrame.")
+    part = _take_apart(values, what)
+    if part.index is not None:
+        rows = _match(part.index, data, design, what)
+    elif part.n == design.nobs != design.n_given:
+        rows = None
+    elif part.n != design.n_given:
+        kept = f" ({design.nobs:,} kept)" * (design.nobs != design.n_given)
+        raise DataError(
+            f"{what} has {part.n:,} entries, and the data have {design.n_given:,} "
+            f"rows{kept}. Give one per row."
+        )
+    columns = [_complete(clean(x, what).take(rows), what) for x in part.columns]
+    arrays = [np.array(column.values) for column in columns]
+    if len(arrays) == 1 and np.ndim(values) == 1:
+        return arrays[0]
+    mixed = len({array.dtype for array in arrays}) > 1
+    return np.column_stack([pd.Series(x, dtype=object) if mixed else x for x in arrays])
+
+
+def factor(values: Any, name: str) -> Factor:
+    """Code labels by their rank among the sorted distinct ones."""
+    return sorted_factor(_complete(clean(values, name), name), name)
+
+
+def column_for(values: Any, index: pd.Index, what: str) -> Column:
+    """Give per-row values as one more column of the data with this index."""
+    part, rows = _take_apart(values, what), None
+    if part.index is not None and not part.index.equals(index):
+        rows = _by_label(part.index, index, what)
+    if part.width != 1 or (rows is None and part.n != len(index)):
+        raise DataError(
+            f"{what} must be a column name or have one entry for each of the "
+            f"{len(index):,} rows, and has the shape {np.shape(values)}."
+        )
+    return clean(part.columns[0], what).take(rows)
+
+
+def subset_rows(subset: Any, index: pd.Index) -> Ints | None:
+    """Give the positions that a mask or index labels select, in the data's order."""
+    if subset is None:
+        return None
+    if isinstance(subset, slice):
+        span = index.slice_indexer(subset.start, subset.stop, subset.step)
+        return np.sort(np.arange(len(index))[span])
+    if not pd.api.types.is_list_like(subset) or getattr(subset, "ndim", 1) != 1:
+        raise OrthoregError(
+            "subset must be a boolean mask, such as data.price > 0, or a list of index "
+            f"labels; got {type(subset).__name__}."
+        )
+    if not hasattr(getattr(subset, "dtype", None), "kind"):
+        subset = np.asarray(subset) if hasattr(subset, "to_numpy") else list(subset)
+    if clean(subset, "subset").kind == "boolean":
+        mask = column_for(subset, index, "subset")
+        return np.flatnonzero(mask.values)  # a missing entry is False, as in pandas
+    wanted = pd.Index(subset)
+    if not wanted.is_unique and index.is_unique:
+        raise OrthoregError(
+            "subset repeats index labels. For a mask of zeros and ones, pass "
+            "subset.astype(bool); to repeat rows, pass data.loc[labels] as the data."
+        )
+    try:
+        found = pd.Series(np.arange(len(index)), index).loc[list(wanted.unique())]
+    except (KeyError, TypeError) as error:
+        raise DataError(
+            f"subset has labels that are not in the data's index: {str(error)[:200]}"
+        ) from None
+    return np.unique(found.to_numpy())
+
+
 def _take_apart(values: Any, what: str) -> _Part:
     if (frame := as_frame(values)) is not values:
         return replace(_take_apart(frame, what), index=None)
@@ -131,22 +227,19 @@ def _take_apart(values: Any, what: str) -> _Part:
         return _Part([x for _, x in values.items()], len(values), names, values.index)
     if isinstance(values, pd.api.extensions.ExtensionArray | pd.Index):
         return _Part([values], len(values))
+    # As objects, numbers in a list do not turn into text beside a label.
     if not isinstance(values, np.ma.MaskedArray):
-        # As objects, numbers in a list do not turn into text beside a label.
         values = np.asarray(
             values, object if isinstance(values, list | tuple) else None
         )
-    if values.dtype.names:
-        return _Part(
-            [values[x] for x in values.dtype.names],
-            len(values),
-            list(values.dtype.names),
-        )
+    if names := list(values.dtype.names or ()):
+        return _Part([values[name] for name in names], len(values), names)
     if values.ndim not in (1, 2):
         raise DataError(
             f"{what} must be an array, list, Series or DataFrame with a row per "
-            f"observation, and has {values.ndim} dimensions. For a formula, use "
-            "orthoreg.plr(formula, data)."
+            f"observation, and has {values.ndim} dimensions."
+            + " For a formula, use orthoreg.plr(formula, data)."
+            * (what in _LETTERS)
         )
     return _Part([values] if values.ndim == 1 else list(values.T), len(values))
 
@@ -158,10 +251,8 @@ def _check_shared(name: str, first: str, column: Any, second: str, other: Any) -
     if (first, second) != ("exog", "instrument") or not pd.Series(column).equals(
         pd.Series(other)
     ):
-        raise FormulaError(
-            f"{name} is both {_ROLES[first]} and {_ROLES[second]}. Give it one role, "
-            "or rename one if they are different variables."
-        )
+        roles = " and ".join(_ROLES[_LETTERS[what]] for what in (first, second))
+        raise FormulaError(f"{name} is both {roles}. Give it one role, or rename one.")
 
 
 def _default_names(what: str, count: int, taken: dict[str, Any]) -> Sequence[str]:
@@ -207,3 +298,49 @@ def _line_up(
         gaps = np.bincount(row[np.isnan(matrix.data)], minlength=len(index)) > 0
         columns["the controls"] = Column(np.zeros(len(index)), "number", gaps)
     return Table(columns, index), matrix
+
+
+def _match(
+    labels: pd.Index, data: pd.DataFrame | None, design: Design, what: str
+) -> Ints | None:
+    """Find the design's rows in a Series."""
+    if len(labels) == design.n_given and labels[design.positions].equals(design.index):
+        return design.positions
+    if labels.equals(design.index):
+        return None
+    if data is None and design.index.equals(pd.Index(design.positions)):
+        raise DataError(
+            f"{what} has an index of its own, and the model's arrays have none to "
+            "match it with. Pass .to_numpy() to match rows by position."
+        )
+    # Frequency weights repeat rows.
+    _, first, copies = np.unique(design.positions, True, True)
+    return _by_label(labels, design.index[first], what)[copies]
+
+
+def _by_label(labels: pd.Index, index: pd.Index, what: str) -> Ints:
+    if not (labels.is_unique and index.is_unique):
+        raise DataError(
+            f"{what} has another index than the data, and repeated labels make the "
+            f"match ambiguous. {_REMEDY}"
+        )
+    at = np.full(len(index), -1)
+    if labels.nlevels == index.nlevels:
+        if labels.nlevels > 1 and set(labels.names) == set(index.names) - {None}:
+            labels = labels.reorder_levels(index.names)
+        at = labels.get_indexer(index)
+    if (at < 0).any():
+        raise DataError(
+            f"The index of {what} lacks {diagnose.rows(int((at < 0).sum()))} of the "
+            f"data, such as {diagnose.show(index[(at < 0).argmax()])}. {_REMEDY}"
+        )
+    return at
+
+
+def _complete(column: Column, what: str) -> Column:
+    if column.missing is not None:
+        raise DataError(
+            f"{what} is missing in {diagnose.rows(int(column.missing.sum()))} that the "
+            "model uses. Fill them in, or leave those rows out with subset=."
+        )
+    return column

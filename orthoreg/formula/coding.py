@@ -1,5 +1,6 @@
-"""How each factor becomes columns: learned from a summary, then applied to rows."""
+"""How each factor becomes columns: as numbers, or by its levels and a contrast."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,12 +11,21 @@ import patsy
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Factor
-from orthoreg.errors import DataError, FormulaError, OrthoregError
+from orthoreg.errors import DataError, FormulaError
 from orthoreg.formula import diagnose
-from orthoreg.formula.columns import Column, distinct, locate, sort_order
-from orthoreg.formula.evaluate import counts
-from orthoreg.formula.summary import Seen, append
-from orthoreg.notes import listing
+from orthoreg.formula.columns import (
+    Column,
+    Kind,
+    append,
+    distinct,
+    locate,
+    refuse_misread,
+    sort_order,
+)
+from orthoreg.formula.expressions import Categorical, Expression
+from orthoreg.formula.roles import Roles, factors_of
+from orthoreg.formula.rows import BoundFormula, KeptRows
+from orthoreg.notes import Note, listing
 from orthoreg.saved import record
 
 MAX_CONTRAST_LEVELS = 2_000  # for contrasts other than Treatment, which are dense
@@ -35,7 +45,7 @@ class Numeric:
             found = distinct(column, name)
             if found.levels.dtype.kind in "fiub" and not self.time:
                 return found.levels.to_numpy(float)[found.codes]
-            diagnose.check_text(name, found.levels, counts(found), labels_allowed=False)
+            refuse_misread(column, name)
         elif (column.kind == "time") == self.time:
             values = column.numbers()
             if values.shape[1:] in ((self.width,), () if self.width == 1 else None):
@@ -93,17 +103,10 @@ class Levels:
         at = locate(found.levels, self.levels)
         if (at < 0).any():
             raise DataError(
-                f"{self.unseen(found, at)} Correct or drop those rows, or fit on data "
+                f"{_unseen(found, at)} Correct or drop those rows, or fit on data "
                 f"that have it. The levels are {diagnose.some(self.levels)}."
             )
         return at[found.codes]
-
-    def unseen(self, found: Factor, at: Ints) -> str:
-        """Say which labels are not levels."""
-        return (
-            f"{found.name} has the unseen level {diagnose.some(found.levels[at < 0])} "
-            f"in {diagnose.rows(int((at[found.codes] < 0).sum()))}."
-        )
 
     def extended(self, found: Factor, fixed_role: str | None) -> "Levels":
         """Append the labels that are new, unless the factor's role forbids it."""
@@ -117,20 +120,108 @@ class Levels:
                 f"it is part of {fixed_role}" if fixed_role else "its coding is set"
             )
             raise DataError(
-                f"{self.unseen(found, at)} It cannot be added now, since {reason}. "
+                f"{_unseen(found, at)} It cannot be added now, since {reason}. "
                 "List every level from the start, as in C(x, levels=[...])."
             )
         return replace(self, levels=append(self.levels, new.take(sort_order(new))))
 
 
-def learn_coding(name: str, seen: Seen) -> Numeric | Levels:
+def _unseen(found: Factor, at: Ints) -> str:
+    labels, count = diagnose.some(found.levels[at < 0]), (at[found.codes] < 0).sum()
+    return f"{found.name} has the unseen level {labels} in {diagnose.rows(count)}."
+
+
+@dataclass(frozen=True)
+class ObservedFactor:
+    """What some rows show of one factor."""
+
+    kind: Kind
+    width: int = 1  # columns, of a numeric factor
+    levels: pd.Index | None = None  # of a categorical one, in no set order
+    counts: Any = None  # of the rows at each level
+    order: pd.Index | None = None  # the categories of a pandas categorical
+    marked: Categorical | None = None
+
+    def merge(self, other: "ObservedFactor", name: str) -> "ObservedFactor":
+        """Give what the rows of both show."""
+        kinds = {self.kind, other.kind}
+        if self.levels is None and other.levels is None and len(kinds) == 1:
+            return self
+        if self.levels is None or other.levels is None or len(kinds - {"category"}) > 1:
+            raise DataError(
+                f"{name} is of the kind {self.kind} in some rows and {other.kind} in "
+                "others. Give it one dtype throughout."
+            )
+        at, counts = locate(other.levels, self.levels), self.counts.copy()
+        counts[at[at >= 0]] += other.counts[at >= 0]
+        same = self.order is not None and self.order.equals(other.order)
+        return replace(
+            self,
+            levels=append(self.levels, other.levels[at < 0]),
+            counts=np.concatenate([counts, other.counts[at < 0]]),
+            order=self.order if same else None,
+        )
+
+
+@dataclass(frozen=True)
+class Observed:
+    """All that the coding depends on, in a form that merges across partitions."""
+
+    nobs: int
+    factors: dict[str, ObservedFactor]
+    largest_weight: float = 0.0
+
+    def merge(self, other: "Observed") -> "Observed":
+        """Give what the rows of both show."""
+        if not (self.nobs and other.nobs):
+            return self if self.nobs else other
+        factors = {x: f.merge(other.factors[x], x) for x, f in self.factors.items()}
+        largest = max(self.largest_weight, other.largest_weight)
+        return Observed(self.nobs + other.nobs, factors, largest)
+
+
+def observe(rows: KeptRows, roles: Roles) -> Observed:
+    """Record each factor's kind, and the levels of the categorical ones."""
+    if not len(rows.table):
+        return Observed(0, {})
+    factors, number = {}, ObservedFactor("number")
+    for key, name in coding_keys(roles).items():
+        if key == name and rows.plain_numbers(name) is not None:
+            factors[key] = number
+            continue
+        column = rows.values(name)
+        if column.kind in ("number", "time") and key == name and not column.marked:
+            factors[key] = ObservedFactor(column.kind, *column.values.shape[1:])
+            continue
+        found = rows.labels(name)
+        order = column.values.categories if column.kind == "category" else None
+        counts = np.bincount(found.codes)
+        factors[key] = ObservedFactor(
+            column.kind, 1, found.levels, counts, order, column.marked
+        )
+    nobs = len(rows.table) if rows.frequencies is None else int(rows.frequencies.sum())
+    return Observed(nobs, factors, 0.0 if rows.weights is None else rows.weights.max())
+
+
+def absorbed_key(name: str) -> str:
+    """Name a factor's use as a fixed effect, where even a number is a label."""
+    return f"absorb({name})"
+
+
+def coding_keys(roles: Roles) -> dict[str, str]:
+    """Map the name of each coding to its factor."""
+    keys = {name: name for name in replace(roles, absorbed=()).factors}
+    return keys | {absorbed_key(name): name for name in factors_of(roles.absorbed)}
+
+
+def learn_coding(name: str, seen: ObservedFactor) -> Numeric | Levels:
     """Fix a factor's levels and contrasts."""
     if seen.levels is None:
         return Numeric(seen.width, seen.kind == "time")
-    listed = seen.marked.levels if seen.marked else None
+    marked = seen.marked or Categorical(None)
     try:
-        if listed is not None:
-            levels = pd.Index(list(listed), tupleize_cols=False)
+        if marked.levels is not None:
+            levels = pd.Index(list(marked.levels), tupleize_cols=False)
             if levels.empty or not levels.is_unique:
                 raise ValueError("levels= must list each level once")
         elif seen.kind == "boolean":
@@ -139,63 +230,123 @@ def learn_coding(name: str, seen: Seen) -> Numeric | Levels:
             levels = seen.levels.take(np.argsort(locate(seen.levels, seen.order)))
         else:
             levels = seen.levels.take(sort_order(seen.levels))
-        coding = Levels(levels, closed=listed is not None)
-        return _with_contrast(coding, seen.marked.contrast if seen.marked else None)
-    except OrthoregError as error:
-        raise FormulaError(f"{name} {error}") from None
-    except (
-        TypeError,
-        ValueError,
-        AttributeError,
-        IndexError,
-        patsy.PatsyError,
-    ) as error:
+        coding = Levels(levels, closed=marked.levels is not None)
+        return (
+            coding if marked.contrast is None else _contrasted(coding, marked.contrast)
+        )
+    except Exception as error:
         raise FormulaError(f"Cannot code {name}: {error}.") from error
 
 
-def _with_contrast(coding: Levels, contrast: Any) -> Levels:
-    contrast = contrast() if callable(contrast) else contrast
-    if contrast is None:
-        return coding
-    levels = _plain(coding.levels)
+def _contrasted(coding: Levels, contrast: Any) -> Levels:
+    contrast, levels = (
+        contrast() if callable(contrast) else contrast,
+        _plain(coding.levels),
+    )
     if type(contrast) is patsy.Treatment:
-        return replace(coding, reference=_reference(levels, contrast.reference))
+        if (reference := contrast.reference) in levels:
+            return replace(coding, reference=levels.index(reference))
+        if reference is None or reference in range(-len(levels), len(levels)):
+            return replace(coding, reference=int(reference or 0) % len(levels))
+        known = listing(list(map(repr, levels)))
+        raise ValueError(f"the rows kept have no level {reference!r}, only {known}")
     if len(levels) > MAX_CONTRAST_LEVELS:
-        raise FormulaError(
-            f"has {len(levels):,} levels, and contrasts other than Treatment are "
-            f"limited to {MAX_CONTRAST_LEVELS:,}. Use plain C() or absorb()."
+        raise ValueError(
+            f"it has {len(levels):,} levels, and contrasts other than Treatment are "
+            f"limited to {MAX_CONTRAST_LEVELS:,}. Use plain C() or absorb()"
         )
     if hasattr(contrast, "code_with_intercept"):
-        both = [
+        both = (
             contrast.code_without_intercept(levels),
             contrast.code_with_intercept(levels),
-        ]
-    elif isinstance(contrast, patsy.ContrastMatrix):
-        both = [contrast] * 2
+        )
     else:
-        matrix = np.asarray(contrast, dtype=float)
-        suffixes = [f"[custom{i}]" for i in range(matrix.shape[1])]
-        both = [patsy.ContrastMatrix(matrix, suffixes)] * 2
+        if not isinstance(contrast, patsy.ContrastMatrix):
+            suffixes = [f"[custom{i}]" for i in range(np.shape(contrast)[1])]
+            contrast = patsy.ContrastMatrix(np.asarray(contrast, float), suffixes)
+        both = contrast, contrast
     if len(both[0].matrix) != len(levels) or not np.isfinite(both[0].matrix).all():
         raise ValueError(f"its contrast needs {len(levels)} finite rows, one per level")
-    contrasts = [
-        Contrast(c.matrix.astype(float), tuple(c.column_suffixes)) for c in both
-    ]
+    contrasts = (Contrast(1.0 * c.matrix, tuple(c.column_suffixes)) for c in both)
     return replace(coding, contrasts=tuple(contrasts))
-
-
-def _reference(levels: list[Any], reference: Any) -> int:
-    if reference is None:
-        return 0
-    if reference in levels:
-        return levels.index(reference)
-    if isinstance(reference, int) and -len(levels) <= reference < len(levels):
-        return reference % len(levels)
-    raise FormulaError(
-        f"has no level {reference!r} in the rows kept. Its levels are "
-        f"{listing([repr(level) for level in levels])}."
-    )
 
 
 def _plain(levels: pd.Index) -> list[Any]:
     return [x.item() if isinstance(x, np.generic) else x for x in levels]
+
+
+def check_factors(bound: BoundFormula, observed: Observed) -> list[Note]:
+    """Refuse labels that were not meant as categories, and warn of doubtful ones."""
+    roles, factors, notes = bound.roles, observed.factors, []
+    _check_outcome(bound.expressions[roles.outcome], factors[roles.outcome])
+    for name, text in roles.nests:
+        if name in factors and factors[name].levels is None:
+            raise FormulaError(
+                f"In a formula, / nests one term within another, and {name} is not "
+                f"categorical. For a ratio write I({text}); to nest, write a + a:b."
+            )
+    targets = factors_of(roles.treatments, roles.instruments)
+    for key, seen in factors.items():
+        if (levels := seen.levels) is None:
+            continue
+        if key in bound.expressions and not seen.marked:
+            name = _column(bound.expressions[key])
+            if seen.kind == "text":
+                diagnose.check_text(name, levels, seen.counts)
+            if seen.order is not None:
+                refuse = key in targets or len(levels) > 15
+                notes += diagnose.check_value_labels(name, seen.order, refuse)
+            if len(levels) > max(0.9 * observed.nobs, 15):
+                raise DataError(
+                    f"{name} has {len(levels):,} different labels in "
+                    f"{diagnose.rows(observed.nobs)}, such as "
+                    f"{diagnose.show(levels[0])}, so it looks like an identifier. "
+                    f"Leave it out, as in nuisance(... - {diagnose.quoted(name)})."
+                )
+        notes += diagnose.label_notes(key, levels)
+    return notes + _uncontrolled(bound, factors)
+
+
+def _column(e: Expression) -> Any:
+    return e.variables[0] if len(e.variables) == 1 else e.name
+
+
+def _check_outcome(outcome: Expression, seen: ObservedFactor) -> None:
+    name, column = outcome.name, _column(outcome)
+    if seen.width != 1:
+        raise DataError(f"There must be one outcome, and {name} has {seen.width}.")
+    if seen.kind == "boolean" or (seen.kind == "number" and not seen.marked):
+        return
+    holds, remedy = "dates or durations", "as with (x - x.min()).dt.days"
+    if seen.levels is not None:
+        if seen.kind == "text":
+            diagnose.check_text(column, seen.levels, seen.counts, labels_allowed=False)
+        diagnose.check_value_labels(column, seen.levels, refuse=True)
+        last = diagnose.show(max(seen.levels, key=str))
+        holds = f"the labels {diagnose.some(seen.levels)}"
+        remedy = f"or model one label as in I({diagnose.quoted(column)} == {last})"
+    raise DataError(
+        f"The outcome must be numbers or booleans, and {name} holds {holds}. "
+        f"Convert it, {remedy}."
+    )
+
+
+def _uncontrolled(
+    bound: BoundFormula, factors: Mapping[str, ObservedFactor]
+) -> list[Note]:
+    """Warn of treat(price:C(brand)) where nothing allows for the brands' levels."""
+    roles, notes = bound.roles, []
+    alone = [term for term in roles.treatments if len(term) == 1]
+    for term in roles.unmodified(roles.treatments):
+        groups = [name for name in term if factors[name].levels is not None]
+        for name in groups if len(groups) < len(term) else ():
+            covered = bound.reads(roles.controls, roles.absorbed, alone)
+            if set(covered).isdisjoint(bound.expressions[name].variables):
+                rest = ":".join(other for other in term if other != name)
+                text = (
+                    f"{name} multiplies a treatment but is not a control, so "
+                    "differences between its levels are put down to the treatment. "
+                    f"For an effect that varies, write treat({rest}):{name}."
+                )
+                notes.append(Note(text, warning=True))
+    return notes

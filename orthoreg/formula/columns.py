@@ -11,7 +11,7 @@ import pandas as pd
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.design import Factor
 from orthoreg.errors import DataError
-from orthoreg.formula.diagnose import no_such_column
+from orthoreg.formula.diagnose import check_text, check_value_labels, no_such_column
 
 Kind = Literal["number", "boolean", "time", "text", "category"]
 _NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal", "empty")
@@ -27,6 +27,7 @@ class Column:
     missing: Bools | None = None  # None if nothing is
     finite: bool = True  # False if it may hold an infinite number
     objects: Any = None  # the Decimals or dates that `values` were made from
+    marked: Any = None  # the options of C(), if the formula made it a category
 
     def take(self, rows: Ints | None) -> "Column":
         """Keep some rows, or all."""
@@ -34,7 +35,7 @@ class Column:
             return self
         missing = None if self.missing is None else _any(self.missing[rows])
         objects = None if self.objects is None else self.objects[rows]
-        return Column(self.values[rows], self.kind, missing, self.finite, objects)
+        return replace(self, values=self.values[rows], missing=missing, objects=objects)
 
     def numbers(self) -> Floats:
         """Give the values as numbers, times as days. Not for labels."""
@@ -62,6 +63,36 @@ class Column:
         else:
             values = values.astype(integers if dtype.kind in "iu" else float)
         return pd.Series(values, index, copy=False)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cleaned columns, and the positions of the rows in play (None for all)."""
+
+    columns: dict[Any, Column]
+    index: pd.Index  # of all rows
+    rows: Ints | None = None
+
+    def __len__(self) -> int:
+        return len(self.index if self.rows is None else self.rows)
+
+    @property
+    def positions(self) -> Ints:
+        """The rows in play."""
+        return np.arange(len(self.index)) if self.rows is None else self.rows
+
+    @property
+    def labels(self) -> pd.Index:
+        """The index of the rows in play."""
+        return self.index if self.rows is None else self.index[self.rows]
+
+    def column(self, name: Any) -> Column:
+        """Give one column on the rows in play."""
+        return self.columns[name].take(self.rows)
+
+    def without(self, drop: Bools) -> "Table":
+        """Leave out some of the rows in play."""
+        return replace(self, rows=self.positions[~drop]) if drop.any() else self
 
 
 def as_frame(data: Any) -> Any:
@@ -291,3 +322,23 @@ def locate(labels: pd.Index, levels: pd.Index) -> Ints:
         position = {level: i for i, level in enumerate(levels)}
         at = np.array([position.get(label, -1) for label in labels], dtype=np.intp)
     return at
+
+
+def append(levels: pd.Index, new: pd.Index) -> pd.Index:
+    """Add levels, and leave the old ones as they are: 1 does not become 1.0."""
+    if not len(new):
+        return levels
+    if new.dtype == levels.dtype != object:
+        return levels.append(new)
+    if levels.dtype.kind == "i" and new.dtype.kind == "f" and (new % 1 == 0).all():
+        return levels.append(new.astype(np.int64))
+    return pd.Index([*levels, *new], dtype=object, tupleize_cols=False)
+
+
+def refuse_misread(column: Column, name: Any) -> pd.Index:
+    """Refuse labels that are numbers or dates which were misread, or else give them."""
+    found = distinct(column, name)
+    if column.kind == "category":
+        check_value_labels(name, found.levels, refuse=True)
+    check_text(name, found.levels, np.bincount(found.codes), labels_allowed=False)
+    return found.levels

@@ -1,4 +1,4 @@
-"""Recognising names and labels that show a misread table, and saying so."""
+"""Signs of a misread table in names, labels and numbers, and their remedies."""
 
 import datetime
 import difflib
@@ -7,13 +7,13 @@ import keyword
 import numbers
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from orthoreg._typing import Ints
+from orthoreg._typing import Floats, Ints
 from orthoreg.errors import DataError, FormulaError
 from orthoreg.notes import Note, listing
 
@@ -33,6 +33,7 @@ _DATE = re.compile(
     rf"|{_MONTH} \d\d?(?:st|nd|rd|th)?,? \d{{4}})(?:[ T]\d\d?:\d\d.*)?",
     re.I,
 )
+_MISSING_CODES = (-99, -999, -9999, -99999)
 _BLANKS = {"", "?", ".", "n/a", "#n/a", "nan"}
 _MARKUP = re.compile(r"</?[a-z][^<>]*>|\x1b\[[\d;]*m|^[*`]+(?=\w)|(?<=\w\w)(\*\*|`)$")
 _SPACES = re.compile(r"[\s\x00-\x1f\u200b\ufeff]+")
@@ -59,9 +60,16 @@ def some(values: Sequence[Any] | pd.Index, limit: int = 6) -> str:
     return listing(shown + [""] * (len(values) - len(shown)), limit)
 
 
-def quoted(name: Any) -> str:
-    """Write a column's name as a formula needs it."""
-    if isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name):
+def by_column(lacking: Mapping[Any, int]) -> str:
+    """List columns with their counts of missing values, the worst first."""
+    worst = sorted(lacking, key=lambda name: -lacking[name])
+    return listing([f"{name} ({lacking[name]:,})" for name in worst])
+
+
+def quoted(name: Any, in_code: bool = True) -> str:
+    """Write a column's name as a formula needs it; outside code, `class` is a name."""
+    reserved = in_code and keyword.iskeyword(name)
+    if isinstance(name, str) and name.isidentifier() and not reserved:
         return name
     text = repr(name.item() if isinstance(name, np.generic) else name)
     if isinstance(name, str) and '"' not in name and "'" not in name:
@@ -141,11 +149,7 @@ def check_text(
         return by_label or bool(weight[matches].sum() > weight.sum() / 2)
 
     dates = [is_date(label) for label in sample]
-    numeric = [_is_number(label) for label in sample]
-    if len(levels) > _FEW:
-        numeric = [
-            is_one or _is_measure(x) for is_one, x in zip(numeric, sample, strict=True)
-        ]
+    numeric = [_is_number(label, len(levels) > _FEW) for label in sample]
     if (most(dates) or most(numeric)) and name in levels:
         raise DataError(
             f"{name} holds its own name among its values, so the header is repeated "
@@ -173,60 +177,79 @@ def is_date(label: Any) -> bool:
     return isinstance(label, datetime.date)
 
 
-def _is_number(label: Any) -> bool:
-    if isinstance(label, str):
-        text = unicodedata.normalize("NFKC", label).strip()
-        return len(text) < 40 and bool(_NUMBER.fullmatch(text))
-    return isinstance(label, numbers.Number) and not isinstance(label, bool)
-
-
-def _is_measure(label: Any) -> bool:
-    return isinstance(label, str) and bool(_MEASURE.fullmatch(label.strip()[:40]))
+def _is_number(label: Any, any_unit: bool = False) -> bool:
+    if not isinstance(label, str):
+        return isinstance(label, numbers.Number) and not isinstance(label, bool)
+    text = unicodedata.normalize("NFKC", label).strip()
+    patterns = (_NUMBER, _MEASURE) if any_unit else (_NUMBER,)
+    return len(text) < 40 and any(pattern.fullmatch(text) for pattern in patterns)
 
 
 def _conversion(levels: pd.Index, column: str) -> tuple[Any, str]:
     """Pick a value that shows what is wrong, and the remedy for it."""
     values = pd.Series(np.asarray(levels, dtype=object), dtype=object).map(str)
     odd = list(values[pd.to_numeric(values, errors="coerce").isna()][:_SAMPLE])
+    convert = f"convert it with pd.to_numeric({column})"
     dotted = values[values.str.contains(".", regex=False)]
     if len(dotted) and dotted.str.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+").all():
-        return dotted.iloc[0], (
-            'If the dot marks thousands, read the file with thousands="."; if not, '
-            f"convert it with pd.to_numeric({column})."
-        )
+        remedy = 'If the dot marks thousands, read the file with thousands="."'
+        return dotted.iloc[0], f"{remedy}; if not, {convert}."
     if not odd:
-        return values[0], (
-            f"Convert it with pd.to_numeric({column}). If a row of units or notes made "
-            "it text, read the file with skiprows= to leave that row out."
+        remedy = "If a row of units or notes made it text, read the file with skiprows="
+        return values[0], f"{remedy}; if not, {convert}."
+    if not (styled := [text for text in odd if _is_number(text, any_unit=True)]):
+        remedy = f"If that means missing, read the file with na_values=[{odd[0]!r}]"
+        return odd[0], f'{remedy}, or {convert[:-1]}, errors="coerce").'
+    dots = ' and thousands="."' * any("." in text for text in styled)
+    # The first match wins. No remedy deletes a sign that would change the number.
+    remedies = {
+        r"[−–(]|\d-$": f"That is a negative number: start it with -, and {convert}.",
+        rf"{_UNIT}|[^\W\d]+$": "Bring the values to one unit, take off the MATCH and "
+        f"any thousands separator, and {convert}.",
+        r",(\d\d?|\d{4,})$|\.\d{3},|^\s*-?0,": "For a decimal comma, read the file "
+        f'with decimal=","{dots}.',
+        r"(?<=\d),(?=\d{3})": "Read the file with thousands=MATCH, or with "
+        'decimal="," if that is a decimal comma.',
+        r"(?<=\d)[.'’\s](?=\d{3})": "Read the file with thousands=MATCH.",
+    }
+    for pattern, remedy in remedies.items():
+        for text in styled:
+            if match := re.search(pattern, text):
+                return text, remedy.replace("MATCH", repr(match[0]), 1)
+    return styled[0], f"Correct such values, and {convert}."
+
+
+def number_notes(name: Any, values: Floats) -> list[Note]:
+    """Warn of a code for missing values, and of thousands dots read as decimals."""
+    texts, low = [], float(values.min())
+    if low in _MISSING_CODES and values[values > low].min(initial=0) > low / 10:
+        texts.append(
+            f"{name} has the value {low:g}, far below all its others. If that is a "
+            "code for missing, replace it by NaN or read it with na_values=."
         )
-    styled = [text for text in odd if _is_number(text) or _is_measure(text)]
-    if not styled:
-        return odd[0], (
-            f"If that means missing, read the file with na_values=[{odd[0]!r}], "
-            f'or convert with pd.to_numeric({column}, errors="coerce").'
+    if _has_thousands_dots(values):
+        texts.append(
+            f"{name} mixes whole numbers in the hundreds with small ones that have "
+            "three decimals. If 1.234 was written for 1234, read the file with "
+            'thousands="." and decimal=",".'
         )
-    # No remedy may be "delete it" where that would change the number.
-    for text in styled:
-        if re.search(r"[−–(]|\d-$", text):
-            return text, (
-                "That is a negative number: write it with a leading -, and convert "
-                f"with pd.to_numeric({column})."
-            )
-    for text in styled:
-        if unit := re.search(rf"{_UNIT}|[^\W\d]+$", text):
-            return text, (
-                f"Bring the values to one unit, take off the {unit[0]!r} and any "
-                f"thousands separator, and convert with pd.to_numeric({column})."
-            )
-    for text in styled:
-        if re.search(r",(\d\d?|\d{4,})$|\.\d{3},|^\s*-?0,", text):
-            extra = ' and thousands="."' * any("." in other for other in styled)
-            return text, f'For a decimal comma, read the file with decimal=","{extra}.'
-    text = styled[0]
-    if mark := re.search(r"(?<=\d)[,.'’\s](?=\d{3})", text):
-        other = ', or with decimal="," if that is a decimal comma' * (mark[0] == ",")
-        return text, f"Read the file with thousands={mark[0]!r}{other}."
-    return text, f"Correct such values, and convert it with pd.to_numeric({column})."
+    return [Note(text, warning=True) for text in texts]
+
+
+def _has_thousands_dots(values: Floats) -> bool:
+    if values.dtype != float or round(first := float(values[0]), 3) != first:
+        return False
+    values = np.abs(values[np.isfinite(values)])
+    whole = values % 1 == 0
+    if min(whole.sum(), (~whole).sum()) < 3 or values.max() >= 1000:
+        return False
+    large, small = values[whole], values[~whole]
+    return bool(
+        (small.round(3) == small).all()
+        and (small.round(2) != small).mean() > 0.5
+        and small.min() > 1
+        and np.median(large) > max(100, 20 * np.median(small))
+    )
 
 
 def check_value_labels(name: Any, levels: pd.Index, refuse: bool) -> list[Note]:

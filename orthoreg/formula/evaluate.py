@@ -1,61 +1,18 @@
-"""A factor's values on some rows: numbers, or labels."""
+"""Running a factor's code on some rows, and checking what it gives."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from orthoreg._typing import Bools, Floats, Ints
-from orthoreg.design import Factor
+from orthoreg._typing import Bools, Ints
 from orthoreg.errors import DataError, FormulaError, OrthoregError
 from orthoreg.formula import diagnose
-from orthoreg.formula.columns import Column, clean, distinct
+from orthoreg.formula.columns import Column, Table, clean, refuse_misread
 from orthoreg.formula.expressions import Categorical, Expression
 from orthoreg.formula.transforms import Spline, as_numbers, learn_state
-
-
-@dataclass(frozen=True)
-class Table:
-    """Cleaned columns, and the positions of the rows in play (None for all)."""
-
-    columns: dict[Any, Column]
-    index: pd.Index  # of all rows
-    rows: Ints | None = None
-
-    def __len__(self) -> int:
-        return len(self.index if self.rows is None else self.rows)
-
-    @property
-    def positions(self) -> Ints:
-        """The rows in play."""
-        return np.arange(len(self.index)) if self.rows is None else self.rows
-
-    @property
-    def labels(self) -> pd.Index:
-        """The index of the rows in play."""
-        return self.index if self.rows is None else self.index[self.rows]
-
-    def column(self, name: Any) -> Column:
-        """Give one column on the rows in play."""
-        return self.columns[name].take(self.rows)
-
-    def without(self, drop: Bools) -> "Table":
-        """Leave out some of the rows in play."""
-        return replace(self, rows=self.positions[~drop]) if drop.any() else self
-
-
-@dataclass(frozen=True)
-class Values:
-    """What a factor gives, before its coding is known."""
-
-    column: Column  # two-dimensional for a basis
-    marked: Categorical | None = None  # the options of C()
-
-    def take(self, rows: Ints | None) -> "Values":
-        """Keep some rows, or all."""
-        return Values(self.column.take(rows), self.marked)
 
 
 def pending_arguments(expression: Expression, table: Table) -> tuple[Any, Any]:
@@ -77,14 +34,13 @@ def learn_states(expression: Expression, table: Table) -> Expression:
     return expression
 
 
-def evaluate(expression: Expression, table: Table, clip: bool = False) -> Values:
+def evaluate(expression: Expression, table: Table, clip: bool = False) -> Column:
     """Run a factor's code, and refuse values that are undefined or infinite."""
-    assert expression.code is not None
-    result, invalid = _run(expression, expression.code, table, clip)
-    values = _as_values(result, expression.name, table)
-    column = values.column
+    result, invalid = _run(expression, str(expression.code), table, clip)
+    column = _as_column(result, expression.name, table)
     if not column.finite:
-        refuse_rows(expression, table, _by_row(np.isinf(column.values)), "infinite")
+        infinite = np.isinf(column.values).reshape(len(table), -1).any(axis=1)
+        refuse_rows(expression, table, infinite, "infinite")
     if column.missing is not None and column.kind == "number":
         own_function = any(word in expression.objects for word in expression.words)
         meant = expression.makes_missing or own_function
@@ -94,52 +50,55 @@ def evaluate(expression: Expression, table: Table, clip: bool = False) -> Values
                 if (missing := table.column(name).missing) is not None:
                     undefined &= ~missing
             refuse_rows(expression, table, undefined, "undefined (NaN)")
-    return values
+    return column
 
 
-def is_rowwise(expression: Expression, table: Table, values: Values) -> bool:
+def is_rowwise(expression: Expression, table: Table, column: Column) -> bool:
     """Tell whether a few rows on their own give what they gave among all."""
     n = len(table)
     # A categorical's codes depend on which levels its block of rows happens to have.
     if expression.lagged or "codes" in expression.words:
         return False
     # In a file per year, yr - yr.min() is zero whichever rows are tried.
-    if expression.pools and any(
-        pd.Series(table.column(name).values).nunique() < 2
-        for name in expression.variables
-    ):
+    sources = (pd.Series(table.column(name).values) for name in expression.variables)
+    if expression.pools and any(source.nunique() < 2 for source in sources):
         return False
     if expression.elementwise or n < 2:
         return True
-    spread = np.unique(np.linspace(0, n - 1, min(n - 1, 24)).astype(int))[::-1]
+    trials = [np.unique(np.linspace(0, n - 1, min(n - 1, 24)).astype(int))[::-1]]
     # An extreme row on its own moves any mean or quantile.
-    probes = [spread]
-    if values.column.values.ndim == 1 and values.column.kind in ("number", "boolean"):
-        ends = values.column.values.argmin(), values.column.values.argmax()
-        probes += [np.array([end]) for end in ends]
-    for rows in probes:
-        few = replace(table, rows=table.positions[rows])
-        try:
-            again = evaluate(expression, few).column
-        except OrthoregError:
-            return False
-        if not _same(values.column.take(rows), again):
-            return False
-    return True
+    if column.values.ndim == 1 and column.kind in ("number", "boolean"):
+        trials += list(np.array([[column.values.argmin()], [column.values.argmax()]]))
+    return all(_reproduces(expression, table, column, rows) for rows in trials)
 
 
 def reads_neighbours(expression: Expression, table: Table) -> bool:
     """Tell whether a factor's values depend on the order of the rows."""
-    rows = table.positions[:500]
-    order = np.random.default_rng(0).permutation(len(rows))
+    table = replace(table, rows=table.positions[:500])
+    shuffled = np.random.default_rng(0).permutation(len(table))
     try:
-        before, after = (
-            evaluate(expression, replace(table, rows=x), True).column
-            for x in (rows, rows[order])
-        )
+        column = evaluate(expression, table)
     except OrthoregError:
         return expression.lagged
-    return not _same(before.take(order), after)
+    return not _reproduces(expression, table, column, shuffled)
+
+
+def _reproduces(
+    expression: Expression, table: Table, column: Column, rows: Ints
+) -> bool:
+    """Tell whether the code, run on `rows` alone, gives their values in `column`."""
+    try:
+        again = evaluate(expression, replace(table, rows=table.positions[rows]))
+    except OrthoregError:
+        return False
+    first = column.take(rows)
+    if not np.array_equal(first.missing, again.missing):  # type: ignore[arg-type]
+        return False
+    present = slice(None) if first.missing is None else ~first.missing
+    a, b = np.asarray(first.values)[present], np.asarray(again.values)[present]
+    if a.shape == b.shape and first.kind == again.kind == "number":
+        return bool(np.allclose(a, b, rtol=1e-9, atol=1e-12 * np.abs(a).max(initial=0)))
+    return a.tolist() == b.tolist()
 
 
 def beyond_bounds(expression: Expression, table: Table) -> int:
@@ -151,16 +110,6 @@ def beyond_bounds(expression: Expression, table: Table) -> int:
             x = as_numbers(args[0] if args else kwargs["x"])
             count += int(np.count_nonzero((x < state.lower) | (x > state.upper)))
     return count
-
-
-def _same(first: Column, second: Column) -> bool:
-    if not np.array_equal(first.missing, second.missing):  # type: ignore[arg-type]
-        return False
-    present = slice(None) if first.missing is None else ~first.missing
-    a, b = np.asarray(first.values)[present], np.asarray(second.values)[present]
-    if a.shape == b.shape and first.kind == second.kind == "number":
-        return bool(np.allclose(a, b, rtol=1e-9, atol=1e-12 * np.abs(a).max(initial=0)))
-    return a.tolist() == b.tolist()
 
 
 def refuse_rows(expression: Expression, table: Table, bad: Bools, what: str) -> None:
@@ -256,13 +205,9 @@ def _failure(expression: Expression, table: Table, error: Exception) -> Orthoreg
     hint = ""
     for name in expression.variables:
         column = table.column(name)
-        if column.kind == "text" and column.missing is None:
-            found = distinct(column, name)
-            diagnose.check_text(name, found.levels, counts(found), labels_allowed=False)
-            example = diagnose.show(found.levels[0])
-            hint = f" {name} holds text, such as {example}: convert it first."
-        elif column.kind == "category":
-            diagnose.check_value_labels(name, column.values.categories, refuse=True)
+        if column.kind in ("text", "category") and column.missing is None:
+            example = diagnose.show(refuse_misread(column, name)[0])
+            hint = f" {name} holds labels, such as {example}: convert it first."
         elif column.kind == "number" and not column.finite:
             plain = Expression(str(name), (name,))
             refuse_rows(plain, table, np.isinf(column.values), "infinite")
@@ -271,21 +216,11 @@ def _failure(expression: Expression, table: Table, error: Exception) -> Orthoreg
     )
 
 
-def counts(factor: Factor) -> Ints:
-    """Count the rows at each level."""
-    return np.bincount(factor.codes, minlength=len(factor.levels))
-
-
-def _as_values(result: Any, name: str, table: Table) -> Values:
+def _as_column(result: Any, name: str, table: Table) -> Column:
     marked = None
-    while isinstance(result, Categorical):
-        outer = marked or result
-        marked = Categorical(
-            None,
-            result.contrast if outer.contrast is None else outer.contrast,
-            result.levels if outer.levels is None else outer.levels,
-        )
-        result = result.data
+    while isinstance(result, Categorical):  # the outer C() has the last word
+        given = {k: v for k, v in vars(marked or result).items() if v is not None}
+        marked, result = replace(result, **given | {"data": None}), result.data
     if isinstance(result, list):
         result = pd.Series(result).to_numpy()
     shape = getattr(result, "shape", None)
@@ -294,27 +229,20 @@ def _as_values(result: Any, name: str, table: Table) -> Values:
             f"{name} must give one value per row, {len(table):,} in all, and gives "
             f"{f'the shape {shape}' if shape else f'one {type(result).__name__}'}."
         )
-    if isinstance(result, pd.Series | pd.DataFrame):
-        index = result.index
-        renumbered = index.equals(pd.RangeIndex(len(index)))
-        if not (renumbered or index.equals(table.labels)):
-            raise FormulaError(
-                f"{name} gives its rows in another order than the data's."
-            )
-    if len(shape) == 1:
-        return Values(clean(result, name), marked)
-    if shape[1] == 1:
-        return Values(clean(np.asarray(result)[:, 0], name), marked)
+    if isinstance(result, pd.Series | pd.DataFrame) and not any(
+        map(result.index.equals, (table.labels, pd.RangeIndex(len(table))))
+    ):
+        raise FormulaError(f"{name} gives its rows in another order than the data's.")
+    if shape[1:] in ((), (1,)):
+        values = np.asarray(result)[:, 0] if shape[1:] else result
+        return replace(clean(values, name), marked=marked)
     try:
         matrix = np.asarray(result, dtype=float)
     except (TypeError, ValueError):
         matrix = None
     if matrix is None or marked:
         raise FormulaError(f"{name} gives several columns, which must then be numbers.")
-    missing = _by_row(np.isnan(matrix))
-    finite = not np.isinf(matrix).any()
-    return Values(Column(matrix, "number", missing if missing.any() else None, finite))
-
-
-def _by_row(mask: Floats) -> Bools:
-    return mask if mask.ndim == 1 else np.asarray(mask.any(axis=1))
+    gaps = np.isnan(matrix).any(axis=1)
+    return Column(
+        matrix, "number", gaps if gaps.any() else None, not np.isinf(matrix).any()
+    )

@@ -1,4 +1,4 @@
-"""A factor's Python code, tied to columns and freed from the caller's namespace."""
+"""A factor's Python code, with its columns, functions and constants looked up."""
 
 import ast
 import builtins
@@ -19,8 +19,7 @@ import patsy.builtins
 
 from orthoreg.errors import DataError, FormulaError
 from orthoreg.formula.diagnose import no_such_column
-from orthoreg.formula.roles import MARKERS
-from orthoreg.formula.terms import DOTS, brief, parse_python
+from orthoreg.formula.roles import DOTS, MARKERS, brief, parse_python
 from orthoreg.formula.transforms import State
 from orthoreg.saved import Foreign, frozen, record
 
@@ -74,8 +73,7 @@ class Expression:
     @property
     def makes_missing(self) -> bool:
         """A NaN that it gives is meant as a missing value."""
-        marks = _READS_MISSING | _MAKES_MISSING | _LAGS
-        return not marks.isdisjoint(self.words)
+        return not (_READS_MISSING | _MAKES_MISSING | _LAGS).isdisjoint(self.words)
 
     @property
     def lagged(self) -> bool:
@@ -98,14 +96,10 @@ class Expression:
     @property
     def needs_numbers(self) -> bool:
         """It orders its columns, or compares them with numbers only."""
-        bare = set(self.words) <= {"I", "select"} and not self.objects
-        converts = not {"str", "astype", "to_numeric", "to_datetime"}.isdisjoint(
-            self.words
-        )
-        literal = "'" in (self.code or "")
-        return (bare and not literal) or (
-            "<" in self.words and not (converts or self.objects)
-        )
+        words = set(self.words)
+        converts = words & {"str", "astype", "to_numeric", "to_datetime"}
+        bare = words <= {"I", "select"} and "'" not in (self.code or "")
+        return not self.objects and (bare or ("<" in words and not converts))
 
     def with_state(self, state: State) -> "Expression":
         """Record the state of the next stateful call."""
@@ -296,13 +290,12 @@ class _Binder(ast.NodeTransformer):
         return None
 
     def _quoted(self, node: ast.Call) -> ast.AST:
-        name: Any = _ABSENT
-        if len(node.args) == 1 and not node.keywords:
-            (argument,) = node.args
-            if isinstance(argument, ast.Constant):
-                name = argument.value
-            elif isinstance(argument, ast.Name):
-                name = self._lookup(argument.id)
+        argument = node.args[0] if len(node.args) == 1 and not node.keywords else node
+        name = (
+            argument.value
+            if isinstance(argument, ast.Constant)
+            else self._resolve(argument)
+        )
         if not isinstance(name, str | int | float):
             raise FormulaError(
                 f'In `{self.code}`, Q() takes one name in quotes: Q("unit price").'
@@ -312,9 +305,8 @@ class _Binder(ast.NodeTransformer):
         return self._column(name)
 
     def _column(self, name: Any) -> ast.AST:
-        return ast.Name(
-            f"_column{self.variables.setdefault(name, len(self.variables))}"
-        )
+        number = self.variables.setdefault(name, len(self.variables))
+        return ast.Name(f"_column{number}")
 
     def _function(self, name: str) -> Any:
         self.words.add(name)

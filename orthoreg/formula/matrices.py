@@ -1,46 +1,140 @@
-"""Filling dense and sparse matrices from factor values."""
+"""Each term's columns: their number, their names and their values."""
 
-from collections.abc import Sequence
+import itertools
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import patsy
 from scipy import sparse
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.errors import DataError
+from orthoreg.errors import DataError, FormulaError, IdentificationError
 from orthoreg.formula import diagnose
-from orthoreg.formula.coding import Levels
+from orthoreg.formula.coding import Levels, Numeric
 from orthoreg.formula.columns import row_blocks
-from orthoreg.formula.layout import Block, Codings, Product, check_size, width
-from orthoreg.formula.rows import Rows
-from orthoreg.formula.summary import labels
+from orthoreg.formula.roles import Roles, Term, factors_of, unique
+from orthoreg.formula.rows import KeptRows
+from orthoreg.notes import listing
+
+SPARSE_ABOVE = 200  # columns in a categorical control term
+MAX_CATEGORICAL_FACTORS = 8  # in one term
+MAX_COLUMNS = 1_000_000  # of controls
+MAX_TARGETS = 2_000  # columns of treatments, and of instruments
+
+Codings = Mapping[str, Numeric | Levels]
+# Factors whose columns are multiplied, each with whether its coding has full rank.
+Product = tuple[tuple[str, bool], ...]
 
 
-class Filler:
+@dataclass(frozen=True)
+class CodedTerm:
+    """The columns of one term."""
+
+    term: Term
+    products: tuple[Product, ...]
+    width: int
+    categorical: Term  # its categorical factors
+
+    @property
+    def name(self) -> str:
+        """The term as patsy writes it."""
+        return ":".join(self.term)
+
+
+@dataclass(frozen=True)
+class CodedTerms:
+    """The terms of a design, in the order of its columns."""
+
+    treatments: tuple[CodedTerm, ...]
+    instruments: tuple[CodedTerm, ...]
+    dense: tuple[CodedTerm, ...]
+    sparse: tuple[CodedTerm, ...]
+
+
+def lay_out(roles: Roles, codings: Codings) -> CodedTerms:
+    """Code the terms as patsy would beside an intercept, in the order written."""
+    treatments, instruments = (
+        _code_terms(terms, _beside(terms, roles, codings), codings)
+        for terms in (roles.treatments, roles.instruments)
+    )
+    controls = _code_terms(roles.controls, (), codings)
+    for role, blocks in (("treatment", treatments), ("instrument", instruments)):
+        _check_width(blocks, role, MAX_TARGETS, "Is a number being read as a category?")
+        for name in factors_of(block.term for block in blocks if not block.width):
+            coding = codings[name]
+            if isinstance(coding, Levels) and len(coding.levels) == 1:
+                raise IdentificationError(
+                    f"The {role} {name} is constant: it is "
+                    f"{diagnose.some(coding.levels)} in every row kept."
+                )
+    _check_width(controls, "control", MAX_COLUMNS, "Move it to absorb().")
+    if not width(treatments):
+        raise FormulaError("The terms in treat() give no column.")
+    if instruments and width(instruments) < width(treatments):
+        raise IdentificationError(
+            "There are fewer instruments "
+            f"({listing(column_names(instruments, codings))}) than treatments "
+            f"({listing(column_names(treatments, codings))}): "
+            f"{width(instruments)} for {width(treatments)}. Add instruments; an effect "
+            "that varies needs instrument(z):modifier, and an exogenous treatment is "
+            "its own instrument."
+        )
+    wide = {b.term: b for b in controls if b.categorical and b.width > SPARSE_ABOVE}
+    dense = tuple(block for block in controls if block.term not in wide)
+    return CodedTerms(treatments, instruments, dense, tuple(wide.values()))
+
+
+def width(blocks: Sequence[CodedTerm]) -> int:
+    """Count the columns of some blocks."""
+    return sum(block.width for block in blocks)
+
+
+def factor_width(coding: Numeric | Levels, full: bool) -> int:
+    """Count a factor's columns."""
+    return coding.width(full) if isinstance(coding, Levels) else coding.width
+
+
+def column_names(blocks: Sequence[CodedTerm], codings: Codings) -> tuple[str, ...]:
+    """Name the columns as patsy does: the leftmost factor varies fastest."""
+    names = []
+    for product in (product for block in blocks for product in block.products):
+        pieces = []
+        for name, full in reversed(product):
+            coding = codings[name]
+            if isinstance(coding, Levels):
+                pieces.append([name + suffix for suffix in coding.suffixes(full)])
+            elif coding.width == 1:
+                pieces.append([name])
+            else:
+                pieces.append([f"{name}[{i}]" for i in range(coding.width)])
+        names += [":".join(parts[::-1]) for parts in itertools.product(*pieces)]
+    return tuple(names)
+
+
+class MatrixBuilder:
     """Builds the columns of blocks on some rows."""
 
-    def __init__(self, rows: Rows, codings: Codings) -> None:
+    def __init__(self, rows: KeptRows, codings: Codings) -> None:
         self.rows, self.codings, self.n = rows, codings, len(rows.table)
         self._codes: dict[str, Ints] = {}
 
-    def codes(self, name: str, key: str | None = None) -> Ints:
+    def codes(self, name: str, key: str) -> Ints:
         """Give each row's level of a factor, under the coding called `key`."""
-        key = key or name
-        if key not in self._codes:
-            coding = self.codings[key]
-            assert isinstance(coding, Levels)
-            empty = np.empty(0, dtype=np.intp)
-            self._codes[key] = (
-                coding.codes(labels(self.rows, name)) if self.n else empty
-            )
-        return self._codes[key]
+        coding = self.codings[key]
+        if key not in self._codes and isinstance(coding, Levels) and self.n:
+            self._codes[key] = coding.codes(self.rows.labels(name))
+        return self._codes.get(key, np.empty(0, dtype=np.intp))
 
-    def numbers(self, name: str) -> Floats:
-        """Give a numeric factor's values."""
-        coding = self.codings[name]
-        assert not isinstance(coding, Levels)
-        return coding.numbers(self.rows.values(name).column, name)
-
-    def dense(self, blocks: Sequence[Block], before: int = 0, after: int = 0) -> Floats:
+    def dense(
+        self, blocks: Sequence[CodedTerm], before: int = 0, after: int = 0
+    ) -> Floats:
         """Build a column-major matrix, with some columns of zeros on either side."""
         columns = before + width(blocks) + after
         check_size(self.n, columns, max(blocks, key=lambda b: b.width, default=None))
@@ -66,7 +160,7 @@ class Filler:
                 out[part, at] = source[part] if kept is None else source[kept[part]]
         return out
 
-    def sparse(self, blocks: Sequence[Block]) -> sparse.csr_array:
+    def sparse(self, blocks: Sequence[CodedTerm]) -> sparse.csr_array:
         """Build a sparse matrix from each row's few entries."""
         if not self.n:
             return sparse.csr_array((0, width(blocks)))
@@ -89,17 +183,14 @@ class Filler:
         matrix.sort_indices()
         return matrix
 
-    def _plain(self, block: Block) -> Floats | None:
+    def _plain(self, block: CodedTerm) -> Floats | None:
         """Give the frame's own column, if the block is just that."""
-        if len(block.term) == 1 and not block.categorical:
-            source = self.rows.source(block.term[0])
-            dated = getattr(self.codings[block.term[0]], "time", False)
-            if source is not None and source.kind == "number" and not dated:
-                return source.values
-        return None
+        coding = self.codings[block.term[0]]
+        plain = len(block.term) == 1 and isinstance(coding, Numeric) and not coding.time
+        return self.rows.plain_numbers(block.term[0]) if plain else None
 
     def _entries(
-        self, product: Product, block: Block
+        self, product: Product, block: CodedTerm
     ) -> tuple[Ints | None, Floats, int]:
         """Multiply factors row by row: (columns, their values, the count of columns).
 
@@ -126,9 +217,9 @@ class Filler:
     def _factor(self, name: str, full: bool) -> tuple[Ints | None, Floats, int]:
         coding = self.codings[name]
         if not isinstance(coding, Levels):
-            values = np.asarray(self.numbers(name), dtype=float)
+            values = np.asarray(coding.numbers(self.rows.values(name), name), float)
             return None, values.reshape(self.n, -1), coding.width
-        codes, count = self.codes(name)[:, None], coding.width(full)
+        codes, count = self.codes(name, name)[:, None], coding.width(full)
         if coding.contrasts:
             check_size(self.n, count, None)
             return None, coding.contrasts[full].matrix[codes[:, 0]], count
@@ -137,3 +228,121 @@ class Filler:
         # The reference level writes a zero into a neighbour's column.
         where = np.maximum(codes - (codes >= coding.reference), 0)
         return where, (codes != coding.reference).astype(float), count
+
+
+def check_size(n: int, columns: int, widest: CodedTerm | None) -> None:
+    """Refuse, before allocating it, a matrix that this machine cannot hold."""
+    size = 8 * n * columns
+    if size > memory():
+        largest = f" Its widest term is {widest.name}." if widest else ""
+        raise DataError(
+            f"The design of {n:,} rows and {columns:,} columns needs "
+            f"{size / 1e9:,.1f} GB, and this machine has {memory() / 1e9:,.1f} GB."
+            f"{largest} Move categories to absorb(), use fewer terms, or pass a Dask "
+            "frame."
+        )
+
+
+@lru_cache
+def memory() -> int:
+    """Give the machine's memory in bytes, or a generous guess."""
+    size = 256 * 10**9
+    with suppress(AttributeError, ValueError, OSError):
+        size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        # A container may have less.
+        size = min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return size
+
+
+def _check_width(
+    blocks: Sequence[CodedTerm], role: str, limit: int, remedy: str
+) -> None:
+    if width(blocks) > limit:
+        widest = max(blocks, key=lambda block: block.width)
+        raise DataError(
+            f"The {role}s have {width(blocks):,} columns, and the limit is {limit:,}. "
+            f"{widest.name} has {widest.width:,}. {remedy}"
+        )
+
+
+def _beside(terms: Sequence[Term], roles: Roles, codings: Codings) -> list[Term]:
+    """List the lower-order terms whose columns a product must not repeat."""
+    beside, modifiers = list(roles.modifiers), set(factors_of(roles.modifiers))
+    controls = set(map(frozenset, roles.controls))
+    for term in terms:
+        if not 1 < len(term) <= MAX_CATEGORICAL_FACTORS:
+            continue
+        # Booleans multiply as 0 and 1 do, into one column.
+        flags = modifiers.isdisjoint(term) and all(_is_flag(codings[f]) for f in term)
+        for size in range(1, len(term)):
+            parts = itertools.combinations(term, size)
+            beside += [part for part in parts if flags or frozenset(part) in controls]
+    own = set(map(frozenset, terms))
+    return [term for term in beside if frozenset(term) not in own]
+
+
+def _is_flag(coding: Numeric | Levels) -> bool:
+    return isinstance(coding, Levels) and coding.levels.inferred_type == "boolean"
+
+
+def _code_terms(
+    terms: Sequence[Term], beside: Sequence[Term], codings: Codings
+) -> tuple[CodedTerm, ...]:
+    """Code `terms` in a model that also has the terms `beside`."""
+    categorical = {
+        term: tuple(name for name in term if isinstance(codings[name], Levels))
+        for term in (unique([*beside, *terms]) if beside else terms)
+    }
+    # patsy codes the terms that share their numeric factors together.
+    groups: dict[frozenset[str], list[Term]] = {}
+    blocks: dict[Term, CodedTerm] = {}
+    factored = set(factors_of(t for t in categorical if len(t) > 1))
+    for term, names in categorical.items():
+        if len(term) == 1 and not names and term[0] not in factored:
+            # There may be thousands of plain columns, and they need no coding.
+            count = factor_width(codings[term[0]], True)
+            blocks[term] = CodedTerm(term, (((term[0], True),),), count, ())
+            continue
+        if len(names) > MAX_CATEGORICAL_FACTORS:
+            raise FormulaError(
+                f"{':'.join(term)} crosses {len(names)} categorical factors, and the "
+                f"limit is {MAX_CATEGORICAL_FACTORS}."
+            )
+        groups.setdefault(frozenset(term).difference(names), []).append(term)
+    for numeric, group in groups.items():
+        crossed = tuple(categorical[term] for term in group)
+        ranks = _ranks(crossed, not numeric) if any(crossed) else [[{}]] * len(group)
+        for term, choices in zip(group, ranks, strict=True):
+            products = tuple(
+                tuple((f, full.get(f, True)) for f in term if f in numeric or f in full)
+                for full in choices
+            )
+            count = sum(
+                math.prod(factor_width(codings[name], full) for name, full in product)
+                for product in products
+            )
+            blocks[term] = CodedTerm(term, products, count, categorical[term])
+    return tuple(blocks[term] for term in terms)
+
+
+@lru_cache(maxsize=256)
+def _ranks(terms: tuple[Term, ...], intercept: bool) -> Any:
+    """Ask patsy which factors get full-rank coding, using two-level stand-ins."""
+    factors = {name: patsy.LookupFactor(name) for term in terms for name in term}
+    stand_ins = [patsy.Term([factors[name] for name in term]) for term in terms]
+    data = dict.fromkeys(factors, ("a", "b"))
+    (info,) = patsy.design_matrix_builders(
+        [[patsy.INTERCEPT] * intercept + stand_ins],
+        lambda: iter([data]),
+        patsy.EvalEnvironment([]),
+    )
+    return [
+        [
+            {
+                f.name(): c.matrix.shape[1] == 2
+                for f, c in part.contrast_matrices.items()
+            }
+            for part in info.term_codings[term]
+        ]
+        for term in stand_ins
+    ]

@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,9 @@ from pandas.tseries.api import guess_datetime_format
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design
 from orthoreg.formula import diagnose
-from orthoreg.formula.columns import Column, clean, days, sorted_factor
+from orthoreg.formula.columns import Table, clean, days, sorted_factor
+from orthoreg.formula.evaluate import reads_neighbours
+from orthoreg.formula.rows import BoundFormula
 from orthoreg.notes import Note, listing
 
 _TIME_NAME = re.compile(
@@ -22,36 +23,25 @@ _TIME_NAME = re.compile(
 )
 # pandas guesses none of these.
 _FORMATS = ("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%d-%m-%y", "%d-%b-%y", "%b-%y")
+# By column: its possible readings as numbers, and whether it is a date.
+_Times = dict[str, tuple[list[Floats], bool]]
 _ENDS = 5_000  # rows looked at, at each end of a row counter
 
 
 def time_order(
     data: pd.DataFrame | None, design: Design, encoder: Any = None
 ) -> tuple[Ints | None, list[Note]]:
-    """Find the permutation that puts a design's rows in time order.
+    """Find the permutation that puts a design's rows in time order, with a note.
 
-    Parameters
-    ----------
-    data : DataFrame or None
-        What the design was built from. Its index and all its columns are searched.
-    design : Design
-    encoder : Encoder, optional
-
-    Returns
-    -------
-    order : ndarray or None
-        None if the rows are in order, have no date, or have no single order.
-    notes : list of Note
+    It is None if the rows are in order, have no date, or have no single order. The
+    index and all columns of `data`, which the design was built from, are searched.
     """
     # Frequency weights repeat rows.
     kept, first, copies = np.unique(design.positions, True, True)
     frame = pd.DataFrame(index=design.index[first]) if data is None else data
-    times = _times(frame, None if data is None else kept)
-    dates = {name: ways for name, (ways, is_date) in times.items() if is_date}
-    dates = dates or {n: w for n, (w, _) in times.items() if _is_counter(w[0])}
-    distinct = {name: ways for name, ways in dates.items() if _is_distinct(ways[0])}
+    dates, distinct = _distinct_times(_times(frame, None if data is None else kept))
     if dates and not distinct:
-        cause = f"{listing(list(dates))} has repeated dates, as a panel does"
+        cause = f"{listing(dates)} has repeated dates, as a panel does"
         remedy = "For a panel, cluster by unit or by date."
     else:
         ways = [way for ways in distinct.values() for way in ways]
@@ -68,20 +58,29 @@ def time_order(
     return None, [Note(f"{text} {remedy}", warning=True)]
 
 
-def across_units(
-    terms: Sequence[str], data: pd.DataFrame, rows: Ints, grouped: bool
+def neighbour_notes(
+    bound: BoundFormula, table: Table, data: pd.DataFrame
 ) -> list[Note]:
-    """Warn of terms that read neighbouring rows, unless the rows are one series."""
-    times = _times(data, np.unique(rows))
-    dates = {name: ways[0] for name, (ways, is_date) in times.items() if is_date}
-    keys = pd.DataFrame({name: ways[0] for name, (ways, _) in times.items()})
-    series = [key for key in keys if _is_distinct(keys[key].to_numpy())]
-    series = [
-        key for key in series if key in dates or _is_counter(keys[key].to_numpy())
+    """Warn of terms such as ``x.shift(1)``, unless the rows are one series in order."""
+    units = {*bound.clusters, *bound.reads(bound.roles.absorbed)}
+    terms = [
+        name
+        for name, e in bound.expressions.items()
+        if not (e.rowwise or "groupby" in e.words or units & set(e.variables[1:]))
+        and reads_neighbours(e, table)
     ]
-    if series and not any(_rises(keys[key].to_numpy()) for key in series):
+    if not terms:
+        return []
+    times = _times(data, np.unique(table.positions))
+    keys = {name: ways[0] for name, (ways, _) in times.items()}
+    series = list(_distinct_times(times)[1])
+    if series and not any(_rises(keys[name]) for name in series):
         cause = f"the rows are not in the order of {series[0]}"
-    elif keys.duplicated().any() if times else grouped or data.index.nlevels > 1:
+    elif (
+        pd.DataFrame(keys).duplicated().any()
+        if keys
+        else units or data.index.nlevels > 1
+    ):
         cause = "the data seem to hold several units, whose rows it would mix"
     else:
         return []
@@ -93,19 +92,19 @@ def across_units(
     return [Note(text, warning=True)]
 
 
-def counter_samples(
-    columns: Mapping[Any, Column], candidates: Sequence[Any], targets: Sequence[Any]
-) -> dict[Any, pd.DataFrame]:
-    """Give the `targets` along each possible row counter, at its two ends."""
+def counter_samples(bound: BoundFormula, table: Table) -> dict[Any, pd.DataFrame]:
+    """Give the outcome and treatments along each possible row counter, at its ends."""
+    roles, columns = bound.roles, table.columns
+    targets = bound.reads([(roles.outcome,)], roles.treatments, roles.instruments)
     samples = {}
-    for name in candidates:
+    for name in bound.dots:
         column = columns[name]
         if column.kind != "number" or not column.finite:
             continue
-        head = column.values[:100]
+        head = column.values[:30]
         if column.missing is not None:
-            head = head[~column.missing[:100]]
-        if len(head) and (head[0] % 1 or len(pd.unique(head)) < len(head)):
+            head = head[~column.missing[:30]]
+        if len(head) and (head[0] % 1 or len(set(head.tolist())) < len(head)):
             continue
         rows = np.argsort(column.values)
         rows = rows if column.missing is None else rows[~column.missing[rows]]
@@ -155,7 +154,8 @@ def _is_sorted(values: pd.Series) -> bool:
     codes = sorted_factor(clean(values, values.name), values.name).codes
     steps, shares = np.diff(codes), np.bincount(codes) / max(len(codes), 1)
     expected = len(steps) * (1 - shares @ shares) / 2
-    return expected > 3 and min((steps > 0).sum(), (steps < 0).sum()) < expected / 10
+    fewer = min((steps > 0).sum(), (steps < 0).sum())
+    return bool(expected > 3 and fewer < expected / 10)
 
 
 def _is_counter(values: Floats) -> bool:
@@ -165,21 +165,21 @@ def _is_counter(values: Floats) -> bool:
     return whole and bool(0 < np.median(steps) <= 3 * steps.min())
 
 
-def _is_distinct(values: Floats) -> bool:
-    return bool(pd.Index(values).dropna().is_unique)
+def _distinct_times(times: _Times) -> tuple[list[str], dict[str, list[Floats]]]:
+    """Name the dates, or else the counted times, and give those that never repeat."""
+    dates = {name: ways for name, (ways, is_date) in times.items() if is_date}
+    dates = dates or {x: ways for x, (ways, _) in times.items() if _is_counter(ways[0])}
+    return list(dates), {
+        x: w for x, w in dates.items() if pd.Index(w[0]).dropna().is_unique
+    }
 
 
 def _rises(values: Floats) -> bool:
     return bool(pd.Index(values).dropna().is_monotonic_increasing)
 
 
-def _times(
-    data: pd.DataFrame, rows: Ints | None
-) -> dict[str, tuple[list[Floats], bool]]:
-    """Find the columns and index levels that are dates, or numbers named like a time.
-
-    Each comes with its possible readings as numbers, and whether it is a date.
-    """
+def _times(data: pd.DataFrame, rows: Ints | None) -> _Times:
+    """Find the columns and index levels that are dates, or are named like a time."""
     levels = map(data.index.get_level_values, range(data.index.nlevels))
     named = [(str(level.name or "the index"), level) for level in levels]
     named += [

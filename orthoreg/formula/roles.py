@@ -1,16 +1,38 @@
-"""Which terms of a formula are the outcome, treatments, instruments and controls."""
+"""A formula's text, read as terms with roles: outcome, treatments and so on.
 
+The operators are patsy's. They are multiplied out here, since patsy recurses once
+per ``+`` and expands products without a limit.
+"""
+
+import ast
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+import re
+import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+
+import patsy
 
 from orthoreg.errors import FormulaError
-from orthoreg.formula import terms as syntax
-from orthoreg.formula.terms import DOTS, Expander, Term, brief, unique
 from orthoreg.saved import record
 
+MAX_LENGTH = 1_000_000  # characters in a formula
+MAX_NESTING = 30  # brackets within brackets
+MAX_FACTOR_LENGTH = 10_000  # characters in one Python expression
+MAX_OPERANDS = 50  # in one product
+MAX_TERMS = 300_000  # formed while multiplying out, repeats included
+
 MARKERS = ("treat", "instrument", "nuisance", "absorb")
+DOTS = "..."
+Term = tuple[str, ...]  # the names of its factors
+
+STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_NUMBER = r"(?<![\w.])(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_TOKEN = re.compile(rf"""{STRING}|{_NUMBER}|\*\*|//|[-+*/:,~|()\[\]{{}}"'#]""", re.S)
+_CLOSING = {"(": ")", "[": "]", "{": "}"}
 _EXAMPLE = '"demand ~ treat(price) + nuisance(season, ...)"'
+_SYNONYMS = {"control": "nuisance", "iv": "instrument", "fe": "absorb"}
 
 
 @record("roles")
@@ -32,48 +54,70 @@ class Roles:
         groups = (self.treatments, self.instruments, self.controls, self.absorbed)
         return factors_of([(self.outcome,)], *groups)
 
+    def unmodified(self, terms: Iterable[Term]) -> tuple[Term, ...]:
+        """Give treatments or instruments as they stand inside their marker."""
+        modifiers = set(factors_of(self.modifiers))
+        return unique(tuple(f for f in t if f not in modifiers) or t for t in terms)
+
 
 def factors_of(*groups: Iterable[Term]) -> tuple[str, ...]:
     """List the factors of some terms, each once."""
     return tuple(dict.fromkeys(f for terms in groups for term in terms for f in term))
 
 
+def unique(terms: Iterable[Term]) -> tuple[Term, ...]:
+    """Drop repeats; a:b is b:a."""
+    first: dict[frozenset[str], Term] = {}
+    for term in terms:
+        first.setdefault(frozenset(term), term)
+    return tuple(first.values())
+
+
+def brief(text: str, limit: int = 60) -> str:
+    """Shorten text for a message."""
+    return text if len(text) <= limit else text[:limit] + " [...]"
+
+
 def parse(formula: str, dots: Sequence[str] = ()) -> tuple[Roles, tuple[str, ...]]:
-    """Give the roles, and all that is mentioned: ``...`` and removed factors too."""
-    sides = [side for _, side in syntax.split(syntax.tidy(formula), ("~",))]
+    """Give the roles, and every factor mentioned, with ``...`` standing for `dots`."""
+    sides = [side for _, side in _split(_tidy(formula), "~")]
     if len(sides) != 2 or not all(sides):
         raise FormulaError(
             f"A formula has an outcome, one ~ and the terms, as in {_EXAMPLE}; "
             f"got `{brief(formula)}`."
         )
-    left, right = sides
-    expander = Expander(MARKERS, dots)
-    outcome = _plain(expander, left, "the outcome")
+    (left, right), parser = sides, _Parser(dots)
+    outcome = parser.unmarked(left, "the outcome")
     if len(outcome) != 1 or len(outcome[0]) != 1:
         raise FormulaError(
             f"There must be one outcome, and `{brief(left)}` is not one term. For "
             f"arithmetic write I({brief(left)}); otherwise fit each outcome apart."
         )
-    found: dict[str, list[Term]] = {name: [] for name in (*MARKERS, "modifiers")}
     marked, loose = [], []
-    for sign, piece in syntax.summands(right):
+    for sign, piece in _summands(right):
         if sign == "-":
             raise FormulaError(
                 f"`- {brief(piece)}` is outside every marker. To leave out a column, "
                 f"write nuisance(... - {brief(piece)})."
             )
-        terms = _expand_summand(expander, piece)
-        rest = [term for term in terms if not _place(expander, term, found)]
+        if len(_split(piece, ",", "|")) > 1:
+            raise FormulaError(
+                f"Cannot read `{brief(piece)}`. Join the markers with +, as in "
+                f"{_EXAMPLE}, and write fixed effects as absorb(store)."
+            )
+        terms = parser.expand(piece)
+        rest = [term for term in terms if not parser.assign(term)]
         if len(rest) < len(terms):
             marked.append(piece)
             loose += [(":".join(term), [term]) for term in rest]
         else:
             loose.append((piece, rest))
+    found = parser.found
     # A modifier may also stand alone, as it does in treat(price) * income.
     modifiers = set(map(frozenset, found["modifiers"]))
     stray = [text for text, rest in loose if not modifiers >= set(map(frozenset, rest))]
     if stray or not found["treat"]:
-        raise _suggest(left, marked, stray, bool(found["treat"]))
+        raise _suggestion(left, marked, stray)
     roles = Roles(
         outcome=outcome[0][0],
         treatments=unique(found["treat"]),
@@ -81,167 +125,286 @@ def parse(formula: str, dots: Sequence[str] = ()) -> tuple[Roles, tuple[str, ...
         controls=unique(found["nuisance"] + found["modifiers"]),
         absorbed=unique(found["absorb"]),
         modifiers=unique(found["modifiers"]),
-        nests=tuple(expander.nests.items()),
+        nests=tuple(parser.nests.items()),
     )
-    return roles, tuple(expander.mentioned)
+    return roles, tuple(parser.mentioned)
 
 
-def _expand_summand(expander: Expander, piece: str) -> tuple[Term, ...]:
-    if len(syntax.split(piece, (",", "|"))) > 1:
+def parse_python(code: str) -> ast.Expression:
+    """Parse one factor's Python code."""
+    if len(code) > MAX_FACTOR_LENGTH:
         raise FormulaError(
-            f"Cannot read `{brief(piece)}`. Join the markers with +, as in {_EXAMPLE}, "
-            "and write fixed effects as absorb(store)."
+            f"`{brief(code)}` is longer than {MAX_FACTOR_LENGTH:,} characters. "
+            "Compute it as a column first."
         )
-    return expander.expand(piece)
-
-
-def _place(expander: Expander, term: Term, found: dict[str, list[Term]]) -> bool:
-    """File what a term's marker holds, and tell whether it has one."""
-    calls = [
-        (at, call) for at, f in enumerate(term) if (call := syntax.call(f, MARKERS))
-    ]
-    if not calls:
-        return False
-    at, (marker, arguments) = calls[0]
-    modifier, text = term[:at] + term[at + 1 :], brief(":".join(term))
-    if len(calls) > 1 or (modifier and marker in ("nuisance", "absorb")):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(code, mode="eval")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise FormulaError(
-            f"`{text}` multiplies a marker that cannot be multiplied. Only treat() and "
-            "instrument() take a modifier, as in treat(price):C(brand); other products "
-            "go inside, as in treat(a:b) or nuisance(a:b)."
-        )
-    if DOTS in modifier:
-        raise FormulaError("`...` belongs in nuisance(), and not in a modifier.")
-    inner_terms = _arguments(expander, marker, arguments)
-    expander.spend(len(inner_terms), text)
-    for inner in inner_terms:
-        if not set(inner).isdisjoint(modifier):
+            f"Cannot read `{brief(code)}`. Separate terms with + or a comma, and "
+            'write a name with spaces or signs as in Q("unit price").'
+        ) from None
+
+
+class _Parser:
+    """Multiplies out terms, and collects them by marker."""
+
+    def __init__(self, dots: Sequence[str]) -> None:
+        self.dots = dots
+        self.found: dict[str, list[Term]] = {x: [] for x in (*MARKERS, "modifiers")}
+        self.mentioned: dict[str, None] = {}
+        self.nests: dict[str, str] = {}  # each factor before a /, and its product
+        self.n_formed = 0
+
+    def assign(self, term: Term) -> bool:
+        """Collect what a term's marker holds, and tell whether it has one."""
+        calls = [(at, call) for at, f in enumerate(term) if (call := _marker(f))]
+        if not calls:
+            return False
+        at, (marker, arguments) = calls[0]
+        modifier, text = term[:at] + term[at + 1 :], brief(":".join(term))
+        if len(calls) > 1 or (modifier and marker not in ("treat", "instrument")):
             raise FormulaError(
-                f"In `{text}`, {':'.join(inner)} modifies its own effect. Put powers "
-                "inside the marker, as in treat(x, I(x**2))."
+                f"`{text}` multiplies a marker that cannot be multiplied. Only treat() "
+                "and instrument() take a modifier, as in treat(price):C(brand); other "
+                "products go inside, as in treat(a:b) or nuisance(a:b)."
             )
-        found[marker].append(term[:at] + inner + term[at + 1 :])
-    if modifier:
-        found["modifiers"] += [*((factor,) for factor in modifier), modifier]
-    return True
+        if DOTS in modifier:
+            raise FormulaError("`...` belongs in nuisance(), and not in a modifier.")
+        pieces = _split(arguments.removesuffix(","), ",") if arguments else []
+        terms = [t for _, piece in pieces for t in self.unmarked(piece, f"{marker}()")]
+        if not terms and marker != "nuisance":
+            raise FormulaError(f"{marker}() needs at least one term.")
+        self._count(len(terms), text)
+        for inner in terms:
+            if not set(inner).isdisjoint(modifier):
+                raise FormulaError(
+                    f"In `{text}`, {':'.join(inner)} modifies its own effect. Put "
+                    "powers inside the marker, as in treat(x, I(x**2))."
+                )
+            self.found[marker].append(term[:at] + inner + term[at + 1 :])
+        if modifier:
+            self.found["modifiers"] += [*((factor,) for factor in modifier), modifier]
+        return True
+
+    def unmarked(self, text: str, where: str) -> list[Term]:
+        """Expand text that may hold no marker."""
+        terms, controls = self.expand(text), where == "nuisance()"
+        if not controls and any(piece == "1" for _, piece in _summands(text)):
+            raise _arithmetic(text)
+        for factor in factors_of(terms):
+            if _marker(factor):
+                raise FormulaError(
+                    f"`{brief(factor)}` cannot be in {where}. Markers stand side by "
+                    f"side on the right of ~, as in {_EXAMPLE}."
+                )
+            if factor == DOTS and not controls:
+                raise FormulaError(f"`...` belongs in nuisance(), and not in {where}.")
+        return [term for term in terms if DOTS not in term]
+
+    def expand(self, text: str) -> tuple[Term, ...]:
+        """Give the terms of a sum, in patsy's order and without the intercept."""
+        terms: dict[frozenset[str], Term] = {}
+        has_dots = False
+        for sign, piece in _summands(text):
+            has_dots = has_dots or DOTS in piece
+            for term in self._product(piece):
+                if sign != "-":
+                    terms.setdefault(frozenset(term), term)
+                elif not (
+                    terms.pop(frozenset(term), ()) or (has_dots and not term[1:])
+                ):
+                    raise FormulaError(
+                        f"In `{brief(text)}`, the minus leaves out a term, and "
+                        f"{':'.join(term)} is not among those before it. For a "
+                        f"difference write I({brief(text)}); to leave out a column, "
+                        f"nuisance(... - {brief(piece)})."
+                    )
+        return tuple(terms.values())
+
+    def _product(self, text: str) -> Sequence[Term]:
+        if (count := len(_split(text, "*", "/", ":", "**"))) == 1:
+            return self._operand(text, text)
+        if count > MAX_OPERANDS:
+            raise FormulaError(f"`{brief(text)}` has more than {MAX_OPERANDS} factors.")
+
+        def cross(left: Sequence[Term], right: Sequence[Term]) -> Sequence[Term]:
+            self._count(len(left) * len(right), text)
+            return unique(tuple(dict.fromkeys(a + b)) for a in left for b in right)
+
+        def power(piece: str) -> Sequence[Term]:
+            (_, operand), *powers = _split(piece, "**")
+            if not (terms := self._operand(operand, text)):
+                raise _arithmetic(text)
+            for _, order in powers:
+                # patsy reads x**2 as x, which nobody means.
+                alone = len(terms) < 2 and DOTS not in text
+                if alone or not re.fullmatch(r"[1-9][0-9]{0,5}", order):
+                    raise _arithmetic(text)
+                base = highest = terms
+                for _ in range(1, min(int(order), len(base))):
+                    terms = unique([*terms, *(highest := cross(base, highest))])
+            return terms
+
+        terms: Sequence[Term] = ()
+        for operator, piece in _split(text, "*", "/"):
+            right = reduce(cross, (power(part) for _, part in _split(piece, ":")))
+            if operator == "/":
+                self.nests |= dict.fromkeys(factors_of(terms), text)
+                terms = unique([*terms, *cross([factors_of(terms)], right)])
+            else:
+                terms = unique([*terms, *right, *cross(terms, right)])
+        return terms
+
+    def _operand(self, text: str, context: str) -> Sequence[Term]:
+        if not text:
+            raise FormulaError(f"An operator in `{brief(context)}` lacks a term.")
+        if (group := _inside(text)) is not None:
+            return self.expand(group)
+        if text == "1":
+            return []
+        if re.fullmatch(_NUMBER, text):
+            raise _arithmetic(context)
+        if text == DOTS and self.dots:
+            self._count(len(self.dots), context)
+            return [(name,) for name in self.dots]
+        return [(text if _marker(text) else self._factor(text),)]
+
+    def _factor(self, code: str) -> str:
+        """Record a factor under the name that patsy gives it."""
+        if code != DOTS and not code.isidentifier():
+            parse_python(code)
+            try:
+                code = patsy.EvalFactor(code).name()
+            except (patsy.PatsyError, AssertionError):
+                raise FormulaError(f"Cannot read `{brief(code)}`.") from None
+        self.mentioned[code] = None
+        return code
+
+    def _count(self, terms: int, text: str) -> None:
+        self.n_formed += terms
+        if self.n_formed > MAX_TERMS:
+            raise FormulaError(
+                f"Multiplying out `{brief(text)}` takes the formula beyond "
+                f"{MAX_TERMS:,} terms. Lower the order, or let a learner such as "
+                '"boosting" find the interactions.'
+            )
 
 
-def _arguments(expander: Expander, marker: str, arguments: str) -> list[Term]:
-    pieces = [piece for _, piece in syntax.split(arguments, (",",))]
-    if not pieces[-1]:
-        pieces.pop()
-    terms: list[Term] = []
-    for piece in pieces:
+def _tidy(formula: str) -> str:
+    """Put a formula on one line, and check its length, quotes and brackets."""
+    if len(formula) > MAX_LENGTH:
+        raise FormulaError(
+            f"The formula has {len(formula):,} characters, and the limit is "
+            f"{MAX_LENGTH:,}. Use nuisance(...) to take the remaining columns."
+        )
+    text = re.sub(
+        rf"({STRING})|\s+",
+        lambda match: (match[1] or " ").replace("\n", r"\n").replace("\r", r"\r"),
+        formula,
+        flags=re.S,
+    ).strip()
+    opened: list[re.Match[str]] = []
+    for match in _TOKEN.finditer(text):
+        token = match[0]
+        if token in _CLOSING:
+            opened.append(match)
+            if len(opened) > MAX_NESTING:
+                raise FormulaError(
+                    f"The formula nests brackets more than {MAX_NESTING} deep."
+                )
+        elif token in ('"', "'", "#") or (
+            token in _CLOSING.values()
+            and (not opened or _CLOSING[opened.pop()[0]] != token)
+        ):
+            raise FormulaError(
+                f"The formula has a stray {token} at `{brief(text[match.start() :])}`. "
+                'Write a column with such a name as Q("its name").'
+            )
+    if opened:
+        raise FormulaError(
+            f"The bracket at `{brief(text[opened[-1].start() :])}` is never closed."
+        )
+    return text
+
+
+def _split(text: str, *operators: str) -> list[tuple[str, str]]:
+    """Cut at the operators outside all brackets, into (operator before, piece)."""
+    pieces, before, start, depth = [], "", 0, 0
+    for match in _TOKEN.finditer(text):
+        token = match[0]
+        depth += (token in _CLOSING) - (token in (")", "]", "}"))
+        if depth == 0 and token in operators:
+            pieces.append((before, text[start : match.start()].strip()))
+            before, start = token, match.end()
+    return [*pieces, (before, text[start:].strip())]
+
+
+def _inside(text: str) -> str | None:
+    """Give what lies within a pair of parentheses that spans the whole text."""
+    if not text.startswith("("):
+        return None
+    depth = 0
+    for match in _TOKEN.finditer(text):
+        depth += (match[0] == "(") - (match[0] == ")")
+        if depth == 0:
+            return text[1:-1].strip() if match.end() == len(text) else None
+    return None
+
+
+def _summands(text: str) -> list[tuple[str, str]]:
+    """Cut a sum into (sign, product)."""
+    pieces = _split(text, "+", "-")
+    if len(pieces) > 1 and not pieces[0][1]:
+        del pieces[0]
+    for sign, piece in pieces:
         if not piece:
-            raise FormulaError(f"An argument is empty in {marker}({brief(arguments)}).")
-        terms += _plain(expander, piece, f"{marker}()", dots=marker == "nuisance")
-    if not terms and marker != "nuisance":
-        raise FormulaError(f"{marker}() needs at least one term.")
-    return terms
-
-
-def _plain(expander: Expander, text: str, where: str, dots: bool = False) -> list[Term]:
-    """Expand text that may hold no marker."""
-    terms = expander.expand(text)
-    if not dots and any(sign != "-" and p == "1" for sign, p in syntax.summands(text)):
-        raise FormulaError(
-            f"The 1 in `{brief(text)}` means an intercept, which cannot be in "
-            f"{where}. For arithmetic write I({brief(text)})."
-        )
-    for factor in factors_of(terms):
-        if syntax.call(factor, MARKERS):
+            raise FormulaError(f"A term is missing in `{brief(text)}`.")
+        if piece == "0" or (sign, piece) == ("-", "1"):
             raise FormulaError(
-                f"`{brief(factor)}` cannot be in {where}. Markers stand side by side "
-                f"on the right of ~, as in {_EXAMPLE}."
+                f"`{brief(text)}` removes the intercept, but the first stage always "
+                f"fits one. Delete `{sign} {piece}`, or put arithmetic inside I()."
             )
-        if factor == DOTS and not dots:
-            raise FormulaError(f"`...` belongs in nuisance(), and not in {where}.")
-    return [term for term in terms if DOTS not in term]
+    return pieces
 
 
-def _suggest(
-    left: str, marked: list[str], stray: list[str], has_treatment: bool
-) -> FormulaError:
+def _arithmetic(text: str) -> FormulaError:
+    return FormulaError(
+        f"In a formula, + - * / : and ** combine terms, and `{brief(text)}` is not "
+        f"a combination of terms. For arithmetic write I({brief(text)}), and for a "
+        f'column of that name Q("{brief(text)}").'
+    )
+
+
+def _marker(text: str) -> tuple[str, str] | None:
+    """Give the name and the arguments, if the text is one call to a marker."""
+    name, bracket, rest = text.partition("(")
+    arguments = _inside(bracket + rest) if name.strip() in MARKERS else None
+    return None if arguments is None else (name.strip(), arguments)
+
+
+def _suggestion(left: str, marked: list[str], stray: list[str]) -> FormulaError:
     """Show the formula that was probably meant."""
-    cause = "The formula has no treat()."
-    if stray:
-        cause = f"`{brief(' + '.join(stray))}` is outside every marker."
-    marked, controls = list(marked), []
+    cause = f"`{brief(' + '.join(stray))}` is outside every marker."
+    controls = []
     for piece in stray:
         name, bracket, rest = piece.partition("(")
-        names = [*MARKERS, "control", "iv", "fe"] if bracket else []
+        names = [*MARKERS, *_SYNONYMS] if bracket else []
         if near := difflib.get_close_matches(name.lower()[:20], names, 1, 0.7):
-            synonyms = {"control": "nuisance", "iv": "instrument", "fe": "absorb"}
-            marked.append(f"{synonyms.get(near[0], near[0])}({rest}")
-            has_treatment = has_treatment or near[0] == "treat"
+            marked.append(f"{_SYNONYMS.get(near[0], near[0])}({rest}")
         else:
             controls.append(piece)
-    if not has_treatment:
+    if not any(re.search(r"\btreat ?\(", piece) for piece in marked):
         first = controls.pop(0) if controls and controls[0] != DOTS else "<treatment>"
         marked.insert(0, f"treat({first})")
-    for i, piece in enumerate(marked):
-        if controls and (call := syntax.call(piece, ("nuisance",))):
-            marked[i] = f"nuisance({', '.join(filter(None, [call[1], *controls]))})"
-            controls = []
-    if controls:
-        marked.append(f"nuisance({', '.join(controls)})")
+    for piece in list(marked):
+        if (call := _marker(piece)) and call[0] == "nuisance":
+            marked.remove(piece)
+            controls[:0] = filter(None, call[1:])
+    marked += [f"nuisance({', '.join(controls)})"] * bool(controls)
     return FormulaError(
-        f"{cause} Treatments go in treat() and controls in nuisance(). Did you mean\n"
+        f"{cause if stray else 'The formula has no treat().'} Treatments go in treat() "
+        "and controls in nuisance(). Did you mean\n"
         f"    {brief(left + ' ~ ' + ' + '.join(marked), 300)}"
     )
-
-
-def check_clashes(roles: Roles, reads: Mapping[str, Sequence[str]]) -> None:
-    """Refuse a term that reads all the columns of a term with an opposed role.
-
-    Sharing only some is fine, as in ``I(sales / pop) ~ ... + nuisance(pop)``.
-    """
-
-    def columns(term: Term) -> frozenset[str]:
-        return frozenset(column for factor in term for column in reads[factor])
-
-    modifiers = set(factors_of(roles.modifiers))
-
-    def own(terms: Sequence[Term]) -> Sequence[Term]:
-        return unique(tuple(f for f in t if f not in modifiers) or t for t in terms)
-
-    outcome = [("the outcome", (roles.outcome,))]
-    treatments = [("a treatment", term) for term in own(roles.treatments)]
-    instruments = [("an instrument", term) for term in own(roles.instruments)]
-    guarded: dict[str, list[tuple[str, Term]]] = {}
-    for role, term in outcome + treatments + instruments:
-        for column in sorted(columns(term), key=str)[:1]:
-            guarded.setdefault(column, []).append((role, term))
-    for role, term in treatments + instruments:
-        parts = [term, *((factor,) for factor in term)]
-        if columns((roles.outcome,)) in map(columns, parts):
-            raise _clash(*outcome[0], role, term)
-    for role, term in treatments:
-        alike = [pair for pair in instruments if columns(pair[1]) == columns(term)]
-        # An exogenous treatment is its own instrument.
-        if alike and not any(
-            pair[1] in roles.treatments or pair[1] == term for pair in alike
-        ):
-            raise _clash(role, term, *alike[0])
-    for other, terms in (("a control", roles.controls), ("absorbed", roles.absorbed)):
-        for control in terms:
-            used = columns(control)
-            for role, term in (pair for c in used for pair in guarded.get(c, ())):
-                if columns(term) <= used:
-                    label = "a modifier" if control in roles.modifiers else other
-                    raise _clash(role, term, label, control)
-
-
-def _clash(role: str, term: Term, other_role: str, other: Term) -> FormulaError:
-    name, other_name = ":".join(term), ":".join(other)
-    if name == other_name:
-        cause = f"{name} is both {role} and {other_role}."
-    else:
-        cause = (
-            f"{name} is {role}, and {other_name}, which is made from the same column, "
-            f"is {other_role}."
-        )
-    remedy = "Give it one role."
-    if role == "a treatment" and len(other) > 1:
-        remedy = "For an effect that varies, write as in treat(price) * income."
-    return FormulaError(f"{cause} {remedy}")

@@ -56,7 +56,7 @@ KEYS = {
     "levels_coding": "levels reference contrasts closed",
     "encoder": (
         "formula roles expressions codings cells discrete clusters weights missing "
-        "detached arrays freq_weights rows_per_copy weight_exponent"
+        "detached arrays freq_weights rows_per_copy weight_exponent dots notes"
     ),
     # The first stage
     "absorbed_effects": "names seen values",

@@ -15,10 +15,10 @@ from patsy import EvalEnvironment
 
 from orthoreg import saved
 from orthoreg.errors import DataError, FormulaError, OrthoregError
-from orthoreg.formula.build import resolve, row_labels
+from orthoreg.formula.build import resolve, row_labels, without_counters
 from orthoreg.formula.columns import as_frame, check_frame
-from orthoreg.formula.roles import parse
-from orthoreg.formula.terms import DOTS, parse_python
+from orthoreg.formula.ordering import counter_samples
+from orthoreg.formula.roles import DOTS, parse, parse_python
 from orthoreg.learners.families import read_loss
 from orthoreg.notes import warn
 from orthoreg.results import Fit, OrthoResultsWrapper, make_results
@@ -27,7 +27,7 @@ from orthoreg.streaming import learner as learners
 from orthoreg.streaming import report
 from orthoreg.streaming.engine import Method
 from orthoreg.streaming.stream import WARM_UP, Stream, conclude, feed
-from orthoreg.streaming.warmup import WarmUp, table_of
+from orthoreg.streaming.warmup import WarmUp
 
 _BATCH_ONLY = ("cluster", "weights", "moment", "folds", "cov_type", "subset")
 
@@ -249,7 +249,7 @@ class OrthoSGD:
         skip, missing = row_labels(frame), options["missing"]
         plan = resolve(self.formula, frame, env, missing=missing, skip=skip)
         if whole and plan.dots:
-            plan = plan.without_counters(plan.counters(table_of(plan, frame)))
+            plan = without_counters(plan, counter_samples(plan, plan.read(frame)))
         return Stream(WarmUp(plan, pd.DataFrame(columns=plan.variables), WARM_UP))
 
     def _describe(self, stream: Stream | None) -> Fit:

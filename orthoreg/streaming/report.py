@@ -9,8 +9,8 @@ from orthoreg._typing import Floats
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError
 from orthoreg.formula import diagnose
-from orthoreg.formula.checks import dropped_notes
 from orthoreg.formula.coding import Levels
+from orthoreg.formula.rows import dropped_notes
 from orthoreg.inference import normality
 from orthoreg.learners.families import OwnLoss
 from orthoreg.notes import Note, listing

@@ -14,9 +14,8 @@ import pandas as pd
 from orthoreg.design import Design
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.formula import Encoder, diagnose
-from orthoreg.formula.checks import source_notes
 from orthoreg.formula.evaluate import beyond_bounds
-from orthoreg.formula.rows import Rows as Selected
+from orthoreg.formula.rows import KeptRows, source_notes
 from orthoreg.learners.families import Diverged, events
 from orthoreg.notes import Note, listing
 from orthoreg.saved import record
@@ -103,7 +102,7 @@ def conclude(method: Method, stream: Stream | None) -> Running:
 
 def _warm(
     method: Method, warm: WarmUp, chunk: pd.DataFrame
-) -> tuple[WarmUp | Running, Selected]:
+) -> tuple[WarmUp | Running, KeptRows]:
     """Hold the chunk's rows up to the target, and try to start there."""
     wanted = warm.target - len(warm.frame)
     chunk = chunk.iloc[: max(wanted, WARM_UP)]
@@ -158,7 +157,7 @@ def _start(method: Method, design: Design, encoder: Encoder) -> Running:
 
 def _run(
     method: Method, running: Running, chunk: pd.DataFrame
-) -> tuple[Running, Selected]:
+) -> tuple[Running, KeptRows]:
     """Take every whole batch that the pending rows and the chunk make."""
     encoder = running.encoder.with_levels_of(chunk)
     selected = encoder.select(chunk, clip=True)

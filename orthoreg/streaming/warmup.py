@@ -9,19 +9,15 @@ import pandas as pd
 
 from orthoreg.design import Design
 from orthoreg.errors import FormulaError, IdentificationError
-from orthoreg.formula import Encoder, checks, diagnose
-from orthoreg.formula.build import Plan, _build, learn_encoder
-from orthoreg.formula.columns import read_columns
-from orthoreg.formula.evaluate import Table
+from orthoreg.formula import diagnose
+from orthoreg.formula.build import build_from_table
+from orthoreg.formula.coding import observe
+from orthoreg.formula.encoder import Encoder, learn_encoder
 from orthoreg.formula.expressions import Expression
-from orthoreg.formula.rows import Rows as Selected
-from orthoreg.formula.summary import summarize
+from orthoreg.formula.rows import BoundFormula, KeptRows, source_notes
 from orthoreg.saved import record
 
 _CONTEXT = 200  # held rows beside which a new chunk is checked
-
-
-record("plan")(Plan)
 
 
 @record("stream_warm_up")
@@ -29,13 +25,13 @@ record("plan")(Plan)
 class WarmUp:
     """A formula tied to the stream's columns, and the complete rows so far."""
 
-    plan: Plan
+    plan: BoundFormula
     frame: pd.DataFrame
     target: int  # the number of rows at which to try to start
 
     @classmethod
     def _from_state(
-        cls, plan: Plan, frame: pd.DataFrame, target: int, categories: Any = ()
+        cls, plan: BoundFormula, frame: pd.DataFrame, target: int, categories: Any = ()
     ) -> "WarmUp":
         # Format 1 kept the categories, which decide the reference level, apart.
         for name, (levels, ordered) in dict(categories).items():
@@ -43,7 +39,7 @@ class WarmUp:
         return cls(plan, frame, target)
 
 
-def screen(warm: WarmUp, chunk: pd.DataFrame) -> tuple[Selected, Design | None]:
+def screen(warm: WarmUp, chunk: pd.DataFrame) -> tuple[KeptRows, Design | None]:
     """Find a chunk's complete rows, and raise now what its values would raise later.
 
     The design, if these rows can give one, is for checks only.
@@ -54,18 +50,18 @@ def screen(warm: WarmUp, chunk: pd.DataFrame) -> tuple[Selected, Design | None]:
         for name, e in warm.plan.expressions.items()
     }
     plan = replace(warm.plan, expressions=expressions)
-    selected = plan.select(table_of(plan, chunk), learn=True)
+    selected = plan.select(chunk, learn=True)
     _refuse_other_rows(selected.expressions)
     if not len(selected.table):
         return selected, None
     complete = chunk.iloc[selected.table.positions]
     context = joined(warm.frame.iloc[:_CONTEXT], complete)
-    together = plan.select(table_of(plan, context), learn=True)
-    checks.source_notes(together)
+    together = plan.select(context, learn=True)
+    source_notes(together)
     # So few rows cannot tell labels from identifiers, nor show every level.
-    summary = replace(summarize(together, plan.roles), nobs=10**9)
+    observed = replace(observe(together, plan.roles), nobs=10**9)
     try:
-        encoder, _ = learn_encoder(plan, summary)
+        encoder, _ = learn_encoder(plan, observed)
         design = encoder.with_cells(encoder.cells_of(together)).assemble(together)
     except (IdentificationError, FormulaError):
         design = None
@@ -86,14 +82,9 @@ def _refuse_retyped_labels(held: pd.DataFrame, new: pd.DataFrame) -> None:
 
 def encode(warm: WarmUp) -> tuple[Design, Encoder]:
     """Learn the coding from the rows held, and apply it to them."""
-    design, encoder = _build(warm.plan, table_of(warm.plan, warm.frame), None, None)
+    design, encoder = build_from_table(warm.plan, warm.plan.read(warm.frame))
     _refuse_other_rows(encoder.expressions)
     return design, encoder
-
-
-def table_of(plan: Plan, frame: pd.DataFrame) -> Table:
-    """Read the columns that a plan uses."""
-    return Table(read_columns(frame, plan.variables), frame.index)
 
 
 def _refuse_other_rows(expressions: Mapping[str, Expression]) -> None:

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from orthoreg import DataError, FormulaError, IdentificationError
-from orthoreg.formula import layout
+from orthoreg.formula import matrices
 
 CONTROLS = [
     "income + age + brand + feat",
@@ -40,7 +40,7 @@ def controls_of(design):
 @pytest.mark.parametrize("sparse_above", [200, 0])
 @pytest.mark.parametrize("text", CONTROLS)
 def test_controls_equal_patsys(build, shop, monkeypatch, text, sparse_above):
-    monkeypatch.setattr(layout, "SPARSE_ABOVE", sparse_above)
+    monkeypatch.setattr(matrices, "SPARSE_ABOVE", sparse_above)
     design, encoder = build(f"sales ~ treat(price) + nuisance({text})", shop)
     matrix = patsy.dmatrix(text, shop, return_type="dataframe")
     found = controls_of(design)
@@ -177,7 +177,7 @@ def test_plain_columns_are_copied_once(build, order):
 
 
 def test_a_design_beyond_memory_is_refused(build, shop, monkeypatch):
-    monkeypatch.setattr(layout, "memory", lambda: 20_000)
+    monkeypatch.setattr(matrices, "memory", lambda: 20_000)
     with pytest.raises(DataError, match=r"240 rows and 49 columns.*absorb\(\).*Dask"):
         build("sales ~ treat(price) + nuisance(C(age))", shop)
 

@@ -13,11 +13,9 @@ from scipy import sparse
 
 from orthoreg import DataError, FormulaError
 from orthoreg.formula import align, design_from_arrays
-from orthoreg.formula.build import learn_encoder, resolve
-from orthoreg.formula.columns import read_columns
-from orthoreg.formula.evaluate import Table
-from orthoreg.formula.rows import select_rows
-from orthoreg.formula.summary import Summary, few_values, summarize
+from orthoreg.formula.build import resolve
+from orthoreg.formula.coding import Observed, observe
+from orthoreg.formula.encoder import few_values, learn_encoder
 
 FORMULA = (
     "np.log(sales) ~ treat(price):promo + instrument(cost):promo + absorb(store:promo)"
@@ -132,20 +130,19 @@ def test_a_level_that_changes_type_is_not_new(build, shop):
         encoder.with_levels_of(shop.astype({"store": str}))
 
 
-def test_merged_summaries_give_the_coding_of_the_whole(build, shop):
+def test_merged_parts_give_the_coding_of_the_whole(build, shop):
     formula = "sales ~ treat(promo, age) + nuisance(brand * C(store), feat)"
     shop = shop.sort_values(["brand", "promo"], ascending=False)
     design, _ = build(formula, shop)
     plan = resolve(formula, shop[:0], patsy.EvalEnvironment([]))
     parts = [shop[:0], shop[:1], shop[1:90], shop[90:]]
-    tables = [Table(read_columns(part, list(part)), part.index) for part in parts]
-    rows = [select_rows(table, plan.expressions) for table in tables]
-    summary = functools.reduce(Summary.merge, (summarize(r, plan.roles) for r in rows))
-    encoder, _ = learn_encoder(plan, summary)
+    rows = [plan.select(part) for part in parts]
+    seen = functools.reduce(Observed.merge, (observe(r, plan.roles) for r in rows))
+    encoder, _ = learn_encoder(plan, seen)
     for part in rows:
         encoder = encoder.with_cells(encoder.cells_of(part))
     designs = [encoder.encode(part) for part in parts]
-    values = functools.reduce(lambda v, d: few_values(d.treatment, v), designs, [])
+    values = few_values(np.vstack([part.treatment for part in designs]))
     assert encoder.with_discrete(values).names == design.names
     assert_array_equal(np.vstack([part.dense for part in designs]), design.dense)
 

@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from orthoreg import FormulaError, OrthoregError
-from orthoreg.formula import build_design, terms
-from orthoreg.formula.roles import MARKERS, parse
+from orthoreg.formula import build_design
+from orthoreg.formula.roles import MARKERS, MAX_LENGTH, parse
 
 sums = st.recursive(
     st.sampled_from(["a", "b", "c", "d", "C(e)", "np.log(f+1e-3)", "Q('g, (h')"]),
@@ -151,7 +151,7 @@ def test_sound_formulas_are_not_refused(build, shop, formula):
         ("*".join(string.ascii_lowercase), "terms"),
         (":".join(f"a{i}" for i in range(60)), "factors"),
         ("(" * 40 + "a" + ")" * 40, "deep"),
-        ("a+" * terms.MAX_LENGTH + "a", "characters"),
+        ("a+" * MAX_LENGTH + "a", "characters"),
         ("I(" + "age+" * 5000 + "age)", "as a column"),
         ("I(" + "age+" * 2000 + "age)", "as a column"),
     ],
