@@ -35,6 +35,12 @@ class Case:
     uneven: bool = False  # heteroskedastic noise, or overdispersed counts
     skewed: bool = False  # the controls are seen as exp(w)
     stores: int = 0  # levels of a categorical confounder
+    # Clusters in each 100,000 rows or fewer, with shocks to x and to the index.
+    clusters: int = 0
+    recur: bool = False  # or else a cluster's rows arrive together
+    shared: int = 0  # controls that are the same throughout a cluster
+    dummies: bool = False  # the cluster is a control too
+    assigned: bool = False  # all of x's noise is the cluster's
 
 
 CASES = {
@@ -55,12 +61,30 @@ CASES = {
     "logistic-stores": Case("logistic", confounding=0.5, stores=150),
     "poisson-overdispersed": Case("poisson", confounding=0.3, uneven=True),
     "poisson-large": Case("poisson", (1.5,), 0.3),
+    "weeks": Case(clusters=100),
+    "weeks-poisson": Case("poisson", confounding=0.3, clusters=100),
+    "weeks-controls": Case(clusters=100, shared=2),
+    "weeks-assigned": Case(clusters=200, shared=2, assigned=True),
+    "stores": Case(clusters=100, recur=True),
+    "stores-poisson": Case("poisson", confounding=0.3, clusters=100, recur=True),
+    "stores-controls": Case(clusters=100, recur=True, shared=2),
+    "stores-dummies": Case(clusters=100, recur=True, shared=2, dummies=True),
+    "stores-assigned": Case(clusters=200, recur=True, shared=2, assigned=True),
+}
+_GROUPS = {
+    "harder": [name for name, case in CASES.items() if not case.clusters][3:],
+    "clustered": [name for name, case in CASES.items() if case.clusters],
 }
 
 
 def draw(case: Case, nobs: int, rng: np.random.Generator) -> pd.DataFrame:
     """Draw rows with the outcome y, treatments x0, x1, … and controls w0, w1, …."""
     w = rng.normal(size=(case.controls, nobs))
+    if case.clusters:
+        cluster = np.arange(nobs) * case.clusters // nobs
+        cluster = rng.permutation(cluster) if case.recur else cluster
+        shocks = rng.normal(size=(2 + case.shared, case.clusters))[:, cluster]
+        w[: case.shared] = shocks[2:]
     h = np.sin(2 * w[0]) + 0.5 * w[1] + 0.3 * (w[2] ** 2 - 1) + 0.4 * w[0] * w[1]
     h += 0.5 * np.tanh(w[3] * w[4])
     if case.shape == "wiggly":
@@ -77,7 +101,12 @@ def draw(case: Case, nobs: int, rng: np.random.Generator) -> pd.DataFrame:
     x = 0.6 * h + rng.normal(size=(len(case.theta), nobs))
     if case.binary:
         x[0] = rng.random(nobs) < expit(h - 1)
-    index = case.theta @ x + case.confounding * h + case.level
+    level: Any = case.level
+    if case.clusters:
+        x = 0.6 * h + shocks[:1] if case.assigned else x + 0.5 * shocks[0]
+        level = level + 0.5 * shocks[1]
+        columns["cluster"] = rng.integers(2**40) + cluster
+    index = case.theta @ x + case.confounding * h + level
     if case.loss == "logistic":
         y = 1.0 * (rng.random(nobs) < expit(index))
     elif case.loss == "poisson":
@@ -94,19 +123,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cases",
         nargs="+",
-        choices=[*CASES, "harder"],
+        choices=[*CASES, *_GROUPS],
         default=list(CASES)[:3],
-        help='by default one for each loss; "harder" is all the others',
+        help='by default one for each loss; "harder" and "clustered" are the others',
     )
 
 
 def run(options: argparse.Namespace) -> None:
     """Print the table."""
-    names = [
-        name
-        for given in options.cases
-        for name in (list(CASES)[3:] if given == "harder" else [given])
-    ]
+    names = [name for given in options.cases for name in _GROUPS.get(given, [given])]
     cells = [{"case": name, "n": options.rows} for name in dict.fromkeys(names)]
     common = {"seed": options.seed, "n_jobs": options.jobs}
     runs = monte_carlo(trial, options.runs, cells, **common)
@@ -128,14 +153,19 @@ def trial(seed: int, case: str, n: int) -> dict[str, Any]:
             yield draw(design, min(_CHUNK, n - start), rng)
 
     treatments = ", ".join(f"x{j}" for j in range(len(design.theta)))
-    model = OrthoSGD(f"y ~ treat({treatments}) + nuisance(...)", loss=design.loss)
+    controls = "C(cluster), ..." if design.dummies else "..."
+    formula = f"y ~ treat({treatments}) + nuisance({controls})"
+    cluster = "cluster" if design.clusters else None
+    model = OrthoSGD(formula, loss=design.loss, cluster=cluster)
     with warnings.catch_warnings(action="ignore", category=OrthoregWarning):
         results = model.fit(chunks())
         compared = case == "squared" and n <= _CHUNK
         batch = _cross_fitted(next(chunks())) if compared else np.nan
+    low, high = results.conf_int().loc["x0"]
     return {
         "error": results.params["x0"] - design.theta[0],
         "std_err": results.bse["x0"],
+        "covers": low <= design.theta[0] <= high,
         "warned": any(note.warning for note in results._fit.notes),
         "batch_error": batch - design.theta[0],
     }
@@ -156,7 +186,6 @@ def summarise(runs: pd.DataFrame) -> pd.DataFrame:
     """Give a row of text per case."""
     rows = []
     for case, cell in runs.groupby("case", sort=False):
-        covers = cell.error.abs() <= study.Z_95 * cell.std_err
         rmse, batch = np.sqrt((cell[["error", "batch_error"]] ** 2).mean())
         row = {
             "Case": case,
@@ -164,7 +193,7 @@ def summarise(runs: pd.DataFrame) -> pd.DataFrame:
             "Bias": f"{cell.error.mean():.4f}",
             "RMSE": f"{rmse:.4f}",
             "Std err": f"{cell.std_err.mean():.4f}",
-            "Covers": f"{covers.mean():.3f}",
+            "Covers": f"{cell.covers.mean():.3f}",
             "Warns": f"{cell.warned.mean():.3f}",
         }
         if np.isfinite(batch):

@@ -4,7 +4,7 @@ model, report          OrthoSGD and its checkpoints; a state -> results
 warmup, stream         chunks of frames -> mini-batches of rows
 identification         rows that cannot identify the effect
 batch, engine          a mini-batch, and one step on θ
-monitor                drift, outliers and running moments
+monitor, clusters      drift and outliers; dependent rows
 sieve, ridge, learner  the nuisances: ours, its algebra, or a user's
 basis, selection       features of the controls, and their choice
 paper                  the paper's algorithms, on arrays

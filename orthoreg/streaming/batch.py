@@ -9,6 +9,7 @@ import pandas as pd
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design
 from orthoreg.saved import record
+from orthoreg.streaming.clusters import keys_of
 
 
 @record("stream_rows")
@@ -19,13 +20,17 @@ class Batch:
     outcome: Floats
     treatment: Floats
     controls: Floats
+    clusters: tuple[Ints, ...] = ()  # each way's keys
 
     def __len__(self) -> int:
         return len(self.outcome)
 
     def take(self, rows: slice | Ints) -> "Batch":
         """Keep some rows."""
-        return Batch(self.outcome[rows], self.treatment[rows], self.controls[rows])
+        keys = tuple(way[rows] for way in self.clusters)
+        return Batch(
+            self.outcome[rows], self.treatment[rows], self.controls[rows], keys
+        )
 
 
 def batch_of(design: Design, controls: tuple[str, ...]) -> Batch:
@@ -35,7 +40,8 @@ def batch_of(design: Design, controls: tuple[str, ...]) -> Batch:
         values = np.hstack([values, design.sparse.toarray()])
     if controls != design.names.controls:
         values = values[:, pd.Index(design.names.controls).get_indexer(controls)]
-    return Batch(design.outcome, design.treatment, values)
+    keys = tuple(map(keys_of, design.clusters))
+    return Batch(design.outcome, design.treatment, values, keys)
 
 
 def stack(parts: Sequence[Batch]) -> Batch:
@@ -51,7 +57,9 @@ def stack(parts: Sequence[Batch]) -> Batch:
         controls[start : start + len(part), : part.controls.shape[1]] = part.controls
         start += len(part)
     treatment = np.asfortranarray(np.vstack([part.treatment for part in parts]))
-    return Batch(np.concatenate([part.outcome for part in parts]), treatment, controls)
+    outcome = np.concatenate([part.outcome for part in parts])
+    ways = zip(*(part.clusters for part in parts), strict=True)
+    return Batch(outcome, treatment, controls, tuple(map(np.concatenate, ways)))
 
 
 def padded(values: Floats, size: int, fill: float = 0.0) -> Floats:

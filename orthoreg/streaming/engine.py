@@ -6,6 +6,7 @@ Every function returns a new state and changes none, so a failure costs nothing.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,13 @@ from orthoreg._typing import Floats
 from orthoreg.design import Names
 from orthoreg.learners.families import Diverged, FamilyLoss, NamedLoss, proximal
 from orthoreg.saved import record
-from orthoreg.streaming import identification, learner, monitor, sieve
+from orthoreg.streaming import clusters, identification, learner, monitor, sieve
+from orthoreg.streaming.basis import Basis
 from orthoreg.streaming.batch import Batch, stack
+from orthoreg.streaming.clusters import ClusterSums
 from orthoreg.streaming.learner import Learners
 from orthoreg.streaming.monitor import Drift, Extremes
-from orthoreg.streaming.selection import choose_basis
+from orthoreg.streaming.selection import choose_basis, whitened
 from orthoreg.streaming.sieve import Prediction, Sieve
 
 BATCH_SIZE = 2048
@@ -55,11 +58,16 @@ class Totals:
     spread: Floats  # Σc, Σcx and Σcx², a column per treatment
     powers: Floats  # weighted, of u, of ℓ′, and of ℓ′ at the profile
     weight: float  # the sum of the rows' weights in the gradient
+    neighbours: Floats | float = 0.0  # see clusters.neighbour_sums
+    by_cluster: tuple[ClusterSums, ...] = ()  # for each way of clustering
 
     def plus(self, other: "Totals") -> "Totals":
         """Add other rows."""
-        summed = {name: getattr(self, name) + new for name, new in vars(other).items()}
+        ours, theirs = vars(self), vars(other)
+        summed = {name: ours[name] + theirs[name] for name in ours}
         summed["leverage"] = np.maximum(self.leverage, other.leverage)
+        ways = map(ClusterSums.plus, self.by_cluster, other.by_cluster)
+        summed["by_cluster"] = tuple(ways)
         return Totals(**summed)
 
 
@@ -84,6 +92,7 @@ class State:
     # How many standard errors a user's learner moves the warm-up's estimate.
     learner_gap: float
     window: tuple[Batch, ...] = ()
+    between_df: tuple[float, ...] = ()  # of the basis, for each way of clustering
 
     @property
     def nobs(self) -> int:
@@ -95,11 +104,31 @@ class State:
         """θ in the treatments' own units."""
         return self.theta / self.scale
 
+    @cached_property
+    def cluster_scores(self) -> list[Floats]:
+        """For each way of clustering, the clusters' scores."""
+        ways = zip(self.totals.by_cluster, self.between_df, strict=True)
+        return [way.scores(self.theta, df) for way, df in ways]
+
+    @property
+    def meat(self) -> Floats:
+        """The covariance of the summed scores; NaN if there is only one cluster."""
+        if not self.cluster_scores:
+            return self.totals.meat
+        return clusters.clustered_meat(self.cluster_scores, self.totals.meat)
+
     @property
     def cov(self) -> Floats:
         """The sandwich covariance of `params`."""
         bread = np.linalg.inv(self.totals.hessian) / self.scale[:, None]
-        return bread @ self.totals.meat @ bread.T
+        return bread @ self.meat @ bread.T
+
+    def traced(self) -> Floats:
+        """Give the estimate's path, up to these rows."""
+        if len(self.trace) and self.trace[-1, 0] == self.nobs:
+            return self.trace
+        point = np.r_[self.nobs, self.params, np.sqrt(np.diag(self.cov))]
+        return monitor.traced(self.trace, point)
 
 
 def start(method: Method, rows: Batch, names: Names) -> State:
@@ -108,7 +137,8 @@ def start(method: Method, rows: Batch, names: Names) -> State:
         cap = _CAP * float(rows.outcome.mean())
         method = method.capped(cap)
         loss, rng = method.loss, np.random.default_rng([method.seed, 0])
-        k, columns = len(names.treatments), Drift.start(_columns(rows))
+        independent = clusters.independent_share(rows.clusters)
+        k, columns = len(names.treatments), Drift.start(_columns(rows), independent)
         extremes = Extremes.start(_columns(rows)[:, : 1 + k])
         center, scale = rows.treatment.mean(axis=0), rows.treatment.std(axis=0)
         rows = replace(rows, treatment=(rows.treatment - center) / scale)
@@ -145,11 +175,12 @@ def start(method: Method, rows: Batch, names: Names) -> State:
             totals=totals,
             columns=columns,
             extremes=extremes,
-            scores=Drift.start(scores),
+            scores=Drift.start(scores, independent),
             trace=np.empty((0, 1 + 2 * k)),
             cap=cap,
             warm_up=len(rows),
             grow_at=_GROWTH * len(rows),
+            between_df=_between_df(nuisance.basis, rows, rng),
             learner_gap=float(np.abs((theta - default) / error).max()),
         )
         return _recorded(state)
@@ -160,8 +191,8 @@ def advance(method: Method, state: State, rows: Batch) -> State:
     with _bounded():
         method = method.capped(state.cap)
         loss, nuisance = method.loss, state.nuisance
-        values = _columns(rows)
-        columns, drifted = state.columns.plus(values)
+        values, independent = _columns(rows), clusters.independent_share(rows.clusters)
+        columns, drifted = state.columns.plus(values, independent)
         extremes = state.extremes.plus(values[:, : 1 + len(state.theta)])
         rows = replace(rows, treatment=(rows.treatment - state.center) / state.scale)
         trained = False
@@ -194,11 +225,24 @@ def advance(method: Method, state: State, rows: Batch) -> State:
             totals=state.totals.plus(totals),
             columns=columns,
             extremes=extremes,
-            scores=state.scores.plus(scores)[0],
+            scores=state.scores.plus(scores, independent)[0],
         )
         return _recorded(
             _grown(method, state, rows) if len(rows) == BATCH_SIZE else state
         )
+
+
+def neighbour_sums(method: Method, state: State, rows: Batch) -> Floats | float:
+    """Score rows that the stream has seen in another order, and sum neighbours."""
+    method, nuisance = method.capped(state.cap), state.nuisance
+    rows = replace(rows, treatment=(rows.treatment - state.center) / state.scale)
+    with _bounded():
+        if isinstance(nuisance, Learners):
+            fitted = nuisance.predict(rows.controls)
+        else:
+            fitted = nuisance.predict(method.loss, nuisance.basis.expand(rows.controls))
+        step = _descend(method, rows, fitted, state.theta, state.totals.hessian)
+    return step[2].neighbours
 
 
 def could_diverge(method: Method, state: State, rows: Batch) -> bool:
@@ -225,6 +269,7 @@ def _descend(
     index = base + u @ theta
     derivative, c = loss.derivative(y, index), weights * loss.curvature(y, index)
     scores = u * (weights * derivative)[:, None]
+    parts = u, c, weights * derivative, theta
     residuals = x - fitted.gamma, derivative, _outcome_error(loss, y, fitted)
     totals = Totals(
         hessian=(u.T * c) @ u,
@@ -234,6 +279,8 @@ def _descend(
         spread=np.array([np.full(len(theta), c.sum()), c @ x, c @ x**2]),
         powers=monitor.power_sums(_side_by_side(*residuals), weights),
         weight=float(weights.sum()),
+        neighbours=clusters.neighbour_sums(scores, rows.clusters),
+        by_cluster=tuple(ClusterSums.of(keys, *parts) for keys in rows.clusters),
     )
     return theta, index, totals, scores
 
@@ -254,21 +301,36 @@ def _grown(method: Method, state: State, rows: Batch) -> State:
     if state.nobs < state.grow_at:
         return replace(state, window=window)
     rng = np.random.default_rng([method.seed, state.nobs, 1])
+    rows = stack(window)
     grown = sieve.regrow(
-        state.nuisance, method.loss, stack(window), state.theta, state.nobs, rng
+        state.nuisance, method.loss, rows, state.theta, state.nobs, rng
     )
+    state = replace(state, between_df=_between_df(grown.basis, rows, rng))
     return replace(state, nuisance=grown, window=(), grow_at=_GROWTH * state.grow_at)
 
 
+def _between_df(
+    basis: Basis, rows: Batch, rng: np.random.Generator
+) -> tuple[float, ...]:
+    if not rows.clusters:
+        return ()
+    some = rows.take(rng.permutation(len(rows))[:8192])
+    features = whitened(basis, some.controls)
+    return tuple(clusters.between_df(features, keys) for keys in some.clusters)
+
+
 def _recorded(state: State) -> State:
-    point = np.r_[state.nobs, state.params, np.sqrt(np.diag(state.cov))]
-    checked = [point, state.totals.score_fourth_moment, state.totals.powers]
-    checked.append(state.columns.squares)
+    totals = state.totals
+    checked = [state.params, np.linalg.inv(totals.hessian), totals.score_fourth_moment]
+    checked += [totals.powers, state.columns.squares]
     if isinstance(state.nuisance, Sieve):
         checked += [state.nuisance.sums.cross, state.nuisance.coefficients]
     if not all(np.isfinite(values).all() for values in checked):
         raise Diverged
-    return replace(state, trace=monitor.traced(state.trace, point))
+    # A clustered error takes a pass over all the clusters, so few points get one.
+    if totals.by_cluster and not monitor.is_due(state.trace, state.nobs):
+        return state
+    return replace(state, trace=state.traced())
 
 
 @contextmanager

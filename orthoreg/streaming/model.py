@@ -5,6 +5,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,15 +22,17 @@ from orthoreg.formula.ordering import counter_samples
 from orthoreg.formula.roles import DOTS, parse, parse_python
 from orthoreg.learners.families import read_loss
 from orthoreg.notes import warn
-from orthoreg.results import Fit, OrthoResultsWrapper, make_results
+from orthoreg.results import OrthoResultsWrapper, make_results
 from orthoreg.saved import Foreign
 from orthoreg.streaming import learner as learners
 from orthoreg.streaming import report
+from orthoreg.streaming import stream as streams
 from orthoreg.streaming.engine import Method
-from orthoreg.streaming.stream import WARM_UP, Stream, conclude, feed
+from orthoreg.streaming.stream import WARM_UP, Stream, batch_model, conclude, feed
 from orthoreg.streaming.warmup import WarmUp
 
-_BATCH_ONLY = ("cluster", "weights", "moment", "folds", "cov_type", "subset")
+_BATCH_ONLY = "weights freq_weights panel folds n_rep cov_type subset"
+_LINEAR_ONLY = "orthoreg.plr does, for a linear model."
 
 
 @saved.record("ortho_sgd")
@@ -37,8 +40,8 @@ class OrthoSGD:
     """Orthogonalized stochastic gradient descent, for data that keeps arriving.
 
     The model is E[y | x, w] = mean(θ′x + g(w)), with treatments x, controls w and g
-    unknown. Each row is used once, memory does not grow, and there is nothing to
-    tune. Results do not depend on how the rows are cut into chunks.
+    unknown. Each row is used once, memory does not grow with the rows, and there is
+    nothing to tune. Results do not depend on how the rows are cut into chunks.
 
     Parameters
     ----------
@@ -47,6 +50,9 @@ class OrthoSGD:
     loss : {"squared", "logistic", "poisson"} or Loss
         For a continuous outcome, a yes/no one, or a count or other amount that is
         never negative. For a loss of your own, see `orthoreg.streaming.Loss`.
+    cluster : str or list of two, optional
+        The column of rows that share shocks. Clusters may arrive together, as weeks
+        do, or recur, as stores do. Memory then grows with their number.
     gradient : {"orthogonal", "plugin"}
         "plugin" is the ordinary gradient. It is for comparison: its interval is not
         valid, and its results warn.
@@ -79,6 +85,7 @@ class OrthoSGD:
         formula: str,
         *,
         loss: Any = "squared",
+        cluster: Any = None,
         gradient: str = "orthogonal",
         seed: int = 0,
         learner: Any = None,
@@ -86,12 +93,14 @@ class OrthoSGD:
         eval_env: int | EvalEnvironment = 0,
         **unknown: Any,
     ) -> None:
-        _check_options(gradient, seed, missing, eval_env, unknown)
         resolved = read_loss(loss)
+        _refuse_unknown(unknown, batch_model(resolved))
+        _check_options(gradient, seed, missing, eval_env)
         if learner is not None:
             learners.check(learner, resolved)
             learner = Foreign(deepcopy(learner), "learner")
-        scope = _scope(formula, EvalEnvironment.capture(eval_env, reference=1))
+        env = EvalEnvironment.capture(eval_env, reference=1)
+        scope = _scope(formula, env, batch_model(resolved))
         self._options = {
             "formula": formula,
             "loss": loss if isinstance(loss, str) else Foreign(loss, "loss"),
@@ -99,6 +108,7 @@ class OrthoSGD:
             "seed": int(seed),
             "learner": learner,
             "missing": missing,
+            "cluster": _cluster_names(cluster),
         }
         self._scope = scope
         self._stream: Stream | None = None
@@ -144,7 +154,9 @@ class OrthoSGD:
         IdentificationError
             If a treatment has so far been constant, or determined by the controls.
         """
-        fit = self._describe(self._stream)
+        running = conclude(self._method, self._stream)
+        assert self._stream is not None
+        fit = report.describe(self._method, self._stream, running)
         warn(fit.notes)
         return make_results(fit)
 
@@ -166,7 +178,12 @@ class OrthoSGD:
             stream = self._open(data, whole=True)
         for chunk in _chunks(data, self._method.seed):
             stream = self._fed(stream, chunk)
-        fit = self._describe(stream)
+        running = conclude(self._method, stream)
+        assert stream is not None
+        if isinstance(data, pd.DataFrame):  # shuffling hides dependent neighbours
+            sums = streams.neighbours_in(self._method, running, data)
+            stream = replace(stream, neighbours=sums)
+        fit = report.describe(self._method, stream, running)
         self._stream = stream
         warn(fit.notes)
         return make_results(fit)
@@ -247,31 +264,46 @@ class OrthoSGD:
         """Tie the formula to the columns of the first chunk, or of the `whole` data."""
         options, env = _opened(self._options), EvalEnvironment([_opened(self._scope)])
         skip, missing = row_labels(frame), options["missing"]
-        plan = resolve(self.formula, frame, env, missing=missing, skip=skip)
+        clusters = options.get("cluster", ())  # older checkpoints have none
+        plan = resolve(self.formula, frame, env, clusters, missing=missing, skip=skip)
         if whole and plan.dots:
             plan = without_counters(plan, counter_samples(plan, plan.read(frame)))
         return Stream(WarmUp(plan, pd.DataFrame(columns=plan.variables), WARM_UP))
-
-    def _describe(self, stream: Stream | None) -> Fit:
-        running = conclude(self._method, stream)
-        assert stream is not None
-        return report.describe(self._method, stream, running)
 
 
 def _opened(values: dict[str, Any]) -> dict[str, Any]:
     return {k: v.value if isinstance(v, Foreign) else v for k, v in values.items()}
 
 
-def _check_options(
-    gradient: Any, seed: Any, missing: Any, eval_env: Any, unknown: dict[str, Any]
-) -> None:
+def _refuse_unknown(unknown: dict[str, Any], batch: str) -> None:
+    hints = dict.fromkeys(
+        _BATCH_ONLY.split(), f"Streams do not support it; {batch} does."
+    )
+    hints |= {
+        "moment": f"Streams do not support it; {_LINEAR_ONLY}",
+        "family": 'Use loss="poisson" or loss="logistic".',
+        "data": "Pass the data to fit or to partial_fit.",
+    }
+    others = "loss, cluster, gradient, seed, learner, missing and eval_env"
     for name in unknown:
-        hint = "Its options are loss, gradient, seed, learner, missing and eval_env."
-        if name in _BATCH_ONLY:
-            hint = "Streams do not support it; orthoreg.plr does."
-        elif name == "data":
-            hint = "Pass the data to fit or to partial_fit."
+        hint = hints.get(name, f"Its options are {others}.")
         raise OrthoregError(f"OrthoSGD has no option {name}. {hint}")
+
+
+def _cluster_names(cluster: Any) -> tuple[Any, ...]:
+    if cluster is None:
+        return ()
+    names = tuple(cluster) if isinstance(cluster, list | tuple) else (cluster,)
+    named = all(isinstance(n, str) or type(n) is int for n in names)
+    if not (named and len(set(names)) == len(names) in (1, 2)):
+        raise OrthoregError(
+            "A stream's cluster must be the name of a column of its chunks, or a list "
+            "of two different names."
+        )
+    return names
+
+
+def _check_options(gradient: Any, seed: Any, missing: Any, eval_env: Any) -> None:
     if not isinstance(gradient, str) or gradient not in ("orthogonal", "plugin"):
         raise OrthoregError(
             f'gradient must be "orthogonal" or "plugin", not {gradient!r}.'
@@ -284,17 +316,17 @@ def _check_options(
         raise OrthoregError("eval_env must be a depth or a patsy.EvalEnvironment.")
 
 
-def _scope(formula: Any, env: EvalEnvironment) -> dict[str, Foreign]:
+def _scope(formula: Any, env: EvalEnvironment, batch: str) -> dict[str, Foreign]:
     """Check the formula, and capture the caller's names that its code mentions."""
     if not isinstance(formula, str):
         raise FormulaError(f"The formula must be text, not {type(formula).__name__}.")
     roles, mentioned = parse(formula)
     if roles.instruments:
-        raise FormulaError("Streams do not support instrument(). Use orthoreg.plr.")
+        raise FormulaError(f"Streams do not support instrument(); {_LINEAR_ONLY}")
     if roles.absorbed:
         raise FormulaError(
             "Streams do not support absorb(). Put the categories among the controls, "
-            "as in nuisance(C(store)), or use orthoreg.plr."
+            f"as in nuisance(C(store)), or use {batch}."
         )
     codes = [code for code in mentioned if code != DOTS and not code.isidentifier()]
     nodes = [node for code in codes for node in ast.walk(parse_python(code))]

@@ -11,6 +11,7 @@ from orthoreg.streaming.batch import padded
 # Shuffled rows pass this about once in a billion comparisons.
 DRIFT_Z = 6.0
 _LEAST_ROWS = 100
+_LEAST_CLUSTERS = 20
 _TRACE_POINTS = 200
 
 
@@ -25,15 +26,18 @@ class Drift:
     shifts: Floats  # the largest, in standard errors
 
     @classmethod
-    def start(cls, values: Floats) -> "Drift":
+    def start(cls, values: Floats, share: float = 1.0) -> "Drift":
         """Begin with rows in their order of arrival, comparing each quarter."""
         drift = cls(0, *np.zeros((3, values.shape[1])))
         for part in np.array_split(values, 4):
-            drift = drift.plus(part)[0]
+            drift = drift.plus(part, share)[0]
         return drift
 
-    def plus(self, values: Floats) -> tuple["Drift", bool]:
-        """Add rows, and say whether their means differ from the past's."""
+    def plus(self, values: Floats, share: float = 1.0) -> tuple["Drift", bool]:
+        """Add rows, and say whether their means differ from the past's.
+
+        Clustered rows count as a `share` of their number in the `shifts` kept.
+        """
         size, width = values.shape
         mean, squares = padded(self.mean, width), padded(self.squares, width)
         new_mean = values.mean(axis=0)
@@ -46,11 +50,12 @@ class Drift:
             variance = np.maximum(squares / self.nobs, new_squares / size)
             error = np.sqrt(variance * (1 / size + 1 / self.nobs))
             z = np.abs(shift) / (error + 1e-12 * np.abs(mean) + 1e-150)
+        deflated = z * np.sqrt(share) * (size * share >= _LEAST_CLUSTERS)
         updated = Drift(
             total,
             mean + shift * size / total,
             squares + new_squares + shift**2 * self.nobs * size / total,
-            np.maximum(padded(self.shifts, width), z),
+            np.maximum(padded(self.shifts, width), deflated),
         )
         return updated, bool((z > DRIFT_Z).any())
 
@@ -106,10 +111,15 @@ def shape(sums: Floats) -> tuple[float, float, float]:
     return variance, third / variance**1.5, fourth / variance**2
 
 
+def is_due(trace: Floats, nobs: int) -> bool:
+    """Say whether a point at `nobs` rows is 3% past the path's last."""
+    return not len(trace) or nobs >= 1.03 * trace[-1, 0]
+
+
 def traced(trace: Floats, point: Floats) -> Floats:
     """Append a point, whose first entry is the rows seen, to a path of bounded size."""
     # The last point is always the newest; it stays once it is 3% past the one before.
-    if len(trace) > 1 and trace[-1, 0] < 1.03 * trace[-2, 0]:
+    if len(trace) and not is_due(trace[:-1], trace[-1, 0]):
         trace = trace[:-1]
     if len(trace) >= _TRACE_POINTS:
         trace = trace[::2]

@@ -1,28 +1,32 @@
 """From a stream's state to the record that results are built from."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats
+from orthoreg.crossfit.checks import check_counts
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError
 from orthoreg.formula import diagnose
 from orthoreg.formula.coding import Levels
 from orthoreg.formula.rows import dropped_notes
 from orthoreg.inference import normality
+from orthoreg.inference.strength import FEW_CLUSTERS
 from orthoreg.learners.families import OwnLoss
 from orthoreg.notes import Note, listing
 from orthoreg.results import Fit
 from orthoreg.saved import record
-from orthoreg.streaming import monitor, ridge
+from orthoreg.streaming import clusters, monitor, ridge
 from orthoreg.streaming.basis import Basis
 from orthoreg.streaming.batch import batch_of
 from orthoreg.streaming.engine import Method, State
 from orthoreg.streaming.learner import Learners
 from orthoreg.streaming.stream import WARM_UP, Running, Stream
 
+_UNDERSTATED = 1.15  # a smaller factor leaves a 95% interval covering over 91%
 # Each loss's link, and what an effect is measured in.
 _LINKS = {
     "logistic": ("logit", "the log odds of"),
@@ -73,28 +77,42 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         learner = type(method.learner).__name__
     gradient = "orthogonal" if method.orthogonal else "plugin"
     left = {"Model": "OrthoSGD", "Loss": loss, "Gradient": gradient}
-    right = {
+    right: dict[str, Any] = {
         "Rows Dropped (missing)": stream.dropped,
         "No. Controls": len(names.controls),
     }
     if not isinstance(state.nuisance, Learners):
         right["No. Features"] = len(state.nuisance.coefficients)
     right["Warm-up Rows"] = state.warm_up
-    shapes = _shapes(method, state, names)
+    counts = dict(
+        zip(
+            map(str, running.encoder.clusters),
+            map(len, state.cluster_scores),
+            strict=True,
+        )
+    )
+    check_counts(state.nobs, len(names.targets), counts)
+    cov_type = "cluster" if counts else "HC0"
+    if counts:
+        right["No. Clusters"] = ", ".join(map(str, counts.values()))
+    # The tests of Gaussianity take rows to be independent.
+    shapes = () if counts else _shapes(method, state, names)
     notes = [
         *_method_notes(method, state),
         *_data_notes(stream, running),
         *_drift_notes(state, names, running.controls),
+        *_dependence_notes(stream, state, names, counts),
         *_support_notes(state, names),
         *running.notes,
-        Note("Standard errors are robust to heteroskedasticity, for independent rows."),
+        *_covariance_notes(state, names, counts),
     ]
     if state.nobs < WARM_UP:
         notes.append(Note("With so few rows, a stream's intervals tend to be narrow."))
     if units:
         notes.append(Note(f"Effects are on {units} {names.outcome}."))
     columns = pd.MultiIndex.from_product([["coef", "std_err"], names.treatments])
-    rows_seen = pd.Index(state.trace[:, 0].astype(int), name="rows")
+    trace = state.traced()
+    rows_seen = pd.Index(trace[:, 0].astype(int), name="rows")
     return Fit(
         names=names,
         params=state.params,
@@ -102,17 +120,20 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         nobs=state.nobs,
         df_resid=float(state.nobs - len(names.treatments)),
         moment="first",
-        left=(*left.items(), ("Covariance Type", "HC0")),
+        left=(*left.items(), ("Covariance Type", cov_type)),
         right=tuple((label, str(value)) for label, value in right.items()),
         normality=shapes,
         first_stage=_first_stage(method, state, names, learner),
         notes=tuple(sorted(dict.fromkeys(notes), key=lambda note: not note.warning)),
         title="Orthogonal SGD Results",
+        cov_type=cov_type,
+        use_t=bool(counts),
+        df_inference=min(counts.values()) - 1.0 if counts else None,
         encoder=running.encoder,
         # A loss of one's own has a link that results do not know.
         predictor=None if isinstance(method.loss, OwnLoss) else _predictor(running),
         link=link,
-        trace=pd.DataFrame(state.trace[:, 1:], rows_seen, columns, copy=True),
+        trace=pd.DataFrame(trace[:, 1:], rows_seen, columns, copy=True),
     )
 
 
@@ -187,24 +208,77 @@ def _method_notes(method: Method, state: State) -> list[Note]:
     return notes
 
 
-def _drift_notes(state: State, names: Names, controls: tuple[str, ...]) -> list[Note]:
-    notes = []
-    if moved := _moved(state.columns.shifts, names.targets + controls):
-        text = (
-            f"The stream drifts: the mean of {listing(moved, 3)} changes along it, by "
-            "far more than chance. The interval assumes rows in random order, and may "
-            "be too narrow or off centre. If the rows are sorted, shuffle them, as "
-            "fit(frame) does; if they change with time, make sure that time is a "
-            "control."
+def _covariance_notes(state: State, names: Names, counts: dict[str, int]) -> list[Note]:
+    """Say what the errors allow for, and warn of few clusters."""
+    if not counts:
+        text = "Standard errors are robust to heteroskedasticity, for independent rows."
+        return [Note(text)]
+    fewest = min(counts.values())
+    notes = [
+        Note(
+            f"Standard errors are clustered by {' and '.join(counts)}, with t on "
+            f"{fewest - 1:,} degrees of freedom."
         )
-        notes.append(Note(text, warning=True))
-    if moved := _moved(state.scores.shifts, names.treatments):
+    ]
+    effective = min(way.effective().min() for way in state.totals.by_cluster)
+    if fewest < FEW_CLUSTERS or effective < FEW_CLUSTERS / 3:
         text = (
-            f"The effect of {listing(moved, 3)} drifts along the stream, and the "
-            "estimate is an average of it. See results.plot_convergence()."
+            f"There are {fewest:,} clusters, which count as {effective:.0f} of "
+            f"equal size. With fewer than about {FEW_CLUSTERS}, clustered intervals "
+            "are often too narrow."
         )
         notes.append(Note(text, warning=True))
     return notes
+
+
+def _dependence_notes(
+    stream: Stream, state: State, names: Names, counts: dict[str, int]
+) -> list[Note]:
+    """Warn of scores that are alike along the stream: shared shocks, or drift."""
+    texts = [_dependence(stream, state, names, counts)]
+    if moved := _moved(state.scores.shifts, names.treatments):
+        texts.append(
+            f"The effect of {listing(moved, 3)} drifts along the stream, and the "
+            "estimate is an average of it. See results.plot_convergence()."
+        )
+    return [Note(" ".join(texts).strip(), warning=True)] if any(texts) else []
+
+
+def _dependence(
+    stream: Stream, state: State, names: Names, counts: dict[str, int]
+) -> str:
+    """Describe dependence between neighbouring rows that the errors leave out."""
+    tested = [
+        sums for sums in (state.totals.neighbours, stream.neighbours) if np.ndim(sums)
+    ]
+    if not tested:
+        return ""
+    missed = np.max([clusters.missed_variance(sums) for sums in tested], axis=0)
+    with np.errstate(all="ignore"):  # a perfect fit has no variance
+        factor = np.sqrt(1 + missed * np.diag(state.totals.meat) / np.diag(state.meat))
+    if not (found := np.array(names.treatments)[factor > _UNDERSTATED].tolist()):
+        return ""
+    which, remedy = "", 'Name the column that groups them, as in cluster="week".'
+    if counts:
+        which = f" in different clusters of {listing(list(counts))}"
+        remedy = 'Use larger clusters, or two ways, as in cluster=["store", "week"].'
+    return (
+        f"Neighbouring rows{which} are dependent, so the standard error of "
+        f"{listing(found, 3)} is too small, by a factor of about "
+        f"{np.nanmax(factor):.1f} or more. {remedy}"
+    )
+
+
+def _drift_notes(state: State, names: Names, controls: tuple[str, ...]) -> list[Note]:
+    if not (moved := _moved(state.columns.shifts, names.targets + controls)):
+        return []
+    text = (
+        f"The stream drifts: the mean of {listing(moved, 3)} changes along it, by "
+        "far more than chance. The interval assumes rows in random order, and may "
+        "be too narrow or off centre. If the rows are sorted, shuffle them, as "
+        "fit(frame) does; if they change with time, make sure that time is a control."
+    )
+    return [Note(text, warning=True)]
 
 
 def _moved(shifts: Floats, labels: tuple[str, ...]) -> list[str]:

@@ -232,6 +232,12 @@ def _forward(features: Floats, candidates: Floats, targets: Floats, count: int) 
     return np.array(kept, dtype=int)
 
 
+def whitened(basis: Basis, controls: Floats) -> Floats:
+    """Give orthonormal combinations of the features, with a row per row."""
+    features = basis.expand(controls).astype(float)
+    return linalg.solve_triangular(_root(features), features, lower=True).T
+
+
 def _root(features: Floats) -> Floats:
     gram = features @ features.T
     return np.linalg.cholesky(gram + np.diag(1e-2 + 1e-12 * np.diag(gram)))

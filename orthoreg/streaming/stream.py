@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from orthoreg._typing import Floats
 from orthoreg.design import Design
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.formula import Encoder, diagnose
 from orthoreg.formula.evaluate import beyond_bounds
 from orthoreg.formula.rows import KeptRows, source_notes
-from orthoreg.learners.families import Diverged, events
+from orthoreg.learners.families import Diverged, NamedLoss, events
 from orthoreg.notes import Note, listing
 from orthoreg.saved import record
 from orthoreg.streaming import engine, identification, warmup
@@ -55,6 +56,8 @@ class Stream:
     phase: WarmUp | Running
     dropped: int = 0
     lacking: dict[Any, int] = field(default_factory=dict)  # missing values by column
+    # Of a frame that was shuffled, clusters.neighbour_sums in its own order.
+    neighbours: Floats | float = 0.0
 
     @property
     def nobs(self) -> int:
@@ -80,7 +83,8 @@ def feed(method: Method, stream: Stream, chunk: pd.DataFrame) -> Stream:
             size = _CELLS // (len(phase.controls) + 200)
             phase, selected = _run(method, phase, chunk.iloc[:size])
         lacking = Counter(stream.lacking) + Counter(selected.missing)
-        stream = Stream(phase, stream.dropped + selected.n_missing, dict(lacking))
+        dropped = stream.dropped + selected.n_missing
+        stream = Stream(phase, dropped, dict(lacking), stream.neighbours)
         chunk = chunk.iloc[len(selected.table.index) :]
     return stream
 
@@ -88,16 +92,30 @@ def feed(method: Method, stream: Stream, chunk: pd.DataFrame) -> Stream:
 def conclude(method: Method, stream: Stream | None) -> Running:
     """Give the state that the stream would have if it ended here."""
     if stream is None or stream.nobs < _LEAST_ROWS:
-        raise _too_few(stream.nobs if stream else 0, _LEAST_ROWS, stream)
+        raise _too_few(method, stream, _LEAST_ROWS)
     phase = stream.phase
     if isinstance(phase, WarmUp):
         design, encoder = warmup.encode(phase)
-        if design.nobs < (needed := _rows_needed(design)):
-            raise _too_few(design.nobs, needed, stream)
+        if design.nobs < (needed := _rows_needed(method, design)):
+            raise _too_few(method, stream, needed)
         return _start(method, design, encoder)
     if not phase.pending:
         return phase
     return replace(phase, state=engine.advance(method, phase.state, phase.pending))
+
+
+def neighbours_in(method: Method, running: Running, frame: pd.DataFrame) -> Any:
+    """Sum neighbours' scores in up to 8 stretches of a frame that has been fitted."""
+    sums: Any = 0.0
+    for start in range(0, len(frame), max(BATCH_SIZE, len(frame) // 8)):
+        stretch = frame.iloc[start : start + BATCH_SIZE]
+        design = running.encoder.encode(stretch, clip=True)
+        steps = np.sign(np.diff(design.outcome))
+        # Independent rows that are sorted by the outcome have alike neighbours too.
+        if abs(steps.sum()) < 0.5 * np.count_nonzero(steps):
+            rows = batch_of(design, running.controls)
+            sums = sums + engine.neighbour_sums(method, running.state, rows)
+    return sums
 
 
 def _warm(
@@ -122,7 +140,7 @@ def _warm(
     last = warm.target >= LONGEST_WARM_UP
     try:
         design, encoder = warmup.encode(warm)
-        last = last or design.nobs * _width(design) >= _CELLS
+        last = last or design.nobs * _width(method, design) >= _CELLS
         if last or _is_enough(method, design):
             return _start(method, design, encoder), selected
     except (IdentificationError, Diverged) as error:
@@ -138,11 +156,11 @@ def _warm(
 def _is_enough(method: Method, design: Design) -> bool:
     unusual = (design.treatment != np.median(design.treatment, axis=0)).sum(axis=0)
     rarest = min(events(method.loss, design.outcome), *unusual)
-    return rarest >= _ENOUGH and design.nobs >= _rows_needed(design)
+    return rarest >= _ENOUGH and design.nobs >= _rows_needed(method, design)
 
 
-def _rows_needed(design: Design) -> int:
-    return _ROWS_PER_CONTROL * (design.targets.shape[1] + _width(design))
+def _rows_needed(method: Method, design: Design) -> int:
+    return _ROWS_PER_CONTROL * (design.targets.shape[1] + _width(method, design))
 
 
 def _start(method: Method, design: Design, encoder: Encoder) -> Running:
@@ -167,7 +185,7 @@ def _run(
     if len(selected.table) >= _ENOUGH:  # in fewer rows, any value can look odd
         notes = tuple(dict.fromkeys([*notes, *found]))[:_MOST_NOTES]
     design = encoder.assemble(selected)
-    _width(design)
+    _width(method, design)
     identification.check_values(method.loss, design)
     controls = running.controls + _late(design, running.controls)
     rows, state = batch_of(design, controls), running.state
@@ -197,7 +215,7 @@ def _late(design: Design, known: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(new[j] for j in order if used[:, j].any())
 
 
-def _width(design: Design) -> int:
+def _width(method: Method, design: Design) -> int:
     """Count the controls' columns, and refuse too many."""
     names = design.names
     if len(names.controls) > MAX_CONTROLS:
@@ -205,13 +223,20 @@ def _width(design: Design) -> int:
         raise DataError(
             f"The controls have {len(names.controls):,} columns, and a stream takes "
             f"at most {MAX_CONTROLS:,}. The widest term, {widest.name}, has "
-            f"{widest.stop - widest.start:,}. Merge rare levels, or use orthoreg.plr, "
-            "which can absorb() them."
+            f"{widest.stop - widest.start:,}. Merge rare levels, or use "
+            f"{batch_model(method.loss)}, which can absorb() them."
         )
     return len(names.controls)
 
 
-def _too_few(nobs: int, needed: int, stream: Stream | None) -> DataError:
+def batch_model(loss: NamedLoss) -> str:
+    """Name the call that fits this loss's model to rows in memory."""
+    family = {"poisson": "poisson", "logistic": "binomial"}.get(loss.name)
+    return f'orthoreg.plr(..., family="{family}")' if family else "orthoreg.plr"
+
+
+def _too_few(method: Method, stream: Stream | None, needed: int) -> DataError:
+    nobs = stream.nobs if stream else 0
     text = (
         f"The stream is warming up: it has {diagnose.rows(nobs)}, and needs "
         f"{needed - nobs:,} more before it can give results."
@@ -219,4 +244,4 @@ def _too_few(nobs: int, needed: int, stream: Stream | None) -> DataError:
     if stream and stream.dropped:
         text += f" It dropped {stream.dropped:,} for missing values in "
         text += f"{listing(list(stream.lacking))}."
-    return DataError(f"{text} For a small sample, use orthoreg.plr.")
+    return DataError(f"{text} For a small sample, use {batch_model(method.loss)}.")

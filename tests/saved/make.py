@@ -205,6 +205,9 @@ def checkpoints():
     yield "warming_labels", model.partial_fit(rows(90).astype({"brand": "category"}))
     model = OrthoSGD("cheap ~ treat(w) + nuisance(cr(x, df=3), brand)", loss="logistic")
     yield "running_logistic", model.partial_fit(rows(4200))
+    if saved.FORMAT_VERSION > 1:
+        model = OrthoSGD(f"{LOG} + nuisance(x)", cluster="store")
+        yield "clustered", model.partial_fit(rows(4200))
 
 
 def predictions(results):
