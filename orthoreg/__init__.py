@@ -8,7 +8,7 @@ from orthoreg.errors import (
     OrthoregError,
     OrthoregWarning,
 )
-from orthoreg.models.base import OrthoGMM
+from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.results.plots import plot_coefficients
 from orthoreg.streaming import OrthoSGD
 

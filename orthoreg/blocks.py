@@ -5,9 +5,12 @@ backends run the same code, and give the same numbers and notes.
 """
 
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from scipy import sparse
 
 from orthoreg.saved import record
 
@@ -32,15 +35,21 @@ class Blocks(Protocol[T]):
     def keep(self) -> "Blocks[T]":
         """Hold the blocks, which Dask would otherwise compute again in each pass."""
 
+    def beside(self, values: Sequence[U]) -> "Blocks[U]":
+        """Give one value to each block, to pass to `map`."""
+
+    def first(self, count: int) -> "Blocks[T]":
+        """Give the first blocks only."""
+
 
 @record("in_memory")
 @dataclass(frozen=True)
-class InMemory(Generic[T]):
+class InMemory(Blocks[T]):
     """Rows that are one block."""
 
     rows: T
 
-    def map(self, function: Callable[..., U], *others: Any) -> "InMemory[U]":
+    def map(self, function: Callable[..., U], *others: Any) -> Blocks[U]:
         """Apply `function` now."""
         return InMemory(function(self.rows, *(other.rows for other in others)))
 
@@ -50,7 +59,15 @@ class InMemory(Generic[T]):
         """Apply `function` to the block."""
         return function(self.rows)
 
-    def keep(self) -> "InMemory[T]":
+    def keep(self) -> Blocks[T]:
+        """Give the same block."""
+        return self
+
+    def beside(self, values: Sequence[U]) -> Blocks[U]:
+        """Give the one value."""
+        return InMemory(values[0])
+
+    def first(self, count: int) -> Blocks[T]:
         """Give the same block."""
         return self
 
@@ -58,3 +75,20 @@ class InMemory(Generic[T]):
 def add_each(left: Any, right: Any) -> Any:
     """Merge two tuples or lists of sums."""
     return type(left)(a + b for a, b in zip(left, right, strict=True))
+
+
+def concatenate(top: Any, bottom: Any) -> Any:
+    """Merge two blocks by appending the rows of every array in them."""
+    if isinstance(top, np.ndarray):
+        return np.asfortranarray(np.concatenate([top, bottom]))
+    if sparse.issparse(top):
+        return sparse.vstack([top, bottom], "csr")
+    if isinstance(top, tuple) and len(top) == len(bottom):
+        return tuple(map(concatenate, top, bottom))
+    if isinstance(top, dict):
+        return {key: concatenate(top[key], bottom[key]) for key in top}
+    if is_dataclass(top) and not isinstance(top, type):
+        names = [field.name for field in fields(top)]
+        joined = {x: concatenate(getattr(top, x), getattr(bottom, x)) for x in names}
+        return replace(top, **joined)
+    return top

@@ -21,7 +21,7 @@ class Factor:
     # If given, an absorbed level has a slope on these values, in place of a constant.
     slope: Floats | None = None
 
-    def take(self, rows: Ints) -> "Factor":
+    def take(self, rows: Ints | slice) -> "Factor":
         """Keep some rows, and every level."""
         return replace(self, codes=self.codes[rows], slope=_take(self.slope, rows))
 
@@ -118,12 +118,15 @@ class Design:
         """The instruments, shape (n, m); m may be 0."""
         return self.targets[:, 1 + len(self.names.treatments) :]
 
-    def take(self, rows: Ints) -> "Design":
+    def take(self, rows: Ints | slice) -> "Design":
         """Keep the rows at the given positions."""
+        dense = self.dense.T
         return replace(
             self,
             targets=self.targets[rows],
-            dense=np.take(self.dense.T, rows, axis=1).T,
+            dense=(
+                dense[:, rows] if isinstance(rows, slice) else dense.take(rows, 1)
+            ).T,
             sparse=None if self.sparse is None else self.sparse[rows],
             index=self.index[rows],
             positions=self.positions[rows],
@@ -139,6 +142,45 @@ class Design:
             categories=tuple(factor.take(rows) for factor in self.categories),
         )
 
+    def control_columns(
+        self, columns: Ints, out: Floats | None = None, rows: Ints | slice = slice(None)
+    ) -> Floats:
+        """Copy some ascending columns of the controls into a column-major array."""
+        if out is None:
+            out = np.empty((len(self.positions[rows]), len(columns)), order="F")
+        d = self.dense.shape[1]
+        plain = columns[columns < d]
+        for j, column in enumerate(plain):
+            out[:, j] = self.dense[:, column][rows]
+        if self.sparse is not None and len(plain) < len(columns):
+            out[:, len(plain) :] = self.sparse[rows][
+                :, columns[len(plain) :] - d
+            ].toarray()
+        return out
 
-def _take(values: Floats | None, rows: Ints) -> Floats | None:
+    def with_terms(self, kept: list[ControlTerm]) -> "Design":
+        """Keep some terms of the controls."""
+        columns = np.array(sorted(j for t in kept for j in range(t.start, t.stop)), int)
+        terms = []
+        for term in kept:
+            start = int(np.searchsorted(columns, term.start))
+            terms.append(
+                replace(term, start=start, stop=start + term.stop - term.start)
+            )
+        controls = tuple(self.names.controls[j] for j in columns)
+        d, names = self.dense.shape[1], {term.name for term in kept}
+        rest = columns[columns >= d] - d
+        return replace(
+            self,
+            names=replace(self.names, controls=controls, control_terms=tuple(terms)),
+            dense=self.control_columns(columns[columns < d]),
+            sparse=self.sparse[:, rest]
+            if self.sparse is not None and len(rest)
+            else None,
+            categories=tuple(f for f in self.categories if f.name in names),
+            absorbable=self.absorbable & names,
+        )
+
+
+def _take(values: Floats | None, rows: Ints | slice) -> Floats | None:
     return None if values is None else values[rows]

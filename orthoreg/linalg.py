@@ -1,5 +1,7 @@
 """Linear algebra whose answers do not depend on the variables' units."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from orthoreg._typing import Floats
@@ -16,3 +18,40 @@ def inverse(matrix: Floats, tolerance: float = 1e-12) -> tuple[Floats, int]:
     keep = values > tolerance * max(values[-1], 0.0)
     basis = vectors[:, keep] / scale[:, None]
     return (basis / values[keep]) @ basis.T, int(keep.sum())
+
+
+def conjugate_gradients(
+    times: Callable[[Floats], Floats],
+    right: Floats,
+    tolerance: Floats | float,
+    limit: int,
+    start: Floats | None = None,
+) -> tuple[Floats, bool]:
+    """Solve semi-definite systems along the last axis, and say if all converged.
+
+    `tolerance` bounds each residual's norm. From zero, the solution of a singular
+    system is the shortest one.
+    """
+
+    def dot(a: Floats, b: Floats) -> Floats:
+        return np.einsum("...i,...i->...", a, b)
+
+    solution = np.zeros(right.shape) if start is None else start.copy()
+    residual = right.copy() if start is None else right - times(start)
+    direction, size = residual.copy(), dot(residual, residual)
+    for _ in range(limit):
+        # A system that has converged stops, or rounding would drive it off again.
+        live = size > np.square(tolerance)
+        if not live.any():
+            return solution, True
+        image = times(direction)
+        curvature = dot(direction, image)
+        if (live & (curvature <= 0)).any():
+            break
+        step = (live * size / np.where(live, curvature, 1.0))[..., None]
+        solution += step * direction
+        residual -= step * image
+        size, last = dot(residual, residual), size
+        direction *= (live * size / np.where(live, last, 1.0))[..., None]
+        direction += residual
+    return solution, False

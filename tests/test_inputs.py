@@ -447,7 +447,12 @@ def test_folds_that_hold_out_whole_levels(frame):
     state = ROW // 20
     folds = np.where(state < 40, state % 5, ROW % 5)
     formula = PLAIN + " + nuisance(C(state))"
-    assert_warns("C(state)", frame.assign(state=state), formula, folds=folds)
+    data, absorbed = frame.assign(state=state), PLAIN + " + absorb(state)"
+    found, expected = (
+        orthoreg.plr(text, data).fit(learner="lasso", folds=folds)
+        for text in (formula, absorbed)
+    )
+    np.testing.assert_allclose(found.params, expected.params)
 
 
 # Tables as people and spreadsheets save them

@@ -1,7 +1,7 @@
-"""Folds, fixed effects and learners: from a design to out-of-fold residuals."""
+"""Folds, fixed effects and the engine that cross-fits a model's nuisances.
 
-from orthoreg.crossfit.engine import FirstStage, cross_fit
-from orthoreg.crossfit.fitting import CrossFit
-from orthoreg.crossfit.predictor import Predictor
-
-__all__ = ["CrossFit", "FirstStage", "Predictor", "cross_fit"]
+dataset, memory, distributed    the rows, as blocks, in memory or on Dask
+folds, holdout                  which rows train which model, and what that can harm
+absorb, contrasts, checks       what is done to the columns before a learner sees them
+engine, predictor               out-of-fold predictions, and those for new rows
+"""

@@ -1,14 +1,17 @@
 """Refuse data that cannot identify the effect, and warn of those that barely do."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit.within import dense_columns
+from orthoreg.crossfit.dataset import Dataset
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError, IdentificationError
-from orthoreg.learners.covariances import FoldCovariances, regress
+from orthoreg.learners.base import Task
+from orthoreg.learners.covariances import FoldCovariances, regress, whole_covariances
 from orthoreg.notes import Note, listing
 
 MIN_ROWS = 10
@@ -17,14 +20,16 @@ _EXACT = 1e-12
 
 
 @dataclass(frozen=True)
-class Collinearity:
-    """What the whole sample's correlations say of each target."""
+class Findings:
+    """What least squares on all the rows says of each target, net of any effects."""
 
     variance: Floats  # (t,)
-    correlation: Floats  # (t, p), with the controls
-    left: Floats  # (t, t) covariance of what least squares leaves, standardised
-    unexplained: Floats  # (t,) share of variance that least squares leaves, or 1
+    total_variance: Floats  # before absorbing
+    beyond_modifiers: Floats  # the variance that the effect modifiers leave
+    unexplained: Floats  # the share of the variance that the controls leave, or 1
+    best_control: Floats  # the largest R² of a single control
     strongest: Ints  # the controls that vary, strongest first
+    notes: tuple[Note, ...]
 
 
 def check_counts(nobs: int, n_targets: int, clusters: dict[str, int]) -> None:
@@ -42,6 +47,12 @@ def check_counts(nobs: int, n_targets: int, clusters: dict[str, int]) -> None:
             )
 
 
+def modifier_columns(names: Names) -> Ints:
+    """Give the positions of the controls that a treatment is multiplied by."""
+    spans = [range(t.start, t.stop) for t in names.control_terms if t.modifier]
+    return np.array([j for span in spans for j in span], dtype=int)
+
+
 def _role(names: Names, target: int) -> str:
     treatment = "treatment" if target <= len(names.treatments) else "instrument"
     return f"{treatment if target else 'outcome'} {names.targets[target]}"
@@ -51,54 +62,83 @@ def _refusal(target: int, text: str) -> Exception:
     return IdentificationError(text) if target else DataError(text)
 
 
-def check_collinearity(
-    whole: FoldCovariances,
-    names: Names,
-    absorbed_df: int = 0,
-    total_variance: Floats | None = None,
-) -> Collinearity:
-    """Check the targets against the controls, from one sample of all the rows.
+def check_variables(
+    task: Task, data: Dataset, columns: Ints, absorbed_df: int, total: Floats | None
+) -> Findings:
+    """Check the outcome, treatments and instruments against the controls.
 
-    With absorbed effects, `total_variance` is the targets' before absorbing.
+    The task's controls are the data's `columns`. With absorbed effects, `total` is the
+    targets' variance before absorbing.
     """
-    t, nobs = len(names.targets), int(whole.count[0])
-    p = whole.mean.shape[1] - t
+    names, whole = data.names, whole_covariances(task)
+    t, p = len(names.targets), len(columns)
+    modifiers = np.flatnonzero(np.isin(columns, modifier_columns(names)))
     for j in np.flatnonzero(whole.scale[0, p:] == 0).tolist():
-        if total_variance is None or total_variance[j] == 0:
-            raise _refusal(
-                j, f"The {_role(names, j)} is constant in all {nobs:,} rows."
-            )
+        if total is None or total[j] == 0:
+            text = f"The {_role(names, j)} is constant in all {data.nobs:,} rows."
+            raise _refusal(j, text)
         raise _refusal(
             j,
             f"The {_role(names, j)} has no variation left once "
             f"{listing(names.absorbed)} is absorbed: the fixed effects determine it. "
             "Absorb coarser effects.",
         )
+    beyond = np.diag(regress(whole, modifiers, t)[0]) if len(modifiers) else np.ones(t)
+    for j in (1 + np.flatnonzero(beyond[1:] < _EXACT)).tolist():
+        raise IdentificationError(
+            f"The {_role(names, j)} does not vary given what it is multiplied by, so "
+            "its effect cannot be estimated. Its group may have one row, or one value "
+            "of the treatment: merge that group with another, or leave it out with "
+            "subset=."
+        )
     correlation = whole.with_targets(t)[0]
     for j, column in np.argwhere(1 - correlation**2 < _EXACT).tolist():
         raise _refusal(
             j,
-            f"The control {names.controls[column]} is a copy of the {_role(names, j)}"
+            f"The control {task.controls[column]} is a copy of the {_role(names, j)}"
             f", up to units{' and fixed effects' if names.absorbed else ''}. "
             "Remove it from nuisance().",
         )
-    usable = np.flatnonzero(whole.scale[0, :p])
-    # Enough controls fit anything, so only an exact fit by fewer means something.
-    room = nobs - max(absorbed_df, 1) - t - 2
-    columns = usable
-    if len(usable) > room or (whole.rows is not None and len(usable) > 2000):
-        columns = _pursue(whole, t, min(room // 2, 500))
-    left, coef = regress(whole, columns, t)
-    _check_variation(names, left, coef, columns)
+    left, coef, used = least_squares_fit(task, absorbed_df)
+    _check_variation(names, left, coef, columns[used])
     # Chosen or nearly saturating controls flatter the fit.
+    usable, room = np.flatnonzero(whole.scale[0, :p]), _room(task, absorbed_df)
     spare = room - len(usable)
-    honest = len(columns) == len(usable) and spare >= 10
-    unexplained = np.diag(left) * room / spare if honest else np.ones(t)
+    honest = len(used) == len(usable) and spare >= 10
     strength = np.round((correlation[: 1 + len(names.treatments)] ** 2).max(axis=0), 10)
-    strongest = usable[np.argsort(-strength[usable], kind="stable")]
-    return Collinearity(
-        whole.scale[0, p:] ** 2, correlation, left, unexplained, strongest
+    variance = whole.scale[0, p:] ** 2
+    return Findings(
+        variance,
+        variance if total is None else total,
+        variance * beyond,
+        np.diag(left) * room / spare if honest else np.ones(t),
+        (correlation**2).max(axis=1, initial=0.0),
+        columns[usable[np.argsort(-strength[usable], kind="stable")]],
+        tuple(leakage_notes(data.head, correlation, columns)),
     )
+
+
+def _room(task: Task, absorbed_df: int) -> int:
+    return task.nobs - max(absorbed_df, 1) - len(task.targets) - 2
+
+
+def least_squares_fit(task: Task, absorbed_df: int) -> tuple[Floats, Floats, Ints]:
+    """Regress the standardised targets on all rows.
+
+    Gives the residuals' covariance, the coefficients and the controls used. Enough
+    controls fit anything, so where there are too many, a few are picked greedily.
+    """
+    if "least squares" not in task.shared:
+        whole, t, room = (
+            whole_covariances(task),
+            len(task.targets),
+            _room(task, absorbed_df),
+        )
+        used = np.flatnonzero(whole.scale[0, :-t])
+        if len(used) > room or (whole.rows is not None and len(used) > 2000):
+            used = _pursue(whole, t, min(room // 2, 500))
+        task.shared["least squares"] = *regress(whole, used, t), used
+    return task.shared["least squares"]
 
 
 def _pursue(whole: FoldCovariances, t: int, limit: int) -> Ints:
@@ -145,29 +185,21 @@ def _check_variation(names: Names, left: Floats, coef: Floats, columns: Ints) ->
             )
 
 
-def variation_notes(
-    names: Names,
-    found: Collinearity,
-    variance: Floats,
-    error: Floats,
-    total_variance: Floats | None = None,
-) -> list[Note]:
+def variation_notes(names: Names, found: Findings, error: Floats) -> list[Note]:
     """Warn of treatments and instruments with almost no variation left.
 
-    `variance` is each target's beyond its modifiers, and `error` its mean squared
-    out-of-fold residual. Many controls may together explain nearly everything and
-    still leave as much noise as any one of them contributes, so the bar falls with
-    the strongest control's share.
+    `error` is each target's mean squared out-of-fold residual. Many controls may
+    together explain nearly everything and still leave as much noise as any one of them
+    contributes, so the bar falls with the strongest control's share.
     """
     notes = []
-    total = found.variance if total_variance is None else total_variance
     for j in range(1, len(names.targets)):
         left = min(error[j], found.unexplained[j] * found.variance[j])
-        share = left / variance[j]
-        bar = 1e-3 * (found.correlation[j] ** 2).max(initial=0.0)
+        share = left / found.beyond_modifiers[j]
+        bar = 1e-3 * found.best_control[j]
         if j <= len(names.discrete) and names.discrete[j - 1]:
             bar = 0.02  # next to no overlap between treated and untreated rows
-        overall = share * found.variance[j] / total[j]
+        overall = share * found.variance[j] / found.total_variance[j]
         if share < bar or overall < 1e-5:
             notes.append(
                 Note(
@@ -179,6 +211,28 @@ def variation_notes(
                 )
             )
     return notes
+
+
+def misfit_notes(r2: Mapping[Any, float], units: int) -> list[Note]:
+    """Tell of targets whose out-of-fold R² is below zero.
+
+    A loss of 1 / sqrt(`units`) in R² can move the estimate by a standard error.
+    """
+    worse = {name: value for name, value in r2.items() if value < -0.01}
+    if not worse:
+        return []
+    least = min(worse.values())
+    text = (
+        f"The first stage predicts {listing(list(worse), 4)} worse than the mean does "
+        f"(out-of-fold R-squared {least:.2f})."
+    )
+    if least > -max(0.02, 1.5 * units**-0.5):
+        return [Note(text)]
+    advice = (
+        "The learner overfits, or must extrapolate to the rows that the folds hold "
+        "out, so the estimate may be biased. Try a simpler learner, or fewer controls."
+    )
+    return [Note(f"{text} {advice}", warning=True)]
 
 
 def interpolation_notes(outer: FoldCovariances, n_controls: int) -> list[Note]:
@@ -216,7 +270,7 @@ def leakage_notes(design: Design, correlation: Floats, columns: Ints) -> list[No
             f"{_role(names, target)}. Holding it fixed leaves no real variation, and "
             "the estimate is wrong: remove the control."
             for j in _alike(design, target, suspects, columns)
-            if _is_monotone(design.targets[:, target], dense_columns(design, j[None]))
+            if _is_monotone(design.targets[:, target], design.control_columns(j[None]))
         ]
     return [Note(text, warning=True) for text in texts]
 
@@ -232,7 +286,7 @@ def _alike(design: Design, target: int, size: Floats, columns: Ints) -> Ints:
     for limit, level in ((100, 0.9), (20_000, bar)):
         if len(alike):
             rows = np.arange(0, design.nobs, max(design.nobs // limit, 1))
-            values = _rows_of(design, rows, alike)
+            values = design.control_columns(alike, rows=rows)
             alike = alike[_rank_agreement(design.targets[rows, target], values) > level]
     return alike
 
@@ -243,12 +297,6 @@ def _is_monotone(values: Floats, column: Floats) -> bool:
         (np.diff(other[np.lexsort((other, values))]) >= 0).all()
         for other in (column[:, 0], -column[:, 0])
     )
-
-
-def _rows_of(design: Design, rows: Ints, columns: Ints) -> Floats:
-    if columns[-1] < design.dense.shape[1]:
-        return design.dense[np.ix_(rows, columns)]
-    return dense_columns(design, columns)[rows]
 
 
 def _rank_agreement(outcome: Floats, columns: Floats) -> Floats:

@@ -4,13 +4,17 @@ The slope in price * year rests on a small contrast between two nearly equal col
 Learnt apart, their errors would swamp it. So the learners get the contrast.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from orthoreg._typing import Bools, Floats, Ints
+from orthoreg._typing import Floats, Ints
+from orthoreg.crossfit.checks import least_squares_fit, modifier_columns
 from orthoreg.design import Names
-from orthoreg.learners.covariances import FoldCovariances, regress
+from orthoreg.learners.base import Block, Learner, Task
+from orthoreg.learners.covariances import regress, whole_covariances
+from orthoreg.learners.linear import LinearFolds
 
 # Residual correlations whose least eigenvalue is above this are left alone.
 _WELL_SEPARATED = 0.4
@@ -18,55 +22,50 @@ _WELL_SEPARATED = 0.4
 
 @dataclass(frozen=True)
 class Contrasts:
-    """The learners fit ``mix @ (targets - offset @ controls)``."""
+    """The learners fit ``mix @ (targets - common)``."""
 
-    offset: Floats  # (t, p); zero but for the modifiers
+    common: LinearFolds  # the targets' slopes on the modifiers, from all rows
     mix: Floats  # (t, t); it keeps the roles apart
     unmix: Floats
-    variance: Floats  # of each target, less its offset
-    n_treatments: int
 
-    @property
-    def trivial(self) -> bool:
-        """Whether the learners fit the targets as they are."""
-        return not self.offset.any() and (self.mix == np.eye(len(self.mix))).all()
-
-
-def modifier_columns(names: Names) -> Ints:
-    """Give the positions of the controls that a treatment is multiplied by."""
-    spans = [range(t.start, t.stop) for t in names.control_terms if t.modifier]
-    return np.array([j for span in spans for j in span], dtype=int)
+    def apply(self, block: Block) -> Block:
+        """Replace a block's targets by the contrasts."""
+        net = block.targets - self.common.predict(block)
+        return replace(block, targets=(self.mix @ net.T).T)
 
 
 def choose(
-    whole: FoldCovariances, names: Names, left: Floats, modifiers: Ints, raw: Bools
-) -> Contrasts:
+    task: Task, names: Names, columns: Ints, learners: Sequence[Learner]
+) -> Contrasts | None:
     """Take the modifiers out of the targets, and decorrelate what the controls leave.
 
-    `left` is the residual covariance of the standardised targets. Those marked `raw`
-    stay as they are, as a classifier needs.
+    The task's controls are the design's `columns`. None leaves the targets as they are.
     """
-    t, k = len(names.targets), len(names.treatments)
-    scale, inverse = whole.scale[0, -t:], whole.inverse[0]
-    offset, variance = np.zeros((t, len(inverse) - t)), scale**2
-    if len(modifiers):
+    if all(learner.name == "ols" for learner in learners):  # it is additive
+        return None
+    t, k, p = len(task.targets), task.n_treatments, len(columns)
+    as_is = np.array([getattr(learner, "classifies", False) for learner in learners])
+    offset, mix, unmix = np.zeros((t, p)), np.eye(t), np.eye(t)
+    if len(modifiers := np.flatnonzero(np.isin(columns, modifier_columns(names)))):
         # Otherwise a treatment's origin would set how much of them is to be learnt.
-        beyond, coef = regress(whole, modifiers, t)
-        offset[:, modifiers] = coef * np.outer(scale * ~raw, inverse[modifiers])
-        variance = variance * np.diag(beyond)
-    mix, unmix = np.eye(t), np.eye(t)
+        whole = whole_covariances(task)
+        units = np.outer(whole.scale[0, p:] * ~as_is, whole.inverse[0, modifiers])
+        offset[:, modifiers] = regress(whole, modifiers, t)[1] * units
     # The dummies of one categorical treatment share no large part to cancel.
-    roles = (
-        [slice(1 + k, t)] if all(names.discrete) else [slice(1, 1 + k), slice(1 + k, t)]
-    )
+    roles = [slice(1 + k, t)] + [slice(1, 1 + k)] * (not all(names.discrete))
     for role in roles:
-        if role.stop - role.start < 2 or raw[role].any():
+        if role.stop - role.start < 2 or as_is[role].any():
             continue
-        size = np.sqrt(np.diag(left)[role])
-        values, vectors = np.linalg.eigh(left[role, role] / np.outer(size, size))
+        left = least_squares_fit(task, task.n_levels)[0][role, role]
+        size = np.sqrt(np.diag(left))
+        values, vectors = np.linalg.eigh(left / np.outer(size, size))
         if values[0] < _WELL_SEPARATED:
             # The symmetric root does not depend on the order of the columns.
-            units, roots = size * scale[role], np.sqrt(np.maximum(values, 1e-14))
+            units = size * whole_covariances(task).scale[0, p:][role]
+            roots = np.sqrt(np.maximum(values, 1e-14))
             mix[role, role] = (vectors / roots) @ vectors.T / units
             unmix[role, role] = units[:, None] * (vectors * roots) @ vectors.T
-    return Contrasts(offset, mix, unmix, variance, k)
+    if not offset.any() and (mix == np.eye(t)).all():
+        return None
+    common = LinearFolds(np.zeros(p), offset[None], np.zeros((1, t)), np.zeros(1, int))
+    return Contrasts(common, mix, unmix)

@@ -1,240 +1,328 @@
-"""From a design to out-of-fold residuals: the order of the steps."""
+"""Cross-fit the nuisances that a model declares, in memory or on Dask."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from numbers import Integral
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from statsmodels.genmod.families import Family
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit import checks, contrasts, dummies, fitting, levels
-from orthoreg.crossfit.absorb import degrees_of_freedom, without_singletons
-from orthoreg.crossfit.fitting import CrossFit, is_linear
-from orthoreg.crossfit.folds import (
-    Folds,
-    describe,
-    make_folds,
-    read_folds,
-    split_cluster_notes,
-)
-from orthoreg.crossfit.progress import track
-from orthoreg.crossfit.within import demean
-from orthoreg.design import Design, Factor
-from orthoreg.errors import DataError, OrthoregError
-from orthoreg.learners.adapter import (
-    check_estimator,
-    is_classifier,
-    label,
-    read_learners,
-)
-from orthoreg.learners.covariances import reduce_rows, select
-from orthoreg.learners.grams import n_controls
+from orthoreg.blocks import Blocks
+from orthoreg.crossfit import contrasts
+from orthoreg.crossfit.absorb import Absorber, Effects, Regressors
+from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.folds import Split
+from orthoreg.crossfit.predictor import Part, Predictor, View, in_raw_terms
+from orthoreg.design import Design, Names
+from orthoreg.errors import DataError
+from orthoreg.learners.base import Block, Learner, Task
+from orthoreg.learners.linear import Linear, LinearFolds
 from orthoreg.notes import Note, listing
+
+_DENSE_BYTES = 1e9
+VARIABLES = "variables"
 
 
 @dataclass(frozen=True)
-class FirstStage:
-    """Out-of-fold residuals of every target, and what was learnt on the way.
+class Nuisance:
+    """Conditional means given the controls, which a model's score needs.
 
-    Attributes
-    ----------
-    design : Design
-        The input less singleton rows, with any controls that had to be absorbed
-        among its effects. Targets and controls are still raw.
-    repeats : tuple of CrossFit
-        One for each split of the rows.
-    learners : tuple of str
-        A label for each target's learner.
-    folds : str
-        A description of the folds.
-    variance : ndarray
-        Each target's weighted variance, after absorbing.
-    absorbed_df, absorbed_df_clustered : int
-        Degrees of freedom of the effects, constant included, or 0 without any. The
-        second leaves out effects nested in a cluster.
-    strongest : ndarray
-        Positions of the controls that vary, by falling correlation with the outcome
-        or a treatment.
-    notes : tuple of Note
-        Explanations and warnings of this stage, not yet raised.
+    The functions take a block of rows, whose `columns` hold the out-of-fold predictions
+    of the nuisances before this one. Its own arrive there under `key`, with a column
+    per target or, with arms, per target and arm.
     """
 
-    design: Design
-    repeats: tuple[CrossFit, ...]
-    learners: tuple[str, ...]
-    folds: str
-    variance: Floats
-    absorbed_df: int
-    absorbed_df_clustered: int
-    strongest: Ints
+    key: str
+    names: tuple[str, ...]  # of the columns of the predictions
+    roles: tuple[str, ...]  # per target: "outcome", "treatment" or "instrument"
+    target: Callable[[Design], Floats] | None = None  # by default, Design.targets
+    family: Family | None = None  # by default, least squares
+    # Multiplies the rows' own weights. Rows of weight zero are not trained on.
+    weight: Callable[[Design], Floats] | None = None
+    arm: Callable[[Design], Ints] | None = None  # to fit each arm's mean
+    extra: Callable[[Design], Floats] | None = None  # see Block.extra
+    learner: Learner | None = None  # in place of the user's, as for a pilot fit
+    partially_linear: bool = False  # the targets are y, treatments and instruments
+
+    @classmethod
+    def variables(cls, names: Names, **changes: Any) -> "Nuisance":
+        """Declare the means of the outcome, the treatments and the instruments."""
+        roles = ("outcome", *["treatment"] * len(names.treatments))
+        roles += ("instrument",) * len(names.instruments)
+        return replace(
+            cls(VARIABLES, names.targets, roles, partially_linear=True), **changes
+        )
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A nuisance as a learner's task, and the way back to the rows' own terms."""
+
+    task: Task
+    view: View
+    targets: Blocks[Floats]  # before any effects are projected out
+    absorber: Absorber | None = None
+    effects: Effects | None = None  # of the targets
+    total_variance: Floats | None = None  # of the targets, before that
+
+    @property
+    def columns(self) -> Ints:
+        """The positions of the task's controls among the design's."""
+        columns = self.view.columns
+        return np.arange(len(self.task.controls)) if columns is None else columns
+
+
+@dataclass(frozen=True)
+class FittedNuisance:
+    """What is kept of a cross-fitted nuisance."""
+
+    predictor: Predictor
+    labels: tuple[str, ...]  # per column, the learner
+    sums: Blocks[Any]  # see error_sums
     notes: tuple[Note, ...]
 
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """Each column's ``learner``, and out-of-fold ``r2`` and ``rmse``."""
+        weight, mean, spread, error = np.swapaxes(self.sums.reduce(lambda x: [x]), 0, 1)
+        total = np.maximum(weight.sum(axis=0), 1e-300)
+        between = weight * (mean - (weight * mean).sum(axis=0) / total) ** 2
+        spread, error = (spread + between).sum(axis=0), error.sum(axis=0)
+        r2 = 1 - error / np.where(spread > 0, spread, np.nan)
+        columns = {"learner": self.labels, "r2": r2, "rmse": np.sqrt(error / total)}
+        return pd.DataFrame(columns, list(self.predictor.names))
 
-def cross_fit(
-    design: Design,
-    *,
-    learner: Any = "lasso",
-    folds: Any = 5,
-    n_rep: int = 1,
-    seed: int = 0,
-    blocked: bool = False,
-    n_jobs: int | None = None,
-    progress: bool | None = None,
-) -> FirstStage:
-    """Predict each target from the controls, out of fold.
 
-    Parameters
-    ----------
-    design : Design
-        The rows.
-    learner : str, estimator or dict
-        A built-in name, a scikit-learn estimator, or one of those for each of
-        "outcome", "treatment" and "instrument".
-    folds : int, array or splitter
-        A count, a label for each of the design's rows, or a scikit-learn splitter.
-    n_rep : int
-        The number of random splits.
-    seed : int
-        Drives the folds and every unseeded learner.
-    blocked : bool
-        Make the folds contiguous, for a time series.
-    n_jobs : int, optional
-        joblib workers, for learners other than the built-in linear ones.
-    progress : bool, optional
-        Show a bar. By default, only for long work in a terminal or notebook.
+@dataclass(frozen=True)
+class CrossFit:
+    """One split of the rows, with the nuisances that have been fitted on it."""
 
-    Returns
-    -------
-    FirstStage
-    """
-    check_options(n_rep, seed, n_jobs, progress)
-    learners = read_learners(learner, design.names)
-    _check_counts(design)
-    plan = read_folds(folds, design, n_rep, seed)
-    built_in = all(isinstance(one, str) for one in learners)
-    shrinks = built_in and set(learners) != {"ols"}
-    design, splits, notes = _settle_rows(design, plan, n_rep, seed, blocked, shrinks)
-    for target, one in enumerate(learners):
-        if not isinstance(one, str):
-            check_estimator(one, design, target)
+    split: Split
+    learners: Mapping[str, Learner]  # by role
+    seed: int
+    n_jobs: int | None
+    track: Callable[[Iterable[Any], int], Iterable[Any]]
+    # The controls that are fitted on all rows, and the range to which raw values are
+    # clipped; see `holdout`.
+    projected: Ints = field(default_factory=lambda: np.empty(0, dtype=int))
+    bounds: Floats | None = None
+    fitted: Mapping[str, FittedNuisance] = field(default_factory=dict)
 
-    within = demean(design) if design.absorbed else None
-    inner = design if within is None else within.design
-    columns = np.arange(n_controls(design)) if within is None else within.columns
-    total_variance = None if within is None else within.total_variance
-    absorbed_df = degrees_of_freedom(design.absorbed, ())
+    @property
+    def data(self) -> Dataset:
+        """The rows. Their `columns` hold the predictions so far."""
+        return self.split.data
 
-    layout = splits[0].layout
-    source = reduce_rows(inner, splits[0])
-    whole = select(source, np.ones((1, layout.n_cells), dtype=bool))
-    found = checks.check_collinearity(whole, inner.names, absorbed_df, total_variance)
-    outer = select(source, layout.training)
-    modifiers = np.flatnonzero(
-        np.isin(columns, contrasts.modifier_columns(design.names))
-    )
-    raw = np.array([is_classifier(one) for one in learners])
-    chosen = contrasts.choose(whole, inner.names, found.left, modifiers, raw)
-    notes += checks.leakage_notes(design, found.correlation, columns)
-    if "ols" in map(label, learners):
-        notes += checks.interpolation_notes(outer, len(found.strongest))
-    plain = dummies.plain_columns(design.names, [f.name for f in design.categories])
-    notes += dummies.unfitted_column_notes(
-        inner.names.controls, whole, outer, plain[columns]
-    ) or dummies.dummy_set_notes(design, plain, splits[0], shrinks)
+    def with_data(self, data: Dataset) -> "CrossFit":
+        """Go on with changed columns, or with fewer rows in the same folds."""
+        return replace(self, split=replace(self.split, data=data))
 
-    linear = all(map(is_linear, learners))
-    steps = fitting.fit_linear_targets(
-        design, within, learners, splits, chosen, (source, outer)
-    )
-    fits = list(track(steps, len(splits), progress if linear else False))
-    if not linear:
-        fits = fitting.fit_other_targets(
-            design, within, learners, splits, chosen, fits, seed, n_jobs, progress
+    @cached_property
+    def variables(self) -> Problem:
+        """The problem of `Nuisance.variables`, whose Gram matrices the checks share."""
+        return self._pose(Nuisance.variables(self.data.names))
+
+    def learn(self, nuisance: Nuisance) -> "CrossFit":
+        """Fit a nuisance, and add its out-of-fold predictions to the rows."""
+        plain = nuisance == Nuisance.variables(self.data.names)
+        problem = self.variables if plain else self._pose(nuisance)
+        learners = [nuisance.learner or self.learners[role] for role in nuisance.roles]
+        task, mixing = problem.task, None
+        if nuisance.partially_linear:
+            mixing = contrasts.choose(task, self.data.names, problem.columns, learners)
+        if mixing is not None:
+            task = replace(task, blocks=task.blocks.map(mixing.apply))
+        width = len(nuisance.names)
+        unmix = np.eye(width) if mixing is None else mixing.unmix.T
+        predictions, parts = [], []
+        labels: dict[int, str] = {}  # by column, in the order of fitting
+        notes: list[Note] = []
+        effects = problem.effects
+        for learner in {id(one): one for one in learners}.values():
+            wanted = [j for j, one in enumerate(learners) if one is learner]
+            own = [j * task.n_arms + a for j in wanted for a in range(task.n_arms)]
+            learned = learner.fit(task, wanted)
+            fitted = learned.predictions
+            if (
+                problem.absorber
+                and effects
+                and not isinstance(learned.models, LinearFolds)
+            ):
+                # A nonlinear function of the controls is not itself demeaned.
+                found = problem.absorber.fit(fitted := fitted.keep())[0]
+                fitted = fitted.map(
+                    partial(_without, found), problem.absorber.regressors
+                )
+                effects += found.combine(-unmix[own].T)
+            predictions.append(fitted)
+            parts.append(Part(learned.models, unmix[own], problem.view))
+            labels |= dict(zip(own, learned.labels, strict=True))
+            notes += learned.notes
+        if mixing is not None:
+            parts.append(Part(mixing.common, np.eye(width), problem.view))
+        for j, part in enumerate(parts):
+            parts[j], own_effects = in_raw_terms(part, len(self.data.names.controls))
+            effects = effects + own_effects if effects and own_effects else effects
+        common = None if mixing is None else parts.pop()
+        place = np.argsort(list(labels))
+        finish = partial(_finish, place, mixing, problem.absorber is not None)
+        done = problem.task.blocks.map(finish, problem.targets, *predictions).keep()
+        result = FittedNuisance(
+            Predictor(tuple(parts), effects, common, nuisance.names),
+            tuple(labels[j] for j in range(width)),
+            done.map(lambda both: both[1]),
+            tuple(notes),
         )
-    error = np.average(fits[0].residuals ** 2, axis=0, weights=design.weights)
-    notes += checks.variation_notes(
-        design.names, found, chosen.variance, error, total_variance
-    )
-    return FirstStage(
-        design=design,
-        repeats=tuple(fits),
-        learners=tuple(map(label, learners)),
-        folds=describe(design, splits[0], not isinstance(plan, int), blocked),
-        variance=found.variance,
-        absorbed_df=absorbed_df,
-        absorbed_df_clustered=degrees_of_freedom(design.absorbed, design.clusters),
-        strongest=columns[found.strongest],
-        notes=tuple(notes),
-    )
-
-
-def check_options(n_rep: Any, seed: Any, n_jobs: Any, progress: Any) -> None:
-    """Refuse values that are not allowed."""
-
-    def whole(value: Any) -> bool:
-        return isinstance(value, Integral) and not isinstance(value, bool)
-
-    if not whole(n_rep) or n_rep < 1:
-        raise OrthoregError(f"n_rep must be an integer of at least 1, not {n_rep!r}.")
-    if not whole(seed) or seed < 0:
-        raise OrthoregError(f"seed must be an integer of at least 0, not {seed!r}.")
-    if n_jobs is not None and (not whole(n_jobs) or n_jobs == 0):
-        raise OrthoregError(
-            f"n_jobs must be None, a number of workers, or -1 for all, not {n_jobs!r}."
+        key = nuisance.key
+        blocks = self.data.blocks.map(
+            lambda block, both: replace(block, columns=block.columns | {key: both[0]}),
+            done,
         )
-    if progress is not None and not isinstance(progress, bool | np.bool_):
-        raise OrthoregError(f"progress must be None, True or False, not {progress!r}.")
+        changed = self.with_data(replace(self.data, blocks=blocks))
+        return replace(changed, fitted={**self.fitted, key: result})
 
+    def _pose(self, nuisance: Nuisance) -> Problem:
+        data, t = self.data, len(nuisance.roles)
+        n_arms = len(nuisance.names) // t
+        data = replace(data, blocks=data.blocks.map(partial(_for_nuisance, nuisance)))
+        view = View(bounds=self.bounds)
+        targets = data.blocks.map(lambda block: block.targets)
+        least_squares = nuisance.family is None and nuisance.arm is None
+        absorbs = data.template.absorbed or (len(self.projected) and least_squares)
 
-def _check_counts(design: Design) -> None:
-    counts = {
-        c.name: int(np.count_nonzero(np.bincount(c.codes))) for c in design.clusters
-    }
-    checks.check_counts(design.nobs, len(design.names.targets), counts)
+        def marked(block: Block, design: Design) -> Block:
+            arms = None if nuisance.arm is None else nuisance.arm(design)
+            extra = None if nuisance.extra is None else nuisance.extra(design)
+            return replace(block, arms=arms, extra=extra)
 
-
-def _settle_rows(
-    design: Design,
-    plan: int | tuple[Ints, ...],
-    n_rep: int,
-    seed: int,
-    blocked: bool,
-    shrinks: bool,
-) -> tuple[Design, Sequence[Folds], list[Note]]:
-    """Drop singletons, make folds and absorb nested controls, until all agree."""
-    given, notes = design.nobs, []
-    while True:
-        rows = without_singletons(design.absorbed, design.nobs)
-        if len(rows) < checks.MIN_ROWS:
-            raise DataError(
-                f"{given - len(rows):,} of the {given:,} rows are alone in a level of "
-                f"{listing(design.names.absorbed)}, which leaves {len(rows)}. Use "
-                "coarser categories."
-            )
-        if len(rows) < design.nobs:
-            design = design.take(rows)
-            plan = plan if isinstance(plan, int) else tuple(one[rows] for one in plan)
-            _check_counts(design)
-        design = replace(design, clusters=tuple(map(_compact, design.clusters)))
-        splits = make_folds(design, plan, n_rep, seed, blocked)
-        design, moved, remarks = levels.review_categories(design, splits, shrinks)
-        notes += moved
-        if not moved:
-            break
-    if design.nobs < given:
-        notes.append(
-            Note(
-                f"{given - design.nobs:,} singleton rows, each alone in a level of "
-                f"{listing(design.names.absorbed)}, were dropped."
-            )
+        problem = Problem(
+            Task(
+                data.blocks if absorbs else data.blocks.map(view.block),  # type: ignore[arg-type]
+                self.split.layout,
+                data.nobs,
+                nuisance.names[::n_arms],
+                data.names.controls,
+                self.seed,
+                nuisance.family,
+                n_arms,
+                nuisance.roles.count("treatment") * nuisance.partially_linear,
+                n_jobs=self.n_jobs,
+                track=self.track,
+            ),
+            view,
+            targets,
         )
-    return design, splits, notes + remarks + split_cluster_notes(design, splits[0])
+        if absorbs:
+            linear = all(isinstance(one, Linear) for one in self.learners.values())
+            problem = _demeaned(problem, data, self.projected, with_raw=not linear)
+        blocks = problem.task.blocks.map(marked, self.data.blocks)
+        return replace(problem, task=replace(problem.task, blocks=blocks))
 
 
-def _compact(factor: Factor) -> Factor:
-    """Drop empty levels, so that a code is a rank among the rows kept."""
-    used = np.bincount(factor.codes, minlength=len(factor.levels)) > 0
-    if used.all():
-        return factor
-    return Factor(factor.name, (np.cumsum(used) - 1)[factor.codes], factor.levels[used])
+def _for_nuisance(nuisance: Nuisance, block: Design) -> Design:
+    targets, weights = block.targets, block.weights
+    if nuisance.target is not None:
+        shape = block.nobs, len(nuisance.roles)
+        targets = np.asfortranarray(
+            np.reshape(nuisance.target(block), shape), dtype=float
+        )
+    if nuisance.weight is not None:
+        weights = nuisance.weight(block) * (1.0 if weights is None else weights)
+    return replace(block, targets=targets, weights=weights)
+
+
+def _without(effects: Effects, columns: Floats, regressors: Regressors) -> Floats:
+    return effects.remove(columns.copy("F"), regressors)
+
+
+def _demeaned(
+    problem: Problem, data: Dataset, projected: Ints, with_raw: bool
+) -> Problem:
+    """Project the effects out of the targets and the controls."""
+    names, template = data.names, data.template
+    keep = np.ones(len(names.controls), dtype=bool)
+    for term in names.control_terms:
+        if term.name in names.absorbed and term.name in template.absorbable:
+            keep[term.start : term.stop] = False
+    columns, scattered = (
+        np.flatnonzero(keep),
+        int(keep[template.dense.shape[1] :].sum()),
+    )
+    if (size := 8 * scattered * max(data.sizes)) > _DENSE_BYTES:
+        raise DataError(
+            f"Absorbing {listing(names.absorbed) or 'some controls'} would turn "
+            f"{scattered:,} sparse controls into {size / 1e9:.1f} GB of dense ones. "
+            "Move the categorical controls to absorb() too, or use fewer."
+        )
+    p, t = len(columns), len(problem.task.targets)
+
+    def joined(block: Design) -> Floats:
+        z = np.empty((block.nobs, p + t), order="F")
+        block.control_columns(columns, z[:, :p])
+        z[:, p:] = block.targets
+        return z
+
+    absorber, z = Absorber.of(data, projected), data.blocks.map(joined)
+    effects, before = absorber.fit(z)
+    z = z.map(effects.remove, absorber.regressors)
+    left = z.map(
+        lambda x, r: np.array([r.weighted(c) @ c for c in x.T]), absorber.regressors
+    ).reduce(np.copy)
+    # Standardising would blow rounding noise up into a control.
+    rounding = (1e-15 * effects.centre) ** 2
+    explained = left / absorber.weight <= 1e-14 * before + rounding
+    explained[:p] |= np.isin(columns, projected)
+    varying, rows = np.flatnonzero(~explained[:p]), np.eye(p + t)
+    view = View(columns, varying, effects.combine(rows[varying]), problem.view.bounds)
+
+    def block(values: Floats, design: Design) -> Block:
+        values[:, explained] = 0.0
+        rest = design.weights, design.cells, design.ranks
+        raw = view.raw(design) if with_raw else None
+        return Block(values[:, :p], None, values[:, p:], *rest, raw)
+
+    task = replace(
+        problem.task,
+        blocks=z.map(block, data.blocks),
+        controls=tuple(names.controls[j] for j in columns),
+        demean=absorber.demean,
+        n_levels=int(np.count_nonzero(absorber.scale)),
+    )
+    variance = (before * (before > rounding))[p:]
+    return Problem(
+        task, view, problem.targets, absorber, effects.combine(rows[p:]), variance
+    )
+
+
+def _finish(
+    place: Ints,
+    mixing: contrasts.Contrasts | None,
+    absorbed: bool,
+    block: Block,
+    targets: Floats,
+    *parts: Floats,
+) -> tuple[Floats, Floats]:
+    """Give a block's predictions of the targets themselves, and its `error_sums`."""
+    fitted = parts[0] if len(parts) == 1 else np.hstack(parts)[:, place]
+    if mixing is not None:
+        fitted = fitted @ mixing.unmix.T + mixing.common.predict(block)
+    sums = error_sums(block, fitted)
+    return (targets - block.targets + fitted if absorbed else fitted), sums
+
+
+def error_sums(block: Block, fitted: Floats) -> Floats:
+    """Give per column its rows' weight, mean, sum of squares and squared error."""
+    n_arms, sums = fitted.shape[1] // block.targets.shape[1], []
+    weights = np.ones(block.nobs) if block.weights is None else block.weights
+    for j, column in enumerate(fitted.T):
+        target = block.targets[:, j // n_arms]
+        own = weights if block.arms is None else weights * (block.arms == j % n_arms)
+        weight = own.sum()
+        mean = own @ target / weight if weight else 0.0
+        sums.append(
+            [weight, mean, own @ (target - mean) ** 2, own @ (target - column) ** 2]
+        )
+    return np.array(sums).T

@@ -1,8 +1,8 @@
-"""Assign rows to folds: at random, by cluster, in blocks, or as given."""
+"""Assign rows to folds: at random, by cluster, in blocks of time, or as given."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -10,26 +10,77 @@ import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.crossfit.dataset import Dataset
 from orthoreg.design import Design
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.learners.layout import Layout
-from orthoreg.learners.shuffle import derive, permute
-from orthoreg.notes import Note
+from orthoreg.learners.shuffle import derive, is_unseeded_splitter, permute
 
-_ALLOWED = "a count of at least 2, one label per row, or a scikit-learn splitter"
+_ALLOWED = (
+    "a count, one label per row, a scikit-learn splitter, or its (train, test) pairs"
+)
+_GIVEN = "given folds"  # the labels' key in Design.columns
 
 
 @dataclass(frozen=True)
-class Folds:
-    """One split of the rows."""
+class Split:
+    """The rows, each with its cell of one split into folds."""
 
+    data: Dataset
     layout: Layout
-    cells: Ints  # per row
+    description: str  # at most 22 characters
 
     @property
-    def labels(self) -> Ints:
-        """Each row's fold."""
-        return self.layout.fold_of_cell[self.cells]
+    def head_folds(self) -> Ints:
+        """The folds of the first rows."""
+        return self.layout.fold_of_cell[self.data.head.cells]
+
+
+@dataclass(frozen=True)
+class FoldRule:
+    """How to split the rows."""
+
+    k: int | None  # None if the rows carry given labels
+    seed: int
+    in_time: bool = False  # the rows are a time series
+    interleaved: bool = False  # and its folds are many short blocks
+
+    def split(self, data: Dataset, repeat: int) -> Split:
+        """Split the rows for one repeat."""
+        k, nobs, seed = self.k, data.nobs, self.seed
+        if k is None:
+            design = data.blocks.reduce(lambda block: block)
+            layout, cells = _given(design, repeat, seed, self.in_time)
+            how = f"{layout.k}, as given"
+            return Split(_with_cells(data, lambda _: cells), layout, how)
+        if k == 1:
+            data = _with_cells(data, lambda block: np.zeros(block.nobs, dtype=np.int64))
+            return Split(data, Layout(1), "none")
+        if nobs < k:
+            raise DataError(f"{nobs:,} rows cannot fill {k:,} folds.")
+        n_cells = Layout(k).n_cells
+        if self.interleaved:
+            length = max(min(round(nobs ** (1 / 3)), nobs // (2 * n_cells)), 1)
+            data = _with_cells(data, lambda b: _deal(k, b.ranks // length))
+            return Split(data, Layout(k), f"{k}, in blocks of {length}")
+        if self.in_time:
+            data = _with_cells(data, lambda block: block.ranks * n_cells // nobs)
+            return Split(data, Layout(k), f"{k}, contiguous")
+        if data.template.clusters:
+            return _by_cluster(data, k, seed, repeat)
+        if any(data.names.discrete):
+            return Split(
+                _by_stratum(data, k, seed, repeat), Layout(k), f"{k}, stratified"
+            )
+        data = _with_cells(
+            data, lambda b: random_cells(k, seed, repeat, b.ranks, [nobs])
+        )
+        return Split(data, Layout(k), f"{k}, random")
+
+
+def _with_cells(data: Dataset, cells: Any, *others: Any) -> Dataset:
+    blocks = data.blocks.map(lambda b, *x: replace(b, cells=cells(b, *x)), *others)
+    return replace(data, blocks=blocks)
 
 
 def random_cells(
@@ -47,15 +98,15 @@ def random_cells(
     dealt to the folds in turn, from where the one before it stopped.
     """
     key = derive(seed, repeat, way, stratum)
-    place = permute(ranks, int(counts[stratum]), key) + int(sum(counts[:stratum]))
+    return _deal(
+        k, permute(ranks, int(counts[stratum]), key) + int(sum(counts[:stratum]))
+    )
+
+
+def _deal(k: int, places: Ints) -> Ints:
     parts = Layout(k).parts
     turn = np.arange(k * parts)
-    return (turn % k * parts + turn // k)[place % len(turn)]
-
-
-def blocked_cells(k: int, ranks: Ints, count: int) -> Ints:
-    """Give the cells of rows with these `ranks`, for contiguous folds."""
-    return ranks * (k * Layout(k).parts) // count
+    return (turn % k * parts + turn // k)[places % len(turn)]
 
 
 def strata(discrete: Floats, highest: Floats) -> Ints:
@@ -64,68 +115,146 @@ def strata(discrete: Floats, highest: Floats) -> Ints:
     return np.where(on.any(axis=1), on.argmax(axis=1) + 1, 0)
 
 
-def is_unseeded_splitter(value: Any) -> bool:
-    """Tell whether `value` is a splitter that would shuffle differently each time."""
-    unseeded = hasattr(value, "split") and getattr(value, "random_state", 0) is None
-    return unseeded and bool(getattr(value, "shuffle", True))
+def _discrete(block: Design) -> Floats:
+    return block.treatment[:, np.flatnonzero(block.names.discrete)]
+
+
+def _by_stratum(data: Dataset, k: int, seed: int, repeat: int) -> Dataset:
+    columns = data.blocks.map(_discrete).keep()
+    highest = columns.reduce(lambda x: x.max(axis=0, initial=-np.inf), np.maximum)
+    codes, size = columns.map(lambda x: strata(x, highest)), len(highest) + 1
+    counts = np.array(codes.reduce(lambda x: [np.bincount(x, minlength=size)]))
+    totals = counts.sum(axis=0).tolist()
+
+    def cells(block: Design, stratum: Ints, before: Ints) -> Ints:
+        found = np.empty(block.nobs, dtype=np.int64)
+        for level, start in enumerate(before):
+            rows = np.flatnonzero(stratum == level)
+            ranks = start + np.arange(len(rows))
+            found[rows] = random_cells(k, seed, repeat, ranks, totals, level)
+        return found
+
+    return _with_cells(
+        data, cells, codes, codes.beside(list(counts.cumsum(0) - counts))
+    )
+
+
+def _by_cluster(data: Dataset, k: int, seed: int, repeat: int) -> Split:
+    clusters, of_cluster = data.template.clusters, []
+    layout = Layout(k, len(clusters))
+    for way, cluster in enumerate(clusters):
+        if (count := len(cluster.levels)) < k:
+            raise DataError(
+                f"{cluster.name} has {count} clusters, fewer than the {k} folds. "
+                f"Use folds={count}, or cluster at a finer level."
+            )
+        ranks = np.arange(count)
+        of_cluster.append(random_cells(k, seed, repeat, ranks, [count], way=way))
+
+    def cells(block: Design) -> Ints:
+        each = [c[way.codes] for c, way in zip(of_cluster, block.clusters, strict=True)]
+        return each[0] if len(each) == 1 else each[0] * k * layout.parts + each[1]
+
+    data = _with_cells(data, cells)
+    if layout.ways == 1:
+        return Split(data, layout, f"{k}, by cluster")
+    sizes = data.blocks.reduce(lambda b: np.bincount(b.cells, minlength=layout.n_cells))
+    if (layout.training @ sizes)[layout.fold_of_cell[sizes > 0]].min() < 2:
+        raise DataError(
+            f"Some fold shares a {clusters[0].name} or a {clusters[1].name} with "
+            "nearly every row, so nothing is left to train on. Cluster one way, or use "
+            "more folds."
+        )
+    return Split(data, layout, f"{k} x {k}, two-way")
+
+
+def is_count(value: Any) -> bool:
+    """Tell whether a value is an integer, and not a boolean."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def labels_of_pairs(folds: Any) -> Any:
+    """Turn (train, test) pairs into a label per row; give anything else as it is."""
+    if isinstance(folds, Iterator):
+        folds = list(folds)
+    first = folds[0] if isinstance(folds, list | tuple) and folds else None
+    if not isinstance(first, list | tuple):
+        return folds
+    try:
+        pairs = [(_positions(train), _positions(test)) for train, test in folds]
+        nobs = 1 + max(np.max([*train, *test]) for train, test in pairs)
+    except (ValueError, TypeError):
+        raise OrthoregError(f"folds must be {_ALLOWED}.") from None
+    return _labels(pairs, nobs, "this list of pairs")
+
+
+def _positions(rows: Any) -> Ints:
+    rows = np.asarray(rows)
+    if rows.ndim != 1:
+        raise ValueError("not a list of rows")
+    return (
+        np.flatnonzero(rows) if rows.dtype == bool else rows.astype(int, casting="safe")
+    )
 
 
 def read_folds(
-    folds: Any, design: Design, n_rep: int, seed: int
-) -> int | tuple[Ints, ...]:
-    """Turn the `folds` option into a count, or into labels for each repeat."""
-    if isinstance(folds, Integral) and not isinstance(folds, bool) and int(folds) >= 2:
-        return int(folds)
+    folds: Any, data: Dataset, n_rep: int, seed: int, in_time: bool
+) -> tuple[FoldRule, Dataset]:
+    """Turn the `folds` option into a rule. Given labels go with the rows."""
+    if is_count(folds) and folds >= 1:
+        if n_rep > 1 and (in_time or folds == 1):
+            why = (
+                "for HAC errors they are blocks of time" if in_time else "there is one"
+            )
+            raise OrthoregError(
+                f"n_rep={n_rep} would repeat the same folds: {why}. Use n_rep=1."
+            )
+        return FoldRule(int(folds), seed, in_time), data
     if hasattr(folds, "split") and hasattr(folds, "get_n_splits"):
+        states: list[int | None] = [None]
         if is_unseeded_splitter(folds):
             states = [derive(seed, repeat) % 2**32 for repeat in range(n_rep)]
-            return tuple(_split(folds, design, state) for state in states)
-        labels = _split(folds, design, None)
+        design = data.blocks.reduce(lambda block: block)
+        labels = [_split(folds, design, state) for state in states]
+    elif isinstance(folds, np.ndarray) and folds.shape == (data.nobs,):
+        labels = [pd.factorize(folds, sort=True)[0]]
     else:
-        labels = _read_labels(folds, design.nobs)
-    if n_rep > 1:
+        raise OrthoregError(f"folds must be {_ALLOWED}, not {folds!r:.60}.")
+    if len(labels) < n_rep:
         raise OrthoregError(
             f"n_rep={n_rep} would repeat the same fixed folds. Give folds as a "
             "count, or as a shuffling splitter without a random_state."
         )
-    return (labels,)
-
-
-def _read_labels(folds: Any, nobs: int) -> Ints:
-    if not isinstance(folds, np.ndarray | pd.Series | pd.Index | list | tuple):
-        raise OrthoregError(f"folds must be {_ALLOWED}, not {folds!r}.")
-    try:
-        values = np.asarray(folds)
-    except ValueError:  # ragged, such as pairs of training and test rows
-        raise OrthoregError(f"folds must be {_ALLOWED}.") from None
-    if values.shape != (nobs,):
-        raise OrthoregError(
-            f"folds has shape {values.shape} for {nobs:,} rows. It must be {_ALLOWED}."
-        )
-    labels = pd.factorize(values, sort=True)[0]
-    if missing := int((labels < 0).sum()):
-        raise DataError(f"folds has no label for {missing:,} of the rows used.")
-    return labels
+    given = {_GIVEN: np.column_stack(labels)}
+    blocks = data.blocks.map(lambda b: replace(b, columns=b.columns | given))
+    return FoldRule(None, seed, in_time), replace(data, blocks=blocks)
 
 
 def _split(splitter: Any, design: Design, state: int | None) -> Ints:
-    name, nobs = type(splitter).__name__, design.nobs
+    kind = type(splitter)
     splitter = copy.deepcopy(splitter)
     if state is not None:
         splitter.random_state = state
-    groups = None
-    if design.clusters and _wants_groups(splitter):
+    groups, levels = None, design.treatment[:, 0]
+    # scikit-learn's own splitters warn about groups that they ignore.
+    foreign = not kind.split.__module__.startswith("sklearn")
+    if design.clusters and ("Group" in kind.__name__ or foreign):
         groups = design.clusters[0].codes
-    levels = _strata(design) if any(design.names.discrete) else design.treatment[:, 0]
+    if any(design.names.discrete):
+        levels = strata(_discrete(design), _discrete(design).max(axis=0))
     try:
-        splits = list(splitter.split(design.dense, levels, groups))
+        pairs = list(splitter.split(design.dense, levels, groups))
     except ValueError as error:
         raise OrthoregError(
-            f"{name} cannot split these rows: {error} It is given the treatment as y "
-            "and the model's cluster as groups."
+            f"{kind.__name__} cannot split these rows: {error} It is given the "
+            "treatment as y and the model's cluster as groups."
         ) from error
+    return _labels(pairs, design.nobs, kind.__name__)
+
+
+def _labels(pairs: Sequence[tuple[Ints, Ints]], nobs: int, name: str) -> Ints:
     labels, times = np.zeros(nobs, dtype=np.int64), np.zeros(nobs, dtype=np.int64)
-    for fold, (_, test) in enumerate(splits):
+    for fold, (_, test) in enumerate(pairs):
         labels[test] = fold
         np.add.at(times, test, 1)
     if wrong := int((times != 1).sum()):
@@ -134,10 +263,9 @@ def _split(splitter: Any, design: Design, state: int | None) -> Ints:
             f"{wrong:,} rows. Use a splitter such as KFold; n_rep= repeats it, and "
             'cov_type="HAC" gives contiguous folds.'
         )
-    for fold, (train, _) in enumerate(splits):
-        if not np.array_equal(
-            np.sort(np.arange(nobs)[train]), np.where(labels != fold)[0]
-        ):
+    for fold, (train, _) in enumerate(pairs):
+        others = np.flatnonzero(labels != fold)
+        if not np.array_equal(np.sort(np.arange(nobs)[train]), others):
             raise OrthoregError(
                 f"Each fold is trained on all the other rows, and {name} asks for "
                 "other training sets. Pass its test sets as labels to accept that."
@@ -145,76 +273,10 @@ def _split(splitter: Any, design: Design, state: int | None) -> Ints:
     return labels
 
 
-def _wants_groups(splitter: Any) -> bool:
-    # scikit-learn's own splitters warn about groups that they ignore.
-    kind = type(splitter)
-    return "Group" in kind.__name__ or not kind.split.__module__.startswith("sklearn")
-
-
-def make_folds(
-    design: Design, folds: int | tuple[Ints, ...], n_rep: int, seed: int, blocked: bool
-) -> list[Folds]:
-    """Split the rows once for each repeat."""
-    if not isinstance(folds, int):
-        return [_given(design, labels, seed, blocked) for labels in folds]
-    if design.nobs < folds:
-        raise DataError(f"{design.nobs:,} rows cannot fill {folds:,} folds.")
-    if blocked:
-        if n_rep > 1:
-            raise OrthoregError(
-                f"n_rep={n_rep} would repeat the same folds: for HAC errors they are "
-                "contiguous blocks. Use n_rep=1."
-            )
-        ranks = np.arange(design.nobs)
-        return [Folds(Layout(folds), blocked_cells(folds, ranks, design.nobs))]
-    split = _by_cluster if design.clusters else _by_row
-    return [split(design, folds, seed, repeat) for repeat in range(n_rep)]
-
-
-def _strata(design: Design) -> Ints:
-    discrete = design.treatment[:, np.flatnonzero(design.names.discrete)]
-    return strata(discrete, discrete.max(axis=0))
-
-
-def _by_row(design: Design, k: int, seed: int, repeat: int) -> Folds:
-    nobs = design.nobs
-    if not any(design.names.discrete):
-        return Folds(Layout(k), random_cells(k, seed, repeat, np.arange(nobs), [nobs]))
-    stratum = _strata(design)
-    counts = np.bincount(stratum).tolist()
-    cells = np.empty(nobs, dtype=np.int64)
-    for level, count in enumerate(counts):
-        ranks = np.arange(count)
-        cells[stratum == level] = random_cells(k, seed, repeat, ranks, counts, level)
-    return Folds(Layout(k), cells)
-
-
-def _by_cluster(design: Design, k: int, seed: int, repeat: int) -> Folds:
-    layout = Layout(k, len(design.clusters))
-    cells = np.zeros(design.nobs, dtype=np.int64)
-    for way, cluster in enumerate(design.clusters):
-        count = len(cluster.levels)
-        if count < k:
-            raise DataError(
-                f"{cluster.name} has {count} clusters, fewer than the {k} folds. "
-                f"Use folds={count}, or cluster at a finer level."
-            )
-        of_cluster = random_cells(k, seed, repeat, np.arange(count), [count], way=way)
-        cells = cells * k * layout.parts + of_cluster[cluster.codes]
-    folds = Folds(layout, cells)
-    if layout.ways == 2:
-        sizes = np.bincount(cells, minlength=layout.n_cells)
-        if (layout.training @ sizes)[folds.labels].min() < 2:
-            first, second = (cluster.name for cluster in design.clusters)
-            raise DataError(
-                f"Some fold shares a {first} or a {second} with nearly every row, so "
-                "nothing is left to train on. Cluster one way, or use more folds."
-            )
-    return folds
-
-
-def _given(design: Design, labels: Ints, seed: int, blocked: bool) -> Folds:
-    labels = np.unique(labels, return_inverse=True)[1]
+def _given(
+    design: Design, repeat: int, seed: int, in_time: bool
+) -> tuple[Layout, Ints]:
+    labels = np.unique(design.columns[_GIVEN][:, repeat], return_inverse=True)[1]
     layout = Layout(int(labels.max()) + 1)
     if layout.k < 2:
         raise OrthoregError("folds puts every row in one fold; at least 2 are needed.")
@@ -227,39 +289,6 @@ def _given(design: Design, labels: Ints, seed: int, blocked: bool) -> Folds:
         if design.clusters and np.ptp(codes := design.clusters[0].codes[rows]):
             unit = np.unique(codes, return_inverse=True)[1]
         count = int(unit.max()) + 1
-        place = unit if blocked else permute(unit, count, derive(seed))
+        place = unit if in_time else permute(unit, count, derive(seed))
         cells[rows] += place * layout.parts // count
-    return Folds(layout, cells)
-
-
-def describe(design: Design, folds: Folds, given: bool, blocked: bool) -> str:
-    """Say in at most 22 characters what the folds are."""
-    k = folds.layout.k
-    if folds.layout.ways == 2:
-        return f"{k} x {k}, two-way"
-    if given or blocked:
-        return f"{k}, as given" if given else f"{k}, contiguous"
-    if design.clusters:
-        return f"{k}, by cluster"
-    return f"{k}, stratified" if any(design.names.discrete) else f"{k}, random"
-
-
-def split_cluster_notes(design: Design, folds: Folds) -> list[Note]:
-    """Say which clusters have rows on both sides of a split."""
-    if folds.layout.ways == 2:
-        return []
-    notes, labels = [], folds.labels
-    for cluster in design.clusters:
-        some_label = np.zeros(len(cluster.levels), dtype=labels.dtype)
-        some_label[cluster.codes] = labels
-        split = np.unique(cluster.codes[some_label[cluster.codes] != labels])
-        if len(split):
-            notes.append(
-                Note(
-                    f"The folds split {len(split):,} of the {len(cluster.levels):,} "
-                    f"clusters of {cluster.name}, so the learners saw rows that are "
-                    "correlated with those they predict. The default folds keep "
-                    "clusters whole."
-                )
-            )
-    return notes
+    return layout, cells

@@ -1,75 +1,119 @@
-"""Predict the targets for new rows, from the fold models."""
+"""Predict a nuisance for new rows, from the fold models."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit.within import Effects, dense_columns
+from orthoreg.crossfit.absorb import Effects
 from orthoreg.design import Design
-from orthoreg.learners.estimators import features_of, predict
-from orthoreg.learners.linear import LinearModel
-from orthoreg.saved import Foreign, record
+from orthoreg.learners.base import Block, FoldModels
+from orthoreg.learners.linear import LinearFolds
+from orthoreg.saved import record
 
 
-@record("fold_models")
+@record("learner_view")
 @dataclass(frozen=True)
-class FoldModels:
-    """The fitted estimators of one target, or of one contrast of the targets."""
+class View:
+    """How a design's controls become those that a learner sees."""
 
-    loadings: Floats  # how much of their prediction goes to each target
-    models: Foreign  # a list, one per fold
-    dense: bool  # sparse controls were expanded
-    what: str
+    # With effects to project out: the controls that are kept, those among them that
+    # the effects do not explain, and the latter's fit.
+    columns: Ints | None = None
+    varying: Ints | None = None
+    effects: Effects | None = None
+    # Per control, the range to which its raw values are clipped, (2, p).
+    bounds: Floats | None = None
+
+    def raw(self, design: Design) -> Floats:
+        """Give the dense controls before any effects are projected out."""
+        values, columns = design.dense, np.arange(design.dense.shape[1])
+        if self.columns is not None and not np.array_equal(columns, self.columns):
+            values, columns = design.control_columns(self.columns), self.columns
+        return (
+            values if self.bounds is None else np.clip(values, *self.bounds[:, columns])
+        )
+
+    def block(self, design: Design) -> Block:
+        """Give the block of some rows, with their targets as they are."""
+        rest = design.targets, design.weights, design.cells, design.ranks
+        if self.effects is None or self.columns is None:
+            return Block(self.raw(design), design.sparse, *rest)
+        dense = np.zeros((design.nobs, len(self.columns)), order="F")
+        varying = design.control_columns(self.columns[self.varying])
+        dense[:, self.varying] = varying - self.effects.predict(design)
+        return Block(dense, None, *rest, raw=self.raw(design))
 
 
-@record("within_features")
+@record("predictor_part")
 @dataclass(frozen=True)
-class WithinFeatures:
-    """Rebuilds what nonlinear learners saw: raw controls, then demeaned ones."""
+class Part:
+    """One learner's models. They add ``predictions @ loadings`` to the targets."""
 
-    columns: Ints
-    centre: Floats
-    effects: Effects
-    varying: Ints  # those among `columns` that the effects do not explain
-
-    def apply(self, design: Design) -> Design:
-        """Replace a design's controls by the features."""
-        raw = dense_columns(design, self.columns)
-        demeaned = (raw - self.centre)[:, self.varying] - self.effects.of(design)
-        return replace(design, dense=np.hstack([raw, demeaned]), sparse=None)
+    models: FoldModels
+    loadings: Floats
+    view: View = View()
 
 
 @record("predictor")
 @dataclass(frozen=True)
 class Predictor:
-    """The first stage as a function of new rows. It holds none of the old ones."""
+    """A nuisance as a function of new rows. It holds none of the old ones."""
 
-    linear: LinearModel  # only the offset, for targets with other learners
-    estimators: tuple[FoldModels, ...] = ()
+    parts: tuple[Part, ...]
     effects: Effects | None = None
-    features: WithinFeatures | None = None
+    # The part that was fitted on all rows: the targets' slopes on their modifiers.
+    common: Part | None = None
+    names: tuple[str, ...] = ()
 
-    def predict(self, design: Design) -> Floats:
-        """Predict each target, averaging over the fold models.
+    def predict(self, design: Design, extra: Floats | None = None) -> Floats:
+        """Predict each target by the mean of the fold models, shape (n, targets)."""
+        total: Any = 0.0 if self.effects is None else self.effects.predict(design)
+        for part in filter(None, (self.common, *self.parts)):
+            block = replace(part.view.block(design), extra=extra)
+            total = total + part.models.predict(block) @ part.loadings
+        return total
 
-        Parameters
-        ----------
-        design : Design
-            Rows coded as the fitted ones were.
+    def by_fold(self) -> dict[str, list[Any]]:
+        """Give each target's fitted learners."""
+        found: dict[str, list[Any]] = {}
+        for part in self.parts:
+            models, loadings = part.models, part.loadings
+            if isinstance(models, LinearFolds):  # restate any contrasts as targets
+                targets = np.flatnonzero(loadings.any(axis=0))
+                models = models.combine(loadings[:, targets].T)
+                if self.common is not None and isinstance(
+                    self.common.models, LinearFolds
+                ):
+                    models = models + self.common.models.combine(
+                        np.eye(len(self.names))[targets]
+                    )
+                loadings = np.eye(len(self.names))[targets]
+            for column, row in enumerate(loadings):
+                names = [self.names[j] for j in np.flatnonzero(row)]
+                key = names[0] if len(names) == 1 else f"contrast {len(found)}"
+                found[key] = models.by_fold(column)
+        return found
 
-        Returns
-        -------
-        ndarray
-            Shape (n, targets), with absorbed effects included.
-        """
-        values = self.linear.predict(design)
-        if self.effects is not None:
-            values += self.effects.of(design)
-        if self.features is not None:
-            design = self.features.apply(design)
-        for fitted in self.estimators if design.nobs else ():
-            features, models = features_of(design, fitted.dense), fitted.models.value
-            total = sum(predict(model, features, fitted.what) for model in models)
-            values += np.outer(total / len(models), fitted.loadings)
-        return values
+
+def in_raw_terms(part: Part, n_controls: int) -> tuple[Part, Effects | None]:
+    """Restate a linear fit of demeaned controls in raw ones, and its own effects.
+
+    A saved fit then holds one effect per level and target, and none per control.
+    """
+    models, view = part.models, part.view
+    if (
+        view.effects is None
+        or view.columns is None
+        or not isinstance(models, LinearFolds)
+    ):
+        return part, None
+    columns = view.columns[view.varying]
+    centre, coef = np.zeros(n_controls), np.zeros((*models.coef.shape[:2], n_controls))
+    centre[columns] = view.effects.centre + models.centre[view.varying]
+    coef[:, :, columns] = models.coef[:, :, view.varying]
+    mean = coef[models.used].mean(axis=0)[:, columns]
+    effects = view.effects.combine(-part.loadings.T @ mean)
+    raw = Part(replace(models, centre=centre, coef=coef), part.loadings)
+    return raw, replace(effects, centre=0 * effects.centre)

@@ -28,7 +28,6 @@ from orthoreg.formula.rows import (
     source_notes,
     total_notes,
 )
-from orthoreg.learners.grams import find_centre
 from orthoreg.notes import Note
 
 _MAX_NOTES = 10  # each partition may word the same fault in its own way
@@ -41,7 +40,6 @@ class Scan:
     encoder: Encoder
     counts: Ints  # rows kept, by partition and by stratum of the folds
     highest: Floats  # each discrete treatment's upper value
-    centre: Floats  # about which Grams are summed
     clusters: pd.Index | None  # sorted labels
     n_missing: int
     notes: tuple[Note, ...]
@@ -102,7 +100,7 @@ def scan(plan: BoundFormula, partitions: list[Any]) -> Scan:
         notes += diagnose.label_notes(plan.clusters[0], seen.clusters)
 
     largest = partitions[int(np.argmax(seen.sizes))]
-    centre, found = each(partial(_peek, encoder), [largest])[0].compute()
+    found = each(partial(_census, encoder), [largest])[0].compute()
     counts, highest = np.array(seen.sizes)[:, None], np.empty(0)
     values = found.values
     if found.cells or any(len(distinct) < 3 for distinct in values):
@@ -115,9 +113,7 @@ def scan(plan: BoundFormula, partitions: list[Any]) -> Scan:
             counts = np.array([one.by_stratum(discrete, highest) for one in census])
     encoder = encoder.with_discrete(values)
     notes = [*plan.notes, *notes]
-    return Scan(
-        encoder, counts, highest, centre, seen.clusters, seen.n_missing, tuple(notes)
-    )
+    return Scan(encoder, counts, highest, seen.clusters, seen.n_missing, tuple(notes))
 
 
 def _reads_other_rows(name: str) -> Exception:
@@ -184,8 +180,3 @@ def _count(
 
 def _census(encoder: Encoder, frame: pd.DataFrame) -> _Census:
     return _count(encoder, frame, controls=False)[1]
-
-
-def _peek(encoder: Encoder, frame: pd.DataFrame) -> tuple[Floats, _Census]:
-    design, census = _count(encoder, frame, controls=True)
-    return find_centre(design), census

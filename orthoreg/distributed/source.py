@@ -1,80 +1,65 @@
-"""The client's side of a fit on a Dask frame."""
+"""A formula tied to a Dask frame: its partitions as blocks of designs."""
 
-import operator
-from collections.abc import Iterator
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Integral
 from typing import Any
 
-import numpy as np
 import pandas as pd
+from dask.dataframe.utils import make_meta
 from patsy import EvalEnvironment
 
-from orthoreg._typing import Ints
-from orthoreg.crossfit import Predictor, checks, contrasts, dummies, levels
-from orthoreg.crossfit.engine import check_options
-from orthoreg.crossfit.fitting import is_linear
-from orthoreg.crossfit.progress import track
-from orthoreg.design import Names
-from orthoreg.distributed.passes import Sums, Worker, joined
-from orthoreg.distributed.scan import Scan, scan
-from orthoreg.distributed.tasks import OnWorkers, dask, each, merged, unsupported
-from orthoreg.errors import DataError, OrthoregError
-from orthoreg.fitting.source import (
-    CrossFitted,
-    Options,
-    ignored_clusters,
-    probe_columns,
-)
-from orthoreg.formula import Encoder, diagnose
+from orthoreg.crossfit.dataset import Dataset, requested
+from orthoreg.crossfit.folds import is_count
+from orthoreg.design import Design, Factor
+from orthoreg.distributed.scan import Scan, scan, union
+from orthoreg.distributed.tasks import Partitions, each, unsupported
+from orthoreg.errors import DataError
+from orthoreg.formula import Encoder, align, diagnose, factor
 from orthoreg.formula.build import resolve, row_labels
-from orthoreg.formula.columns import read_columns
-from orthoreg.inference.covariance_options import small_sample_correction
-from orthoreg.inference.sample import Sample
-from orthoreg.learners.adapter import label, read_learners
-from orthoreg.learners.covariances import select
-from orthoreg.learners.grams import Grams
-from orthoreg.learners.layout import Layout
-from orthoreg.learners.linear import LinearFolds, fit_linear
-from orthoreg.notes import Note
+from orthoreg.formula.columns import locate, read_columns
+from orthoreg.inference.conditions import Request
 
-# Each task holds this much in Gram matrices, and merging holds several tasks' worth.
-MAX_GRAM_BYTES = 200e6
+_REPEATABLE = (
+    "A fit reads the data several times: after shuffling, merging or sampling, call "
+    "data.persist() or write the frame to Parquet."
+)
 
 
 def open_frame(
     formula: str,
     data: Any,
     *,
-    cluster: Any,
-    weights: Any,
-    subset: Any,
-    missing: str,
+    cluster: Any = None,
+    weights: Any = None,
+    freq_weights: Any = None,
+    subset: Any = None,
+    missing: str = "drop",
     env: EvalEnvironment,
 ) -> "DaskSource":
     """Tie a formula to a Dask frame, in one pass over it."""
     if subset is not None:
         raise unsupported("subset=", "Filter the frame first, as in data[data.x > 0].")
     ways = list(cluster) if isinstance(cluster, list | tuple) else [cluster]
-    if len(ways) != 1:
-        raise unsupported("Two-way clustering", "Give cluster= one column name.")
-    for what, name in (("cluster", ways[0]), ("weights", weights)):
-        if not isinstance(name, str | None):
-            raise unsupported(f"{what}= as values", "Give it as a column name.")
+    named = [("cluster", way) for way in ways]
+    named += [("weights", weights), ("freq_weights", freq_weights)]
+    for what, name in named:
+        if not isinstance(name, str | None) or len(set(ways)) not in {1, 2} & {
+            len(ways)
+        }:
+            remedy = "Give a column name, or for cluster= two different ones."
+            raise unsupported(f"{what}= as values", remedy)
     skip = ()
     if unnamed := [c for c in data.columns if diagnose.UNNAMED.fullmatch(str(c))]:
         skip = each(row_labels, data[unnamed].to_delayed()[:1])[0].compute()
-    clusters = () if ways[0] is None else (ways[0],)
-    plan = resolve(formula, _no_rows(data), env, clusters, weights, missing, skip)
-    if plan.roles.absorbed:
-        raise unsupported(
-            "absorb()",
-            'Use C() among the controls with learner="ols", or a pandas frame.',
-        )
+    clusters = tuple(way for way in ways if way is not None)
+    frame = _no_rows(data)
+    plan = resolve(formula, frame, env, clusters, weights, missing, skip, freq_weights)
     used = [name for e in plan.expressions.values() for name in e.variables]
-    used += [*clusters, *([] if weights is None else [weights])]
-    return DaskSource(data.copy(), scan(plan, _partitions(data, used)))
+    used += [name for _, name in named if name is not None]
+    partitions = _partitions(data, used)
+    return DaskSource(data.copy(), tuple(used), partitions, scan(plan, partitions))
 
 
 def _no_rows(data: Any) -> pd.DataFrame:
@@ -92,7 +77,10 @@ class DaskSource:
     """A Dask frame, and what its first pass found."""
 
     data: Any
+    columns: tuple[Any, ...]
+    partitions: list[Any]  # of those columns
     scan: Scan
+    design: None = None
 
     @property
     def encoder(self) -> Encoder:
@@ -100,187 +88,96 @@ class DaskSource:
         return self.scan.encoder
 
     @property
-    def clustered(self) -> bool:
-        """Whether the model has clusters."""
-        return self.scan.clusters is not None
-
-    @property
     def nobs(self) -> int:
         """The number of rows kept."""
         return int(self.scan.counts.sum())
 
-    def labelled(self) -> tuple[Names, None, None]:
-        """Give the names."""
-        return self.encoder.names, None, None
-
-    def without(self, controls: list[str]) -> "DaskSource":
-        """Refuse a benchmark."""
-        raise unsupported("A benchmark", "Fit again without the control, and compare.")
-
-    def cross_fit(self, options: Options) -> CrossFitted:
-        """Run the first stage in two passes."""
-        *_, crossed = track(self._steps(options), 2, options.progress)
-        return crossed
-
-    def _steps(self, options: Options) -> Iterator[Any]:
-        names, scanned, requests = self.encoder.names, self.scan, options.plan.requests
-        learners = read_learners(options.learner, names)
-        n_clusters = self._check(options, learners)
-        layout = Layout(int(options.folds))
-        worker = Worker(scanned, layout, options.n_rep, options.seed, requests)
-        columns = [*self.encoder.variables, *(request.source for request in requests)]
-        parts = _partitions(self.data, columns)
-        numbers = range(len(parts))
-        sums = merged(each(worker.sums, parts, numbers), Sums.merge).compute()
-        yield sums
-
-        whole = select(sums.grams[0], np.ones((1, layout.n_cells), dtype=bool))
-        found = checks.check_collinearity(whole, names)
-        notes = [*scanned.notes, *self._level_notes(sums, learners)]
-        notes += ignored_clusters(self.encoder.clusters, options.covariance)
-        outer = select(sums.grams[0], layout.training)
-        if "ols" in learners:
-            notes += checks.interpolation_notes(outer, len(found.strongest))
-        plain = dummies.plain_columns(names, sums.by_fold[0])
-        notes += dummies.unfitted_column_notes(names.controls, whole, outer, plain)
-        largest = int(scanned.counts.sum(axis=1).argmax())
-        leakage = partial(worker.leakage, found.correlation)
-        notes += each(leakage, [parts[largest]], [largest])[0].compute()
-        modifiers, raw = (
-            contrasts.modifier_columns(names),
-            np.zeros(len(learners), bool),
-        )
-        chosen = contrasts.choose(whole, names, found.left, modifiers, raw)
-        models = [_fit(grams, layout, learners, chosen) for grams in sums.grams]
-        probed = (
-            probe_columns(found.strongest, self.nobs)
-            if options.plan.wants_probe
-            else None
-        )
-        take = partial(worker.residuals, models, sums.labels, probed)
-        held = dask.persist(*each(take, parts, numbers, sums.checksums))
-
-        covariance = small_sample_correction(
-            options.covariance, self.nobs, len(names.treatments), n_clusters
-        )
-
-        def sample(repeat: int) -> Sample:
-            probe = None
-            if probed is not None:
-                pieces = each(lambda block: block[repeat][1], held)
-                block = OnWorkers(dask.persist(merged(pieces, joined)))
-                count, weight = sums.probe
-                probe = Sample(block, names, int(count), weight, covariance)
-            blocks = OnWorkers(each(lambda block: block[repeat][0], held))
-            weight = float(whole.weight[0])
-            return Sample(blocks, names, self.nobs, weight, covariance, probe)
-
-        samples = tuple(map(sample, range(options.n_rep)))
-        error = samples[0].mean(
-            lambda rows: (
-                np.column_stack([rows.outcome, rows.treatment, rows.instrument]) ** 2
+    def read(self, requests: Sequence[Request], options: Any) -> tuple[Dataset, Any]:
+        """Give the rows with the requested columns, and the `folds` for them."""
+        _refuse_options(requests, options)
+        encoder, frames = self.encoder, Partitions(self.partitions)
+        sizes = tuple(self.scan.counts.sum(axis=1).tolist())
+        if requests:
+            # Dask may partition a filtered frame in another way for other columns.
+            columns = [*self.columns, *(request.source for request in requests)]
+            frames = Partitions(_partitions(self.data, columns))
+            sizes = frames.reduce(lambda frame: (len(encoder.select(frame).table),))
+        ways = [*encoder.clusters[1:], *(r.source for r in requests if r.categorical)]
+        levels = dict(zip(encoder.clusters, [self.scan.clusters], strict=False))
+        if ways:
+            found = frames.reduce(
+                partial(_levels, encoder, ways), lambda a, b: list(map(union, a, b))
             )
+            levels |= dict(zip(ways, found, strict=True))
+        designs = frames.map(partial(_design, encoder, levels, requests))
+        numbers = frames.beside(list(enumerate(sizes)))
+        blocks = designs.map(_unchanged, numbers, designs.map(_checksum).keep())
+        template = _design(encoder, levels, requests, make_meta(self.data))
+        template = replace(template, n_missing=self.scan.n_missing)
+        return Dataset(blocks, sizes, template, self.scan.notes).ranked(), options.folds
+
+
+def _levels(encoder: Encoder, names: list[Any], frame: pd.DataFrame) -> list[Any]:
+    design = encoder.encode(frame)
+    return [
+        factor(align(name, frame, design, name), name).levels if design.nobs else None
+        for name in names
+    ]
+
+
+def _design(
+    encoder: Encoder,
+    levels: dict[Any, Any],
+    requests: Sequence[Request],
+    frame: pd.DataFrame,
+) -> Design:
+    """Encode a partition, with codes that mean the same in every other."""
+    design, columns = encoder.encode(frame), {}
+
+    def recoded(own: Factor, name: Any) -> Factor:
+        return Factor(
+            own.name, locate(own.levels, levels[name])[own.codes], levels[name]
         )
-        notes += checks.variation_notes(names, found, chosen.variance, error)
-        how = "stratified" if any(names.discrete) else "random"
-        yield CrossFitted(
-            samples,
-            tuple(Predictor(model.average()) for model in models),
-            tuple(map(label, learners)),
-            found.variance,
-            f"{layout.k}, {'by cluster' if n_clusters else how}",
-            scanned.n_missing,
-            0,
-            tuple(self.encoder.clusters),
-            tuple(notes),
+
+    for request in requests:
+        if request.categorical:
+            own = factor(align(request.source, frame, design, request.key), request.key)
+            columns[request.key] = recoded(own, request.source).codes
+        else:
+            columns[request.key] = requested(request, frame, design)
+    clusters = tuple(map(recoded, design.clusters, encoder.clusters))
+    return replace(design, clusters=clusters, columns=columns)
+
+
+def _checksum(design: Design) -> int:
+    return zlib.crc32(design.targets.tobytes())
+
+
+def _unchanged(design: Design, place: tuple[int, int], checksum: int) -> Design:
+    number, counted = place
+    if design.nobs != counted:
+        raise DataError(
+            f"Partition {number} had {counted:,} usable rows when the model was "
+            f"built, and now has {design.nobs:,}. {_REPEATABLE}"
         )
-
-    def _check(self, options: Options, learners: tuple[Any, ...]) -> tuple[int, ...]:
-        """Refuse what cannot be done, and give the number of clusters."""
-        check_options(options.n_rep, options.seed, options.n_jobs, options.progress)
-        _refuse_options(options, learners)
-        names, folds = self.encoder.names, int(options.folds)
-        clusters = (
-            {}
-            if self.scan.clusters is None
-            else {self.encoder.clusters[0]: len(self.scan.clusters)}
+    # Rows that move change folds, and would be predicted by a model that saw them.
+    if _checksum(design) != checksum:
+        raise DataError(
+            f"The rows of partition {number} changed, or changed order, between "
+            f"two passes. {_REPEATABLE}"
         )
-        checks.check_counts(self.nobs, len(names.targets), clusters)
-        if (count := min(clusters.values(), default=self.nobs)) < folds:
-            unit = "clusters" if clusters else "rows"
-            raise DataError(f"{count:,} {unit} cannot fill {folds:,} folds.")
-        size = 8 * options.n_rep * Layout(folds).n_cells * len(self.scan.centre) ** 2
-        if size > MAX_GRAM_BYTES:
-            raise unsupported(
-                f"A design of {len(names.controls):,} controls, whose Gram matrices "
-                f"take {size / 1e6:,.0f} MB a task (the limit is "
-                f"{MAX_GRAM_BYTES / 1e6:.0f}),",
-                "Use fewer controls, folds or repeats, or a pandas frame.",
-            )
-        return tuple(clusters.values())
-
-    def _level_notes(self, sums: Sums, learners: tuple[Any, ...]) -> list[Note]:
-        notes = []
-        shrinks = any(learner != "ols" for learner in learners)
-        for name in sums.by_fold[0]:
-            tables = (by_fold[name] for by_fold in sums.by_fold)
-            held_out = max(map(_held_out, tables), key=operator.attrgetter("share"))
-            absorb, note = levels.review(
-                name, held_out, name in sums.absorbable, shrinks
-            )
-            if absorb:
-                why, remedy = "lie in one fold", "Subtract"
-                if held_out.share < 0.5:
-                    why, remedy = "are shrunk too far", 'Use learner="ols", subtract'
-                raise unsupported(
-                    f"{name} would have to be absorbed, since its dummies {why}, and "
-                    "absorbing",
-                    f"{remedy} each level's means from the columns first, or use a "
-                    "pandas frame.",
-                )
-            notes += [note] if note else []
-        return notes
+    return design
 
 
-def _refuse_options(options: Options, learners: tuple[Any, ...]) -> None:
-    for learner in learners:
-        if not is_linear(learner):
-            raise unsupported(
-                f"The learner {label(learner)}",
-                'Use "lasso", "ridge" or "ols". With a pandas frame, other learners '
-                "reach a cluster through joblib's Dask backend.",
-            )
-    if not isinstance(options.folds, Integral):
+def _refuse_options(requests: Sequence[Request], options: Any) -> None:
+    if not is_count(options.folds):
         raise unsupported("folds= as labels or a splitter", "Give a count.")
-    if int(options.folds) < 2:
-        raise OrthoregError(f"folds must be at least 2, not {options.folds}.")
     if options.covariance.kind == "HAC":
         raise unsupported('cov_type="HAC"', "Cluster by period, or use a pandas frame.")
     if options.covariance.groups is not None:
         raise unsupported('cov_kwds["groups"]', "Pass cluster= to the model.")
-    if options.n_jobs is not None:
+    if options.n_jobs is not None and not options.flexible:
         raise unsupported("n_jobs=", "Dask's scheduler decides how many tasks run.")
-    for request in options.plan.requests:
+    for request in requests:
         if not isinstance(request.source, str):
             raise unsupported(f"{request.key} as values", "Give it as a column name.")
-
-
-def _held_out(by_fold: Ints) -> levels.HeldOut:
-    sizes = by_fold.sum(axis=1)
-    whole = (by_fold.max(axis=1) == sizes) & (sizes > 0)
-    share = float(sizes[whole].sum() / sizes.sum())
-    return levels.HeldOut(
-        int(whole.sum()), int(np.count_nonzero(sizes)), share, int(sizes.sum())
-    )
-
-
-def _fit(
-    grams: Grams, layout: Layout, learners: tuple[str, ...], chosen: contrasts.Contrasts
-) -> LinearFolds:
-    """Give each target the coefficients of its own learner."""
-    t = len(learners)
-    fits = {x: fit_linear(x, grams, layout, t, None, chosen) for x in set(learners)}
-    own = [fits[name] for name in learners]
-    coef = np.stack([fit.coef[:, j] for j, fit in enumerate(own)], axis=1)
-    intercept = np.column_stack([fit.intercept[:, j] for j, fit in enumerate(own)])
-    return replace(own[0], coef=coef, intercept=intercept)

@@ -1,129 +1,22 @@
-"""Read the `learner` option, and fit any scikit-learn estimator to one fold."""
+"""Fit any scikit-learn estimator to one fold: weights, seeds, names, probabilities.
+
+scikit-learn is slow to import, so that waits for the first estimator.
+"""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
 
-from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit.folds import is_unseeded_splitter
-from orthoreg.design import Design, Names
+from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
-from orthoreg.learners.flexible import fit_flexible
-from orthoreg.learners.linear import LINEAR
+from orthoreg.learners.shuffle import is_unseeded_splitter
 from orthoreg.notes import listing
 from orthoreg.saved import record
-
-BUILT_IN = (*LINEAR, "forest", "boosting", "stack")
-_ALLOWED = (
-    f"one of {', '.join(map(repr, BUILT_IN))}, a scikit-learn estimator, or a dict "
-    "of those with the keys 'outcome', 'treatment' and 'instrument'"
-)
-
-
-def read_learners(learner: Any, names: Names) -> tuple[Any, ...]:
-    """Give each target's learner: a built-in name or an estimator."""
-    roles = ["outcome"] + ["treatment"] * len(names.treatments)
-    roles += ["instrument"] * len(names.instruments)
-    if not isinstance(learner, Mapping):
-        learner = dict.fromkeys(roles, learner)
-    if set(learner) != set(roles):
-        raise OrthoregError(
-            f"A dict of learners for this model needs exactly the keys "
-            f"{listing([repr(role) for role in dict.fromkeys(roles)])}, not "
-            f"{listing([repr(key) for key in learner]) or 'none'}."
-        )
-    for one in learner.values():
-        if isinstance(one, type):
-            raise OrthoregError(
-                f"learner must be an instance, such as {one.__name__}(), not a class."
-            )
-        estimator = hasattr(one, "fit") and hasattr(one, "predict")
-        if not (one in BUILT_IN if isinstance(one, str) else estimator):
-            raise OrthoregError(f"learner must be {_ALLOWED}, not {one!r}.")
-    return tuple(learner[role] for role in roles)
-
-
-def label(learner: Any) -> str:
-    """Name a learner for the summary; a pipeline goes by its last step."""
-    if isinstance(learner, str):
-        return learner
-    return (
-        label(learner.steps[-1][1])
-        if hasattr(learner, "steps")
-        else type(learner).__name__
-    )
-
-
-def is_classifier(estimator: Any) -> bool:
-    """Tell whether a learner predicts classes."""
-    if isinstance(estimator, str):
-        return False
-    from sklearn import base
-
-    try:
-        return bool(base.is_classifier(estimator))
-    except AttributeError:  # it does not inherit from scikit-learn
-        return hasattr(estimator, "predict_proba")
-
-
-def check_estimator(estimator: Any, design: Design, target: int) -> None:
-    """Refuse, before anything is fitted, an estimator that cannot do the job."""
-    name, term = label(estimator), design.names.targets[target]
-    if design.weights is not None:
-        _weight_keywords(estimator)
-    if not is_classifier(estimator):
-        return
-    if design.absorbed:
-        raise OrthoregError(
-            f"{name} is a classifier, and {term} is not binary once "
-            f"{listing(design.names.absorbed)} is absorbed. Use a regressor."
-        )
-    if (count := len(np.unique(design.targets[:, target]))) != 2:
-        raise OrthoregError(
-            f"{name} is a classifier, and {term} takes {count:,} values, not 2. Give "
-            "it a regressor, as in learner={'outcome': ..., 'treatment': ...}."
-        )
-    if not hasattr(estimator, "predict_proba"):
-        raise OrthoregError(
-            f"{name} gives no probabilities for {term}. Use a classifier with "
-            "predict_proba, or a regressor."
-        )
-
-
-def _weight_keywords(estimator: Any) -> list[str]:
-    """Name the keywords of ``fit`` that carry weights to the final estimator."""
-    if hasattr(estimator, "steps"):
-        step, last = estimator.steps[-1]
-        return [f"{step}__{keyword}" for keyword in _weight_keywords(last)]
-    parameters = inspect.signature(estimator.fit).parameters
-    if "sample_weight" in parameters:
-        return ["sample_weight"]
-    # Searches and target transformers pass their keywords on.
-    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        for attribute in ("estimator", "regressor"):
-            if (inner := getattr(estimator, attribute, None)) is not None:
-                return _weight_keywords(inner)
-    raise OrthoregError(
-        f"The model has weights, and {type(estimator).__name__}.fit takes no "
-        "sample_weight. Use a learner that does."
-    )
-
-
-def _seed(value: Any, seed: int) -> None:
-    """Set every unset ``random_state`` in an estimator and in what it holds."""
-    if hasattr(value, "get_params") and not isinstance(value, type):
-        for key, parameter in value.get_params(deep=False).items():
-            if key == "random_state" and parameter is None:
-                value.set_params(random_state=seed)
-            _seed(parameter, seed)
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            _seed(item, seed)
-    elif is_unseeded_splitter(value):
-        value.random_state = seed
 
 
 @record("constant")
@@ -153,29 +46,187 @@ class Probability:
         return self.low + (self.high - self.low) * chance
 
 
-def fit_learner(
-    learner: Any,
+@record("by_name")
+@dataclass(frozen=True)
+class ByName:
+    """An estimator that picks its columns by name."""
+
+    estimator: Any
+    columns: tuple[str, ...]
+
+    def predict(self, features: Any) -> Floats:
+        """Predict from an array of the controls."""
+        return self.estimator.predict(_frame(features, self.columns))
+
+
+def _frame(features: Any, columns: Sequence[str]) -> pd.DataFrame:
+    values = features.toarray() if sparse.issparse(features) else features
+    return pd.DataFrame(values, columns=list(columns))
+
+
+def unwrap(model: Any) -> Any:
+    """Give the estimator itself, as its user would call it."""
+    if isinstance(model, ByName):
+        return unwrap(model.estimator)
+    return model.classifier if isinstance(model, Probability) else model
+
+
+def last_step(estimator: Any) -> Any:
+    """Give the estimator in which a pipeline ends."""
+    steps = getattr(estimator, "steps", None)
+    return last_step(steps[-1][1]) if steps else estimator
+
+
+def offers(estimator: Any, method: str) -> bool:
+    """Tell whether an estimator will have a method once it is fitted."""
+    last = last_step(estimator)
+    # A stacking ensemble gets its default final estimator only in ``fit``.
+    stacks = getattr(last, "final_estimator", 0) is None
+    return hasattr(type(last) if stacks else last, method)
+
+
+def is_classifier(estimator: Any) -> bool:
+    """Tell whether an estimator predicts classes."""
+    from sklearn import base
+
+    try:
+        return bool(base.is_classifier(estimator))
+    except AttributeError:  # it does not inherit from scikit-learn
+        return hasattr(estimator, "predict_proba")
+
+
+def takes_sparse(estimator: Any) -> bool:
+    """Tell whether an estimator accepts a sparse matrix."""
+    from sklearn.utils import get_tags
+
+    if hasattr(estimator, "steps"):
+        return all(takes_sparse(step) for _, step in estimator.steps)
+    try:
+        return bool(get_tags(estimator).input_tags.sparse)
+    except AttributeError:
+        return False
+
+
+def _members(estimator: Any) -> list[Any]:
+    """List the estimators that another one fits to the target."""
+    if hasattr(estimator, "steps"):
+        return [estimator.steps[-1][1]]
+    found = [member for _, member in getattr(estimator, "estimators", ())]
+    found += [
+        getattr(estimator, x, 0) for x in ("estimator", "regressor", "final_estimator")
+    ]
+    return [member for member in found if hasattr(member, "fit")]
+
+
+def refuse_frozen(estimator: Any) -> None:
+    """Refuse an estimator that would keep an earlier fit."""
+    from sklearn import base
+
+    prefit = isinstance(cv := getattr(estimator, "cv", None), str) and cv == "prefit"
+    if prefit or base.clone(estimator, safe=False) is estimator:
+        raise OrthoregError(
+            f"This {type(estimator).__name__} is already fitted and cannot be "
+            "refitted, so it may have seen the rows that it predicts. Pass an unfitted "
+            "estimator."
+        )
+    for member in _members(estimator):
+        refuse_frozen(member)
+
+
+def _weight_keyword(estimator: Any) -> str:
+    """Name the keyword of ``fit`` that carries weights to the final estimator."""
+    if hasattr(estimator, "steps"):
+        step, last = estimator.steps[-1]
+        return f"{step}__{_weight_keyword(last)}"
+    if hasattr(estimator, "estimators"):
+        for member in _members(estimator):
+            _weight_keyword(member)
+        return "sample_weight"
+    parameters = inspect.signature(estimator.fit).parameters
+    if "sample_weight" in parameters:
+        return "sample_weight"
+    # Searches and target transformers pass their keywords on.
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        for member in _members(estimator):
+            return _weight_keyword(member)
+    raise OrthoregError(
+        f"The model has weights, and {type(estimator).__name__}.fit takes no "
+        "sample_weight. Use a learner that does."
+    )
+
+
+def _parameters(value: Any) -> dict[str, Any]:
+    estimator = hasattr(value, "get_params") and not isinstance(value, type)
+    return value.get_params(deep=False) if estimator else {}
+
+
+def _nested(value: Any) -> Iterator[Any]:
+    """Yield an estimator and all that it holds."""
+    yield value
+    value = _parameters(value) or value
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _nested(item)
+
+
+def _fit_weighted(estimator: Any, features: Any, target: Any, weights: Floats) -> None:
+    from sklearn import config_context, get_config
+
+    keyword = _weight_keyword(estimator)
+    # Only metadata routing carries weights to a pipeline inside an ensemble.
+    routed = get_config()["enable_metadata_routing"] or any(
+        _weight_keyword(member) != "sample_weight"
+        for part in _nested(estimator)
+        if hasattr(part, "estimators")
+        for member in _members(part)
+    )
+    if not routed:
+        estimator.fit(features, target, **{keyword: weights})
+        return
+    with config_context(enable_metadata_routing=True):
+        for part in _nested(estimator):
+            for method in ("fit", "score"):
+                request = getattr(part, f"set_{method}_request", None)
+                if request and "sample_weight" in inspect.signature(request).parameters:
+                    request(sample_weight=True)
+        estimator.fit(features, target, sample_weight=weights)
+
+
+def fit_estimator(
+    template: Any,
+    columns: tuple[str, ...],
     features: Any,
     target: Floats,
     weights: Floats | None,
-    inner: Ints,
     seed: int,
 ) -> Any:
-    """Fit one target on training rows, whose `inner` folds a built-in may use."""
-    if not features.shape[1] or not np.ptp(target):
-        return Constant(float(np.average(target, weights=weights)))
-    if isinstance(learner, str):
-        return fit_flexible(learner, features, target, weights, inner, seed)
-    from sklearn.base import clone
+    """Fit a clone, and give an object that predicts the target's mean from an array."""
+    from sklearn import base
 
-    estimator = clone(learner, safe=False)
-    _seed(estimator, seed)
-    keywords = {}
-    if weights is not None:
-        keywords = dict.fromkeys(_weight_keywords(estimator), weights)
-    if is_classifier(estimator):
+    def fitted(features: Any) -> Any:
+        estimator = base.clone(template, safe=False)
+        for part in _nested(estimator):
+            if is_unseeded_splitter(part):
+                part.random_state = seed
+            elif _parameters(part).get("random_state", 0) is None:
+                part.set_params(random_state=seed)
         low, high = float(target.min()), float(target.max())
-        estimator.fit(features, (target == high).astype(int), **keywords)
-        return Probability(estimator, low, high)
-    estimator.fit(features, target, **keywords)
-    return estimator
+        classifies = is_classifier(estimator)
+        values = (target == high).astype(int) if classifies else target
+        if weights is None:
+            estimator.fit(features, values)
+        else:
+            _fit_weighted(estimator, features, values, weights)
+        return Probability(estimator, low, high) if classifies else estimator
+
+    # Some estimators index by position and others by name, and neither kind says so.
+    try:
+        return fitted(features)
+    except OrthoregError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError):
+        try:
+            return ByName(fitted(_frame(features, columns)), columns)
+        except Exception as error:
+            error.add_note(f"The learner's columns are {listing(columns, 30)}.")
+            raise

@@ -1,7 +1,7 @@
 """What every learner is given, and what it gives back."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -10,9 +10,10 @@ from scipy import sparse
 from statsmodels.genmod.families import Family
 
 from orthoreg._typing import Bools, Floats, Ints
-from orthoreg.blocks import Blocks
+from orthoreg.blocks import Blocks, concatenate
 from orthoreg.learners.layout import Layout
 from orthoreg.notes import Note
+from orthoreg.saved import record
 
 _GOLDEN = (np.sqrt(5) - 1) / 2  # its multiples spread evenly, with no period
 
@@ -38,23 +39,19 @@ class Block:
         """The number of rows."""
         return len(self.targets)
 
+    @property
+    def n_controls(self) -> int:
+        """The number of controls, dense and sparse."""
+        return self.dense.shape[1] + (
+            0 if self.sparse is None else self.sparse.shape[1]
+        )
+
     def take(self, rows: Ints) -> "Block":
         """Keep the rows at the given positions."""
         parts = {f.name: getattr(self, f.name) for f in fields(self)}
         dense = np.take(parts.pop("dense").T, rows, axis=1).T
         taken: Any = {key: None if x is None else x[rows] for key, x in parts.items()}
         return Block(dense, **taken)
-
-    def join(self, other: "Block") -> "Block":
-        """Append the rows of `other`."""
-
-        def stacked(a: Any, b: Any) -> Any:
-            if sparse.issparse(a):
-                return sparse.vstack([a, b], "csr")
-            return None if a is None else np.asfortranarray(np.concatenate([a, b]))
-
-        names = [f.name for f in fields(self)]
-        return Block(*(stacked(getattr(self, x), getattr(other, x)) for x in names))
 
 
 def in_subsample(ranks: Ints, share: float) -> Bools:
@@ -82,6 +79,7 @@ class Task:
     n_treatments: int = 0
     # Projects the fixed effects out of (n, c) columns; None if there are none.
     demean: Callable[[Blocks[Floats]], Blocks[Floats]] | None = None
+    n_levels: int = 0  # of all the fixed effects
     n_jobs: int | None = None
     # Wrap a slow loop of known length in it, to show progress.
     track: Callable[[Iterable[Any], int], Iterable[Any]] = lambda items, total: items
@@ -95,7 +93,7 @@ class Task:
                 return block
             return block.take(np.flatnonzero(in_subsample(block.ranks, share)))
 
-        return self.blocks.reduce(pick, Block.join)
+        return self.blocks.reduce(pick, concatenate)
 
     @cached_property
     def shared(self) -> dict[str, Any]:
@@ -135,3 +133,45 @@ class Learner(Protocol):
 
         With fixed effects, predictions need only be right up to those effects.
         """
+
+
+@record("side_by_side")
+@dataclass(frozen=True)
+class SideBySide:
+    """The fold models of several columns that were fitted one at a time."""
+
+    columns: tuple[FoldModels, ...]
+
+    def predict(self, block: Block) -> Floats:
+        """Predict every column."""
+        return np.hstack([models.predict(block) for models in self.columns])
+
+    def by_fold(self, column: int) -> list[Any]:
+        """Give each fold's model of one column."""
+        return self.columns[column].by_fold(0)
+
+
+def one_at_a_time(
+    fit: Callable[[Task], Learned], task: Task, wanted: Sequence[int]
+) -> Learned:
+    """Fit each wanted target on each arm's rows, as a task of its own."""
+    each = [fit(_one(task, j, arm)) for j in wanted for arm in range(task.n_arms)]
+    first, *rest = (learned.predictions for learned in each)
+    return Learned(
+        first.map(lambda *columns: np.hstack(columns), *rest),
+        SideBySide(tuple(learned.models for learned in each)),
+        tuple(learned.labels[0] for learned in each),
+        tuple(note for learned in each for note in learned.notes),
+    )
+
+
+def _one(task: Task, target: int, arm: int) -> Task:
+    def narrow(block: Block) -> Block:
+        weights = block.weights
+        if block.arms is not None:
+            weights = (block.arms == arm) * (1.0 if weights is None else weights)
+        targets = block.targets[:, [target]]
+        return replace(block, targets=targets, weights=weights, arms=None)
+
+    blocks, names = task.blocks.map(narrow), (task.targets[target],)
+    return replace(task, blocks=blocks, targets=names, n_arms=1, n_treatments=0)

@@ -1,10 +1,11 @@
 """Means and correlations of several samples of cells, from Grams or from rows.
 
-The linear learners and the checks see the data through `FoldCovariances` alone. Grams serve
-while p x p matrices fit in memory, and the rows themselves beyond that.
+The linear learners and the checks see the data through `FoldCovariances` alone. Grams
+serve while p x p matrices fit in memory, and the rows themselves beyond that.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,18 +14,19 @@ from scipy.linalg import blas, lapack, solve_triangular
 from scipy.sparse.linalg import LinearOperator
 
 from orthoreg._typing import Bools, Floats, Ints
-from orthoreg.crossfit.folds import Folds
-from orthoreg.design import Design
-from orthoreg.errors import DataError
+from orthoreg.blocks import InMemory
+from orthoreg.errors import DataError, OrthoregError
+from orthoreg.learners.base import Block, Task
 from orthoreg.learners.grams import Grams, accumulate, centre_sparse, find_centre
 from orthoreg.learners.layout import Layout
 
 _GRAM_BYTES = 600e6
+_PARTITION_GRAM_BYTES = 200e6  # merging holds those of several partitions
 _LARGEST_SPARSE_BLOCK = 600
 
 
 @dataclass(frozen=True)
-class Rows:
+class CentredRows:
     """Centred rows: `z` is [dense, targets], and sparse columns lie between."""
 
     centre: Floats
@@ -66,7 +68,7 @@ class Rows:
         return sparse.hstack([left, self.extra[:, between], right], format="csr")
 
 
-Source: TypeAlias = Grams | Rows
+Source: TypeAlias = Grams | CentredRows
 
 
 def fits_grams(nobs: int, width: int, layout: Layout) -> bool:
@@ -76,26 +78,56 @@ def fits_grams(nobs: int, width: int, layout: Layout) -> bool:
     return small and width <= max(2 * nobs, 500)
 
 
-def reduce_rows(design: Design, folds: Folds) -> Source:
-    """Make the Grams of a design in memory, or keep its rows if it is too wide."""
-    centre = find_centre(design)
-    if fits_grams(design.nobs, len(centre), folds.layout):
-        return accumulate(design, folds.cells, folds.layout.n_cells, centre)
-    d, t = design.dense.shape[1], design.targets.shape[1]
-    z = np.empty((design.nobs, d + t), order="F")
-    np.subtract(design.dense, centre[:d], out=z[:, :d])
-    np.subtract(design.targets, centre[-t:], out=z[:, d:])
-    extra = sparse.csc_array((design.nobs, 0))
-    if design.sparse is not None:
-        extra = sparse.csc_array(centre_sparse(design.sparse, centre[d:-t]))
-    weights = np.ones(design.nobs) if design.weights is None else design.weights
-    return Rows(centre, z, extra, d, folds.cells, weights)
+def cross_products(task: Task) -> Source:
+    """Sum a task's Gram matrices, or keep its rows if it is too wide for them."""
+    if "source" not in task.shared:
+        n_cells, width = task.layout.n_cells, len(task.controls) + len(task.targets)
+        if isinstance(task.blocks, InMemory):
+            if not fits_grams(task.nobs, width, task.layout):
+                return task.shared.setdefault("source", _centred(task.blocks.rows))
+        elif (size := 8 * n_cells * width**2) > _PARTITION_GRAM_BYTES:
+            raise OrthoregError(
+                f"A design of {len(task.controls):,} controls, whose Gram matrices "
+                f"take {size / 1e6:,.0f} MB a partition (the limit is "
+                f"{_PARTITION_GRAM_BYTES / 1e6:.0f}), is not supported for Dask "
+                "frames. Use fewer controls or folds, or a pandas frame."
+            )
+        task.shared["source"] = task.blocks.reduce(partial(accumulate, n_cells=n_cells))
+    return task.shared["source"]
+
+
+def training_covariances(task: Task) -> "FoldCovariances":
+    """Describe each fold's training rows."""
+    if "training" not in task.shared:
+        task.shared["training"] = select(cross_products(task), task.layout.training)
+    return task.shared["training"]
+
+
+def whole_covariances(task: Task) -> "FoldCovariances":
+    """Describe all the rows, as one sample."""
+    if "whole" not in task.shared:
+        every = np.ones((1, task.layout.n_cells), dtype=bool)
+        task.shared["whole"] = select(cross_products(task), every)
+    return task.shared["whole"]
+
+
+def _centred(block: Block) -> CentredRows:
+    centre = find_centre(block)
+    d, t = block.dense.shape[1], block.targets.shape[1]
+    z = np.empty((block.nobs, d + t), order="F")
+    np.subtract(block.dense, centre[:d], out=z[:, :d])
+    np.subtract(block.targets, centre[-t:], out=z[:, d:])
+    extra = sparse.csc_array((block.nobs, 0))
+    if block.sparse is not None:
+        extra = sparse.csc_array(centre_sparse(block.sparse, centre[d:-t]))
+    weights = np.ones(block.nobs) if block.weights is None else block.weights
+    return CentredRows(centre, z, extra, d, block.cells, weights)
 
 
 def with_new_targets(source: Source, t: int, weights: Floats) -> Source:
     """Replace the t targets by combinations of all the columns, (r, q)."""
     centre = np.append(source.centre[:-t], weights @ source.centre)
-    if isinstance(source, Rows):
+    if isinstance(source, CentredRows):
         z = np.vstack([source.z.T[:-t], source.times(weights)]).T
         return replace(source, centre=centre, z=z)
 
@@ -117,7 +149,7 @@ class FoldCovariances:
     inverse: Floats  # (m, q) their reciprocals; 0 where constant
     # Weighted sums of products (m, q, q), or with `rows` each row's weight (m, n).
     table: Floats
-    rows: Rows | None
+    rows: CentredRows | None
 
     def covary(self, vectors: Floats, which: Ints) -> Floats:
         """Multiply ``vectors[i]``, (r, q), by sample ``which[i]``'s covariance."""
@@ -208,7 +240,7 @@ def select(source: Source, masks: Bools) -> FoldCovariances:
         mean, square = chosen @ source.sums, table.diagonal(axis1=1, axis2=2)
     else:
         rows, table = source, chosen[:, source.cells]
-        count, weight = table.sum(axis=1), table @ source.weights
+        count, weight = table @ (source.weights > 0), table @ source.weights
         table *= source.weights
         mean, square = source.sums(table), source.sums(table, squared=True)
     mean, square = (sums * _reciprocal(weight[:, None]) for sums in (mean, square))

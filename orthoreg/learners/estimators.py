@@ -1,141 +1,260 @@
-"""Cross-fit learners that need rows: one task per repeat, target and fold."""
+"""Learners that are fitted fold by fold on rows: trees, the stack, users' own."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+from statsmodels.genmod.families import Binomial
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit.folds import Folds
-from orthoreg.design import Design
+from orthoreg.blocks import InMemory
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.learners.adapter import fit_learner, label
+from orthoreg.learners import adapter
+from orthoreg.learners.base import Block, Learned, SideBySide, Task, one_at_a_time
+from orthoreg.learners.layout import Layout
 from orthoreg.learners.shuffle import derive
+from orthoreg.learners.stack import fit_stack
+from orthoreg.learners.trees import fit_boosting, fit_forest
+from orthoreg.notes import Note
+from orthoreg.saved import Foreign, record
 
+_FITS = {"forest": fit_forest, "boosting": fit_boosting, "stack": fit_stack}
 _DENSE_BYTES = 1e9
+_GATHERED = 2e7  # numbers that are brought from Dask's workers to train on
+# With more rows than this to a level, its mean of the controls' effect is stable.
+_ROWS_PER_LEVEL = 30
 
 
-def features_of(design: Design, dense: bool) -> Any:
-    """Join the controls into one matrix, sparse if some are and `dense` allows."""
-    if design.sparse is None:
-        return design.dense
+@record("fold_estimators")
+@dataclass(frozen=True)
+class FoldEstimators:
+    """The fitted estimators of one target."""
+
+    models: Foreign  # a list, one per fold that holds out rows
+    dense: bool  # sparse controls were expanded
+    what: str  # for messages
+    varying: Ints | None = None  # the controls that fixed effects do not explain
+    bounds: tuple[float, float] = (-np.inf, np.inf)  # of the family's mean
+
+    def predict(self, block: Block) -> Floats:
+        """Predict by the mean over folds."""
+        features, models = _features(block, self.dense, self.varying), self.models.value
+        total = sum(self._checked(model, features) for model in models)
+        return np.reshape(total / len(models), (-1, 1))
+
+    def held_out(self, block: Block, layout: Layout, folds: Ints) -> Floats:
+        """Predict each row by the model of its own fold, which is one of `folds`."""
+        features = _features(block, self.dense, self.varying)
+        labels, values = layout.fold_of_cell[block.cells], np.empty((block.nobs, 1))
+        for fold, model in zip(folds, self.models.value, strict=True):
+            rows = np.flatnonzero(labels == fold)
+            values[rows, 0] = self._checked(model, features[rows])
+        return values
+
+    def by_fold(self, column: int) -> list[Any]:
+        """Give the estimators."""
+        return [adapter.unwrap(model) for model in self.models.value]
+
+    def _checked(self, model: Any, features: Any) -> Floats:
+        if not (nobs := features.shape[0]):
+            return np.empty(0)
+        values = np.asarray(model.predict(features), dtype=float).ravel()
+        if len(values) != nobs:
+            raise OrthoregError(
+                f"{self.what} gave {len(values):,} predictions for {nobs:,} rows."
+            )
+        if bad := int((~np.isfinite(values)).sum()):
+            raise DataError(f"{self.what} predicted NaN or infinity for {bad:,} rows.")
+        return np.clip(values, *self.bounds)
+
+
+@dataclass(frozen=True)
+class FoldByFold:
+    """The learner "forest", "boosting" or "stack", or a scikit-learn estimator."""
+
+    estimator: Any
+
+    @property
+    def name(self) -> str:
+        """The name in the summary; a pipeline goes by its last step."""
+        last = adapter.last_step(self.estimator)
+        return last if isinstance(last, str) else type(last).__name__
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the estimator needs a target with two values."""
+        built_in = isinstance(self.estimator, str)
+        return not built_in and adapter.is_classifier(self.estimator)
+
+    def fit(self, task: Task, wanted: Sequence[int]) -> Learned:
+        """Cross-fit the `wanted` targets."""
+        if task.n_arms > 1:
+            return one_at_a_time(lambda one: self.fit(one, [0]), task, wanted)
+        learned = self._fit(task, wanted)
+        if task.demean is None or _ROWS_PER_LEVEL * task.n_levels <= task.nobs:
+            return learned
+
+        # Demeaning also took out each level's mean of the function to be learnt.
+        # Put back what the first pass knows of it, and learn again.
+        def restored(block: Block, fitted: Floats, demeaned: Floats) -> Block:
+            targets = block.targets.copy()
+            targets[:, list(wanted)] += fitted - demeaned
+            return replace(block, targets=targets)
+
+        fitted = learned.predictions.keep()
+        blocks = task.blocks.map(restored, fitted, task.demean(fitted))
+        return self._fit(replace(task, blocks=blocks), wanted)
+
+    def _fit(self, task: Task, wanted: Sequence[int]) -> Learned:
+        from sklearn.utils.parallel import Parallel, delayed
+
+        layout, size = task.layout, task.nobs
+        if not isinstance(task.blocks, InMemory):
+            size = int(_GATHERED // max(len(task.controls), 20))
+        rows = task.subsample(size)
+        for target in wanted:
+            self._check_classifier(task, rows, target)
+        varying, names = None, task.controls
+        if rows.raw is not None:
+            varying = np.flatnonzero(rows.dense.any(axis=0))
+            names += tuple(f"{names[j]} (demeaned)" for j in varying)
+        dense = self._wants_dense(rows)
+        features = _features(rows, dense, varying)
+        folds = np.unique(layout.fold_of_cell[rows.cells])
+        if rows.nobs < task.nobs:
+            folds = np.arange(layout.n_folds)
+        # Arrays go as arguments of their own, which Dask's backend sends only once.
+        calls = (
+            delayed(_fit_fold)(
+                self.estimator, names, features, rows.targets[:, target],
+                rows.weights, rows.cells, layout, task.seed, fold,
+            )
+            for target in wanted
+            for fold in folds.tolist()
+        )  # fmt: skip
+        try:
+            parallel = Parallel(n_jobs=task.n_jobs, return_as="generator")
+        except ValueError:  # Dask's backend cannot return a generator in every version
+            parallel = Parallel(n_jobs=task.n_jobs)
+        fitted = list(task.track(parallel(calls), len(wanted) * len(folds)))
+        low = -np.inf if task.family is None else 0.0
+        high = 1.0 if isinstance(task.family, Binomial) else np.inf
+        columns = [
+            FoldEstimators(
+                Foreign(fitted[i * len(folds) :][: len(folds)], f"learner {self.name}"),
+                dense,
+                f"The learner {self.name} for {task.targets[target]}",
+                varying,
+                (low, high),
+            )
+            for i, target in enumerate(wanted)
+        ]
+        text = f"{self.name} was trained on {rows.nobs:,} of the {task.nobs:,} rows."
+        return Learned(
+            task.blocks.map(partial(_held_out, columns, layout, folds)),
+            SideBySide(tuple(columns)),
+            (self.name,) * len(wanted),
+            (Note(text),) * (rows.nobs < task.nobs),
+        )
+
+    def _check_classifier(self, task: Task, rows: Block, target: int) -> None:
+        if not self.classifies:
+            return
+        name, term = self.name, task.targets[target]
+        if task.demean is not None:
+            raise OrthoregError(
+                f"{name} is a classifier, and {term} is not binary once fixed effects "
+                "are absorbed. Use a regressor."
+            )
+        if (count := len(np.unique(rows.targets[:, target]))) > 2:
+            raise OrthoregError(
+                f"{name} is a classifier, and {term} takes {count:,} values, not 2. "
+                "Give "
+                "it a regressor, as in learner={'outcome': ..., 'treatment': ...}."
+            )
+        if not adapter.offers(self.estimator, "predict_proba"):
+            raise OrthoregError(
+                f"{name} gives no probabilities for {term}. Use a classifier with "
+                "predict_proba, or a regressor."
+            )
+
+    def _wants_dense(self, rows: Block) -> bool:
+        """Tell whether sparse controls must be expanded, if they can be."""
+        if rows.sparse is None:
+            return True
+        if not isinstance(self.estimator, str) and adapter.takes_sparse(self.estimator):
+            return False
+        if (size := 8 * rows.nobs * rows.sparse.shape[1]) > _DENSE_BYTES:
+            raise DataError(
+                f"{self.name} needs dense controls, and the {rows.sparse.shape[1]:,} "
+                f"sparse ones would take {size / 1e9:.1f} GB. Move categorical "
+                "controls "
+                'to absorb(), or use learner="lasso".'
+            )
+        return True
+
+
+def _held_out(
+    columns: list[FoldEstimators], layout: Layout, folds: Ints, block: Block
+) -> Floats:
+    return np.hstack([models.held_out(block, layout, folds) for models in columns])
+
+
+def _features(block: Block, dense: bool, varying: Ints | None) -> Any:
+    """Join the controls into one matrix, sparse if some are and `dense` allows.
+
+    A nonlinear function of demeaned controls is not the demeaned function, so with
+    fixed effects the raw controls come first.
+    """
+    if block.raw is not None:
+        return np.hstack([block.raw, block.dense[:, varying]])
+    if block.sparse is None:
+        return block.dense
     if dense:
-        return np.hstack([design.dense, design.sparse.toarray()])
-    joined = sparse.hstack([sparse.csr_array(design.dense), design.sparse], "csr")
+        return np.hstack([block.dense, block.sparse.toarray()])
+    joined = sparse.hstack([sparse.csr_array(block.dense), block.sparse], "csr")
     if joined.nnz < 2**31:  # scikit-learn's trees take 32-bit indices only
         parts = joined.indices.astype(np.int32), joined.indptr.astype(np.int32)
         joined = sparse.csr_matrix((joined.data, *parts), shape=joined.shape)
     return joined
 
 
-def wants_dense(learner: Any, design: Design) -> bool:
-    """Tell whether sparse controls must be expanded for a learner, if they can be."""
-    if design.sparse is None:
-        return True
-    if not isinstance(learner, str) and _takes_sparse(learner):
-        return False
-    size = 8 * design.nobs * design.sparse.shape[1]
-    if size > _DENSE_BYTES:
-        raise DataError(
-            f"{label(learner)} needs dense controls, and the {design.sparse.shape[1]:,}"
-            f" sparse ones would take {size / 1e9:.1f} GB. Move categorical controls "
-            'to absorb(), or use learner="lasso".'
-        )
-    return True
-
-
-def _takes_sparse(estimator: Any) -> bool:
-    from sklearn.utils import get_tags
-
-    if hasattr(estimator, "steps"):
-        return all(_takes_sparse(step) for _, step in estimator.steps)
-    try:
-        return bool(get_tags(estimator).input_tags.sparse)
-    except AttributeError:
-        return False
-
-
-def predict(model: Any, features: Any, what: str) -> Floats:
-    """Give a fitted model's predictions, which must be one finite number a row."""
-    values = np.asarray(model.predict(features), dtype=float).ravel()
-    if len(values) != features.shape[0]:
-        raise OrthoregError(
-            f"{what} gave {len(values):,} predictions for {features.shape[0]:,} rows."
-        )
-    if bad := int((~np.isfinite(values)).sum()):
-        raise DataError(f"{what} predicted NaN or infinity for {bad:,} rows.")
-    return values
-
-
-@dataclass(frozen=True)
-class Job:
-    """One target to cross-fit on one split."""
-
-    learner: Any
-    features: Any
-    target: Floats
-    weights: Floats | None
-    folds: Folds
-    seed: int
-    what: str  # for messages
-
-
-def fold_tasks(jobs: Sequence[Job]) -> list[tuple[int, int]]:
-    """List the pairs of a job and a fold with rows to predict."""
-    return [
-        (i, int(fold))
-        for i, job in enumerate(jobs)
-        for fold in np.unique(job.folds.labels)
-    ]
-
-
-def run(jobs: Sequence[Job], n_jobs: int | None) -> Iterator[tuple[Any, Floats]]:
-    """Yield the model and held-out predictions of each of `fold_tasks`, in order."""
-    from joblib import Parallel, delayed
-
-    # Arrays go as arguments of their own, which Dask's backend sends only once.
-    calls = (
-        delayed(_fit_fold)(*vars(jobs[i]).values(), fold)
-        for i, fold in fold_tasks(jobs)
-    )
-    # Dask's backend cannot return a generator in every version.
-    try:
-        parallel = Parallel(n_jobs=n_jobs, return_as="generator")
-    except ValueError:
-        parallel = Parallel(n_jobs=n_jobs)
-    yield from parallel(calls)
-
-
 def _fit_fold(
-    learner: Any,
+    estimator: Any,
+    names: tuple[str, ...],
     features: Any,
     target: Floats,
     weights: Floats | None,
-    folds: Folds,
+    cells: Ints,
+    layout: Layout,
     seed: int,
-    what: str,
     fold: int,
-) -> tuple[Any, Floats]:
-    train = np.flatnonzero(folds.layout.training[fold][folds.cells])
-    model = fit_learner(
-        learner,
-        features[train],
-        target[train],
-        None if weights is None else weights[train] / weights[train].mean(),
-        _inner_folds(folds, train),
-        derive(seed, fold) % 2**31,
+) -> Any:
+    train = layout.training[fold][cells]
+    train = np.flatnonzero(train if weights is None else train & (weights > 0))
+    target, seed = target[train], derive(seed, fold) % 2**31
+    if weights is not None:
+        weights = weights[train] / weights[train].mean()
+        # Weights that only pick the rows need no support from the estimator.
+        weights = weights if np.ptp(weights) else None
+    if not features.shape[1] or not np.ptp(target):
+        return adapter.Constant(float(np.average(target, weights=weights)))
+    if isinstance(estimator, str):
+        inner = _inner_folds(layout, cells[train])
+        return _FITS[estimator](features[train], target, weights, inner, seed)
+    return adapter.fit_estimator(
+        estimator, names, features[train], target, weights, seed
     )
-    return model, predict(model, features[np.flatnonzero(folds.labels == fold)], what)
 
 
-def _inner_folds(folds: Folds, train: Ints) -> Ints:
+def _inner_folds(layout: Layout, cells: Ints) -> Ints:
     """Group training rows into up to four folds that keep clusters or blocks whole."""
-    layout, cells = folds.layout, folds.cells[train]
     if layout.ways == 2:
         cells = cells // (layout.k * layout.parts)
     rank = np.unique(cells, return_inverse=True)[1]
     if not rank.any():
-        rank = np.arange(len(train))
+        rank = np.arange(len(cells))
     return rank * min(rank.max() + 1, 4) // (rank.max() + 1)

@@ -7,8 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.design import Design
-from orthoreg.errors import DataError
+from orthoreg.learners.base import Block
 
 _PIECE = 2**19  # numbers; about what the cache holds
 
@@ -24,26 +23,25 @@ class Grams:
     products: Floats  # (cells, q, q)
 
     def __add__(self, other: "Grams") -> "Grams":
-        if not np.array_equal(self.centre, other.centre):
-            raise DataError("Gram matrices about different centres do not add.")
+        if self.count.sum() < other.count.sum():
+            return other + self
+        # Each block has a centre of its own. The larger block's is kept.
+        shift = other.centre - self.centre
+        sums = other.sums + other.weight[:, None] * shift
+        moved = other.sums[:, :, None] * shift + shift[:, None] * sums[:, None, :]
         return Grams(
             self.centre,
             self.count + other.count,
             self.weight + other.weight,
-            self.sums + other.sums,
-            self.products + other.products,
+            self.sums + sums,
+            self.products + other.products + moved,
         )
-
-
-def n_controls(design: Design) -> int:
-    """Count the controls' columns, dense and sparse."""
-    extra = 0 if design.sparse is None else design.sparse.shape[1]
-    return int(design.dense.shape[1] + extra)
 
 
 def typical(columns: Floats) -> Floats:
     """Give a middling value of each column, from a few of its rows."""
-    some = _few(columns)
+    if not len(some := _few(columns)):
+        return np.zeros(columns.shape[1])
     return np.sort(some, axis=0)[len(some) // 2]
 
 
@@ -51,19 +49,19 @@ def _few(columns: Floats) -> Floats:
     return columns[:: max(len(columns) // 32, 1)]
 
 
-def find_centre(design: Design) -> Floats:
+def find_centre(block: Block) -> Floats:
     """Choose the point about which to accumulate, so that large means cancel.
 
     The answers do not depend on it beyond rounding. A sparse column is centred only
     if it stores every row.
     """
-    middle, dense = np.empty(0), typical(design.dense)
+    middle, dense = np.empty(0), typical(block.dense)
     # A centre within a column's spread is not worth subtracting.
-    dense *= np.abs(dense) > typical(np.abs(_few(design.dense) - dense))
-    if design.sparse is not None:
-        stored = np.bincount(design.sparse.indices, minlength=design.sparse.shape[1])
-        middle = np.where(stored == design.nobs, design.sparse[[0]].toarray()[0], 0.0)
-    return np.concatenate([dense, middle, typical(design.targets)])
+    dense *= np.abs(dense) > typical(np.abs(_few(block.dense) - dense))
+    if block.sparse is not None:
+        stored = np.bincount(block.sparse.indices, minlength=block.sparse.shape[1])
+        middle = np.where(stored == block.nobs, typical(block.sparse[:1].toarray()), 0)
+    return np.concatenate([dense, middle, typical(block.targets)])
 
 
 def centre_sparse(matrix: sparse.csr_array, centre: Floats) -> sparse.csr_array:
@@ -74,18 +72,21 @@ def centre_sparse(matrix: sparse.csr_array, centre: Floats) -> sparse.csr_array:
     return sparse.csr_array(matrix - ones @ sparse.csr_array(centre[None]))
 
 
-def accumulate(design: Design, cells: Ints, n_cells: int, centre: Floats) -> Grams:
+def accumulate(block: Block, n_cells: int) -> Grams:
     """Make one pass over a block of rows, a cache-sized piece at a time."""
-    q, t = len(centre), design.targets.shape[1]
-    d, p = design.dense.shape[1], q - t
+    centre, cells = find_centre(block), block.cells
+    q, t = len(centre), block.targets.shape[1]
+    d, p = block.dense.shape[1], q - t
     plain, scattered = np.r_[:d, p:q], slice(d, p)
-    weights = design.weights
-    count = np.bincount(cells, minlength=n_cells).astype(float)
-    weight = count if weights is None else np.bincount(cells, weights, n_cells)
+    weights = block.weights
+    if weights is not None and not weights.all():
+        cells = np.where(weights > 0, cells, n_cells)  # a cell that is passed over
+    count = np.bincount(cells, minlength=n_cells)[:n_cells].astype(float)
+    weight = count if weights is None else np.bincount(block.cells, weights, n_cells)
     sums, products = np.zeros((n_cells, q)), np.zeros((n_cells, q, q))
-    extra = None if p == d else centre_sparse(design.sparse, centre[scattered])
+    extra = None if p == d else centre_sparse(block.sparse, centre[scattered])
     filled = np.zeros(n_cells, dtype=bool)
-    for cell, rows, z in _by_cell(design, cells, n_cells, centre[plain]):
+    for cell, rows, z in _by_cell(block, cells, n_cells, centre[plain]):
         root = np.ones(len(rows))
         if weights is not None:
             root = np.sqrt(weights[rows])
@@ -108,19 +109,19 @@ def accumulate(design: Design, cells: Ints, n_cells: int, centre: Floats) -> Gra
 
 
 def _by_cell(
-    design: Design, cells: Ints, n_cells: int, centre: Floats
+    block: Block, cells: Ints, n_cells: int, centre: Floats
 ) -> Iterator[tuple[int, Ints, Floats]]:
     """Yield some rows of one cell, and their centred [dense, targets], transposed.
 
     The next yield may overwrite them, as reused memory is faster than new.
     """
-    dense, targets = (np.ascontiguousarray(a.T) for a in (design.dense, design.targets))
+    dense, targets = (np.ascontiguousarray(a.T) for a in (block.dense, block.targets))
     width, shifted = len(centre), np.flatnonzero(centre)
     which = shifted if 4 * len(shifted) < width else slice(None)
     # Each product needs enough rows to outweigh adding a q x q matrix.
-    q = n_controls(design) + len(targets)
+    q = block.n_controls + len(targets)
     step = max(_PIECE // width, min(4 * q, 2048) * min(n_cells, 25))
-    room = np.empty(width * min(step, design.nobs))
+    room = np.empty(width * min(step, block.nobs))
 
     def gather(rows: Ints) -> Floats:
         z = room[: width * len(rows)].reshape(width, -1)
@@ -130,13 +131,13 @@ def _by_cell(
         z[which] -= centre[which, None]
         return z
 
-    for start in range(0, design.nobs, step):
+    for start in range(0, block.nobs, step):
         piece = cells[start : start + step].astype(np.min_scalar_type(n_cells))
         order, sizes = start + np.argsort(piece, kind="stable"), np.bincount(piece)
         ends = np.cumsum(sizes)
         # One gather reads the piece once, but a large piece is not worth a copy.
         whole = gather(order) if width * len(order) <= 2 * _PIECE else None
-        for cell in np.flatnonzero(sizes).tolist():
+        for cell in np.flatnonzero(sizes[:n_cells]).tolist():
             span = slice(ends[cell] - sizes[cell], ends[cell])
             rows = order[span]
             yield cell, rows, gather(rows) if whole is None else whole[:, span]

@@ -11,8 +11,8 @@ from scipy.sparse.linalg import LinearOperator
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.errors import OrthoregError
-from orthoreg.learners.conjugate import conjugate_gradients
 from orthoreg.learners.covariances import FoldCovariances
+from orthoreg.linalg import conjugate_gradients
 
 # Makes the solution unique when controls are collinear.
 _RIDGE = 1e-9

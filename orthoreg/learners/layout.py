@@ -54,6 +54,8 @@ class Layout:
     @property
     def training(self) -> Bools:
         """Each fold's training cells: those that share no way's fold with it."""
+        if self.k == 1:  # no splitting
+            return np.ones((1, 1), dtype=bool)
         fold = np.repeat(np.arange(self.k), self.parts)
         return self._crossed(fold != np.arange(self.k)[:, None])
 

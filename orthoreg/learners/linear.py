@@ -1,22 +1,25 @@
-"""The built-in linear learners, in three steps that need not share a machine.
+"""The lasso, ridge and least squares, from one pass over the rows.
 
-1. `grams.accumulate`: a block of rows and their cells give Grams, which add.
-2. `fit_linear`: the summed Grams give every fold's coefficients.
-3. `LinearFolds.residuals`: a block of rows and their folds give residuals.
+That pass gives each cell's Gram matrix, from which every fold's coefficients follow.
+A family is fitted by iteratively reweighted least squares, a pass per step.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
+from statsmodels.genmod.families import links
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit.contrasts import Contrasts
-from orthoreg.design import Design
+from orthoreg.learners.base import Block, Learned, Task, one_at_a_time
 from orthoreg.learners.covariances import (
     FoldCovariances,
     Source,
+    cross_products,
     select,
+    training_covariances,
     with_new_targets,
 )
 from orthoreg.learners.grams import centre_sparse
@@ -25,97 +28,108 @@ from orthoreg.learners.penalty import coefficients
 from orthoreg.linalg import inverse
 from orthoreg.saved import record
 
-LINEAR = ("lasso", "ridge", "ols")
+# Under separation an unpenalised index grows without end. exp(-20) is as good as 0.
+_LARGEST_LOG_ODDS = 20.0
 
 
-@record("linear_model")
 @dataclass(frozen=True)
-class LinearModel:
-    """Predicts ``intercept + coef @ (controls - centre)``."""
+class LinearFit:
+    """One fold's fit of one target. With a family it is on the link's scale."""
 
-    centre: Floats  # (p,)
-    coef: Floats  # (t, p)
-    intercept: Floats  # (t,)
+    coef_: Floats
+    intercept_: float
+    link: str = "Identity"  # a class in statsmodels' links
 
-    def predict(self, design: Design) -> Floats:
-        """Predict every target, shape (n, t)."""
-        values = np.empty((design.nobs, len(self.coef)), order="F")
-        for rows, piece in _products(design, self.centre, self.coef):
-            values[rows] = piece.T + self.intercept
-        return values
+    def predict(self, controls: Any) -> Floats:
+        """Predict from an array with a column per control."""
+        index = np.asarray(controls, dtype=float) @ self.coef_ + self.intercept_
+        return _mean(self.link, index)
 
 
+@record("linear_folds")
 @dataclass(frozen=True)
 class LinearFolds:
-    """Every fold's coefficients, about the centre of the controls and targets."""
+    """Each fold predicts ``intercept + coef @ (controls - centre)``."""
 
-    centre: Floats  # (p + t,)
+    centre: Floats  # (p,)
     coef: Floats  # (folds, t, p)
     intercept: Floats  # (folds, t)
     used: Ints  # the folds that had rows to train on
+    link: str = "Identity"  # a class in statsmodels' links
 
-    def residuals(self, design: Design, labels: Ints) -> Floats:
-        """Give the out-of-fold residuals of a block of rows, column-major."""
+    def held_out(self, block: Block, layout: Layout) -> Floats:
+        """Predict each row by the model of the fold that holds it out."""
         k, t, p = self.coef.shape
-        residuals = np.subtract(design.targets, self.centre[p:], order="F")
-        stacked = self.coef.reshape(k * t, p)
-        for rows, piece in _products(design, self.centre[:p], stacked):
+        folds = layout.fold_of_cell[block.cells]
+        index = np.empty((block.nobs, t), order="F")
+        for rows, piece in _products(block, self.centre, self.coef.reshape(k * t, p)):
             piece += self.intercept.reshape(-1, 1)
             size = t * piece.shape[1]  # each fold's share of the piece
-            own = labels[rows].astype(np.intp) * size + np.arange(size).reshape(t, -1)
-            residuals.T[:, rows] -= piece.take(own)
-        return residuals
+            own = folds[rows].astype(np.intp) * size + np.arange(size).reshape(t, -1)
+            index.T[:, rows] = piece.take(own)
+        return _mean(self.link, index)
 
-    def average(self) -> LinearModel:
-        """Give the mean of the fold models."""
-        p = self.coef.shape[2]
-        intercept = self.intercept[self.used].mean(axis=0) + self.centre[p:]
-        return LinearModel(
-            self.centre[:p], self.coef[self.used].mean(axis=0), intercept
+    def predict(self, block: Block) -> Floats:
+        """Predict by the mean of the folds' coefficients."""
+        coef, intercept = (x[self.used].mean(0) for x in (self.coef, self.intercept))
+        index = np.empty((block.nobs, len(coef)), order="F")
+        for rows, piece in _products(block, self.centre, coef):
+            index[rows] = piece.T + intercept
+        return _mean(self.link, index)
+
+    def combine(self, matrix: Floats) -> "LinearFolds":
+        """Give the models of ``matrix @ targets``."""
+        return replace(
+            self, coef=matrix @ self.coef, intercept=self.intercept @ matrix.T
         )
 
+    def __add__(self, other: "LinearFolds") -> "LinearFolds":
+        shift = other.intercept + other.coef @ (self.centre - other.centre)
+        return replace(
+            self, coef=self.coef + other.coef, intercept=self.intercept + shift
+        )
 
-def fit_linear(
-    name: str,
-    source: Source,
-    layout: Layout,
-    t: int,
-    outer: FoldCovariances | None = None,
-    contrasts: Contrasts | None = None,
-) -> LinearFolds:
-    """Fit learner `name` to the last t columns. `outer` saves selecting the folds."""
-    if outer is None:
-        outer = select(source, layout.training)
-    if contrasts is None or name == "ols":  # least squares is additive
-        coef = coefficients(name, source, layout, outer, t)
-    else:
-        coef = _by_contrasts(name, source, layout, outer, contrasts)
+    def by_fold(self, column: int) -> list[Any]:
+        """Give each fold's coefficients for one target."""
+        folds = zip(self.coef[:, column], self.intercept[:, column], strict=True)
+        return [LinearFit(b.copy(), a - b @ self.centre, self.link) for b, a in folds]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """The learner "lasso", "ridge" or "ols"."""
+
+    name: str
+
+    def fit(self, task: Task, wanted: Sequence[int]) -> Learned:
+        """Cross-fit the `wanted` targets."""
+        if task.n_arms > 1 or (task.family is not None and len(task.targets) > 1):
+            return one_at_a_time(lambda one: self.fit(one, [0]), task, wanted)
+        if self.name not in task.shared:
+            fit = least_squares if task.family is None else _maximum_likelihood
+            task.shared[self.name] = fit(self.name, task)
+        models, columns = task.shared[self.name], list(wanted)
+        models = replace(
+            models, coef=models.coef[:, columns], intercept=models.intercept[:, columns]
+        )
+        predictions = task.blocks.map(partial(models.held_out, layout=task.layout))
+        return Learned(predictions, models, (self.name,) * len(columns))
+
+
+def least_squares(name: str, task: Task) -> LinearFolds:
+    """Fit every target on every fold's training rows, with the penalty of `name`."""
+    source, outer = cross_products(task), training_covariances(task)
+    t, k = len(task.targets), task.n_treatments
+    coef = coefficients(name, source, task.layout, outer, t)
+    if k > 1 and name != "ols":
+        coef[:, 0] = _outcome_in_parts(name, source, task.layout, outer, coef, k)
     # Only a centre that dwarfs its column's spread is worth subtracting from rows.
-    centre = source.centre.copy()
-    centre[:-t] *= np.abs(centre[:-t]) > 1e3 * outer.scale[:, :-t].max(axis=0)
-    centre[:-t] *= outer.scale[:, :-t].any(axis=0)
-    mean = outer.mean + (source.centre - centre)
-    intercept = mean[:, -t:] - (coef @ mean[:, :-t, None])[..., 0]
-    return LinearFolds(centre, coef, intercept, np.flatnonzero(outer.count >= 2))
-
-
-def _by_contrasts(
-    name: str,
-    source: Source,
-    layout: Layout,
-    outer: FoldCovariances,
-    contrasts: Contrasts,
-) -> Floats:
-    """Fit the contrasts, and give the coefficients that they imply for the targets."""
-    t, k = len(contrasts.mix), contrasts.n_treatments
-    if not contrasts.trivial:
-        weights = contrasts.mix @ np.hstack([-contrasts.offset, np.eye(t)])
-        source = with_new_targets(source, t, weights)
-        outer = select(source, layout.training)
-    coef = coefficients(name, source, layout, outer, t)
-    if k > 1:
-        coef[:, 0] = _outcome_in_parts(name, source, layout, outer, coef, k)
-    return contrasts.unmix @ coef + contrasts.offset
+    centre, spread = source.centre[:-t].copy(), outer.scale[:, :-t].max(axis=0)
+    centre *= (np.abs(centre) > 1e3 * spread) & (spread > 0)
+    mean = outer.mean[:, :-t] + (source.centre[:-t] - centre)
+    intercept = outer.mean[:, -t:] - (coef @ mean[..., None])[..., 0]
+    used = np.flatnonzero(outer.count >= min(2, outer.count.max()))
+    return LinearFolds(centre, coef, intercept + source.centre[-t:], used)
 
 
 def _outcome_in_parts(
@@ -141,17 +155,91 @@ def _outcome_in_parts(
     return rest - weights[treatments] @ coef[:, treatments]
 
 
+def _maximum_likelihood(name: str, task: Task) -> LinearFolds:
+    """Fit the one target's generalised linear model in every fold.
+
+    With a penalty, the folds share each step's working weights, which come from
+    out-of-fold predictions. Newton's step is insensitive to them to first order.
+    """
+    if name != "ols" or task.layout.k == 1:
+        return _reweighted(name, task)
+    fits: list[LinearFolds] = []
+    for training in task.layout.training:
+
+        def trained_on(block: Block, training: Any = training) -> Block:
+            weights = 1.0 if block.weights is None else block.weights
+            cells = np.zeros_like(block.cells)
+            return replace(block, weights=training[block.cells] * weights, cells=cells)
+
+        own = replace(task, blocks=task.blocks.map(trained_on), layout=Layout(1))
+        fits.append(_reweighted(name, own, fits[-1] if fits else None))
+    centre = fits[0].centre
+    intercept = [fit.intercept + fit.coef @ (centre - fit.centre) for fit in fits]
+    coef = np.concatenate([fit.coef for fit in fits])
+    return LinearFolds(
+        centre, coef, np.vstack(intercept), np.arange(len(fits)), fits[0].link
+    )
+
+
+def _reweighted(name: str, task: Task, start: LinearFolds | None = None) -> LinearFolds:
+    family, layout = task.family, task.layout
+    assert family is not None
+    link = type(family.link).__name__
+
+    def working(models: LinearFolds | None, block: Block) -> Block:
+        y, prior = block.targets, 1.0 if block.weights is None else block.weights
+        mean = (y + level) / 2 if models is None else models.held_out(block, layout)
+        response = family.link(mean) + (y - mean) * family.link.deriv(mean)
+        return replace(
+            block, targets=response, weights=prior * family.weights(mean)[:, 0]
+        )
+
+    def deviance(models: LinearFolds, block: Block) -> float:
+        mean = models.held_out(block, layout)[:, 0]
+        weights = 1.0 if block.weights is None else block.weights
+        return float(family.deviance(block.targets[:, 0], mean, weights))
+
+    def totals(block: Block) -> Floats:
+        weights = np.ones(block.nobs) if block.weights is None else block.weights
+        return np.array([weights @ block.targets[:, 0], weights.sum()])
+
+    total, weight = task.blocks.reduce(totals)
+    level = np.clip(total / (weight or 1.0), 1e-8, np.inf)
+    level = float(_mean(link, family.link(np.array([level])))[0])
+    # A penalty that is tuned again in each step keeps the last digits moving.
+    steps, tolerance = (40, 1e-11) if name == "ols" else (8, 1e-4)
+    models, least = start, np.inf
+    for _ in range(steps):
+        step = replace(task, blocks=task.blocks.map(partial(working, models)))
+        fitted = replace(least_squares(name, step), link=link)
+        loss = task.blocks.reduce(partial(deviance, fitted))
+        gain = least - loss
+        if gain > 0 or models is None:
+            models, least = fitted, loss
+        if not gain > tolerance * (loss + 1e-3 * weight):
+            break
+    assert models is not None
+    return models
+
+
+def _mean(link: str, index: Floats) -> Floats:
+    if link == "Identity":
+        return index
+    largest = _LARGEST_LOG_ODDS if link != "Log" else 300.0
+    return getattr(links, link)().inverse(np.clip(index, -_LARGEST_LOG_ODDS, largest))
+
+
 def _products(
-    design: Design, centre: Floats, coef: Floats
+    block: Block, centre: Floats, coef: Floats
 ) -> Iterator[tuple[slice, Floats]]:
     """Yield ``coef @ (controls - centre).T`` for one run of rows after another."""
-    d = design.dense.shape[1]
+    d = block.dense.shape[1]
     shifted = centre[:d].any()
     step = max(2**18 // max(d if shifted else 1, len(coef)), 64)
-    for start in range(0, design.nobs, step):
+    for start in range(0, block.nobs, step):
         rows = slice(start, start + step)
-        block = design.dense[rows] - centre[:d] if shifted else design.dense[rows]
-        piece = coef[:, :d] @ block.T
-        if design.sparse is not None:
-            piece += (centre_sparse(design.sparse[rows], centre[d:]) @ coef[:, d:].T).T
+        dense = block.dense[rows] - centre[:d] if shifted else block.dense[rows]
+        piece = coef[:, :d] @ dense.T
+        if block.sparse is not None:
+            piece += (centre_sparse(block.sparse[rows], centre[d:]) @ coef[:, d:].T).T
         yield rows, piece

@@ -11,9 +11,9 @@ import numpy as np
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.errors import OrthoregError
 from orthoreg.learners import lasso
-from orthoreg.learners.conjugate import conjugate_gradients
 from orthoreg.learners.covariances import FoldCovariances, Source, select
 from orthoreg.learners.layout import InnerSplits, Layout
+from orthoreg.linalg import conjugate_gradients
 
 # A penalty is in units of correlation, so at 1 nothing enters. The grid runs far
 # enough down for a signal a million times the noise.
@@ -38,14 +38,19 @@ class _Validation:
             needed = np.arange(len(splits.trained_on))
         fit, held = splits.trained_on[needed], splits.validated_on[needed]
         # A residual is a combination of columns, so its square is a quadratic form.
-        combination = np.zeros((len(fit), t, size, p + t))
-        combination[..., :p] = -coef[fit] * _units(self.training, t)[fit, :, None]
-        combination[..., p:] = np.eye(t)[:, None]
-        combination = combination.reshape(len(fit), t * size, p + t)
-        spread = (self.held.covary(combination, held) * combination).sum(axis=2)
+        units, errors = _units(self.training, t), []
         gap = self.held.mean[held] - self.training.mean[fit]
-        error = spread + (combination @ gap[..., None])[..., 0] ** 2
-        return (self.shares[:, needed] @ error).reshape(-1, t, size)
+        step = max(2**19 // (len(fit) * size * (p + t) + 1), 2)  # bounds the memory
+        for start in range(0, t, step):
+            some = slice(start, start + step)
+            own = np.eye(t)[some, None]
+            combination = np.zeros((len(fit), len(own), size, p + t))
+            combination[..., :p] = -coef[fit, some] * units[fit, some, None]
+            combination[..., p:] = own
+            combination = combination.reshape(len(fit), len(own) * size, p + t)
+            spread = (self.held.covary(combination, held) * combination).sum(axis=2)
+            errors.append(spread + (combination @ gap[..., None])[..., 0] ** 2)
+        return (self.shares[:, needed] @ np.hstack(errors)).reshape(-1, t, size)
 
     @property
     def shares(self) -> Floats:
@@ -168,7 +173,8 @@ def _walk_path(validation: _Validation) -> tuple[Floats, Floats]:
         usual = uses @ size / np.maximum(uses.sum(axis=1), 1)[:, None]
         searching &= ~_turned(losses[..., : step + 1], usual, p)
         if 2 <= step < len(_LASSO_GRID) - 1:
-            # The minimum is then between the last two steps, which the mirror shows.
+            # Two nearly equal errors have the minimum between them. Reflecting the
+            # curve lets the parabola find it without another, costly, step.
             level = (
                 searching & (usual > 100) & _levelled(losses[..., step - 2 : step + 1])
             )

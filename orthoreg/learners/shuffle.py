@@ -5,6 +5,7 @@ results depend on every constant here: none may change.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -56,3 +57,9 @@ def permute(ranks: Ints, count: int, key: int) -> Ints:
     while len(beyond := np.flatnonzero(places >= count)):
         places[beyond] = shuffled(places[beyond])
     return places
+
+
+def is_unseeded_splitter(value: Any) -> bool:
+    """Tell whether `value` is a splitter that would shuffle differently each time."""
+    unseeded = hasattr(value, "split") and getattr(value, "random_state", 0) is None
+    return unseeded and bool(getattr(value, "shuffle", True))

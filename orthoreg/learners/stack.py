@@ -4,15 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy import optimize, special
 
 from orthoreg._typing import Bools, Floats, Ints
-from orthoreg.crossfit.folds import Folds
-from orthoreg.design import Design, Names
-from orthoreg.learners.covariances import reduce_rows
+from orthoreg.blocks import InMemory
+from orthoreg.learners.base import Block, Task
 from orthoreg.learners.layout import Layout
-from orthoreg.learners.linear import fit_linear
+from orthoreg.learners.linear import least_squares
 from orthoreg.learners.splines import Splines, fit_splines
 from orthoreg.learners.trees import prepare_boosting
 from orthoreg.saved import record
@@ -124,24 +122,13 @@ def _fit_line(
 ) -> tuple[Line, Floats]:
     """Fit the lasso to all the rows, and predict them out of fold."""
     n, p = features.shape
-    rows, dense = np.arange(n), np.asfortranarray(features)
-    design = Design(
-        Names("", ()),
-        target[:, None],
-        dense,
-        None,
-        pd.RangeIndex(n),
-        rows,
-        n,
-        0,
-        weights,
-    )
+    dense = np.asfortranarray(features)
+    block = Block(dense, None, target[:, None], weights, inner, np.arange(n))
     # Inner folds are 0 to 3. Fold 4 is empty, so its model trains on every row.
-    folds = Folds(Layout(5), inner)
-    fitted = fit_linear("lasso", reduce_rows(design, folds), folds.layout, 1)
-    intercept = float(fitted.intercept[4, 0] + fitted.centre[p])
-    line = Line(fitted.centre[:p], fitted.coef[4, 0], intercept)
-    return line, target - fitted.residuals(design, inner)[:, 0]
+    task = Task(InMemory(block), Layout(5), n, ("",), ("",) * p)
+    fitted = least_squares("lasso", task)
+    line = Line(fitted.centre, fitted.coef[4, 0], float(fitted.intercept[4, 0]))
+    return line, fitted.held_out(block, task.layout)[:, 0]
 
 
 def _worth_a_curve(features: Floats, line: Line, residual: Floats) -> Ints:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from orthoreg._typing import Bools, Floats
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.saved import record
 
 _STAGE = 30  # trees added between looks at the validation error
@@ -74,7 +74,7 @@ def _standardised(target: Floats) -> tuple[Floats, float, float]:
 
 
 def fit_forest(
-    features: Floats, target: Floats, weights: Floats | None, seed: int
+    features: Floats, target: Floats, weights: Floats | None, inner: Ints, seed: int
 ) -> Trees:
     """Fit a random forest. Large samples are thinned, which bounds its size."""
     from sklearn.ensemble import RandomForestRegressor
@@ -165,3 +165,14 @@ def prepare_boosting(
     """Bin the controls once, for any number of boosted fits."""
     edges = _edges(features, 255)
     return Boosting(edges, _binned(features, edges), weights, seed, rate)
+
+
+def fit_boosting(
+    features: Floats, target: Floats, weights: Floats | None, inner: Ints, seed: int
+) -> Trees:
+    """Fit boosted trees, whose number is chosen on the `inner` folds."""
+    boosting = prepare_boosting(features, weights, seed)
+    # One inner fold of a small sample is too noisy a judge.
+    judges = range(2 if len(target) < 500 else 1)
+    counts = [boosting.search(target, inner == fold)[0] for fold in judges]
+    return boosting.fit(target, round(1.2 * sum(counts) / len(counts)))

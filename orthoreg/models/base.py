@@ -1,11 +1,11 @@
-"""The model: a statsmodels GMM whose moments are orthogonal and cross-fitted."""
+"""The statsmodels GMM subclass that every model is."""
 
 import copy
 import difflib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,122 +15,53 @@ from statsmodels.sandbox.regression.gmm import GMM
 
 from orthoreg._typing import Floats
 from orthoreg.blocks import InMemory
+from orthoreg.crossfit.dataset import MemorySource, Source
+from orthoreg.crossfit.folds import labels_of_pairs
+from orthoreg.crossfit.prepare import Options
 from orthoreg.design import Names
 from orthoreg.errors import OrthoregError
-from orthoreg.fitting.memory import MemorySource
-from orthoreg.fitting.report import second_stage
-from orthoreg.fitting.source import Options, Source
-from orthoreg.formula import build_design, design_from_arrays
-from orthoreg.inference.covariance_options import read_options
+from orthoreg.formula import as_frame, build_design
 from orthoreg.inference.sample import Sample
-from orthoreg.models.plr.estimation import resolve
+from orthoreg.learners import read_learners
+from orthoreg.models import fitting
+from orthoreg.models.estimand import Estimand
 from orthoreg.notes import listing, warn
 from orthoreg.results import Detail, OrthoResultsWrapper, make_results
 from orthoreg.results.fit import labelled
 from orthoreg.saved import record
 
 
-@record("model")
-class OrthoGMM(GMM):
-    """The partially linear model Y = θ′T + f(X) + ε, by orthogonal moments.
-
-    `plr` builds one from a formula.
-
-    Parameters
-    ----------
-    endog : array_like
-        The outcome.
-    exog : array_like
-        The treatments, whose effects θ are estimated. Add no constant.
-    controls : array_like, sparse matrix or None
-        The controls X.
-    instrument : array_like, optional
-        Instruments for the treatments.
-    missing : {"drop", "raise"}
-        What to do with rows that have a missing value.
-
-    Examples
-    --------
-    >>> x, noise, error = np.random.default_rng(0).normal(size=(3, 2000))
-    >>> price = x + noise
-    >>> results = OrthoGMM(-2 * price + 3 * x + error, price, x).fit()
-    >>> results.params.round(1).tolist()
-    [-2.0]
-    """
-
-    def __init__(
-        self,
-        endog: Any,
-        exog: Any,
-        controls: Any,
-        instrument: Any = None,
-        *,
-        missing: str = "drop",
-        **unknown: Any,
-    ) -> None:
-        _refuse(unknown, OrthoGMM.__init__, "OrthoGMM")
-        built = design_from_arrays(endog, exog, controls, instrument, missing=missing)
-        self._start(MemorySource(*built, None))
+@record("cross_fit_model")
+class CrossFitGMM(GMM):
+    """An estimand on some rows, to be estimated from cross-fitted orthogonal scores."""
 
     @classmethod
-    def from_formula(
+    def build(
         cls,
+        estimand: Estimand,
         formula: str,
         data: Any,
-        *,
-        cluster: Any = None,
-        weights: Any = None,
-        subset: Any = None,
-        missing: str = "drop",
         eval_env: int | EvalEnvironment = 0,
-        **unknown: Any,
-    ) -> "OrthoGMM":
-        """Build a partially linear model from a formula. This is ``orthoreg.plr``.
+        **options: Any,
+    ) -> Self:
+        """Tie an estimand to a formula and a frame, with `plr`'s other `options`.
 
-        Parameters
-        ----------
-        formula : str
-            Such as ``"demand ~ treat(price) + nuisance(season, ...)"``. It may also
-            have ``instrument()`` and ``absorb()``. It is Python code: trust its source.
-        data : DataFrame
-            A pandas or Dask frame. It is never changed.
-        cluster : str or list of two str, optional
-            The columns to cluster by. Folds keep clusters whole.
-        weights : str, optional
-            The column of analytic weights.
-        subset : array_like, optional
-            The rows to use, as a boolean mask or as index labels.
-        missing : {"drop", "raise"}
-            What to do with rows that have a missing value in a column that is used.
-        eval_env : int or patsy.EvalEnvironment
-            Where the formula's functions are looked up; 0 is the caller.
-
-        Returns
-        -------
-        OrthoGMM
-
-        Examples
-        --------
-        >>> import orthoreg.simulation
-        >>> sales = orthoreg.simulation.pricing_data()
-        >>> model = orthoreg.plr("demand ~ treat(price) + nuisance(season, ...)", sales)
-        >>> model.fit().params.round(1).to_dict()
-        {'price': -2.0}
+        A depth in `eval_env` counts from the caller of the function that calls this.
         """
-        _refuse(unknown, cls.from_formula, "plr")
         if not isinstance(eval_env, int | EvalEnvironment):
             raise OrthoregError("eval_env must be a depth or a patsy.EvalEnvironment.")
-        env = EvalEnvironment.capture(eval_env, reference=1)
-        options = {"cluster": cluster, "weights": weights, "subset": subset}
-        model = cls.__new__(cls)
+        env, data = EvalEnvironment.capture(eval_env, reference=2), as_frame(data)
+        source: Source
         if hasattr(data, "__dask_graph__") and hasattr(data, "columns"):
             from orthoreg.distributed import open_frame
 
-            model._start(open_frame(formula, data, missing=missing, env=env, **options))
+            source = open_frame(formula, data, env=env, **options)
         else:
-            built = build_design(formula, data, missing=missing, env=env, **options)
+            built = build_design(formula, data, env=env, **options)
             # A shallow copy keeps its rows if the caller sorts or drops some.
-            model._start(MemorySource(*built, data.copy(deep=False)))
+            source = MemorySource(*built, data.copy(deep=False))
+        model = cls.__new__(cls)
+        model._start(estimand, source)
         return model
 
     def fit(
@@ -139,7 +70,7 @@ class OrthoGMM(GMM):
         learner: Any = "lasso",
         moment: Any = "auto",
         folds: Any = 5,
-        n_rep: int = 1,
+        n_rep: int | None = None,
         seed: int = 0,
         cov_type: str | None = None,
         cov_kwds: dict[str, Any] | None = None,
@@ -153,20 +84,24 @@ class OrthoGMM(GMM):
         Parameters
         ----------
         learner : str, estimator or dict
-            ``"lasso"``, ``"ols"``, ``"ridge"``, ``"forest"``, ``"boosting"``,
-            ``"stack"``, a scikit-learn estimator, or a dict of these with the keys
-            ``"outcome"``, ``"treatment"`` and ``"instrument"``.
+            ``"auto"``, ``"lasso"``, ``"ols"``, ``"ridge"``, ``"forest"``,
+            ``"boosting"``, ``"stack"``, a scikit-learn estimator, or a dict of these
+            with the keys ``"outcome"``, ``"treatment"`` and ``"instrument"``.
         moment : str, moment or list
             ``"auto"``, ``"first"``, ``"skewness"``, ``"kurtosis"``, ``"stein"``, an
             object from `orthoreg.moments`, or a list to combine by efficient GMM.
+            Those beyond first order are for the partially linear model.
         folds : int, array_like or splitter
-            A count, a label per row of the data, or a scikit-learn splitter.
-        n_rep : int
-            Repeats of cross-fitting. The estimate is their median.
+            A count, a label per row of the data, a scikit-learn splitter, or its
+            (train, test) pairs. With ``"ols"``, 1 gives the textbook estimator.
+        n_rep : int, optional
+            Repeats of cross-fitting. The estimate is their median. By default one, but
+            up to 25 for ``learner="auto"`` on fewer than 500 rows.
         seed : int
             Drives the folds and every unseeded learner.
-        cov_type : {"HC0", "HC1", "cluster", "HAC"}, optional
-            By default HC1, or clustered if the model has ``cluster``.
+        cov_type : {"HC0", "HC1", "cluster", "CR3", "HAC"}, optional
+            By default HC1, or clustered if the model has ``cluster``. ``"CR3"`` is
+            the cluster jackknife, for few clusters.
         cov_kwds : dict, optional
             For ``"cluster"``: ``groups``, ``use_correction`` and ``df_correction``.
             For ``"HAC"``: ``maxlags``, ``kernel`` and ``use_correction``.
@@ -182,24 +117,64 @@ class OrthoGMM(GMM):
         -------
         OrthoResults
         """
-        _refuse(unknown, self.fit, "fit")
-        source = self._need_source("Fitting")
-        options = Options(
-            learner,
-            resolve(moment, source.encoder.names),
-            folds,
-            n_rep,
-            seed,
-            read_options(cov_type, cov_kwds, use_t, source.clustered),
-            n_jobs,
-            progress,
+        refuse_unknown(unknown, self.fit, "fit")
+        cov = cov_type, cov_kwds, use_t
+        options = self._read(
+            learner, labels_of_pairs(folds), n_rep, seed, cov, n_jobs, progress
         )
-        fit, detail = second_stage(source.cross_fit(options), options, source.encoder)
-        # The caller may go on to change a learner or the fold labels.
-        fitted = self._with(detail, copy.deepcopy(options))
-        results = make_results(fit, fitted, detail)
-        warn(fit.notes)
+        results = self._fit(options, moment)
+        warn(results._fit.notes)
         return results
+
+    def compare_learners(self, learners: Any, **fit_options: Any) -> pd.DataFrame:
+        """Fit with each of several learners, on the same folds.
+
+        Choose among them by the first stage's error, never by the effect.
+
+        Parameters
+        ----------
+        learners : list or dict
+            Values of `fit`'s ``learner``; in a dict, by the labels to show.
+        **fit_options
+            The other options of `fit`.
+
+        Returns
+        -------
+        DataFrame
+            A row per learner, or per learner and effect: ``coef``, ``std_err``, each
+            target's out-of-fold error as ``rmse_<target>``, and the number of
+            ``warnings`` that the fit would raise.
+        """
+        given = inspect.signature(self.fit).bind(**fit_options)
+        given.apply_defaults()
+        a = given.arguments
+        refuse_unknown(a["unknown"], self.fit, "compare_learners")
+        listed = list(learners.values()) if isinstance(learners, Mapping) else learners
+        if "learner" in fit_options or not (
+            isinstance(listed, list | tuple) and listed
+        ):
+            raise OrthoregError(
+                'compare_learners takes a list of learners, such as ["lasso", "auto"], '
+                "or a dict of them by label, and no learner=."
+            )
+        folds, cov = (
+            labels_of_pairs(a["folds"]),
+            (a["cov_type"], a["cov_kwds"], a["use_t"]),
+        )
+        shared = folds, a["n_rep"], a["seed"], cov, a["n_jobs"], a["progress"]
+        each = [self._read(learner, *shared) for learner in listed]
+        rivals = tuple(one for options in each for one in options.learners.values())
+        tables = []
+        for options in each:
+            results = self._fit(replace(options, rivals=rivals), a["moment"])
+            errors = results.first_stage["rmse"].add_prefix("rmse_")
+            table = results.summary_frame()[["coef", "std_err"]]
+            tables.append(table.assign(**errors, warnings=len(results.warnings)))
+        keys = [options.label for options in each]
+        keys = [f"{x} ({i})" if keys.count(x) > 1 else x for i, x in enumerate(keys, 1)]
+        keys = list(learners) if isinstance(learners, Mapping) else keys
+        table = pd.concat(tables, keys=keys, names=["learner", "effect"])
+        return table.droplevel("effect") if len(table) == len(keys) else table
 
     def momcond(self, params: Any) -> Floats:
         """Give the rows of the moment that was solved. Call it on ``results.model``.
@@ -236,11 +211,31 @@ class OrthoGMM(GMM):
         """Give the GMM objective's gradient, as a vector even for one effect."""
         return np.ravel(super().score(params, weights, **options))
 
-    def _start(self, source: Source) -> None:
+    def _read(
+        self, learner: Any, folds: Any, n_rep: Any, seed: Any, cov: Any, *rest: Any
+    ) -> Options:
+        encoder = self._need_source("Fitting").encoder
+        roles = ["outcome", "treatment"] + ["instrument"] * bool(
+            encoder.names.instruments
+        )
+        learners, clustered = read_learners(learner, roles), self._estimand.clustered
+        return Options(learners, folds, n_rep, seed, cov, clustered, *rest)
+
+    def _fit(self, options: Options, moment: Any) -> OrthoResultsWrapper:
+        estimand = self._estimand.with_moment(moment)
+        fit, detail = fitting.fit(estimand, self._need_source("Fitting"), options)
+        # The caller may go on to change a learner or the fold labels.
+        model = self._with(detail, copy.deepcopy(options))
+        return make_results(fit, model, detail, estimand.results)
+
+    def _start(self, estimand: Estimand, source: Source) -> None:
+        self._estimand = estimand.bind(source.encoder)
         self._source: Source | None = source
         self._options: Options | None = None
         self._detail: Detail | None = None
-        self._label(source.encoder.formula, source.nobs, *source.labelled())
+        design, encoder = source.design, source.encoder
+        rows = () if design is None else (design.targets, design.index)
+        self._label(encoder.formula, source.nobs, encoder.names, *rows)
 
     def _label(
         self,
@@ -261,17 +256,16 @@ class OrthoGMM(GMM):
         self.nmoms = len(names.instruments) or self.k_params
         self.epsilon_iter = 1e-6
 
-    def _with(self, detail: Detail, options: Options | None = None) -> "OrthoGMM":
+    def _with(self, detail: Detail, options: Options | None = None) -> Self:
         """Give a fit its own copy of the model."""
         model, sample = copy.copy(self), detail.sample
-        model._label(
-            self.formula, sample.nobs, sample.names, detail.targets, detail.index
-        )
+        rows = () if detail.targets is None else (detail.targets, detail.index)
+        model._label(self.formula, sample.nobs, sample.names, *rows)
         model._detail, model._options = detail, options
         model.nmoms, model.nobs_moms = len(detail.weight_matrix), sample.nobs
         return model
 
-    def _without_rows(self) -> "OrthoGMM":
+    def _without_rows(self) -> Self:
         return self._from_state(**self._to_state())
 
     def _to_state(self) -> dict[str, Any]:
@@ -281,7 +275,7 @@ class OrthoGMM(GMM):
     @classmethod
     def _from_state(
         cls, formula: str | None, names: Names, nobs: int, nmoms: int
-    ) -> "OrthoGMM":
+    ) -> Self:
         model = cls.__new__(cls)
         model._source = model._options = model._detail = None
         model._label(formula, nobs, names)
@@ -297,14 +291,29 @@ class OrthoGMM(GMM):
         return self._source
 
     def _refit_without(self, controls: list[str], repeat: int) -> Sample:
-        """Cross-fit again on the same folds, less some controls."""
-        source = self._need_source("A benchmark").without(controls)
-        assert self._options is not None
-        options = replace(self._options, plan=resolve("first", self._names))
-        return source.cross_fit(options).samples[repeat]
+        """Cross-fit one repeat again, less the terms with these names or columns."""
+        source, terms = self._need_source("A benchmark"), self._names.control_terms
+        if not isinstance(source, MemorySource) or self._options is None:
+            raise OrthoregError(
+                "A benchmark is not supported for Dask frames. Fit again without the "
+                "control, and compare."
+            )
+        for name in controls:
+            if not any(name in (term.name, *term.variables) for term in terms):
+                raise OrthoregError(
+                    f"The benchmark {name!r} is not among the controls, which are "
+                    f"{listing([term.name for term in terms]) or 'none'}."
+                )
+        kept = [t for t in terms if not set(controls) & {t.name, *t.variables}]
+        source = replace(source, design=source.design.with_terms(kept))
+        estimand = self._estimand.with_moment("first")
+        return fitting.cross_fit(estimand, source, self._options, repeat)[1][0].sample
 
 
-def _refuse(unknown: dict[str, Any], function: Callable[..., Any], name: str) -> None:
+def refuse_unknown(
+    unknown: dict[str, Any], function: Callable[..., Any], name: str
+) -> None:
+    """Refuse keywords that `function` does not take, and suggest the nearest."""
     if not unknown:
         return
     allowed = [

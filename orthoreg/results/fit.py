@@ -1,6 +1,6 @@
 """What a fit leaves behind: a record without rows, and the rows' detail."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,9 +9,9 @@ from statsmodels.base.model import Model
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design, Names
+from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.inference.conditions import Conditions
-from orthoreg.inference.normality import Shape
 from orthoreg.inference.sample import Sample
 from orthoreg.notes import Note
 from orthoreg.saved import record
@@ -21,7 +21,7 @@ class Predictor(Protocol):
     """A fitted first stage."""
 
     def predict(self, design: Design) -> Floats:
-        """Give a column per target: the outcome's index q̂(x), then each ĝ(x)."""
+        """Give a column per target."""
 
 
 @record("fit")
@@ -38,8 +38,8 @@ class Fit:
     # The summary's first table, as (label, value), after the outcome and the rows.
     left: tuple[tuple[str, str], ...]
     right: tuple[tuple[str, str], ...]
-    normality: tuple[Shape, ...]
-    first_stage: pd.DataFrame  # a row per target: learner, r2, rmse
+    # The model's own tables, in the summary's order; see `sections`.
+    sections: dict[str, Any] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
     title: str = "Orthogonal Regression Results"
     cov_type: str = "HC0"
@@ -48,16 +48,30 @@ class Fit:
     df_inference: float | None = None  # of t and F, if not df_resid
     j_statistic: float = 0.0
     j_df: int = 0
-    comparison: pd.DataFrame | None = None
-    alternative: str | None = None  # the moment shown beside first order
-    dependence: pd.DataFrame | None = None
-    instrument_strength: pd.DataFrame | None = None
     encoder: Encoder | None = None
-    predictor: Predictor | None = None
+    predictors: dict[str, Predictor] = field(default_factory=dict)  # by nuisance
     link: str = "identity"  # or "log", "logit": from the outcome's mean to the index
     retransformation: float | None = None  # for predictions of a logged outcome
-    # A stream's path: indexed by rows seen, with columns ("coef" or "std_err", name).
-    trace: pd.DataFrame | None = None
+
+    def table(self, name: str, why_not: str) -> pd.DataFrame:
+        """Give a copy of a section's table, or say why there is none."""
+        if name not in self.sections or self.sections[name].frame.empty:
+            raise OrthoregError(f"{why_not}.")
+        return self.sections[name].frame.copy()
+
+    @property
+    def comparison(self) -> pd.DataFrame:
+        """The moments on this fit's residuals."""
+        return self.table(
+            "moments", "Only plr in batch, and not a stream, has moments to compare"
+        )
+
+    def extended(self, *notes: Note, **sections: Any) -> "Fit":
+        """Add notes and sections."""
+        sections = {name: x for name, x in sections.items() if x is not None}
+        return replace(
+            self, notes=(*self.notes, *notes), sections=self.sections | sections
+        )
 
 
 @record("detail")

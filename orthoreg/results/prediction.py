@@ -8,9 +8,10 @@ import pandas as pd
 from scipy import special
 
 from orthoreg._typing import Floats
+from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Design
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.formula import Encoder
+from orthoreg.formula import Encoder, as_frame
 from orthoreg.formula.roles import factors_of
 from orthoreg.inference.sample import Sample
 from orthoreg.results.fit import Fit
@@ -35,7 +36,7 @@ _LARGEST_LOG = 100.0
 
 def predict(fit: Fit, exog: Any, controls: Any) -> pd.Series:
     """Give q̂(x) + θ′(t − ĝ(x)) for new rows; NaN where a value is missing."""
-    if fit.predictor is None:
+    if VARIABLES not in fit.predictors:
         raise OrthoregError(
             "A stream with a loss of your own cannot predict, since its link is not "
             "known. effect() gives changes in the index."
@@ -43,9 +44,10 @@ def predict(fit: Fit, exog: Any, controls: Any) -> pd.Series:
     design, index = _encode(fit, exog, controls, with_controls=True)
     values = np.full(len(index), np.nan)
     if design.nobs:
-        fitted = fit.predictor.predict(design)
+        fitted = fit.predictors[VARIABLES].predict(design)
         surprise = design.treatment - fitted[:, 1 : 1 + len(fit.params)]
         linear = fitted[:, 0] + surprise @ fit.params
+        linear += 0.0 if design.offset is None else design.offset
         values[design.positions] = _INVERSE_LINKS[fit.link](linear)
     return pd.Series(values, index)
 
@@ -131,7 +133,7 @@ def _encode(
 
 
 def _frame(rows: Any) -> pd.DataFrame:
-    if isinstance(rows, pd.DataFrame):
+    if isinstance(rows := as_frame(rows), pd.DataFrame):
         return rows
     if isinstance(rows, pd.Series):  # one row of a frame
         return rows.to_frame().T.infer_objects()

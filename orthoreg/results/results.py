@@ -1,9 +1,8 @@
 """The results of an orthogonal regression."""
 
 import os
-import pickle
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from statsmodels.base.wrapper import populate_wrapper
 
 from orthoreg import saved
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.inference import normality
 from orthoreg.inference.intervals import anderson_rubin, simultaneous_critical_value
 from orthoreg.results import plots, prediction
 from orthoreg.results.base import RecordedResults, check_alpha
@@ -41,9 +39,31 @@ class OrthoResults(RecordedResults):
         return [note.text for note in self._fit.notes]
 
     @property
+    def warnings(self) -> list[str]:
+        """Those of `notes` that are evidence against the estimate."""
+        return [note.text for note in self._fit.notes if note.warning]
+
+    @property
+    def first_stage_models(self) -> dict[str, list[Any]]:
+        """The fitted learners: for each row of `first_stage`, a list by fold.
+
+        A scikit-learn estimator is the fitted clone. A linear learner has ``coef_``,
+        ``intercept_`` and ``predict``, on the columns that `control_names` lists.
+        """
+        predictors = [p for p in self._fit.predictors.values() if hasattr(p, "by_fold")]
+        if not predictors:
+            raise OrthoregError("A stream has no folds, and so no fold models.")
+        return {name: x for p in predictors for name, x in p.by_fold().items()}
+
+    @property
+    def control_names(self) -> list[str]:
+        """The names of the columns that the controls were coded as."""
+        return list(self._fit.names.controls)
+
+    @property
     def first_stage(self) -> pd.DataFrame:
         """A row per target: its ``learner``, and out-of-fold ``r2`` and ``rmse``."""
-        return self._fit.first_stage.copy()
+        return self._fit.sections["first_stage"].frame.copy()
 
     @property
     def resid_outcome(self) -> pd.Series | None:
@@ -80,7 +100,7 @@ class OrthoResults(RecordedResults):
             ``statistic`` and ``pvalue``, indexed by ``residual`` and ``test``. With
             clusters or HAC, robust tests take the place of the classical ones.
         """
-        return normality.table(self._fit.normality)
+        return self._fit.table("gaussianity", "This model has no residuals to test")
 
     def test_dependence(self) -> pd.DataFrame:
         """Test whether each treatment's noise depends on the controls.
@@ -91,7 +111,7 @@ class OrthoResults(RecordedResults):
             A row per treatment: the statistic, its p-value and the dependence's size.
         """
         why = "is made only where higher-order moments apply"
-        return _copy(self._fit.dependence, f"The test of dependence {why}")
+        return self._fit.table("dependence", f"The test of dependence {why}")
 
     def test_instruments(self) -> pd.DataFrame:
         """Measure the instruments' strength.
@@ -102,7 +122,7 @@ class OrthoResults(RecordedResults):
             A row per treatment: ``effective_f``, which is weak below 10, and
             ``partial_r2``. Both are net of the other treatments.
         """
-        return _copy(self._fit.instrument_strength, "This fit has no instruments")
+        return self._fit.table("instruments", "This fit has no instruments")
 
     def compare_moments(self) -> pd.DataFrame:
         """Compare the moments on this fit's residuals.
@@ -114,7 +134,7 @@ class OrthoResults(RecordedResults):
             ``se_ratio`` to first order's, the ``hausman_pvalue`` against first order,
             and whether the moment is ``identified``.
         """
-        return _copy(self._fit.comparison, "A stream has no moments to compare")
+        return self._fit.comparison
 
     def robust_conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Give Anderson-Rubin sets, which hold with weak instruments or moments.
@@ -295,16 +315,10 @@ class OrthoResults(RecordedResults):
         -------
         matplotlib.figure.Figure
         """
-        trace = _copy(
-            self._fit.trace, "Only the results of OrthoSGD have a path to plot"
+        trace = self._fit.table(
+            "trace", "Only the results of OrthoSGD have a path to plot"
         )
         return plots.convergence(trace, self._critical_value(0.05))
-
-
-def _copy(table: pd.DataFrame | None, why_not: str) -> pd.DataFrame:
-    if table is None or table.empty:
-        raise OrthoregError(f"{why_not}.")
-    return table.copy()
 
 
 @saved.record("wrapper")
@@ -322,14 +336,10 @@ class OrthoResultsWrapper(LikelihoodResultsWrapper):
         """Save the results for ``statsmodels.api.load``. They stay as they are here."""
         results = self._results
         if remove_data:
-            results = OrthoResults(
+            results = type(results)(
                 results.model._without_rows(), results._fit, None, True
             )
-        data = pickle.dumps(OrthoResultsWrapper(results))
-        if isinstance(fname, str | os.PathLike):
-            Path(fname).write_bytes(data)
-        else:
-            fname.write(data)
+        saved.write(OrthoResultsWrapper(results), fname)
 
     def _to_state(self) -> dict[str, Any]:
         return {"results": self._results}
@@ -342,9 +352,15 @@ populate_wrapper(OrthoResultsWrapper, OrthoResults)
 
 
 def make_results(
-    fit: Fit, model: Any = None, detail: Detail | None = None
+    fit: Fit,
+    model: Any = None,
+    detail: Detail | None = None,
+    kind: type[OrthoResults] = OrthoResults,
 ) -> OrthoResultsWrapper:
     """Build wrapped results. A stream passes only `fit`."""
+    # Warnings come first, where they are read.
+    notes = sorted(dict.fromkeys(fit.notes), key=lambda note: not note.warning)
+    fit = replace(fit, notes=tuple(notes))
     if model is None:
         model = NamesOnly(fit.names, fit.encoder.formula if fit.encoder else None)
-    return OrthoResultsWrapper(OrthoResults(model, fit, detail))
+    return OrthoResultsWrapper(kind(model, fit, detail))

@@ -1,6 +1,5 @@
 """What the summary shows."""
 
-import numpy as np
 import pandas as pd
 from scipy import stats
 
@@ -31,10 +30,7 @@ def summarise(
             fit.title if title is None else str(title),
         ),
         _coefficients(coefficients, "t" if fit.use_t else "z", alpha),
-        _moments(fit),
-        _first_stage(fit.first_stage),
-        _instruments(fit.instrument_strength),
-        _gaussianity(fit),
+        *(section.table() for section in fit.sections.values()),
     ]
     notes = [("Warning: " if note.warning else "") + note.text for note in fit.notes]
     return Summary([_relabel(table, shown) for table in tables if table], notes)
@@ -64,57 +60,3 @@ def _coefficients(frame: pd.DataFrame, letter: str, alpha: float) -> Table:
         for name, *values in frame.itertuples()
     ]
     return Table([["", "coef", "std err", letter, f"P>|{letter}|", *ends], *rows])
-
-
-def _moments(fit: Fit) -> Table | None:
-    """Show first order beside the moment used, or the best higher-order one."""
-    other = fit.alternative if fit.moment == "first" else fit.moment
-    if fit.comparison is None or other is None:
-        return None
-    rows = [["Moment", "coef", "std err", "se ratio", "P(Hausman)"]]
-    for row in fit.comparison.itertuples():
-        moment, *name = row.Index if isinstance(row.Index, tuple) else [row.Index]
-        if moment in ("first", other):
-            label = ": ".join([moment + " (used)" * (moment == fit.moment), *name])
-            against = [row.se_ratio, row.hausman_pvalue]
-            cells = [
-                statistic(x) if moment != "first" and np.isfinite(x) else ""
-                for x in against
-            ]
-            rows.append([label, number(row.coef), number(row.std_err), *cells])
-    return Table(rows)
-
-
-def _first_stage(frame: pd.DataFrame) -> Table | None:
-    rows = [
-        [str(name), learner[:30], _optional(r2), number(rmse)]
-        for name, learner, r2, rmse in frame[["learner", "r2", "rmse"]].itertuples()
-    ]
-    header = ["First stage, out of sample", "learner", "R-squared", "RMSE"]
-    return Table([header, *rows]) if rows else None
-
-
-def _optional(value: float) -> str:
-    return statistic(value) if np.isfinite(value) else ""
-
-
-def _instruments(frame: pd.DataFrame | None) -> Table | None:
-    if frame is None:
-        return None
-    rows = [[name, *map(statistic, values)] for name, *values in frame.itertuples()]
-    return Table([["Instrument strength", "effective F", "partial R-squared"], *rows])
-
-
-def _gaussianity(fit: Fit) -> Table | None:
-    if not fit.normality:
-        return None
-    test = fit.normality[0].overall[0]
-    rows = [
-        [
-            shape.name,
-            *map(statistic, (shape.skewness, shape.kurtosis, *shape.overall[1:])),
-        ]
-        for shape in fit.normality
-    ]
-    header = ["Gaussianity of residuals", "skew", "kurtosis", test, "Prob"]
-    return Table([header, *rows])

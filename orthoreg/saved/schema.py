@@ -17,11 +17,13 @@ KEYS = {
     "foreign": "label pickled",
     "note": "text warning",
     "fit": (
-        "names params cov nobs df_resid moment left right normality first_stage notes "
-        "title cov_type cov_kwds use_t df_inference j_statistic j_df comparison "
-        "alternative dependence instrument_strength encoder predictor link "
-        "retransformation trace"
+        "names params cov nobs df_resid moment left right sections notes title "
+        "cov_type cov_kwds use_t df_inference j_statistic j_df encoder predictors link "
+        "retransformation"
     ),
+    "section": "frame title headings statistics",
+    "moment_comparison": "frame used alternative",
+    "gaussianity": "shapes",
     "detail": (
         "sample conditions weight_matrix first_params first_cov repeat index targets "
         "folds"
@@ -30,6 +32,7 @@ KEYS = {
     "results": "model fit detail removed",
     "wrapper": "results",
     "model": "formula names nobs nmoms",
+    "cross_fit_model": "formula names nobs nmoms",
     # Formulas
     "control_term": "name variables start stop modifier",
     "names": (
@@ -59,8 +62,9 @@ KEYS = {
         "detached arrays freq_weights rows_per_copy weight_exponent dots notes"
     ),
     # The first stage
-    "absorbed_effects": "names seen values",
-    "linear_model": "centre coef intercept",
+    "absorbed_effects": "names seen values centre projected origin slopes",
+    "linear_folds": "centre coef intercept used link",
+    "side_by_side": "columns",
     "curve": "column mean scale spline sizes",
     "splines": "curves pairs coef",
     "trees": "edges ensembles mean scale",
@@ -69,15 +73,18 @@ KEYS = {
     "stack": "members mean scale",
     "constant": "value",
     "probability": "classifier low high",
-    "fold_models": "loadings models dense what",
-    "within_features": "columns centre effects varying",
-    "predictor": "linear estimators effects features",
+    "by_name": "estimator columns",
+    "fold_estimators": "models dense what varying bounds",
+    "learner_view": "columns varying effects bounds",
+    "predictor_part": "models loadings view",
+    "predictor": "parts effects common names",
     # Samples and moments
     "in_memory": "rows",
     "rows": (
         "outcome treatment instrument weights clusters columns controls absorbed "
         "frequencies"
     ),
+    "score_columns": "columns weights clusters frequencies",
     "covariance": "kind correction n_clusters maxlags kernel jackknife",
     "sample": "blocks names nobs weight covariance probe",
     "custom_conditions": "function name size begin mean",

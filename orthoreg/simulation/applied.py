@@ -11,7 +11,7 @@ from scipy import signal
 
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregWarning
-from orthoreg.models.base import OrthoGMM
+from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.simulation import study
 from orthoreg.simulation.designs import EFFECT, NOISES
 from orthoreg.simulation.runner import monte_carlo

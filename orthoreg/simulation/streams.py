@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.special import expit
 
 from orthoreg.errors import OrthoregWarning
-from orthoreg.models.base import OrthoGMM
+from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.simulation import study
 from orthoreg.simulation.runner import monte_carlo
 from orthoreg.streaming import OrthoSGD

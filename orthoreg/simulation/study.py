@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from orthoreg.errors import OrthoregWarning
-from orthoreg.models.base import OrthoGMM
+from orthoreg.models.orthogmm import OrthoGMM
 
 Z_95 = 1.959964
 

@@ -6,8 +6,7 @@ import numpy as np
 from scipy import linalg
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit.checks import leakage_notes
-from orthoreg.crossfit.contrasts import modifier_columns
+from orthoreg.crossfit.checks import leakage_notes, modifier_columns
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.learners.families import NamedLoss, events

@@ -8,6 +8,7 @@ import pandas as pd
 
 from orthoreg._typing import Floats
 from orthoreg.crossfit.checks import check_counts
+from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError
 from orthoreg.formula import diagnose
@@ -17,7 +18,7 @@ from orthoreg.inference import normality
 from orthoreg.inference.strength import FEW_CLUSTERS
 from orthoreg.learners.families import OwnLoss
 from orthoreg.notes import Note, listing
-from orthoreg.results import Fit
+from orthoreg.results import Fit, sections
 from orthoreg.saved import record
 from orthoreg.streaming import clusters, monitor, ridge
 from orthoreg.streaming.basis import Basis
@@ -122,18 +123,26 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         moment="first",
         left=(*left.items(), ("Covariance Type", cov_type)),
         right=tuple((label, str(value)) for label, value in right.items()),
-        normality=shapes,
-        first_stage=_first_stage(method, state, names, learner),
-        notes=tuple(sorted(dict.fromkeys(notes), key=lambda note: not note.warning)),
+        sections={
+            "first_stage": sections.first_stage(
+                _first_stage(method, state, names, learner)
+            ),
+            "gaussianity": sections.Gaussianity(shapes),
+            "trace": sections.Section(
+                pd.DataFrame(trace[:, 1:], rows_seen, columns, copy=True)
+            ),
+        },
+        notes=tuple(notes),
         title="Orthogonal SGD Results",
         cov_type=cov_type,
         use_t=bool(counts),
         df_inference=min(counts.values()) - 1.0 if counts else None,
         encoder=running.encoder,
         # A loss of one's own has a link that results do not know.
-        predictor=None if isinstance(method.loss, OwnLoss) else _predictor(running),
+        predictors={}
+        if isinstance(method.loss, OwnLoss)
+        else {VARIABLES: _predictor(running)},
         link=link,
-        trace=pd.DataFrame(trace[:, 1:], rows_seen, columns, copy=True),
     )
 
 

@@ -1,10 +1,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+from first_stage import cross_fit
 from scipy import sparse
 
 from orthoreg import DataError, IdentificationError
-from orthoreg.crossfit import absorb, cross_fit, within
+from orthoreg.blocks import InMemory
+from orthoreg.crossfit import absorb, engine
+from orthoreg.crossfit.dataset import Dataset
 
 
 def panel(units=40, periods=8):
@@ -15,6 +18,11 @@ def panel(units=40, periods=8):
     d = x[:, 0] + effect + rng.normal(size=len(unit))
     y = -d + x[:, 1] + 3 * effect + rng.normal(size=len(unit)) / 2
     return y, d, x, unit, period
+
+
+def demeaned_outcome(design):
+    absorber = absorb.Absorber.of(Dataset.of(design), np.arange(0))
+    return absorber.demean(InMemory(design.targets)).rows[:, 0]
 
 
 def warnings_of(stage):
@@ -31,9 +39,7 @@ def test_demeaning_is_weighted_regression_on_dummies(build, ways):
     coef = np.linalg.lstsq(dummies * np.sqrt(w)[:, None], y * np.sqrt(w), rcond=None)[0]
     design = build(y, d, x, weights=w, absorb=groups)
     expected = y - dummies @ coef
-    np.testing.assert_allclose(
-        within.demean(design).design.outcome, expected, atol=1e-9
-    )
+    np.testing.assert_allclose(demeaned_outcome(design), expected, atol=1e-9)
     assert cross_fit(design).variance[0] == pytest.approx(
         np.average(expected**2, weights=w)
     )
@@ -43,7 +49,7 @@ def test_a_long_chain_of_levels_converges_or_is_an_error(build, monkeypatch):
     y, d, x, _, _ = panel(100, 8)
     rows = np.arange(800)
     design = build(y, d, x, absorb={"a": rows // 4, "b": (rows + 2) // 4})
-    demeaned = within.demean(design).design.outcome
+    demeaned = demeaned_outcome(design)
     assert np.abs(np.bincount(rows // 2, demeaned)).max() < 1e-7
     monkeypatch.setattr(absorb, "_MAX_ITERATIONS", 20)
     with pytest.raises(DataError, match="a, b did not converge"):
@@ -58,7 +64,7 @@ def test_singletons_are_dropped_until_none_is_left(build):
     stage = cross_fit(design)
     assert stage.design.positions.tolist() == list(range(2, 320))
     assert len(stage.design.clusters[0].levels) == 40
-    assert (stage.absorbed_df, stage.absorbed_df_clustered) == (47, 8)
+    assert (stage.absorbed_df(False), stage.absorbed_df(True)) == (47, 8)
     assert "2 singleton rows" in stage.notes[0].text
     with pytest.raises(DataError, match=r"unit with no fitted effect \(99\)"):
         stage.repeats[0].predictor.predict(design)
@@ -99,7 +105,7 @@ def test_sparse_controls_are_demeaned_or_refused(build, monkeypatch):
     design = build(y, d, x[:, :0], sparse=sparse.csr_array(x), absorb={"unit": unit})
     expected = cross_fit(build(y, d, x, absorb={"unit": unit})).repeats[0].residuals
     np.testing.assert_allclose(cross_fit(design).repeats[0].residuals, expected)
-    monkeypatch.setattr(within, "_DENSE_BYTES", 100)
+    monkeypatch.setattr(engine, "_DENSE_BYTES", 100)
     with pytest.raises(DataError, match="2 sparse controls"):
         cross_fit(design)
 
@@ -134,13 +140,13 @@ def test_a_control_nested_in_the_folds_is_absorbed(build, kind):
     assert "lies within one fold" in stage.notes[0].text and not warnings_of(stage)
 
 
-@pytest.mark.parametrize(("held", "absorbed"), [(10, ()), (35, ("C(u)",))])
-def test_folds_that_hold_out_many_levels_warn(build, held, absorbed):
+@pytest.mark.parametrize("held", [10, 35])
+def test_a_control_with_many_levels_held_out_is_absorbed(build, slope, held):
     y, d, x, unit, period = panel()
     folds = np.where(unit < held, unit, period) % 4
     stage = cross_fit(build(y, d, x, cats={"C(u)": unit}), learner="ols", folds=folds)
-    assert f"{held} of the 40 levels of C(u)" in warnings_of(stage)
-    assert stage.design.names.absorbed == absorbed
+    assert f"{held} of the 40 levels of C(u)" in stage.notes[0].text
+    assert stage.design.names.absorbed == ("C(u)",) and not warnings_of(stage)
 
 
 def test_one_rare_level_is_no_cause_for_a_warning(build, data):
@@ -148,15 +154,28 @@ def test_one_rare_level_is_no_cause_for_a_warning(build, data):
     assert not stage.notes
 
 
-def test_hand_made_dummies_nested_in_the_folds_warn(build):
+@pytest.mark.parametrize("absorbs", [False, True])
+def test_hand_made_dummies_nested_in_the_folds_are_fitted_on_all_rows(
+    build, slope, absorbs
+):
     y, d, x, unit, _ = panel()
     dummies = np.hstack([x, pd.get_dummies(unit).to_numpy(float)])
-    assert "40 controls (x2," in warnings_of(
-        cross_fit(build(y, d, dummies, clusters={"u": unit}))
+    other = {"t": np.random.default_rng(1).integers(6, size=len(y))} if absorbs else {}
+    stage = cross_fit(build(y, d, dummies, clusters={"u": unit}, absorb=other))
+    explicit = cross_fit(
+        build(y, d, x, clusters={"u": unit}, absorb={"u": unit} | other)
     )
-    uneven = np.random.default_rng(1).integers(6, size=len(y))
-    design = build(y, d, dummies, clusters={"u": unit}, absorb={"t": uneven})
-    assert "never fitted" in warnings_of(cross_fit(design))
+    assert slope(stage) == pytest.approx(slope(explicit), rel=1e-6)
+    assert not warnings_of(stage)
+
+
+def test_more_such_dummies_than_the_rows_can_bear_warn(build):
+    y, d, x, unit, _ = panel(100, 2)
+    dummies = np.hstack([x, pd.get_dummies(unit).to_numpy(float)])
+    stage = cross_fit(build(y, d, dummies, clusters={"u": unit}))
+    assert "100 controls (x2," in warnings_of(stage) and "never fitted" in warnings_of(
+        stage
+    )
 
 
 def test_hand_made_dummies_that_the_lasso_shrinks_warn(build):

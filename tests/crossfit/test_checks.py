@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from first_stage import cross_fit
 
 from orthoreg import DataError, IdentificationError
-from orthoreg.crossfit import cross_fit
 
 
 class NeverFitted:

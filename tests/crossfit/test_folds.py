@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from first_stage import cross_fit
 from scipy import stats
 from sklearn import model_selection as ms
 
 from orthoreg import DataError, OrthoregError
-from orthoreg.crossfit import cross_fit
 from orthoreg.crossfit.folds import random_cells
 from orthoreg.learners.layout import Layout
 from orthoreg.learners.shuffle import derive, permute
@@ -153,18 +153,18 @@ class Purged(ms.KFold):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"folds": 1}, "at least 2"),
+        ({"folds": 1}, 'only for learner="ols"'),
+        ({"folds": 0}, "a count"),
         ({"folds": 2.5}, "a count"),
-        ({"folds": [0, 1]}, "for 300 rows"),
         ({"folds": np.zeros(300)}, "one fold"),
-        ({"folds": np.r_[np.nan, np.arange(299) % 2]}, "no label for 1"),
+        ({"folds": [([0], [1], [2])]}, "pairs"),
         ({"folds": 301}, "cannot fill"),
         ({"folds": ms.TimeSeriesSplit()}, "exactly once"),
         ({"folds": ms.ShuffleSplit()}, "exactly once"),
         ({"folds": ms.GroupKFold()}, "cluster as groups"),
         ({"folds": Purged()}, "other training sets"),
         ({"folds": ms.KFold(), "n_rep": 2}, "same fixed folds"),
-        ({"blocked": True, "n_rep": 2}, "contiguous"),
+        ({"blocked": True, "n_rep": 2}, "blocks of time"),
         ({"n_rep": 0}, "n_rep must"),
         ({"seed": None}, "seed must"),
         ({"n_jobs": 0}, "n_jobs must"),

@@ -3,6 +3,7 @@ import pickle
 import joblib
 import numpy as np
 import pytest
+from first_stage import cross_fit
 from scipy import sparse
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
@@ -18,9 +19,10 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 from sklearn.tree import ExtraTreeRegressor
 
+import orthoreg
 from orthoreg import DataError, OrthoregError, saved
-from orthoreg.crossfit import cross_fit, progress
-from orthoreg.learners.adapter import BUILT_IN
+from orthoreg.crossfit import prepare
+from orthoreg.learners import BUILT_IN
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -173,7 +175,7 @@ class Diverged(LinearRegression):
 @pytest.mark.parametrize(
     ("learner", "message"),
     [
-        ("Lasso", "one of 'lasso', 'ridge'"),
+        ("Lasso", "'lasso', 'ridge'"),
         (None, "scikit-learn estimator"),
         (Ridge, r"such as Ridge\(\)"),
         ({"outcome": "ols"}, "keys 'outcome', 'treatment', not 'outcome'"),
@@ -186,7 +188,7 @@ class Diverged(LinearRegression):
 def test_unsuitable_learners_are_refused(build, data, learner, message):
     y, d, x = data
     with pytest.raises(OrthoregError, match=message):
-        cross_fit(build(y, d > 0, x, weights=np.ones(300)), learner=learner)
+        cross_fit(build(y, d > 0, x, weights=np.linspace(1, 2, 300)), learner=learner)
 
 
 def test_non_finite_predictions_are_an_error(build, data):
@@ -219,9 +221,9 @@ def test_a_saved_predictor_is_small_and_predicts_the_same(build, data, learner, 
 def test_the_bar_shows_when_asked_or_on_long_work(
     build, data, capsys, monkeypatch, learner, option, slow_terminal, shown
 ):
-    monkeypatch.setattr(progress, "_DELAY", -1)
-    monkeypatch.setattr(progress, "_interactive", lambda: slow_terminal)
-    cross_fit(build(*data), learner=learner, n_rep=2, progress=option)
+    monkeypatch.setattr(prepare, "_DELAY", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: slow_terminal)
+    orthoreg.OrthoGMM(*data).fit(learner=learner, n_rep=2, progress=option)
     captured = capsys.readouterr()
     assert ("100%" in captured.err, bool(captured.err), captured.out) == (
         shown,

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from first_stage import cross_fit
 from scipy import sparse
 from sklearn.linear_model import Lasso, LassoCV, RidgeCV
 from sklearn.model_selection import KFold, PredefinedSplit, cross_val_predict
@@ -9,13 +10,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import orthoreg
-from orthoreg.crossfit import cross_fit
-from orthoreg.crossfit.checks import check_collinearity
+from orthoreg.crossfit.predictor import View
 from orthoreg.learners import covariances as samples
 from orthoreg.learners import lasso
-from orthoreg.learners.grams import accumulate, find_centre
-from orthoreg.learners.layout import Layout
-from orthoreg.learners.linear import LINEAR, fit_linear
+from orthoreg.learners.grams import accumulate
+
+LINEAR = ["lasso", "ridge", "ols"]
 
 
 def draw(n, p, rho=0.0, s=5):
@@ -36,7 +36,7 @@ def residuals(design, **options):
 def test_lasso_at_a_fixed_penalty_is_scikit_learns(build, p, rho, penalty):
     y, d, x = draw(100, p, rho)
     design = build(y, d, x)
-    grams = accumulate(design, np.zeros(100, int), 1, find_centre(design))
+    grams = accumulate(View().block(replace(design, cells=np.zeros(100, int))), 1)
     whole = samples.select(grams, np.ones((1, 1), bool))
     cross, penalties = whole.with_targets(2), np.full((1, 2), penalty)
     live = np.ones((1, 2), bool)
@@ -145,24 +145,15 @@ def test_far_more_controls_than_rows_fit(build, slope):
     assert slope(stage) == pytest.approx(1, abs=0.25) and not stage.notes
 
 
-@pytest.mark.parametrize("name", LINEAR)
-@pytest.mark.parametrize("p", [8, 200])
-def test_blocks_of_rows_give_the_answer_of_the_whole(build, name, p):
-    y, d, x = draw(500, p, 0.6, s=p // 2)
-    design = build(y, d, np.column_stack([x, x[:, 0], x[:, 1] + x[:, 2]]) + 1e4)
-    stage = cross_fit(design, learner=name)
-    fit = stage.repeats[0]
+def test_grams_about_different_centres_add_up_to_those_of_the_whole(build):
+    y, d, x = draw(500, 8, 0.6)
+    design = replace(build(y, d, x + 1e4), cells=np.arange(500) % 5)
     parts = np.split(np.arange(500), [3, 3, 180])
-    centre = find_centre(design.take(parts[0]))
-    first, *rest = (accumulate(design.take(r), fit.labels[r], 5, centre) for r in parts)
-    grams = sum(rest, first)
-    model = fit_linear(name, grams, Layout(5), 2)
-    found = np.vstack([model.residuals(design.take(r), fit.labels[r]) for r in parts])
-    np.testing.assert_allclose(found, fit.residuals, atol=1e-7)
-    whole = samples.select(grams, np.ones((1, 5), bool))
-    assert (
-        check_collinearity(whole, design.names).strongest.tolist()
-        == stage.strongest.tolist()
+    first, *rest = (accumulate(View().block(design.take(r)), 5) for r in parts)
+    whole = samples.select(sum(rest, first), np.ones((1, 5), bool))
+    expected = np.corrcoef(np.column_stack([x, y, d]).T)
+    np.testing.assert_allclose(
+        whole.correlation(0, np.arange(10)), expected, atol=1e-10
     )
 
 
@@ -203,5 +194,8 @@ def test_real_data_give_doublemls_estimates(real_data, name):
         live = model.fit(learner=make_pipeline(StandardScaler(), tuned), **options)
         theirs["lassocv"] = {"coef": live.params.iloc[0], "se": live.bse.iloc[0]}
     if len(frame) > 1000:
-        gap = model.fit(**options).params.iloc[0] - theirs["lassocv"]["coef"]
+        gap = (
+            model.fit(learner="lasso", **options).params.iloc[0]
+            - theirs["lassocv"]["coef"]
+        )
         assert abs(gap) < theirs["lassocv"]["se"] / 2

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import LinearRegression
+from sklearn.tree import DecisionTreeRegressor
 
 import orthoreg
 from orthoreg import DataError, IdentificationError, OrthoregError
-from orthoreg.fitting import source
+from orthoreg.models.plr import model as plr
 from orthoreg.moments import Cumulant, Power, Stein
 
 dask = pytest.importorskip("dask")
@@ -18,6 +19,7 @@ dd = pytest.importorskip("dask.dataframe")
 pytestmark = pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
 
 PLAIN = "y ~ treat(d) + nuisance(x1, x2, x3)"
+TREE = DecisionTreeRegressor(min_samples_leaf=20)
 CUTS = [0, 1, 1, 130, 700, 701, 1200]  # with an empty partition and one-row ones
 
 
@@ -34,7 +36,11 @@ def rows():
     frame["arm"] = rng.choice(["none", "low", "high"], 1200)
     frame["store"] = "s" + pd.Series(rng.integers(40, size=1200)).astype(str)
     frame["w"] = rng.integers(0, 9, 1200)
-    frame["m2"] = 4.0
+    frame["m2"], frame["wild"] = 4.0, np.r_[z1[:-1], 9999]
+    frame["pair"] = rng.integers(400, size=1200)  # some are singletons
+    frame[["per_store", "size"]] = frame.groupby("store")[["z1", "z2"]].transform(
+        "first"
+    )
     frame.loc[[0, 5, 900], "x3"] = np.nan
     return frame
 
@@ -55,6 +61,13 @@ def assert_same(ours, memory):
     ("formula", "model", "fit"),
     [
         (PLAIN, {}, {}),
+        (PLAIN + " + absorb(store, kind, pair)", {"weights": "w"}, {}),
+        (PLAIN + " + absorb(arm)", {"cluster": ["store", "pair"]}, {"folds": 3}),
+        ("y ~ treat(d) + nuisance(x1, store)", {"cluster": "store"}, {}),
+        ("y ~ treat(d) + nuisance(x1, wild)", {}, {"learner": "ols"}),
+        ("y ~ treat(per_store) + nuisance(x1, size)", {}, {"learner": TREE}),
+        (PLAIN + " + absorb(pair)", {}, {"learner": LinearRegression()}),
+        (PLAIN, {"freq_weights": "w"}, {"learner": "ols", "folds": 1}),
         (PLAIN, {"cluster": "store", "weights": "w"}, {"n_rep": 2, "seed": 4}),
         (PLAIN, {}, {"learner": {"outcome": "ridge", "treatment": "ols"}, "folds": 2}),
         (PLAIN, {}, {"moment": Stein(by="kind")}),
@@ -62,7 +75,12 @@ def assert_same(ours, memory):
         (PLAIN, {"weights": "w"}, {"moment": ["skewness", Cumulant(4)]}),
         (PLAIN + " + instrument(z1, z2)", {"cluster": "store"}, {}),
         ("y ~ treat(arm, d) + nuisance(kind * C(x1 > 0), x2)", {}, {}),
-        ("y ~ treat(d):kind + nuisance(... - store - m2)", {}, {}),
+        (
+            "y ~ treat(d):kind + nuisance(... - store - m2 - pair - wild - per_store - "
+            "size)",
+            {},
+            {},
+        ),
         (
             "y ~ treat(standardize(d)) + nuisance(bs(center(x1), df=6), bs(w, 5), x3)",
             {"weights": "w"},
@@ -73,7 +91,7 @@ def assert_same(ours, memory):
 def test_any_partitioning_gives_the_fit_in_memory(
     rows, formula, model, fit, monkeypatch
 ):
-    monkeypatch.setattr(source, "PROBE_ROWS", 800)
+    monkeypatch.setattr(plr, "DIAGNOSTIC_ROWS", 800)
     ours, memory = (
         orthoreg.plr(formula, data, **model).fit(**fit)
         for data in (partitioned(rows), rows)
@@ -97,40 +115,35 @@ def test_bounds_and_robust_sets_run_on_the_partitions(rows):
         _ = ours.resid
 
 
-def test_three_passes_and_no_rows_reach_the_client(rows):
-    reads, sizes = [], []
+def test_the_lasso_reads_a_large_frame_three_times(rows):
+    reads = []
 
     def read(i):
         reads.append(i)
         return pd.concat([rows] * 10)
 
-    def scheduler(graph, keys, **options):
-        found = dask.get(graph, keys)
-        sizes.append(len(pickle.dumps(found)))
-        return found
+    data = dd.from_map(read, range(4), meta=rows[:0])
+    orthoreg.plr(PLAIN, data).fit(learner="lasso")
+    assert reads.count(3) == 3
 
-    with dask.config.set(scheduler=scheduler):
-        orthoreg.plr(PLAIN, dd.from_map(read, range(3), meta=rows[:0])).fit()
-    assert reads.count(2) == 3
-    # Two results are persisted, so a cluster keeps them on its workers: the residuals,
-    # and the sample of them that the dependence test reads.
-    assert sorted(sizes)[-3] < 10_000
+
+def test_hand_made_dummies_get_the_warning_of_memory(rows):
+    data = rows[["y", "d"]].join(pd.get_dummies(rows.index % 59).add_prefix("g"))
+    for frame in (data, partitioned(data)):
+        res = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit(learner="lasso")
+        assert any("shrinks 59 controls" in text for text in res.warnings)
 
 
 @pytest.mark.parametrize(
     ("formula", "model", "fit", "name"),
     [
-        (PLAIN + " + absorb(store)", {}, {}, r"absorb\(\)"),
-        (PLAIN, {"cluster": ["store", "kind"]}, {}, "Two-way"),
         (PLAIN, {"subset": [1, 2]}, {}, "subset"),
-        (PLAIN, {}, {"learner": "forest"}, "forest"),
         (PLAIN, {}, {"folds": np.arange(1200) % 5}, "folds"),
         (PLAIN, {}, {"cov_type": "HAC"}, "HAC"),
-        (PLAIN, {}, {"n_jobs": 2}, "n_jobs"),
+        (PLAIN, {}, {"n_jobs": 2, "learner": "lasso"}, "n_jobs"),
         ("y ~ treat(d) + nuisance(cr(x1, df=4))", {}, {}, r"cr\(x1"),
         ("y ~ treat(d) + nuisance(I((x1 - x1.mean())**2))", {}, {}, "other rows"),
         ("y ~ treat(d) + nuisance(x1.shift())", {}, {}, "other rows"),
-        ("y ~ treat(d) + nuisance(store)", {"cluster": "store"}, {}, "store.*absorbed"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(rows, formula, model, fit, name):

@@ -6,7 +6,7 @@ import pytest
 import statsmodels.api as sm
 
 import orthoreg
-from orthoreg import OrthoregError, OrthoregWarning
+from orthoreg import OrthoregError
 from orthoreg.blocks import InMemory
 from orthoreg.inference.covariance import Covariance, meat
 from orthoreg.inference.sample import Residuals
@@ -129,11 +129,13 @@ def test_hac_folds_are_blocks_and_lags_grow_with_persistence(frame):
     )
 
 
-def test_hac_warns_of_dates_out_of_order(frame):
+def test_hac_puts_dated_rows_in_order(frame):
     frame.index = pd.date_range("2020", periods=len(frame))
-    model = orthoreg.plr(FORMULA, frame.sample(frac=1, random_state=0))
-    with pytest.warns(OrthoregWarning, match="time order"):
-        model.fit(learner="lasso", cov_type="HAC")
+    ordered, shuffled = (
+        orthoreg.plr(FORMULA, rows).fit(learner="lasso", cov_type="HAC")
+        for rows in (frame, frame.sample(frac=1, random_state=0))
+    )
+    np.testing.assert_allclose(shuffled.bse, ordered.bse)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,325 @@
+"""From fit's options to checked splits of the rows, ready for a model's nuisances."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.crossfit import cells, checks, holdout
+from orthoreg.crossfit.absorb import are_nested
+from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.engine import CrossFit, error_sums
+from orthoreg.crossfit.folds import FoldRule, Split, is_count, read_folds
+from orthoreg.errors import DataError, OrthoregError
+from orthoreg.inference.covariance_options import CovarianceOptions, read_options
+from orthoreg.learners import BUILT_IN
+from orthoreg.learners.base import Learner
+from orthoreg.learners.covariances import training_covariances, whole_covariances
+from orthoreg.learners.linear import Linear
+from orthoreg.learners.shuffle import derive
+from orthoreg.notes import Note, listing
+
+_DELAY = 2.0  # seconds before a progress bar shows unasked
+_SMALL_SAMPLE = 500  # below it, the default learner takes the median of several splits
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of ``fit``."""
+
+    learners: Mapping[str, Learner]  # by role
+    folds: Any
+    n_rep: int | None
+    seed: int
+    cov_arguments: tuple[Any, Any, Any]  # cov_type, cov_kwds and use_t
+    clustered: bool  # the model has clusters
+    n_jobs: int | None
+    progress: bool | None
+    # Learners that are compared with these, and so must get the same folds.
+    rivals: tuple[Learner, ...] = ()
+
+    def __post_init__(self) -> None:
+        n_rep, seed, n_jobs = self.n_rep, self.seed, self.n_jobs
+        if n_rep is not None and (not is_count(n_rep) or n_rep < 1):
+            raise OrthoregError(
+                f"n_rep must be an integer of at least 1, not {n_rep!r}."
+            )
+        if not is_count(seed) or seed < 0:
+            raise OrthoregError(f"seed must be an integer of at least 0, not {seed!r}.")
+        if n_jobs is not None and (not is_count(n_jobs) or n_jobs == 0):
+            raise OrthoregError(
+                "n_jobs must be None, a number of workers, or -1 for all, not "
+                f"{n_jobs!r}."
+            )
+        if not isinstance(self.progress, bool | np.bool_ | None):
+            raise OrthoregError(
+                f"progress must be None, True or False, not {self.progress!r}."
+            )
+        if is_count(self.folds) and self.folds == 1 and self.names != {"ols"}:
+            raise OrthoregError(
+                'folds=1 does not split the rows, and is only for learner="ols". Any '
+                "other learner would overfit them: give it at least 2 folds."
+            )
+
+    @property
+    def covariance(self) -> CovarianceOptions:
+        """The covariance that was asked for."""
+        return read_options(*self.cov_arguments, self.clustered)
+
+    @property
+    def names(self) -> set[str]:
+        """The learners' names."""
+        return {learner.name for learner in self.learners.values()}
+
+    @property
+    def label(self) -> str:
+        """The learners, for the summary."""
+        return ", ".join(dict.fromkeys(one.name for one in self.learners.values()))
+
+    @property
+    def built_in(self) -> bool:
+        """Whether every learner is one of ours."""
+        return all(_is_built_in(learner) for learner in self.learners.values())
+
+    @property
+    def flexible(self) -> bool:
+        """Whether the folds must suit a learner that is not linear."""
+        everyone = (*self.learners.values(), *self.rivals)
+        return not all(isinstance(learner, Linear) for learner in everyone)
+
+
+def _is_built_in(learner: Learner) -> bool:
+    return learner == BUILT_IN.get(learner.name)
+
+
+class Progress:
+    """One bar for a whole fit, which stays out of logs and of short fits."""
+
+    def __init__(self, shown: bool | None) -> None:
+        terminal = getattr(sys.stderr, "isatty", lambda: False)()
+        interactive = terminal or "ipykernel" in sys.modules
+        self.bar = None
+        if shown or (shown is None and interactive):
+            delay = 0 if shown else _DELAY
+            self.bar = tqdm(desc="Cross-fitting", total=0, unit="step", delay=delay)
+
+    def track(self, items: Iterable[Any], total: int) -> Iterator[Any]:
+        """Yield `items`, which are `total` more steps."""
+        if self.bar is not None:
+            self.bar.total += total
+        for item in items:
+            yield item
+            if self.bar is not None:
+                self.bar.update()
+
+    def close(self) -> None:
+        """Finish the bar."""
+        if self.bar is not None:
+            self.bar.close()
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The rows that a fit uses, and their splits."""
+
+    data: Dataset
+    splits: tuple[Split, ...]
+    options: Options  # with errors clustered by the treatment's cells, if need be
+    levels: Ints  # per absorbed effect, its free levels
+
+    def absorbed_df(self, clustered: bool) -> int:
+        """Count the effects as pyfixest does, with the constant; 0 if there are none.
+
+        If errors are `clustered`, effects that are nested in a cluster do not count.
+        """
+        free = self.levels
+        if clustered and len(free):
+            nested = are_nested(
+                self.data, lambda b: list(product(b.absorbed, b.clusters))
+            )
+            free = free[~np.reshape(nested, (len(free), -1)).any(axis=1)]
+        return int(free.sum()) + bool(len(self.levels))
+
+    def start(
+        self, repeat: int, progress: Progress
+    ) -> tuple[CrossFit, checks.Findings]:
+        """Check one split, and keep its held-out rows from being extrapolated to."""
+        options, split = self.options, self.splits[repeat]
+        seed = derive(options.seed, repeat)
+        fit = CrossFit(split, options.learners, seed, options.n_jobs, progress.track)
+        task, columns, notes = fit.variables.task, fit.variables.columns, []
+        total = fit.variables.total_variance
+        found = checks.check_variables(
+            task, self.data, columns, self.absorbed_df(False), total
+        )
+        if "ols" in options.names:
+            training = training_covariances(task)
+            notes += checks.interpolation_notes(training, len(found.strongest))
+        if split.layout.k > 1:
+            fit, remarks = _guard(fit, options)
+            notes += remarks
+        if repeat == 0 and options.built_in and options.names != {"ols"}:
+            penalised = np.setdiff1d(found.strongest, fit.projected)
+            notes += holdout.dummy_notes(self.data, penalised)
+        return fit, replace(found, notes=(*found.notes, *notes))
+
+
+def prepare(data: Dataset, folds: Any, options: Options, can_absorb: bool) -> Prepared:
+    """Drop singletons, make folds and absorb nested controls, until all agree."""
+    _check_counts(data)
+    in_time, given = options.covariance.kind == "HAC", data.nobs
+    n_rep = options.n_rep or _automatic_repeats(data, folds, options)
+    rule, data = read_folds(folds, data, n_rep, options.seed, in_time)
+    if options.flexible and in_time and rule.k is not None:
+        trend = data.blocks.reduce(partial(holdout.has_trend, k=min(rule.k, given)))
+        rule = replace(rule, interleaved=trend)
+    elif options.flexible:
+        data, options = _keep_cells_whole(data, rule, options)
+    shrinks = options.built_in and options.names != {"ols"}
+    while True:
+        data = data.without_singletons()
+        if data.nobs < checks.MIN_ROWS:
+            raise DataError(
+                f"{given - data.nobs:,} of the {given:,} rows are alone in a level of "
+                f"{listing(data.names.absorbed)}, which leaves {data.nobs}. Use "
+                "coarser categories."
+            )
+        _check_counts(data)
+        splits = tuple(rule.split(data, repeat) for repeat in range(n_rep))
+        moved, notes = holdout.review_categories(data, splits, shrinks, can_absorb)
+        data = data.noting(*notes)
+        if not moved:
+            break
+        data = data.map(partial(holdout.absorbing, moved))
+    if data.nobs < given:
+        text = (
+            f"{given - data.nobs:,} singleton rows, each alone in a level of "
+            f"{listing(data.names.absorbed)}, were dropped."
+        )
+        data = data.noting(Note(text))
+    if rule.k is None:
+        data = data.noting(*holdout.split_cluster_notes(splits[0]))
+    counts = zip(
+        data.level_counts(lambda b: b.absorbed), data.template.absorbed, strict=True
+    )
+    levels = [np.count_nonzero(n) - (factor.slope is None) for n, factor in counts]
+    return Prepared(data, splits, options, np.array(levels, dtype=int))
+
+
+def _check_counts(data: Dataset) -> None:
+    clusters = {way.name: len(way.levels) for way in data.template.clusters}
+    checks.check_counts(data.nobs, len(data.names.targets), clusters)
+
+
+def _automatic_repeats(data: Dataset, folds: Any, options: Options) -> int:
+    """In a small sample the estimate depends much on the split, so take several."""
+    default = "auto" in options.names | {rival.name for rival in options.rivals}
+    random = is_count(folds) and folds > 1 and options.covariance.kind != "HAC"
+    if not (default and random) or data.nobs >= _SMALL_SAMPLE:
+        return 1
+    return min(1500 // data.nobs, 25) | 1
+
+
+def _keep_cells_whole(
+    data: Dataset, rule: FoldRule, options: Options
+) -> tuple[Dataset, Options]:
+    """Cluster by the cells in which the treatment is set; see `cells`."""
+    head = data.head
+    if (found := cells.find_cells(head)) is None:
+        return data, options
+    keys = found.keys(head)
+    if any(cells.constant_within(keys, way.codes) for way in head.clusters):
+        return data, options
+    fact = f"{found.treatment} is set per cell of {listing(found.controls)}"
+    if rule.k is None or len(head.clusters) == 2:
+        if rule.k is None and cells.constant_within(
+            keys, rule.split(data, 0).head_folds
+        ):
+            return data, options
+        text = (
+            f"{fact}, and the folds split those cells, so a flexible learner can learn "
+            "it by heart and bias the estimate. Pass the cells as cluster=, with the "
+            'default folds, or use learner="lasso".'
+        )
+        return data.noting(Note(text, warning=True)), options
+    text = (
+        f"{fact}. The folds keep those cells whole, so that it is not learnt by heart"
+    )
+    if options.cov_arguments[0] is None and not found.duplicates:
+        options = replace(options, clustered=True)
+    text += ", and errors are clustered by them" * (
+        options.covariance.kind == "cluster"
+    )
+    return found.cluster(data).noting(Note(f"{text}.")), options
+
+
+def _guard(fit: CrossFit, options: Options) -> tuple[CrossFit, list[Note]]:
+    """Fit on all rows the controls that the folds would extrapolate; see `holdout`."""
+    data, notes = fit.data, []
+    categorical = {factor.name for factor in data.template.categories}
+
+    def widened(columns: Ints, bounded: bool = True) -> CrossFit | None:
+        columns = holdout.with_their_terms(data.names, columns, categorical)
+        columns = np.union1d(fit.projected, columns)
+        if not options.built_in or not holdout.can_project(len(columns), data.nobs):
+            return None
+        bounds = holdout.shared_range(fit.split, columns) if bounded else fit.bounds
+        return replace(fit, projected=columns, bounds=bounds)
+
+    for _ in range(3):  # what is left can show further leverage
+        task, columns = fit.variables.task, fit.variables.columns
+        both = whole_covariances(task), training_covariances(task), len(columns)
+        unfitted = columns[holdout.unfitted_controls(*both)]
+        leveraged = columns[holdout.high_leverage_controls(*both)]
+        if len(unfitted):
+            if (other := widened(unfitted)) is None:
+                names = [data.names.controls[j] for j in unfitted]
+                notes.append(holdout.never_fitted(names))
+                break
+        elif (
+            not len(leveraged)
+            or (other := widened(leveraged)) is None
+            or not _predicts_better(other, fit)
+        ):
+            break
+        fit = other
+    if options.names & {"forest", "boosting"}:
+        ranged = holdout.held_out_in_ranges(fit.split)
+        fit = (widened(ranged, bounded=False) if len(ranged) else None) or fit
+    if len(fit.projected):
+        terms = [
+            term.name
+            for term in data.names.control_terms
+            if ((term.start <= fit.projected) & (fit.projected < term.stop)).any()
+        ]
+        notes.append(
+            Note(
+                "The folds hold out a range or an extreme value of "
+                f"{listing(terms, 4)}, so the linear part of that was fitted on all "
+                "rows, with no penalty."
+            )
+        )
+    return fit, notes
+
+
+def _predicts_better(other: CrossFit, fit: CrossFit) -> bool:
+    """Tell whether projecting more controls cuts a linear fit's error by enough.
+
+    The bias is at most the lost share of the error times sqrt(n) standard errors.
+    """
+    first = next(iter(fit.learners.values()))
+    learner = first if isinstance(first, Linear) else BUILT_IN["lasso"]
+
+    def error(one: CrossFit) -> Floats:
+        task = one.variables.task
+        fitted = learner.fit(task, range(len(task.targets))).predictions
+        return task.blocks.map(error_sums, fitted).reduce(lambda sums: sums[-1])
+
+    nobs, added = fit.data.nobs, len(other.projected) - len(fit.projected)
+    return bool((error(fit) > error(other) * (1 + nobs**-0.5 + 2 * added / nobs)).any())

@@ -1,0 +1,190 @@
+"""What a model declares: its nuisances and its score. The engine does the rest."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.blocks import Blocks
+from orthoreg.crossfit.checks import Findings
+from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.engine import CrossFit, Nuisance
+from orthoreg.design import Design, Names
+from orthoreg.errors import OrthoregError
+from orthoreg.formula import Encoder
+from orthoreg.inference.conditions import Estimate, Moment, Request
+from orthoreg.inference.covariance import Covariance
+from orthoreg.inference.covariance_options import automatic_lags
+from orthoreg.inference.gmm import aggregate, solve
+from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Sample
+from orthoreg.inference.strength import check_errors
+from orthoreg.notes import Note
+from orthoreg.results import Fit, OrthoResults
+from orthoreg.saved import record
+
+
+@record("score_columns")
+@dataclass(frozen=True)
+class ScoreColumns:
+    """A block of whatever a score reads, by name, for scores that are not residuals."""
+
+    columns: dict[str, Floats]
+    weights: Floats | None = None
+    clusters: tuple[Ints, ...] = ()
+    frequencies: Floats | None = None
+
+    def weighted(self, values: Floats) -> Floats:
+        """Multiply each row of an (n, d) array by its weight."""
+        return values if self.weights is None else values * self.weights[:, None]
+
+
+def sampling(block: Design) -> dict[str, Any]:
+    """Give what covariances need of a block, as keywords for a block of score rows."""
+    clusters = tuple(way.codes for way in block.clusters)
+    return {
+        "weights": block.weights,
+        "clusters": clusters,
+        "frequencies": block.frequencies,
+    }
+
+
+def sample_of(blocks: Blocks[Any], names: Names, sizes: Sequence[int]) -> Sample:
+    """Count and weigh blocks of score rows. Their covariance is set later."""
+
+    def totals(rows: Any, size: int) -> Floats:
+        counts = size if rows.frequencies is None else rows.frequencies.sum()
+        return np.array([counts, size if rows.weights is None else rows.weights.sum()])
+
+    nobs, weight = blocks.map(totals, blocks.beside(sizes)).reduce(np.copy)
+    return Sample(blocks, names, round(nobs), float(weight), Covariance())
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The reported estimate: the median over the repeats of cross-fitting."""
+
+    name: str  # of the moment
+    params: Floats
+    cov: Floats
+    each: Floats  # (repeats, effects)
+    repeat: int  # the one nearest the median
+    estimate: Estimate  # of that repeat
+    notes: tuple[Note, ...] = ()
+    sections: dict[str, Any] = field(default_factory=dict)
+    # The first-order estimate and its covariance, if the moment is another.
+    first_order: tuple[Floats, Floats] | None = None
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """One split's fitted nuisances, the checks on its rows, and its score rows."""
+
+    fit: CrossFit
+    findings: Findings
+    sample: Sample
+
+
+def nearest_repeat(each: Floats, params: Floats, cov: Floats) -> int:
+    """Find the repeat whose estimates are nearest to `params`."""
+    std_err = np.sqrt(np.diag(cov))
+    distance = np.nansum(
+        ((each - params) / np.where(std_err > 0, std_err, 1.0)) ** 2, axis=1
+    )
+    # Two repeats are equally near their median, and rounding must not choose.
+    return int(np.argmax(distance <= distance.min() * (1 + 1e-6)))
+
+
+class Estimand:
+    """A model. It needs `nuisances`, `score_rows` and `moment`; the rest is optional.
+
+    Its methods run on Dask's workers too, so it holds options and names, never rows.
+    """
+
+    label: ClassVar[str] = "OrthoGMM"  # in the summary
+    title: ClassVar[str] = "Orthogonal Regression Results"
+    # The markers that it allows beside treat() and nuisance().
+    markers: ClassVar[frozenset[str]] = frozenset({"absorb", "instrument"})
+    results: ClassVar[type[OrthoResults]] = OrthoResults
+    moment: Moment  # gives the equations in the score rows that the effects solve
+    requests: tuple[Request, ...] = ()  # further columns, to arrive in Design.columns
+    names: Names
+    encoder: Encoder
+
+    def nuisances(self) -> Sequence[Nuisance]:
+        """List the conditional means that the score needs, in the order of fitting."""
+        raise NotImplementedError
+
+    def score_rows(self, block: Design) -> Any:
+        """Give what `moment` reads of a block: `Residuals` or `ScoreColumns`."""
+        raise NotImplementedError
+
+    def bind(self, encoder: Encoder) -> Self:
+        """Give a copy that knows the formula; refuse one that it cannot estimate."""
+        used = {
+            "absorb": encoder.names.absorbed,
+            "instrument": encoder.names.instruments,
+        }
+        used["offset"] = getattr(encoder.roles, "offsets", ())
+        for marker in (m for m in used if used[m] and m not in self.markers):
+            raise OrthoregError(f"This model does not take {marker}(). Remove it.")
+        bound = copy.copy(self)
+        bound.names, bound.encoder = encoder.names, encoder
+        return bound
+
+    @property
+    def clustered(self) -> bool:
+        """Whether the rows come in clusters."""
+        return bool(self.encoder.clusters)
+
+    def with_moment(self, moment: Any) -> Self:
+        """Take ``fit``'s `moment`."""
+        if not isinstance(moment, str) or moment not in ("auto", "first"):
+            raise OrthoregError(
+                f"moment={moment!r} is not supported: this model has its own "
+                "first-order score. Higher-order moments are for plr with a Gaussian "
+                "family."
+            )
+        return self
+
+    def prepare(self, data: Dataset) -> Dataset:
+        """Check, drop or reshape rows before the folds are made."""
+        return data
+
+    def cross_fit(self, fit: CrossFit) -> CrossFit:
+        """Fit the nuisances on one split. A model that iterates overrides this."""
+        for nuisance in self.nuisances():
+            fit = fit.learn(nuisance)
+        return fit
+
+    def sample(self, fit: CrossFit, findings: Findings) -> Sample:
+        """Collect one split's score rows. The effects are its names' treatments."""
+        data = fit.data
+        return sample_of(
+            data.blocks.map(self.score_rows).keep(), data.names, data.sizes
+        )
+
+    def hac_lags(self, rows: Residuals) -> int:
+        """Choose the lags of HAC errors, from the score rows."""
+        return automatic_lags(rows)
+
+    def solve(self, samples: Sequence[Sample], misfit: bool) -> Solution:
+        """Solve the moment on each repeat.
+
+        `misfit` says that some nuisance is predicted worse than by its mean.
+        """
+        solved = [solve(self.moment, sample) for sample in samples]
+        each = np.array([one.params for one in solved])
+        params, cov = aggregate(list(each), [one.cov for one in solved])
+        repeat = nearest_repeat(each, params, cov)
+        cov, notes = check_errors(samples[repeat], solved[repeat], cov)
+        return Solution(
+            self.moment.name, params, cov, each, repeat, solved[repeat], notes
+        )
+
+    def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
+        """Add the model's own facts, sections and notes to the results."""
+        return fit

@@ -1,0 +1,211 @@
+"""One fit of any model: from its rows to the record that results are made of."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orthoreg.blocks import InMemory
+from orthoreg.crossfit.checks import misfit_notes
+from orthoreg.crossfit.dataset import Source
+from orthoreg.crossfit.prepare import Options, Prepared, Progress, prepare
+from orthoreg.inference.covariance import Covariance
+from orthoreg.inference.covariance_options import small_sample_correction
+from orthoreg.inference.sample import Sample
+from orthoreg.models.estimand import Estimand, Repeat, Solution
+from orthoreg.notes import Note, listing
+from orthoreg.results import Detail, Fit, sections
+
+
+def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Detail]:
+    """Cross-fit the nuisances, solve the score, and record the answer."""
+    prepared, repeats = cross_fit(estimand, source, options)
+    options, template = prepared.options, prepared.data.template
+    absorbed_df = prepared.absorbed_df(clustered=False)
+    covariance = _covariance(estimand, prepared, repeats[0])
+    samples = [_with_covariance(repeat.sample, covariance) for repeat in repeats]
+    tables = [_first_stage(repeat) for repeat in repeats]
+    r2 = pd.Series(
+        np.median([table["r2"] for table in tables], axis=0), tables[0].index
+    )
+    units = min(
+        [len(way.levels) for way in template.clusters], default=prepared.data.nobs
+    )
+    misfit = misfit_notes(r2.to_dict(), units)
+    solution = estimand.solve(samples, bool(misfit))
+
+    sample = replace(samples[solution.repeat], probe=None)
+    used = replace(repeats[solution.repeat], sample=sample)
+    names, fitted = sample.names, used.fit.fitted
+    absorbed_df += len(used.fit.projected)
+    df_resid = df_inference = float(sample.nobs - len(solution.params) - absorbed_df)
+    if covariance.n_clusters and options.covariance.df_correction:
+        df_inference = min(covariance.n_clusters) - 1.0
+    described = _describe(covariance, [way.name for way in template.clusters])
+    if options.covariance.use_t:
+        described += f", with t on {df_inference:.0f} degrees of freedom"
+    cov_type = "CR3" if covariance.jackknife else covariance.kind
+    left = {
+        "Model": estimand.label,
+        "Moment": solution.name,
+        "Learner": options.label,
+        "Covariance Type": cov_type,
+        "Weights": names.weights,
+        "Absorbed": listing(names.absorbed),
+    }
+    right = {
+        "Rows Dropped (missing)": str(template.n_missing),
+        "No. Controls": str(len(names.controls)),
+        "Folds": used.fit.split.description,
+        "Repeats": str(len(samples)),
+        "No. Clusters": ", ".join(map(str, covariance.n_clusters)),
+    }
+    notes = [
+        Note(f"{described}."),
+        *_sampling_notes(estimand, prepared),
+        *prepared.data.notes,
+    ]
+    notes += [*used.findings.notes, *(n for one in fitted.values() for n in one.notes)]
+    record = Fit(
+        names,
+        solution.params,
+        solution.cov,
+        sample.nobs,
+        df_resid,
+        solution.name,
+        tuple((label, value) for label, value in left.items() if value),
+        tuple((label, value) for label, value in right.items() if value),
+        title=estimand.title,
+        cov_type=cov_type,
+        cov_kwds=_keywords(covariance, described),
+        use_t=bool(options.covariance.use_t),
+        df_inference=df_inference,
+        j_statistic=solution.estimate.j_statistic,
+        j_df=solution.estimate.j_df,
+        encoder=source.encoder,
+        predictors={key: one.predictor for key, one in fitted.items()},
+    ).extended(
+        *notes,
+        *misfit,
+        *solution.notes,
+        splits=_between_splits(solution, names.treatments),
+        **solution.sections,
+        first_stage=sections.first_stage(tables[solution.repeat]),
+    )
+    return estimand.report(record, solution, used), _detail(solution, used)
+
+
+def cross_fit(
+    estimand: Estimand, source: Source, options: Options, only: int | None = None
+) -> tuple[Prepared, list[Repeat]]:
+    """Fit the nuisances in every repeat, or in `only` one."""
+    data, folds = source.read(estimand.requests, options)
+    prepared = prepare(
+        estimand.prepare(data), folds, options, "absorb" in estimand.markers
+    )
+    numbers, repeats = range(len(prepared.splits)) if only is None else [only], []
+    with closing(Progress(options.progress)) as progress:
+        for number in progress.track(numbers, len(numbers)):
+            crossed, findings = prepared.start(number, progress)
+            crossed = estimand.cross_fit(crossed)
+            repeats.append(
+                Repeat(crossed, findings, estimand.sample(crossed, findings))
+            )
+    return prepared, repeats
+
+
+def _covariance(estimand: Estimand, prepared: Prepared, first: Repeat) -> Covariance:
+    options, sample = prepared.options.covariance, first.sample
+    maxlags = options.maxlags
+    if options.kind == "HAC" and maxlags is None:
+        maxlags = sample.blocks.reduce(estimand.hac_lags)
+    absorbed = prepared.absorbed_df(clustered=options.kind == "cluster")
+    n_fitted = len(sample.names.treatments) + absorbed + len(first.fit.projected)
+    counts = tuple(len(way.levels) for way in first.fit.data.template.clusters)
+    return small_sample_correction(options, sample.nobs, n_fitted, counts, maxlags or 0)
+
+
+def _with_covariance(sample: Sample, covariance: Covariance) -> Sample:
+    probe = sample.probe and _with_covariance(sample.probe, covariance)
+    return replace(sample, covariance=covariance, probe=probe)
+
+
+def _first_stage(repeat: Repeat) -> pd.DataFrame:
+    table = pd.concat([one.table for one in repeat.fit.fitted.values()])
+    return table[~table.index.duplicated()]  # a treatment may be its own instrument
+
+
+def _between_splits(
+    solution: Solution, effects: Sequence[str]
+) -> sections.Section | None:
+    if len(solution.each) == 1:
+        return None
+    spread = {
+        "min": solution.each.min(axis=0),
+        "max": solution.each.max(axis=0),
+        "std": solution.each.std(axis=0, ddof=1),
+    }
+    title = f"Estimates over {len(solution.each)} splits" * (len(effects) <= 10)
+    return sections.Section(
+        pd.DataFrame(spread, list(effects)), title, {"std": "std dev"}
+    )
+
+
+def _detail(solution: Solution, used: Repeat) -> Detail:
+    estimate, blocks = solution.estimate, used.fit.data.blocks
+    first = solution.first_order or (solution.params, solution.cov)
+    detail = Detail(
+        used.sample,
+        estimate.conditions,
+        estimate.weight_matrix,
+        *first,
+        solution.repeat,
+    )
+    if not isinstance(blocks, InMemory):
+        return detail
+    design = blocks.rows
+    folds = used.fit.split.layout.fold_of_cell[design.cells]
+    # statsmodels' exog has a column per effect, which not every model's rows have.
+    targets = (
+        design.targets if design.names.targets == used.sample.names.targets else None
+    )
+    return replace(detail, index=design.index, targets=targets, folds=folds)
+
+
+def _describe(covariance: Covariance, cluster_names: Sequence[str]) -> str:
+    if covariance.kind == "cluster":
+        how = " (CR3 jackknife)" * covariance.jackknife
+        return f"Standard errors are clustered by {' and '.join(cluster_names)}{how}"
+    if covariance.kind == "HAC":
+        return (
+            "Standard errors are heteroscedasticity and autocorrelation robust (HAC, "
+            f"{covariance.kernel} kernel, {covariance.maxlags} lags), with the rows "
+            "taken to be in time order"
+        )
+    return f"Standard errors are heteroscedasticity robust ({covariance.kind})"
+
+
+def _keywords(covariance: Covariance, described: str) -> dict[str, Any]:
+    keywords = {"description": described, "use_correction": covariance.correction != 1}
+    if covariance.kind == "HAC":
+        keywords |= {"maxlags": covariance.maxlags, "kernel": covariance.kernel}
+    return keywords
+
+
+def _sampling_notes(estimand: Estimand, prepared: Prepared) -> list[Note]:
+    texts, options = [], prepared.options
+    if options.clustered and options.covariance.kind != "cluster":
+        ways = listing([way.name for way in prepared.data.template.clusters])
+        texts.append(
+            f"With cov_type={options.covariance.kind!r}, the clusters ({ways}) shape "
+            "only the folds. The standard errors take rows to be independent."
+        )
+    if (weights := estimand.encoder.weights) is not None:
+        texts.append(
+            f"The weights ({weights}) are analytic: each row counts as one "
+            "observation. For rows collapsed to counts, use freq_weights=."
+        )
+    return [Note(text) for text in texts]

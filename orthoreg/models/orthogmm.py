@@ -1,0 +1,116 @@
+"""The public face of the partially linear model: `plr` and `OrthoGMM`."""
+
+from typing import Any
+
+from patsy import EvalEnvironment
+
+from orthoreg.crossfit.dataset import MemorySource
+from orthoreg.formula import design_from_arrays
+from orthoreg.models.base import CrossFitGMM, refuse_unknown
+from orthoreg.models.plr.model import PartiallyLinear
+from orthoreg.saved import record
+
+
+@record("model")
+class OrthoGMM(CrossFitGMM):
+    """The partially linear model Y = θ′T + f(X) + ε, by orthogonal moments.
+
+    `plr` builds one from a formula.
+
+    Parameters
+    ----------
+    endog : array_like
+        The outcome.
+    exog : array_like
+        The treatments, whose effects θ are estimated. Add no constant.
+    controls : array_like, sparse matrix or None
+        The controls X.
+    instrument : array_like, optional
+        Instruments for the treatments.
+    missing : {"drop", "raise"}
+        What to do with rows that have a missing value.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x, noise, error = np.random.default_rng(0).normal(size=(3, 2000))
+    >>> price = x + noise
+    >>> results = OrthoGMM(-2 * price + 3 * x + error, price, x).fit()
+    >>> results.params.round(1).tolist()
+    [-2.0]
+    """
+
+    def __init__(
+        self,
+        endog: Any,
+        exog: Any,
+        controls: Any,
+        instrument: Any = None,
+        *,
+        missing: str = "drop",
+        **unknown: Any,
+    ) -> None:
+        refuse_unknown(unknown, OrthoGMM.__init__, "OrthoGMM")
+        built = design_from_arrays(endog, exog, controls, instrument, missing=missing)
+        self._start(PartiallyLinear(), MemorySource(*built, None))
+
+    @classmethod
+    def from_formula(
+        cls,
+        formula: str,
+        data: Any,
+        *,
+        cluster: Any = None,
+        weights: Any = None,
+        freq_weights: Any = None,
+        subset: Any = None,
+        missing: str = "drop",
+        eval_env: int | EvalEnvironment = 0,
+        **unknown: Any,
+    ) -> "OrthoGMM":
+        """Build a partially linear model from a formula. This is ``orthoreg.plr``.
+
+        Parameters
+        ----------
+        formula : str
+            Such as ``"demand ~ treat(price) + nuisance(season, ...)"``. It may also
+            have ``instrument()`` and ``absorb()``. It is Python code: trust its source.
+        data : DataFrame
+            A pandas, Dask or polars frame, or an Arrow table. It is never changed.
+        cluster : str or list of two str, optional
+            The columns to cluster by. Folds keep clusters whole.
+        weights : str, optional
+            The column of analytic weights.
+        freq_weights : str, optional
+            The column of counts, for rows that each stand for several observations.
+        subset : array_like, optional
+            The rows to use, as a boolean mask or as index labels.
+        missing : {"drop", "raise"}
+            What to do with rows that have a missing value in a column that is used.
+        eval_env : int or patsy.EvalEnvironment
+            Where the formula's functions are looked up; 0 is the caller.
+
+        Returns
+        -------
+        OrthoGMM
+
+        Examples
+        --------
+        >>> import orthoreg.simulation
+        >>> sales = orthoreg.simulation.pricing_data()
+        >>> model = orthoreg.plr("demand ~ treat(price) + nuisance(season, ...)", sales)
+        >>> model.fit().params.round(1).to_dict()
+        {'price': -2.0}
+        """
+        refuse_unknown(unknown, cls.from_formula, "plr")
+        return cls.build(
+            PartiallyLinear(),
+            formula,
+            data,
+            eval_env,
+            cluster=cluster,
+            weights=weights,
+            freq_weights=freq_weights,
+            subset=subset,
+            missing=missing,
+        )

@@ -1,0 +1,151 @@
+"""The partially linear model: its nuisances, its residuals and its diagnostics."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.blocks import InMemory, concatenate
+from orthoreg.crossfit.checks import Findings, variation_notes
+from orthoreg.crossfit.engine import VARIABLES, CrossFit, Nuisance
+from orthoreg.design import Design
+from orthoreg.inference import normality, strength
+from orthoreg.inference.gmm import find
+from orthoreg.inference.residuals import Residuals
+from orthoreg.inference.sample import Sample
+from orthoreg.learners.base import in_subsample
+from orthoreg.models.estimand import Estimand, Repeat, Solution, sample_of, sampling
+from orthoreg.models.plr.estimation import Plan, estimate, resolve
+from orthoreg.models.plr.first import First
+from orthoreg.results import Fit, sections
+from orthoreg.results.prediction import retransformation
+
+# The tests against the controls need no more rows than this to size up what matters.
+DIAGNOSTIC_ROWS = 20_000
+_FULL_WIDTH = 20  # with more controls, they take fewer rows
+_MAX_CONTROLS = 50
+_RUN = 50  # rows are picked in runs, which keep serial dependence
+
+
+class PartiallyLinear(Estimand):
+    """Y = θ′T + f(X) + ε, by Robinson's regression of residuals on residuals.
+
+    With v = Y − E[Y | X], u = T − E[T | X] and z the instruments' residuals, or u
+    itself, the first-order moment is E[(v − θ′u) z] = 0.
+    """
+
+    markers = frozenset({"absorb", "instrument", "offset"})
+    moment = First()
+    plan: Plan
+
+    def with_moment(self, moment: Any) -> Self:
+        """Plan the moments to solve and to compare."""
+        planned = copy.copy(self)
+        planned.plan = resolve(moment, self.names)
+        planned.requests = planned.plan.requests
+        return planned
+
+    def nuisances(self) -> Sequence[Nuisance]:
+        """Ask for the means of the outcome, the treatments and the instruments."""
+        shifted = bool(getattr(self.encoder.roles, "offsets", ()))
+        return [
+            Nuisance.variables(self.names, target=_less_offset if shifted else None)
+        ]
+
+    def score_rows(self, block: Design) -> Residuals:
+        """Give v, u and z."""
+        residuals = np.subtract(
+            _less_offset(block), block.columns[VARIABLES], order="F"
+        )
+        v, u, z = np.split(residuals, [1, 1 + len(self.names.treatments)], axis=1)
+        columns = {r.key: block.columns[r.key] for r in self.requests}
+        return Residuals(v[:, 0], u, z, columns=columns, **sampling(block))
+
+    def sample(self, fit: CrossFit, findings: Findings) -> Sample:
+        """Add some rows with the strongest controls, to test the residuals against."""
+        if not self.plan.wants_probe:
+            return super().sample(fit, findings)
+        data = fit.data
+        count = min(_MAX_CONTROLS, max(data.nobs // 20, 1))
+        width = np.clip(len(self.names.controls), _FULL_WIDTH, _MAX_CONTROLS)
+        share = DIAGNOSTIC_ROWS * _FULL_WIDTH / width / data.nobs
+        columns = np.sort(findings.strongest[:count])
+        both = data.blocks.map(partial(self._with_subsample, columns, share)).keep()
+        rows = both.reduce(lambda pair: pair[1], concatenate)
+        subsample = sample_of(InMemory(rows), data.names, [len(rows.outcome)])
+        whole = sample_of(both.map(lambda pair: pair[0]), data.names, data.sizes)
+        return replace(whole, probe=subsample)
+
+    def _with_subsample(
+        self, columns: Ints, share: float, block: Design
+    ) -> tuple[Residuals, Residuals]:
+        rows = self.score_rows(block)
+        picked = np.flatnonzero(in_subsample(block.ranks // _RUN, share))
+        return rows, replace(
+            rows.take(picked),
+            clusters=tuple(codes[picked] for codes in rows.clusters),
+            controls=block.control_columns(columns, rows=picked),
+            absorbed=tuple(f.codes[picked] for f in block.absorbed if f.slope is None),
+        )
+
+    def solve(self, samples: Sequence[Sample], misfit: bool) -> Solution:
+        """Solve the plan's moments, and choose or check one."""
+        found = estimate(self.plan, samples, misfit)
+        each = [found.params]
+        if len(samples) > 1:
+            moment = self.plan.moment or next(
+                (m for m in self.plan.compared if m.name == found.name), self.moment
+            )
+            each = [find(found.name, moment.bind(s), s).params for s in samples]
+        tables = {
+            "moments": sections.MomentComparison(
+                found.comparison, found.name, found.alternative
+            ),
+            "dependence": sections.Section(found.dependence),
+        }
+        return Solution(
+            found.name,
+            found.params,
+            found.cov,
+            np.array(each),
+            found.repeat,
+            found.estimate,
+            found.notes,
+            tables,
+            (found.first_params, found.first_cov),
+        )
+
+    def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
+        """Add the instruments' strength and the residuals' Gaussianity."""
+        sample, params = repeat.sample, solution.params
+        products = strength.cross_products(sample)
+        fit = fit.extended(
+            *variation_notes(sample.names, repeat.findings, np.diag(products)),
+            *strength.thin_support(sample, products),
+        )
+        if sample.names.instruments:
+            table = strength.instrument_strength(sample, products)
+            fit = fit.extended(
+                *strength.weak_instruments(table),
+                *strength.invalid_instruments(fit.j_statistic, fit.j_df),
+                instruments=sections.instruments(table),
+            )
+        shapes = normality.test_residuals(sample, params)
+        fit = fit.extended(
+            normality.explain(shapes), gaussianity=sections.Gaussianity(shapes)
+        )
+        return replace(
+            fit, retransformation=retransformation(sample, params, self.encoder)
+        )
+
+
+def _less_offset(block: Design) -> Floats:
+    if block.offset is None:
+        return block.targets
+    targets = block.targets.copy("F")
+    targets[:, 0] -= block.offset
+    return targets
