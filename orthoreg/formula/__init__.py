@@ -6,7 +6,8 @@ columns, arrays           what users pass -> clean columns
 evaluate, rows            the factors' values on the rows kept
 coding, matrices          levels, contrasts and the columns of each term
 encoder                   that coding, applied to any rows
-ordering, diagnose        the order of the rows; signs of a misread table
+panel, ordering           units, periods and lags; the order of the rows
+diagnose                  signs of a misread table
 """
 
 from orthoreg.formula.arrays import align, factor

@@ -12,6 +12,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ from orthoreg.formula.columns import (
 )
 from orthoreg.formula.encoder import Encoder, few_values, learn_encoder
 from orthoreg.formula.expressions import Expression, bind
+from orthoreg.formula.panel import Panel
 from orthoreg.formula.roles import DOTS, MAX_LENGTH, STRING, Roles, Term, parse
 from orthoreg.formula.rows import (
     BoundFormula,
@@ -56,6 +58,7 @@ def build_design(
     cluster: Any = None,
     weights: Any = None,
     freq_weights: Any = None,
+    panel: Any = None,
     subset: Any = None,
     missing: str = "drop",
     env: patsy.EvalEnvironment,
@@ -74,9 +77,15 @@ def build_design(
         for values, what in ((weights, "weights"), (freq_weights, "freq_weights"))
     )
     skip = row_labels(data)
-    bound = resolve(formula, data, env, clusters, weights, missing, skip, freq_weights)
-    columns = read_columns(data, [x for x in bound.variables if x not in extra]) | extra
-    table = Table(columns, data.index, subset_rows(subset, data.index))
+    bound = resolve(
+        formula, data, env, clusters, weights, missing, skip, freq_weights, panel
+    )
+    if bound.panel and bound.lags:
+        (times,) = read_columns(data, [bound.panel.time]).values()
+        bound = replace(bound, panel=bound.panel.with_spacing(times))
+    table = replace(bound.read(data, extra), rows=subset_rows(subset, data.index))
+    if bound.panel and not bound.lags:
+        bound.panel.check(table)
     if len(data) and not len(table):
         raise DataError(f"subset keeps 0 of the {diagnose.rows(len(data))}.")
     bound = without_counters(bound, ordering.counter_samples(bound, table))
@@ -117,6 +126,7 @@ def build_from_table(
     dropped = len(rows.table), rows.n_missing, rows.missing, rows.n_weightless
     check_some_rows(*dropped, bound.dots)
     bound = replace(bound, expressions=rows.expressions)
+    fields["centres"] = {x: _centre(rows.values(x)) for _, x in bound.roles.slopes}
     encoder, label_notes = learn_encoder(bound, observe(rows, bound.roles), **fields)
     encoder = encoder.with_cells(encoder.cells_of(rows))
     design = encoder.assemble(rows, given=matrix)
@@ -131,6 +141,11 @@ def build_from_table(
     return design, encoder
 
 
+def _centre(column: Column) -> float:
+    labels = column.kind in ("text", "category")  # which `learn_encoder` refuses
+    return 0.0 if labels else float(np.mean(column.numbers(), dtype=float))
+
+
 def resolve(
     formula: str,
     frame: pd.DataFrame,
@@ -140,13 +155,16 @@ def resolve(
     missing: str = "drop",
     skip: Collection[Any] = (),
     freq_weights: Any = None,
+    panel: Any = None,
 ) -> BoundFormula:
     """Parse a formula against a frame's columns; ``...`` passes over `skip`."""
     if not isinstance(formula, str):
         raise FormulaError(f"The formula must be text, not {type(formula).__name__}.")
+    panel = None if panel is None else Panel.from_option(panel, frame.columns)
+    read = partial(bind, frame=frame, env=env, panel=panel is not None)
     try:
-        roles, mentioned = parse(formula)
-        known = {code: bind(code, frame, env) for code in mentioned if code != DOTS}
+        roles, mentioned = parse(formula, columns=frame.columns)
+        known = {code: read(code) for code in mentioned if code != DOTS}
     except FormulaError as error:
         if (name := _unquoted(formula, frame.columns)) is None:
             raise
@@ -154,16 +172,17 @@ def resolve(
         raise FormulaError(f"{hint} As it stands: {error}") from None
     dots, notes = {}, []
     if DOTS in mentioned:
-        taken = {name for expression in known.values() for name in expression.variables}
+        taken = {e.lags.get(x, (x,))[0] for e in known.values() for x in e.variables}
         taken |= {*clusters, weights, freq_weights}
+        taken |= {*panel.unit, panel.time} if panel else set()
         rest = [name for name in dict.fromkeys(frame.columns) if name not in taken]
         dots = {x: diagnose.quoted(x, in_code=False) for x in rest if x not in skip}
         known |= {factor: Expression(factor, (x,)) for x, factor in dots.items()}
-        roles, _ = parse(formula, list(dots.values()))
+        roles, _ = parse(formula, list(dots.values()), frame.columns)
         notes.append(_dots_note(list(dots)))
         if skipped := listing([name for name in rest if name in skip]):
             notes.append(Note(f"`...` left out {skipped}: empty, or row numbers."))
-    known |= {code: bind(code, frame, env, centred=True) for code in _full_bases(roles)}
+    known |= {code: read(code, centred=True) for code in _full_bases(roles)}
     bound = BoundFormula(
         formula=formula,
         roles=roles,
@@ -173,6 +192,7 @@ def resolve(
         missing=missing,
         dots=tuple(dots),
         freq_weights=freq_weights,
+        panel=panel,
     )
     _check_roles(bound)
     return replace(bound, notes=(*notes, *(_within_terms(bound) if notes else ())))
@@ -310,10 +330,12 @@ def _within_terms(bound: BoundFormula) -> list[Note]:
             alone.add(term[0])
         elif len(columns := bound.reads([term])) == 1 and not term[0].startswith("I("):
             alone.update(columns)
-    left = listing([name for name in bound.reads(roles.controls) if name not in alone])
+    lags = bound.lags
+    within = (lags[x][0] if x in lags else x for x in bound.reads(roles.controls))
+    left = listing([name for name in dict.fromkeys(within) if name not in alone])
     text = (
-        f"`...` did not take {left}, which the formula mentions only within a product "
-        "or I(). Name a column in nuisance() to control for it directly."
+        f"`...` did not take {left}, which the formula mentions only within a product, "
+        "I() or lag(). Name a column in nuisance() to control for it directly."
     )
     return [Note(text)] if left else []
 
@@ -347,7 +369,8 @@ def _check_roles(bound: BoundFormula) -> None:
         # An exogenous treatment is its own instrument.
         if alike and not any(x in roles.treatments or x == term for _, x in alike):
             raise _clash(role, term, *alike[0])
-    for other, terms in (("a control", roles.controls), ("absorbed", roles.absorbed)):
+    absorbed = (*roles.absorbed, *((name,) for _, name in roles.slopes))
+    for other, terms in (("a control", roles.controls), ("absorbed", absorbed)):
         for control in terms:
             used = columns(control)
             for role, term in (pair for c in used for pair in guarded.get(c, ())):

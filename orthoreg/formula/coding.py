@@ -285,6 +285,14 @@ def check_factors(bound: BoundFormula, observed: Observed) -> list[Note]:
                 f"In a formula, / nests one term within another, and {name} is not "
                 f"categorical. For a ratio write I({text}); to nest, write a + a:b."
             )
+    for (name,) in roles.numeric:
+        seen, is_offset = factors[name], (name,) in roles.offsets
+        if seen.kind == "text" and seen.levels is not None:
+            diagnose.check_text(name, seen.levels, seen.counts, labels_allowed=False)
+        kinds = ("number", "boolean") if is_offset else ("number", "boolean", "time")
+        if seen.kind not in kinds or seen.marked or seen.width != 1:
+            role = "an offset" if is_offset else "a slope in absorb()"
+            raise DataError(f"{name} is {role}, and must be one column of numbers.")
     targets = factors_of(roles.treatments, roles.instruments)
     for key, seen in factors.items():
         if (levels := seen.levels) is None:

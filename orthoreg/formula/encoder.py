@@ -50,6 +50,7 @@ class Encoder(BoundFormula):
     detached: bool = False  # clusters or weights were values, and not columns
     arrays: ArrayNames | None = None
     weight_exponent: int = 0  # weights are divided by this power of 2
+    centres: dict[str, float] = field(default_factory=dict)  # of the absorbed slopes
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return saved.reduce(self)
@@ -86,7 +87,10 @@ class Encoder(BoundFormula):
             instruments=column_names(layout.instruments, self.codings),
             controls=column_names(layout.dense + layout.sparse, self.codings) + given,
             control_terms=tuple(terms),
-            absorbed=tuple(":".join(term) for term in self.roles.absorbed),
+            absorbed=(
+                *map(":".join, self.roles.absorbed),
+                *(f"{':'.join(term)}[{x}]" for term, x in self.roles.slopes),
+            ),
             weights=None if self.weights is None else str(self.weights),
             discrete=self.discrete,
             varying=not modifiers.isdisjoint(factors_of(self.roles.treatments)),
@@ -106,8 +110,9 @@ class Encoder(BoundFormula):
         """Encode complete rows to predict, or without `controls` their treatments."""
         if controls and self.arrays and self.arrays.sparse:
             raise OrthoregError("With sparse controls, pass new rows as arrays.")
-        others = (self.roles.controls, self.roles.absorbed) if controls else ()
-        rows = self._only(factors_of(self.roles.treatments, *others)).select(frame)
+        roles = self.roles
+        others = (roles.controls, roles.absorbed, roles.numeric) if controls else ()
+        rows = self._only(factors_of(roles.treatments, *others)).select(frame)
         return self.assemble(rows, training=False, controls=controls)
 
     def encode_arrays(self, exog: Any, controls: Any = None) -> Design:
@@ -192,9 +197,7 @@ class Encoder(BoundFormula):
         )
         if training:
             targets = builder.dense(layout.treatments + layout.instruments, before=1)
-            if len(table):
-                outcome = rows.values(self.roles.outcome)
-                targets[:, 0] = Numeric().numbers(outcome, self.roles.outcome)
+            targets[:, 0] = self._numbers(rows, self.roles.outcome)
         else:
             targets = builder.dense(layout.treatments, 1, width(layout.instruments))
         blocks = layout.dense + layout.sparse if controls else ()
@@ -203,6 +206,7 @@ class Encoder(BoundFormula):
         if rows.weights is not None:
             scaled = np.ldexp(rows.weights, -self.weight_exponent)
             weights = scaled if weights is None else scaled * weights
+        offsets = [self._numbers(rows, x) for (x,) in self.roles.offsets if controls]
         return Design(
             names=self.names,
             targets=targets,
@@ -215,10 +219,9 @@ class Encoder(BoundFormula):
             weights=weights,
             frequencies=rows.frequencies,
             clusters=rows.clusters,
-            absorbed=tuple(
-                self._factor(builder, term, tuple(map(absorbed_key, term)), strict=True)
-                for term in (self.roles.absorbed if controls else ())
-            ),
+            offset=np.sum(offsets, axis=0) if offsets else None,
+            panel=self.panel.factors(table) if self.panel and training else (),
+            absorbed=self._absorbed(builder) if controls else (),
             categories=tuple(
                 self._factor(builder, block.term, block.categorical, strict=False)
                 for block in blocks
@@ -230,9 +233,29 @@ class Encoder(BoundFormula):
     def _only(self, factors: Sequence[str]) -> BoundFormula:
         """Keep some factors, and no clusters or weights."""
         expressions = {name: self.expressions[name] for name in factors}
+        panel = self.panel if any(e.lags for e in expressions.values()) else None
         return BoundFormula(
-            formula=self.formula, roles=self.roles, expressions=expressions
+            formula=self.formula, roles=self.roles, expressions=expressions, panel=panel
         )
+
+    def _numbers(self, rows: KeptRows, name: str) -> Floats:
+        """Give a factor that is one column of numbers, booleans or dates as floats."""
+        if not len(rows.table):
+            return np.empty(0)
+        coding = Numeric(time=getattr(self.codings.get(name), "time", False))
+        return np.asarray(coding.numbers(rows.values(name), name), float)
+
+    def _absorbed(self, builder: MatrixBuilder) -> tuple[Factor, ...]:
+        """Code the fixed effects, and then those of them that have a slope."""
+        roles, found = self.roles, []
+        terms = [*((term, None) for term in roles.absorbed), *roles.slopes]
+        for name, (term, x) in zip(self.names.absorbed, terms, strict=True):
+            factor = self._factor(builder, term, tuple(map(absorbed_key, term)), True)
+            slope = (
+                None if x is None else self._numbers(builder.rows, x) - self.centres[x]
+            )
+            found.append(replace(factor, name=name, slope=slope))
+        return tuple(found)
 
     @cached_property
     def _categorical(self) -> dict[str, tuple[str, Levels]]:

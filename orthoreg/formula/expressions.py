@@ -8,8 +8,10 @@ import sys
 import types
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ import patsy
 import patsy.builtins
 
 from orthoreg.errors import DataError, FormulaError
-from orthoreg.formula.diagnose import no_such_column
+from orthoreg.formula.diagnose import no_such_column, quoted
 from orthoreg.formula.roles import DOTS, MARKERS, brief, parse_python
 from orthoreg.formula.transforms import State
 from orthoreg.saved import Foreign, frozen, record
@@ -64,6 +66,8 @@ class Expression:
     logarithm: str | None = None  # the numpy logarithm that it ends with
     # False if a row's value depends on other rows, as in x - x.mean().
     rowwise: bool = True
+    # The variables that lag() makes, each with its column and number of periods.
+    lags: dict[str, tuple[Any, int]] = field(default_factory=dict)
 
     @property
     def reads_missing(self) -> bool:
@@ -136,7 +140,11 @@ def _number(values: Any) -> Any:
 
 
 def bind(
-    code: str, frame: pd.DataFrame, env: patsy.EvalEnvironment, centred: bool = False
+    code: str,
+    frame: pd.DataFrame,
+    env: patsy.EvalEnvironment,
+    panel: bool = False,
+    centred: bool = False,
 ) -> Expression:
     """Resolve the names in a factor: columns first, then the caller's, then patsy's.
 
@@ -154,7 +162,7 @@ def bind(
         )
     if centred and isinstance(tree, ast.Call) and "constraints" not in code:
         tree.keywords.append(ast.keyword("constraints", ast.Constant("center")))
-    binder = _Binder(code, frame, env.namespace)
+    binder = _Binder(code, frame, env.namespace, panel)
     try:
         tree = binder.visit(tree)
         bound = ast.unparse(tree)
@@ -168,7 +176,7 @@ def bind(
             'or as Q("unit price").'
         )
     if isinstance(tree, ast.Name):
-        return Expression(code, tuple(binder.variables))
+        return Expression(code, tuple(binder.variables), lags=binder.lags)
     return Expression(
         name=code,
         variables=tuple(binder.variables),
@@ -178,6 +186,7 @@ def bind(
         calls=tuple(binder.calls),
         words=tuple(sorted(binder.words)),
         logarithm=binder.logarithm(tree),
+        lags=binder.lags,
     )
 
 
@@ -189,9 +198,11 @@ class _Binder(ast.NodeTransformer):
     """Rewrites columns and stateful calls, and captures every other name."""
 
     def __init__(
-        self, code: str, frame: pd.DataFrame, scope: Mapping[str, Any]
+        self, code: str, frame: pd.DataFrame, scope: Mapping[str, Any], panel: bool
     ) -> None:
         self.code, self.frame, self.scope = brief(code), frame, scope
+        self.panel, self.periods = panel, 0  # the lag of the columns being visited
+        self.lags: dict[str, tuple[Any, int]] = {}
         self.variables: dict[Any, int] = {}
         self.modules: dict[str, str] = {}
         self.objects: dict[str, Any] = {}
@@ -224,6 +235,10 @@ class _Binder(ast.NodeTransformer):
             self.generic_visit(node)
         elif node.func.id == "Q":
             return self._quoted(node)
+        elif node.func.id == "lag" and (
+            self.panel or not callable(self._lookup("lag"))
+        ):
+            return self._lag(node)
         else:
             function = self._function(node.func.id)
             node.args = [self.visit(argument) for argument in node.args]
@@ -304,7 +319,38 @@ class _Binder(ast.NodeTransformer):
             raise no_such_column(name, self.frame)
         return self._column(name)
 
+    def _lag(self, node: ast.Call) -> ast.AST:
+        """Rewrite lag(f(x), k) as f(x of k periods earlier)."""
+        if not self.panel:
+            raise FormulaError(
+                f"`{self.code}` needs the units and periods. Pass panel=(unit, time) "
+                "with a frame in memory, or compute the lag as a column first."
+            )
+        given = [*node.args[1:], *(x.value for x in node.keywords if x.arg == "k")]
+        k = self._resolve(given[0]) if given else 1
+        with suppress(ValueError, IndexError):
+            k = ast.literal_eval(given[0])
+        count = len(node.args) + len(node.keywords)
+        if not (isinstance(k, Integral) and node.args and count == 1 + len(given[:1])):
+            raise FormulaError(
+                f"In `{self.code}`, write lag(x, k) with a whole number k."
+            )
+        outer, self.words = self.words, set()
+        self.periods += int(k)
+        inner = self.visit(node.args[0])
+        self.periods -= int(k)
+        if self.words & (_READS_MISSING | _LAGS | _POOLS | {"groupby", "cumsum"}):
+            raise FormulaError(
+                f"In `{self.code}`, what lag() holds reads other rows or fills gaps. "
+                "Compute it as a column first."
+            )
+        self.words |= outer
+        return inner
+
     def _column(self, name: Any) -> ast.AST:
+        if self.periods:
+            source, name = name, f"lag({quoted(name)}, {self.periods})"
+            self.lags[name] = source, self.periods
         number = self.variables.setdefault(name, len(self.variables))
         return ast.Name(f"_column{number}")
 
@@ -312,7 +358,7 @@ class _Binder(ast.NodeTransformer):
         self.words.add(name)
         if name in ("C", "I"):
             return None
-        if name in MARKERS:
+        if name in MARKERS and not (name == "offset" and callable(self._lookup(name))):
             raise FormulaError(
                 f"{name}() cannot be part of `{self.code}`. Join markers with +, and "
                 "put transforms inside them: treat(np.log(price))."

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,9 @@ def time_order(
     # Frequency weights repeat rows.
     kept, first, copies = np.unique(design.positions, True, True)
     frame = pd.DataFrame(index=design.index[first]) if data is None else data
-    dates, distinct = _distinct_times(_times(frame, None if data is None else kept))
+    times: _Times = {x.name: ([1.0 * x.codes[first]], True) for x in design.panel[1:]}
+    times = times or _times(frame, None if data is None else kept)
+    dates, distinct = _distinct_times(times)
     if dates and not distinct:
         cause = f"{listing(dates)} has repeated dates, as a panel does"
         remedy = "For a panel, cluster by unit or by date."
@@ -71,7 +74,10 @@ def neighbour_notes(
     ]
     if not terms:
         return []
-    times = _times(data, np.unique(table.positions))
+    times = _times(data, rows := np.unique(table.positions))
+    if bound.panel:
+        time = bound.panel.factors(replace(table, rows=rows))[1]
+        times = {time.name: ([1.0 * time.codes], True)}
     keys = {name: ways[0] for name, (ways, _) in times.items()}
     series = list(_distinct_times(times)[1])
     if series and not any(_rises(keys[name]) for name in series):
@@ -85,9 +91,10 @@ def neighbour_notes(
     else:
         return []
     text = (
-        f"{listing(terms)} reads the neighbouring rows, but {cause}. Sort by time and "
-        "work within units, as in x.groupby(unit).shift(1). If it is as you mean it, "
-        "compute it as a column first."
+        f"{listing(terms)} reads the neighbouring rows, but {cause}. Pass "
+        "panel=(unit, time) and write lag(x, 1), or sort by time and work within "
+        "units, as in x.groupby(unit).cumsum(). If it is as you mean it, compute it as "
+        "a column first."
     )
     return [Note(text, warning=True)]
 

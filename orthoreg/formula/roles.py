@@ -8,9 +8,10 @@ import ast
 import difflib
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import patsy
 
@@ -23,7 +24,7 @@ MAX_FACTOR_LENGTH = 10_000  # characters in one Python expression
 MAX_OPERANDS = 50  # in one product
 MAX_TERMS = 300_000  # formed while multiplying out, repeats included
 
-MARKERS = ("treat", "instrument", "nuisance", "absorb")
+MARKERS = ("treat", "instrument", "nuisance", "absorb", "offset")
 DOTS = "..."
 Term = tuple[str, ...]  # the names of its factors
 
@@ -47,12 +48,21 @@ class Roles:
     absorbed: tuple[Term, ...] = ()
     modifiers: tuple[Term, ...] = ()  # also among the controls
     nests: tuple[tuple[str, str], ...] = ()  # a factor before a /, and its product
+    offsets: tuple[Term, ...] = ()
+    slopes: tuple[
+        tuple[Term, str], ...
+    ] = ()  # an absorbed term, and its slope's factor
 
     @property
     def factors(self) -> tuple[str, ...]:
         """Every factor in use."""
         groups = (self.treatments, self.instruments, self.controls, self.absorbed)
-        return factors_of([(self.outcome,)], *groups)
+        return factors_of([(self.outcome,)], *groups, self.numeric)
+
+    @property
+    def numeric(self) -> tuple[Term, ...]:
+        """The offsets and the slopes' factors, which are one column of numbers each."""
+        return (*self.offsets, *((name,) for _, name in self.slopes))
 
     def unmodified(self, terms: Iterable[Term]) -> tuple[Term, ...]:
         """Give treatments or instruments as they stand inside their marker."""
@@ -78,7 +88,9 @@ def brief(text: str, limit: int = 60) -> str:
     return text if len(text) <= limit else text[:limit] + " [...]"
 
 
-def parse(formula: str, dots: Sequence[str] = ()) -> tuple[Roles, tuple[str, ...]]:
+def parse(
+    formula: str, dots: Sequence[str] = (), columns: Collection[Any] = ()
+) -> tuple[Roles, tuple[str, ...]]:
     """Give the roles, and every factor mentioned, with ``...`` standing for `dots`."""
     sides = [side for _, side in _split(_tidy(formula), "~")]
     if len(sides) != 2 or not all(sides):
@@ -86,7 +98,7 @@ def parse(formula: str, dots: Sequence[str] = ()) -> tuple[Roles, tuple[str, ...
             f"A formula has an outcome, one ~ and the terms, as in {_EXAMPLE}; "
             f"got `{brief(formula)}`."
         )
-    (left, right), parser = sides, _Parser(dots)
+    (left, right), parser = sides, _Parser(dots, columns)
     outcome = parser.unmarked(left, "the outcome")
     if len(outcome) != 1 or len(outcome[0]) != 1:
         raise FormulaError(
@@ -126,6 +138,8 @@ def parse(formula: str, dots: Sequence[str] = ()) -> tuple[Roles, tuple[str, ...
         absorbed=unique(found["absorb"]),
         modifiers=unique(found["modifiers"]),
         nests=tuple(parser.nests.items()),
+        offsets=unique(found["offset"]),
+        slopes=tuple(parser.slopes),
     )
     return roles, tuple(parser.mentioned)
 
@@ -150,8 +164,9 @@ def parse_python(code: str) -> ast.Expression:
 class _Parser:
     """Multiplies out terms, and collects them by marker."""
 
-    def __init__(self, dots: Sequence[str]) -> None:
-        self.dots = dots
+    def __init__(self, dots: Sequence[str], columns: Collection[Any]) -> None:
+        self.dots, self.columns = dots, columns
+        self.slopes: dict[tuple[Term, str], None] = {}
         self.found: dict[str, list[Term]] = {x: [] for x in (*MARKERS, "modifiers")}
         self.mentioned: dict[str, None] = {}
         self.nests: dict[str, str] = {}  # each factor before a /, and its product
@@ -173,7 +188,12 @@ class _Parser:
         if DOTS in modifier:
             raise FormulaError("`...` belongs in nuisance(), and not in a modifier.")
         pieces = _split(arguments.removesuffix(","), ",") if arguments else []
-        terms = [t for _, piece in pieces for t in self.unmarked(piece, f"{marker}()")]
+        if marker == "offset":  # its arguments are arithmetic
+            terms: list[Term] = [(self._factor(piece),) for _, piece in pieces]
+        else:
+            terms = [t for _, x in pieces for t in self.unmarked(x, f"{marker}()")]
+        if marker == "absorb":
+            terms = [self._without_slopes(term) for term in terms]
         if not terms and marker != "nuisance":
             raise FormulaError(f"{marker}() needs at least one term.")
         self._count(len(terms), text)
@@ -194,7 +214,9 @@ class _Parser:
         if not controls and any(piece == "1" for _, piece in _summands(text)):
             raise _arithmetic(text)
         for factor in factors_of(terms):
-            if _marker(factor):
+            if (call := _marker(factor)) and call[0] == "offset":
+                self._factor(factor)  # the caller may have a function of that name
+            elif call:
                 raise FormulaError(
                     f"`{brief(factor)}` cannot be in {where}. Markers stand side by "
                     f"side on the right of ~, as in {_EXAMPLE}."
@@ -222,6 +244,24 @@ class _Parser:
                         f"nuisance(... - {brief(piece)})."
                     )
         return tuple(terms.values())
+
+    def _without_slopes(self, term: Term) -> Term:
+        """Read ``state[year]`` as the term state, and record its slope in year."""
+        names, slopes = [], []
+        for factor in term:
+            match = re.fullmatch(r"(\w+|[CQ]\(.*\))\[(.+)\]", factor)
+            if match and (match[1] in self.columns or not match[1].isidentifier()):
+                self.mentioned.pop(factor, None)
+                factor = self._factor(match[1])
+                slopes += [code for _, code in _split(match[2], ",")]
+            names.append(factor)
+        for code in slopes:
+            if code.startswith("["):
+                raise FormulaError(
+                    "A slope in absorb() has its level: write state[year]."
+                )
+            self.slopes[tuple(names), self._factor(code)] = None
+        return tuple(names)
 
     def _product(self, text: str) -> Sequence[Term]:
         if (count := len(_split(text, "*", "/", ":", "**"))) == 1:

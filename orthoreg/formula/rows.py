@@ -22,6 +22,7 @@ from orthoreg.formula.columns import (
 from orthoreg.formula.diagnose import by_column
 from orthoreg.formula.evaluate import evaluate, is_rowwise, learn_states, refuse_rows
 from orthoreg.formula.expressions import Expression
+from orthoreg.formula.panel import Panel
 from orthoreg.formula.roles import Roles, Term, factors_of
 from orthoreg.notes import Note, listing
 from orthoreg.saved import record
@@ -78,6 +79,7 @@ class BoundFormula:
     notes: tuple[Note, ...] = ()
     freq_weights: Any = None
     rows_per_copy: int = 1  # above 1 if repeating each row in full would be too large
+    panel: Panel | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.missing, str) or self.missing not in ("drop", "raise"):
@@ -86,19 +88,36 @@ class BoundFormula:
             )
 
     @property
+    def lags(self) -> dict[str, tuple[Any, int]]:
+        """The variables that ``lag()`` makes, with their columns and periods."""
+        return {x: lag for e in self.expressions.values() for x, lag in e.lags.items()}
+
+    @property
     def variables(self) -> tuple[Any, ...]:
         """The frame's columns that a fit uses."""
+        lags = self.lags
+        return tuple(
+            dict.fromkeys(lags[x][0] if x in lags else x for x in self._used())
+        )
+
+    def _used(self) -> list[Any]:
         used = [name for e in self.expressions.values() for name in e.variables]
         used += [*self.clusters, self.weights, self.freq_weights]
-        return tuple(name for name in dict.fromkeys(used) if name is not None)
+        used += [*self.panel.unit, self.panel.time] if self.panel else []
+        return [name for name in used if name is not None]
 
     def reads(self, *groups: Iterable[Term]) -> tuple[Any, ...]:
         """List the columns that some terms read."""
         return factors_of(self.expressions[f].variables for f in factors_of(*groups))
 
-    def read(self, frame: pd.DataFrame) -> Table:
-        """Clean the columns that a fit uses."""
-        return Table(read_columns(frame, self.variables), frame.index)
+    def read(self, frame: pd.DataFrame, given: Mapping[Any, Column] = {}) -> Table:
+        """Clean the columns that a fit uses, beside those `given`, and take lags."""
+        names = [name for name in self.variables if name not in given]
+        table = Table({**read_columns(frame, names), **given}, frame.index)
+        if self.panel and self.lags:
+            columns = table.columns | self.panel.lags(table, self.lags)
+            return Table({name: columns[name] for name in self._used()}, frame.index)
+        return table
 
     def select(
         self, data: pd.DataFrame | Table, *, learn: bool = False, clip: bool = False

@@ -39,10 +39,14 @@ KEYS = {
         "outcome treatments instruments controls control_terms absorbed weights "
         "discrete varying"
     ),
-    "roles": "outcome treatments instruments controls absorbed modifiers nests",
+    "roles": (
+        "outcome treatments instruments controls absorbed modifiers nests offsets "
+        "slopes"
+    ),
+    "panel": "unit time clock step",
     "plan": (
         "formula roles expressions clusters weights missing dots notes freq_weights "
-        "rows_per_copy"
+        "rows_per_copy panel"
     ),
     "center": "mean",
     "standardize": "count mean squares",
@@ -51,7 +55,7 @@ KEYS = {
     "tensor_product": "constraints",
     "memorized": "function attributes",
     "expression": (
-        "name variables code modules objects calls states words logarithm rowwise"
+        "name variables code modules objects calls states words logarithm rowwise lags"
     ),
     "array_names": "endog exog controls instrument sparse labelled",
     "numeric_coding": "width time",
@@ -59,7 +63,8 @@ KEYS = {
     "levels_coding": "levels reference contrasts closed",
     "encoder": (
         "formula roles expressions codings cells discrete clusters weights missing "
-        "detached arrays freq_weights rows_per_copy weight_exponent dots notes"
+        "detached arrays freq_weights rows_per_copy weight_exponent dots notes "
+        "panel centres"
     ),
     # The first stage
     "absorbed_effects": "names seen values centre projected origin slopes",

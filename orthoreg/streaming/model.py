@@ -323,6 +323,8 @@ def _scope(formula: Any, env: EvalEnvironment, batch: str) -> dict[str, Foreign]
     roles, mentioned = parse(formula)
     if roles.instruments:
         raise FormulaError(f"Streams do not support instrument(); {_LINEAR_ONLY}")
+    if roles.offsets:
+        raise FormulaError("Streams do not support offset(). Use orthoreg.plr.")
     if roles.absorbed:
         raise FormulaError(
             "Streams do not support absorb(). Put the categories among the controls, "
