@@ -373,6 +373,8 @@ class _Binder(ast.NodeTransformer):
         hint = f" Did you mean np.{name}?" * by_row
         if name in ("c", "factor", "i"):
             hint = " Categories are written C(x)."
+        elif name in ("poly", "ns", "s"):
+            hint = " Curves are written bs(x, df=5), or x + I(x**2)."
         raise FormulaError(f"`{self.code}` calls {name}, which is not defined.{hint}")
 
     def _lookup(self, name: str) -> Any:

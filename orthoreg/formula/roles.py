@@ -188,6 +188,8 @@ class _Parser:
         if DOTS in modifier:
             raise FormulaError("`...` belongs in nuisance(), and not in a modifier.")
         pieces = _split(arguments.removesuffix(","), ",") if arguments else []
+        if not all(piece for _, piece in pieces):
+            raise FormulaError(f"An argument is empty in `{text}`.")
         if marker == "offset":  # its arguments are arithmetic
             terms: list[Term] = [(self._factor(piece),) for _, piece in pieces]
         else:
