@@ -681,3 +681,9 @@ def test_the_scale_of_weights_does_not_matter(frame, scale):
         fit(frame, model={"weights": (1 + ROW % 3) * x}) for x in (scale, 1.0)
     )
     assert_same(found, expected)
+
+
+def test_counts_give_the_uncollapsed_fit(frame):
+    long = frame.loc[frame.index.repeat(ROW % 4)]
+    found = fit(frame.assign(n=ROW % 4), model={"freq_weights": "n"}, learner="lasso")
+    assert_same(found, fit(long, learner="lasso"))

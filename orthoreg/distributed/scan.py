@@ -79,8 +79,6 @@ def union(first: pd.Index | None, second: pd.Index | None) -> pd.Index | None:
 
 def scan(plan: BoundFormula, partitions: list[Any]) -> Scan:
     """Learn the coding, and count the rows."""
-    if plan.panel:
-        raise unsupported("panel=", "Compute lags as columns, or use a pandas frame.")
     for expression in plan.expressions.values():
         if expression.lagged:
             raise _reads_other_rows(expression.name)

@@ -34,11 +34,14 @@ def open_frame(
     cluster: Any = None,
     weights: Any = None,
     freq_weights: Any = None,
+    panel: Any = None,
     subset: Any = None,
     missing: str = "drop",
     env: EvalEnvironment,
 ) -> "DaskSource":
     """Tie a formula to a Dask frame, in one pass over it."""
+    if panel is not None:
+        raise unsupported("panel=", "Compute lags as columns, or use a pandas frame.")
     if subset is not None:
         raise unsupported("subset=", "Filter the frame first, as in data[data.x > 0].")
     ways = list(cluster) if isinstance(cluster, list | tuple) else [cluster]

@@ -126,7 +126,6 @@ def build_from_table(
     dropped = len(rows.table), rows.n_missing, rows.missing, rows.n_weightless
     check_some_rows(*dropped, bound.dots)
     bound = replace(bound, expressions=rows.expressions)
-    fields["centres"] = {x: _centre(rows.values(x)) for _, x in bound.roles.slopes}
     encoder, label_notes = learn_encoder(bound, observe(rows, bound.roles), **fields)
     encoder = encoder.with_cells(encoder.cells_of(rows))
     design = encoder.assemble(rows, given=matrix)
@@ -139,11 +138,6 @@ def build_from_table(
         notes += ordering.neighbour_notes(bound, rows.table, frame)
     design = replace(design, names=encoder.names, notes=tuple(dict.fromkeys(notes)))
     return design, encoder
-
-
-def _centre(column: Column) -> float:
-    labels = column.kind in ("text", "category")  # which `learn_encoder` refuses
-    return 0.0 if labels else float(np.mean(column.numbers(), dtype=float))
 
 
 def resolve(

@@ -1,7 +1,7 @@
 """How each factor becomes columns: as numbers, or by its levels and a contrast."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -170,6 +170,7 @@ class Observed:
     nobs: int
     factors: dict[str, ObservedFactor]
     largest_weight: float = 0.0
+    centres: dict[str, float] = field(default_factory=dict)  # of absorbed slopes
 
     def merge(self, other: "Observed") -> "Observed":
         """Give what the rows of both show."""
@@ -177,7 +178,7 @@ class Observed:
             return self if self.nobs else other
         factors = {x: f.merge(other.factors[x], x) for x, f in self.factors.items()}
         largest = max(self.largest_weight, other.largest_weight)
-        return Observed(self.nobs + other.nobs, factors, largest)
+        return Observed(self.nobs + other.nobs, factors, largest, self.centres)
 
 
 def observe(rows: KeptRows, roles: Roles) -> Observed:
@@ -200,7 +201,10 @@ def observe(rows: KeptRows, roles: Roles) -> Observed:
             column.kind, 1, found.levels, counts, order, column.marked
         )
     nobs = len(rows.table) if rows.frequencies is None else int(rows.frequencies.sum())
-    return Observed(nobs, factors, 0.0 if rows.weights is None else rows.weights.max())
+    largest = 0.0 if rows.weights is None else rows.weights.max()
+    slopes = [name for _, name in roles.slopes if factors[name].levels is None]
+    centres = {x: float(np.mean(rows.values(x).numbers(), dtype=float)) for x in slopes}
+    return Observed(nobs, factors, largest, centres)
 
 
 def absorbed_key(name: str) -> str:

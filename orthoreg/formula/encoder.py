@@ -252,7 +252,9 @@ class Encoder(BoundFormula):
         for name, (term, x) in zip(self.names.absorbed, terms, strict=True):
             factor = self._factor(builder, term, tuple(map(absorbed_key, term)), True)
             slope = (
-                None if x is None else self._numbers(builder.rows, x) - self.centres[x]
+                None
+                if x is None
+                else self._numbers(builder.rows, x) - self.centres.get(x, 0.0)
             )
             found.append(replace(factor, name=name, slope=slope))
         return tuple(found)
@@ -313,6 +315,7 @@ def learn_encoder(
     # Scaling by a power of 2 is exact, and keeps sums of squared weights finite.
     exponent = math.frexp(observed.largest_weight)[1]
     fields |= {"codings": codings, "weight_exponent": exponent * (abs(exponent) > 40)}
+    fields["centres"] = observed.centres
     return Encoder(**vars(replace(bound, dots=(), notes=())), **fields), notes
 
 

@@ -63,6 +63,7 @@ class OrthoGMM(CrossFitGMM):
         cluster: Any = None,
         weights: Any = None,
         freq_weights: Any = None,
+        panel: Any = None,
         subset: Any = None,
         missing: str = "drop",
         eval_env: int | EvalEnvironment = 0,
@@ -74,7 +75,8 @@ class OrthoGMM(CrossFitGMM):
         ----------
         formula : str
             Such as ``"demand ~ treat(price) + nuisance(season, ...)"``. It may also
-            have ``instrument()`` and ``absorb()``. It is Python code: trust its source.
+            have ``instrument()``, ``absorb()`` and ``offset()``. It is Python code:
+            trust its source.
         data : DataFrame
             A pandas, Dask or polars frame, or an Arrow table. It is never changed.
         cluster : str or list of two str, optional
@@ -83,6 +85,8 @@ class OrthoGMM(CrossFitGMM):
             The column of analytic weights.
         freq_weights : str, optional
             The column of counts, for rows that each stand for several observations.
+        panel : (str, str), optional
+            The unit, such as ``"store:brand"``, and the time, for ``lag()``.
         subset : array_like, optional
             The rows to use, as a boolean mask or as index labels.
         missing : {"drop", "raise"}
@@ -111,6 +115,7 @@ class OrthoGMM(CrossFitGMM):
             cluster=cluster,
             weights=weights,
             freq_weights=freq_weights,
+            panel=panel,
             subset=subset,
             missing=missing,
         )

@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import orthoreg
@@ -141,3 +142,25 @@ def test_an_absorbed_slope_is_a_second_factor(build, panel):
     for term, message in [("store[g]", "numbers"), ("store[d]", "a treatment")]:
         with pytest.raises(OrthoregError, match=message):
             build(f"y ~ treat(d) + absorb({term})", panel)
+
+
+def fit(formula, data, **options):
+    model = orthoreg.plr(formula, data, **options)
+    return model.fit(learner="ols", moment="first", folds=1)
+
+
+def test_fits_equal_least_squares_with_the_columns_written_out(panel):
+    formula = "y ~ treat(d) + nuisance(lag(x)) + absorb(store[t]) + offset(x / 2)"
+    found = fit(formula, panel, panel=PANEL)
+    expected = smf.ols("I(y - x / 2) ~ d + x1 + C(store) * t", panel).fit(
+        cov_type="HC1"
+    )
+    assert_allclose(found.params["d"], expected.params["d"])
+    assert_allclose(found.bse["d"], expected.bse["d"], rtol=0.01)
+    assert_allclose(found.predict(panel), expected.predict(panel) + panel.x / 2)
+
+
+def test_dask_refuses_a_panel(panel):
+    dd = pytest.importorskip("dask.dataframe")
+    with pytest.raises(OrthoregError, match="panel="):
+        fit(LAGGED, dd.from_pandas(panel, npartitions=2), panel=PANEL)
