@@ -13,7 +13,7 @@ from orthoreg.blocks import Blocks, InMemory, add_each, concatenate
 from orthoreg.design import Design, Factor, Names
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import Encoder, align, factor, time_order
-from orthoreg.inference.conditions import Request
+from orthoreg.inference.gmm import Request
 from orthoreg.notes import Note, listing
 
 _HEAD_ROWS = 20_000

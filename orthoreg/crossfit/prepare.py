@@ -17,7 +17,7 @@ from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import CrossFit, error_sums
 from orthoreg.crossfit.folds import FoldRule, Split, is_count, read_folds
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.inference.covariance_options import CovarianceOptions, read_options
+from orthoreg.inference.covariance import CovarianceOptions, read_options
 from orthoreg.learners import BUILT_IN
 from orthoreg.learners.base import Learner
 from orthoreg.learners.covariances import training_covariances, whole_covariances

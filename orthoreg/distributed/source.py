@@ -19,7 +19,7 @@ from orthoreg.errors import DataError
 from orthoreg.formula import Encoder, align, diagnose, factor
 from orthoreg.formula.build import resolve, row_labels
 from orthoreg.formula.columns import locate, read_columns
-from orthoreg.inference.conditions import Request
+from orthoreg.inference.gmm import Request
 
 _REPEATABLE = (
     "A fit reads the data several times: after shuffling, merging or sampling, call "

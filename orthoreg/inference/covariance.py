@@ -65,11 +65,6 @@ class Covariance:
     jackknife: bool = False  # estimates get CR3 errors; tests keep the sandwich
 
     @property
-    def label(self) -> str:
-        """The ``cov_type`` that asks for it."""
-        return "CR3" if self.jackknife else self.kind
-
-    @property
     def independent(self) -> bool:
         """Whether rows are taken to be independent."""
         return self.kind in ("HC0", "HC1")

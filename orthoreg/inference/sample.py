@@ -74,7 +74,7 @@ class Sample:
     covariance: Covariance
     # Some of the rows, with some of the controls, to test the noise against.
     # They are one block.
-    probe: "Sample | None" = None
+    diagnostic_subsample: "Sample | None" = None
 
     def named(self, which: Bools) -> str:
         """List the effects for which `which` holds, for a message."""

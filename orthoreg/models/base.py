@@ -197,7 +197,7 @@ class CrossFitGMM(GMM):
             )
         rows, sample = detail.sample.blocks.rows, detail.sample
         values = detail.conditions.values(rows, np.ravel(params).astype(float))
-        return rows.weighted(values) * (sample.nobs / sample.weight)
+        return rows.weighted(values) * (len(values) / sample.weight)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """Not supported: the first stage belongs to the results."""

@@ -15,12 +15,9 @@ from orthoreg.crossfit.engine import CrossFit, Nuisance
 from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
-from orthoreg.inference.conditions import Estimate, Moment, Request
-from orthoreg.inference.covariance import Covariance
-from orthoreg.inference.covariance_options import automatic_lags
-from orthoreg.inference.gmm import aggregate, solve
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.covariance import Covariance, automatic_lags
+from orthoreg.inference.gmm import Estimate, Moment, Request, aggregate, solve
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.inference.strength import check_errors
 from orthoreg.notes import Note
 from orthoreg.results import Fit, OrthoResults

@@ -12,8 +12,7 @@ from orthoreg.blocks import InMemory
 from orthoreg.crossfit.checks import misfit_notes
 from orthoreg.crossfit.dataset import Source
 from orthoreg.crossfit.prepare import Options, Prepared, Progress, prepare
-from orthoreg.inference.covariance import Covariance
-from orthoreg.inference.covariance_options import small_sample_correction
+from orthoreg.inference.covariance import Covariance, small_sample_correction
 from orthoreg.inference.sample import Sample
 from orthoreg.models.estimand import Estimand, Repeat, Solution
 from orthoreg.notes import Note, listing
@@ -37,7 +36,7 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
     misfit = misfit_notes(r2.to_dict(), units)
     solution = estimand.solve(samples, bool(misfit))
 
-    sample = replace(samples[solution.repeat], probe=None)
+    sample = replace(samples[solution.repeat], diagnostic_subsample=None)
     used = replace(repeats[solution.repeat], sample=sample)
     names, fitted = sample.names, used.fit.fitted
     absorbed_df += len(used.fit.projected)
@@ -129,8 +128,10 @@ def _covariance(estimand: Estimand, prepared: Prepared, first: Repeat) -> Covari
 
 
 def _with_covariance(sample: Sample, covariance: Covariance) -> Sample:
-    probe = sample.probe and _with_covariance(sample.probe, covariance)
-    return replace(sample, covariance=covariance, probe=probe)
+    subsample = sample.diagnostic_subsample and _with_covariance(
+        sample.diagnostic_subsample, covariance
+    )
+    return replace(sample, covariance=covariance, diagnostic_subsample=subsample)
 
 
 def _first_stage(repeat: Repeat) -> pd.DataFrame:

@@ -11,7 +11,7 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
-from orthoreg.inference.conditions import Conditions
+from orthoreg.inference.gmm import Conditions
 from orthoreg.inference.sample import Sample
 from orthoreg.notes import Note
 from orthoreg.saved import record

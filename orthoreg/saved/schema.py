@@ -91,7 +91,7 @@ KEYS = {
     ),
     "score_columns": "columns weights clusters frequencies",
     "covariance": "kind correction n_clusters maxlags kernel jackknife",
-    "sample": "blocks names nobs weight covariance probe",
+    "sample": "blocks names nobs weight covariance probe=diagnostic_subsample",
     "custom_conditions": "function name size begin mean",
     "stacked_conditions": "members",
     "basis": "degree waves frequency by centre scale",

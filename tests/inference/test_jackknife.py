@@ -1,5 +1,7 @@
 """CR3, against leaving each cluster out by hand."""
 
+import argparse
+
 import numpy as np
 import pytest
 
@@ -59,13 +61,47 @@ def test_a_higher_order_moment_gets_a_little_more_than_the_sandwich(clustered):
     assert 1.005 < ours / usual < 1.2
 
 
+@pytest.mark.parametrize("absorbed", ["state, year", "year", "state"])
+def test_a_balanced_panel_has_pyfixests_crv3(absorbed):
+    pyfixest = pytest.importorskip("pyfixest")
+    data = placebo.panel(0, 5).query("state < 15")
+    model = orthoreg.plr(
+        f"y ~ treat(law, x) + absorb({absorbed})", data, cluster="state"
+    )
+    res = model.fit(learner="ols", folds=1, moment="first", cov_type="CR3")
+    formula = f"y ~ law + x | {absorbed.replace(',', ' +')}"
+    peer = pyfixest.feols(formula, data, vcov={"CRV3": "state"})
+    assert res.cov_type == "CR3"
+    np.testing.assert_allclose(res.conf_int(), peer.confint(), rtol=1e-6)
+
+
+def test_dask_gives_the_same_errors(clustered):
+    frames = pytest.importorskip("dask.dataframe")
+    here, there = (
+        orthoreg.plr("y ~ treat(d, x3) + nuisance(x1, x2)", data, cluster="g").fit(
+            **PLAIN
+        )
+        for data in (clustered, frames.from_pandas(clustered, npartitions=3))
+    )
+    np.testing.assert_allclose(there.cov_params(), here.cov_params(), rtol=1e-8)
+
+
+def test_the_placebo_study_prints_each_cell(capsys):
+    parser = argparse.ArgumentParser()
+    placebo.configure(parser)
+    placebo.run(parser.parse_args(["--runs", "2", "--jobs", "1"]))
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[1] for row in rows] == ["cluster", "CR3"] * 3
+    assert [float(row[3].strip(" |")) for row in rows] == [1, 0, 0, 0, 0, 0]
+
+
 def test_the_warning_counts_the_clusters_that_decide_and_cr3_lifts_it():
     model = orthoreg.plr(LAW, placebo.panel(0, 5), cluster="state")
     with pytest.warns(OrthoregWarning, match=r"in effect 6\.\d of 50.*CR3"):
         usual = model.fit(learner="ols")
     assert model.fit(learner="ols", cov_type="CR3").bse["law"] > 1.1 * usual.bse["law"]
     many = orthoreg.plr(LAW, placebo.panel(0, 25), cluster="state").fit(learner="ols")
-    assert not any("Warning" in note for note in many.summary().extra_txt.splitlines())
+    assert not many.warnings
 
 
 def test_what_is_not_derived_is_refused_by_name(clustered):

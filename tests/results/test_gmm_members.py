@@ -17,6 +17,7 @@ def data():
     columns = {"x": x, "d": d, "y": d + x + e, "z1": d + z1, "z2": d + z2}
     g, h = rng.integers(40, size=(2, 900))
     arm = rng.choice(list("abc"), 900)
+    columns["count"] = 1 + g % 3
     return pd.DataFrame(columns).assign(g=g, h=h, arm=arm, w=rng.uniform(1, 3, 900))
 
 
@@ -25,7 +26,9 @@ def data():
     [
         ({}, {"cov_type": "HC0"}),
         ({"weights": "w"}, {}),
+        ({"freq_weights": "count"}, {}),
         ({"cluster": "g"}, {}),
+        ({"cluster": "g"}, {"cov_type": "CR3"}),
         ({"cluster": ["g", "h"]}, {}),
         ({}, {"cov_type": "HAC"}),
     ],
@@ -51,7 +54,8 @@ def test_objective_and_covariance(data, model, options, more, moment):
     np.testing.assert_allclose(cov, res.cov_params(), rtol=1e-7)
     # The weights are efficient: exactly, or as of the first step.
     efficient = np.linalg.inv(slope.T @ res.weights @ slope) / res.nobs
-    np.testing.assert_allclose(efficient, cov, rtol=0.1 if res.jtest()[2] else 1e-7)
+    if res.cov_type != "CR3":
+        np.testing.assert_allclose(efficient, cov, rtol=0.1 if res.jtest()[2] else 1e-7)
 
 
 @pytest.mark.parametrize("cluster", [None, "g"])

@@ -76,7 +76,7 @@ class Checks:
     @property
     def few_controls(self) -> bool:
         """Whether the subsample is so narrow that `flexible_biases` costs little."""
-        if (subsample := self.samples[0].probe) is None:
+        if (subsample := self.samples[0].diagnostic_subsample) is None:
             return False
         width = subsample.blocks.reduce(lambda rows: np.shape(rows.controls)[1:], max)
         return width <= (diagnostics.MAX_PAIRED,)

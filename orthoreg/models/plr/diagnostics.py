@@ -100,7 +100,8 @@ def on_subsample(
         regressors = _regressors(rows.controls, share, flexible)
         return [function(Regression(rows, share, regressors))]
 
-    return None if sample.probe is None else sample.probe.blocks.reduce(of_block)[0]
+    subsample = sample.diagnostic_subsample
+    return None if subsample is None else subsample.blocks.reduce(of_block)[0]
 
 
 def _regressors(controls: Floats | None, share: Floats, flexible: bool) -> Floats:

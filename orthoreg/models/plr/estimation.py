@@ -19,10 +19,9 @@ from orthoreg.models.plr.assumption_checks import CLEAR, Checks, amount
 from orthoreg.models.plr.comparison import STRONG, Candidate, compare
 from orthoreg.models.plr.diagnostics import EstimatedBias
 from orthoreg.models.plr.moments import First, HigherOrder
-from orthoreg.models.plr.plan import Custom, Plan, resolve
+from orthoreg.models.plr.plan import Custom, Plan
 from orthoreg.notes import Note
 
-__all__ = ["Plan", "Solution", "estimate", "resolve"]
 # The share that switching may add to the mean squared error when first order is right.
 _MAX_ADDED_ERROR = 0.12
 _DISAGREE = 0.01  # the level at which a Hausman test is worth a warning

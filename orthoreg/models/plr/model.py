@@ -15,12 +15,12 @@ from orthoreg.crossfit.engine import VARIABLES, CrossFit, Nuisance
 from orthoreg.design import Design
 from orthoreg.inference import normality, strength
 from orthoreg.inference.gmm import find
-from orthoreg.inference.residuals import Residuals
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.learners.base import in_subsample
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sample_of, sampling
-from orthoreg.models.plr.estimation import Plan, estimate, resolve
-from orthoreg.models.plr.first import First
+from orthoreg.models.plr.estimation import estimate
+from orthoreg.models.plr.moments import First
+from orthoreg.models.plr.plan import Plan, resolve
 from orthoreg.results import Fit, sections
 from orthoreg.results.prediction import retransformation
 
@@ -63,11 +63,14 @@ class PartiallyLinear(Estimand):
         )
         v, u, z = np.split(residuals, [1, 1 + len(self.names.treatments)], axis=1)
         columns = {r.key: block.columns[r.key] for r in self.requests}
-        return Residuals(v[:, 0], u, z, columns=columns, **sampling(block))
+        absorbed = tuple(f.codes for f in block.absorbed if f.slope is None)
+        return Residuals(
+            v[:, 0], u, z, columns=columns, absorbed=absorbed, **sampling(block)
+        )
 
     def sample(self, fit: CrossFit, findings: Findings) -> Sample:
         """Add some rows with the strongest controls, to test the residuals against."""
-        if not self.plan.wants_probe:
+        if not self.plan.wants_subsample:
             return super().sample(fit, findings)
         data = fit.data
         count = min(_MAX_CONTROLS, max(data.nobs // 20, 1))
@@ -78,7 +81,7 @@ class PartiallyLinear(Estimand):
         rows = both.reduce(lambda pair: pair[1], concatenate)
         subsample = sample_of(InMemory(rows), data.names, [len(rows.outcome)])
         whole = sample_of(both.map(lambda pair: pair[0]), data.names, data.sizes)
-        return replace(whole, probe=subsample)
+        return replace(whole, diagnostic_subsample=subsample)
 
     def _with_subsample(
         self, columns: Ints, share: float, block: Design
@@ -89,7 +92,7 @@ class PartiallyLinear(Estimand):
             rows.take(picked),
             clusters=tuple(codes[picked] for codes in rows.clusters),
             controls=block.control_columns(columns, rows=picked),
-            absorbed=tuple(f.codes[picked] for f in block.absorbed if f.slope is None),
+            absorbed=tuple(codes[picked] for codes in rows.absorbed),
         )
 
     def solve(self, samples: Sequence[Sample], misfit: bool) -> Solution:

@@ -242,7 +242,7 @@ class Plan:
     compared: tuple[Moment, ...]  # every row of the comparison but first order's
     inapplicable_reason: str | None  # why no higher-order moment applies
     requests: tuple[Request, ...]
-    wants_probe: bool
+    wants_subsample: bool
 
 
 def resolve(moment: Any, names: Names) -> Plan:

@@ -9,7 +9,8 @@ from sklearn.base import BaseEstimator, RegressorMixin
 
 import orthoreg
 from orthoreg.models.plr import comparison
-from orthoreg.models.plr.estimation import estimate, resolve
+from orthoreg.models.plr.estimation import estimate
+from orthoreg.models.plr.plan import resolve
 from orthoreg.moments import Stein
 from orthoreg.simulation import applied, grid_data
 from orthoreg.simulation.designs import EFFECT, NOISES
@@ -222,7 +223,7 @@ REAL = [
     ("401k", None, "takes two values", False),
     ("401k_flex", None, "takes two values", False),
     ("bonus", None, "takes two values", False),
-    ("growth", None, "not far enough from Gaussian", False),
+    ("growth", None, "worse than the mean", False),
     ("401k_iv", None, "with instruments", False),
     ("ajr", None, "with instruments", False),
     ("blp", None, "with instruments", False),

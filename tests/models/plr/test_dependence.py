@@ -13,7 +13,8 @@ from orthoreg.design import Names
 from orthoreg.inference import normality
 from orthoreg.inference.covariance import Covariance
 from orthoreg.inference.sample import Residuals, Sample
-from orthoreg.models.plr.estimation import estimate, resolve
+from orthoreg.models.plr.estimation import estimate
+from orthoreg.models.plr.plan import resolve
 from orthoreg.simulation import grid_data
 from orthoreg.simulation.designs import NOISES
 
