@@ -173,9 +173,8 @@ def _is_counter(values: Floats) -> bool:
 
 
 def _distinct_times(times: _Times) -> tuple[list[str], dict[str, list[Floats]]]:
-    """Name the dates, or else the counted times, and give those that never repeat."""
-    dates = {name: ways for name, (ways, is_date) in times.items() if is_date}
-    dates = dates or {x: ways for x, (ways, _) in times.items() if _is_counter(ways[0])}
+    """Name the dates and the numbered periods, and give those that never repeat."""
+    dates = {x: w for x, (w, is_date) in times.items() if is_date or _is_counter(w[0])}
     return list(dates), {
         x: w for x, w in dates.items() if pd.Index(w[0]).dropna().is_unique
     }

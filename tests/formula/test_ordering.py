@@ -102,6 +102,7 @@ def test_dates_settle_the_time_order(build, frame, dated):
     [
         ({"a": DATES[ROW // 2].to_numpy()}, "repeated"),
         ({"a": DATES, "b": DATES.to_numpy()[ROW * 7 % 1000]}, "different orders"),
+        ({"week": ROW, "born": DATES.to_numpy()[ROW * 7 % 1000]}, "different orders"),
     ],
 )
 def test_dates_that_settle_no_order_warn(build, frame, columns, message):
