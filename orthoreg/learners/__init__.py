@@ -5,12 +5,14 @@ from typing import Any
 
 from orthoreg.errors import OrthoregError
 from orthoreg.learners import adapter
+from orthoreg.learners.auto import Auto
 from orthoreg.learners.base import Learner
 from orthoreg.learners.estimators import FoldByFold
 from orthoreg.learners.linear import Linear
 from orthoreg.notes import listing
 
 BUILT_IN: dict[str, Learner] = {
+    "auto": Auto(),
     "lasso": Linear("lasso"),
     "ridge": Linear("ridge"),
     "ols": Linear("ols"),

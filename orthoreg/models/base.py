@@ -67,7 +67,7 @@ class CrossFitGMM(GMM):
     def fit(
         self,
         *,
-        learner: Any = "lasso",
+        learner: Any = "auto",
         moment: Any = "auto",
         folds: Any = 5,
         n_rep: int | None = None,

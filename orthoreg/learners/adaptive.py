@@ -1,0 +1,315 @@
+"""Cross-fit one target by a grown basis, and by trees on what that leaves."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+from scipy import linalg, special
+
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.blocks import Blocks, concatenate
+from orthoreg.learners.base import Block, Task, in_subsample
+from orthoreg.learners.basis import Basis, Features, Table, Term, part
+from orthoreg.learners.boosting import Ensemble, boost
+from orthoreg.learners.evidence import FIXED, LINEAR, GroupRidge, working
+from orthoreg.learners.growth import Growth
+from orthoreg.saved import record
+
+_CHUNK = 4096  # rows whose terms are evaluated at once
+_FEWEST, _MOST = 17_000, 60_000  # rows in the subsample
+
+
+def _chunks(block: Block) -> Iterator[tuple[slice, Block]]:
+    for start in range(0, block.nobs, _CHUNK):
+        rows = slice(start, start + _CHUNK)
+        yield rows, part(block, rows)
+
+
+def own_arm(block: Block, values: Floats) -> Floats:
+    """Pick from columns per target and arm those of each row's arm."""
+    if block.arms is None or values.shape[1] == block.targets.shape[1]:
+        return values
+    t = block.targets.shape[1]
+    values = values.reshape(block.nobs, t, values.shape[1] // t)
+    return values[np.arange(block.nobs), :, block.arms]
+
+
+@record("auto_adaptive")
+@dataclass(frozen=True)
+class Adaptive:
+    """Every fold's coefficients and trees, for one target."""
+
+    basis: Basis
+    coef: Floats  # (folds, terms)
+    trees: tuple[Ensemble, ...]  # one per fold, or none
+    bounds: tuple[float, float]  # of the terms' sum, as products can run wild
+    logit: bool
+    centre: float
+    scale: float
+
+    def scores(self, block: Block, folds: Ints | None = None) -> Floats:
+        """Predict on the link's scale, (rows, arms, folds); or by given folds alone."""
+        n_arms = self.basis.features.n_arms
+        scores = np.empty((block.nobs, n_arms, len(self.coef) if folds is None else 1))
+        for rows, piece in _chunks(block):
+            for arm in range(n_arms):
+                z = self.basis.read(piece, arm)
+                each = np.clip(self.coef @ self.basis.at(z), *self.bounds)
+                for fold, trees in enumerate(self.trees):
+                    mine = slice(None) if folds is None else folds[rows] == fold
+                    each[fold, mine] += trees.predict(z[:, mine])
+                if folds is not None:
+                    each = np.take_along_axis(each, folds[None, rows], 0)
+                scores[rows, arm] = each.T
+        return scores
+
+    def mean(self, scores: Floats, offset: Floats | None) -> Floats:
+        """Turn scores into the target's units, on top of another model's means."""
+        if offset is not None:
+            scores = scores + self.link(offset)
+        return self.centre + self.scale * (
+            special.expit(scores) if self.logit else scores
+        )
+
+    def link(self, means: Floats) -> Floats:
+        """Turn means into scores."""
+        return _link(means, self.centre, self.scale, self.logit)
+
+
+def _link(means: Floats, centre: float, scale: float, logit: bool) -> Floats:
+    if logit:
+        return special.logit(np.clip(means, 1e-6, 1 - 1e-6))
+    return (means - centre) / scale
+
+
+@dataclass(frozen=True)
+class Subsample:
+    """Picks the same rows of positive weight from any blocks."""
+
+    share: float
+
+    @classmethod
+    def of(cls, task: Task) -> "Subsample":
+        """Take enough rows to find a misfit that would rival the standard error."""
+        count = task.blocks.reduce(
+            lambda x: x.nobs if x.weights is None else np.count_nonzero(x.weights)
+        )
+        size = np.clip(42 * np.sqrt(count), _FEWEST, _MOST)
+        return cls(float(size / max(count, 1)))
+
+    def rows(self, block: Block) -> Ints:
+        """Give the positions of a block's picked rows."""
+        # Runs of a few rows are gathered several times faster than single ones.
+        picked = in_subsample(block.ranks >> 3, self.share)
+        return np.flatnonzero(
+            picked if block.weights is None else picked & (block.weights > 0)
+        )
+
+    def _take(self, block: Block) -> Block:
+        rows = self.rows(block)
+        return block if len(rows) == block.nobs else block.take(rows)
+
+    def gather(self, blocks: Blocks[Block]) -> Block:
+        """Bring the picked rows together."""
+        return blocks.reduce(self._take, concatenate)
+
+    def columns(self, task: Task, values: Blocks[Floats]) -> Floats:
+        """Bring together the picked rows of some columns."""
+        picked = task.blocks.map(lambda block, x: x[self.rows(block)], values)
+        return picked.reduce(np.asarray, concatenate)
+
+
+def _terms(basis: Basis, block: Block) -> Floats:
+    values = np.empty((block.nobs, len(basis.terms)), order="F")
+    for rows, piece in _chunks(block):
+        values[rows] = basis.at(basis.read(piece)).T
+    return values
+
+
+class Fitter:
+    """Fits targets on a task's subsample, with some of its controls."""
+
+    def __init__(
+        self, task: Task, pick: Subsample, sample: Block, columns: Ints
+    ) -> None:
+        self.task, self.pick = task, pick
+        self.table = Table.of(Features.of(sample, columns, task.n_arms), sample)
+        weights = np.ones(sample.nobs) if sample.weights is None else sample.weights
+        self.unit, self.cells = float(weights.mean()), sample.cells
+        self.weights = weights / self.unit
+        self._last: Growth | None = None
+        self._demeaned: dict[tuple[Term, bytes], Floats] = {}
+
+    def _within(self, basis: Basis) -> Floats:
+        """Give terms net of the fixed effects, which takes all the rows."""
+        task, p = self.task, basis.indices.shape[1]
+        assert task.demean is not None
+        keys = [
+            (term, basis.indices.tobytes() * any(atom[0] >= p for atom in term))
+            for term in basis.terms
+        ]
+        new = [key for key in keys if key not in self._demeaned]
+        step = max(10**7 // task.nobs, 8)
+        for some in (new[i : i + step] for i in range(0, len(new), step)):
+            piece = replace(basis, terms=tuple(term for term, _ in some))
+            values = task.demean(task.blocks.map(partial(_terms, piece)))
+            self._demeaned.update(
+                zip(some, self.pick.columns(task, values).T, strict=True)
+            )
+        return np.array([self._demeaned[key] for key in keys])
+
+    def fit(
+        self, columns: Blocks[Floats], limits: tuple[float, float] | None, offset: bool
+    ) -> tuple[Adaptive, Floats, Bools]:
+        """Fit the first of some columns.
+
+        It is a probability between any `limits`. With `offset`, the second column is
+        a prediction to build on. The others are regressors that the model leaves out.
+        Also gives their coefficients, and which rows a fit to all misclassifies.
+        """
+        task, weights, logit = self.task, self.weights, limits is not None
+        values = self.pick.columns(task, columns).T
+        centre = np.average(values, 1, weights)
+        scale = np.sqrt(np.average((values.T - centre) ** 2, 0, weights))
+        scale[scale == 0] = 1.0
+        if limits is not None:
+            centre[0], scale[0] = limits[0], limits[1] - limits[0]
+        scaled = partial(_scaled, centre, scale, logit, offset)
+        target, start, given = scaled(values)
+        ridge, k = GroupRidge(target, start, weights, logit), len(given)
+        ridge.add(given, FIXED, 1.0)
+        growth = Growth(self.table, ridge, self.cells, task.demean and self._within)
+        basis, self._last = growth.grow(self._last), growth
+        slopes, coef, terms = ridge.coef[:k], ridge.coef[k:], ridge.values[k:]
+        n_cells = task.layout.n_cells
+        if self.pick.share < 1 and task.demean is None:
+            step = partial(_all_products, n_cells, basis, ridge.coef, scaled, logit)
+            grams = task.blocks.map(step, columns).reduce(np.asarray) / self.unit
+        else:
+            order = np.argsort(self.cells, kind="stable")
+            parts = self.cells, terms, ridge.residual, ridge.curvature
+            grams = _products(n_cells, *(x.take(order, axis=-1) for x in parts))
+        found = ridge.group[k:] > LINEAR
+        by_fold = _solve_folds(task, grams, coef, ridge.penalty[k:], found)
+        used = [atom[0] for term in growth.strong() for atom in term]
+        trees = boost(
+            growth.table,
+            target,
+            weights,
+            start + slopes @ given + by_fold @ terms,
+            task.layout.training[:, self.cells],
+            task.layout.fold_of_cell[self.cells],
+            logit,
+            np.isin(np.arange(len(basis.splines)), used),
+            task.seed,
+        )
+        fitted = coef @ (terms if task.demean is None else growth.table.at(basis.terms))
+        margin = np.ptp(fitted) / 2
+        bounds = float(fitted.min() - margin), float(fitted.max() + margin)
+        model = Adaptive(basis, by_fold, trees, bounds, logit, centre[0], scale[0])
+        wrong = (ridge.score > 0) != (target > 0.5)
+        return model, slopes * scale[0] / scale[len(scale) - k :], wrong
+
+    def held_out(
+        self, model: Adaptive, offset: Blocks[Floats] | None
+    ) -> Blocks[Floats]:
+        """Predict every row by its own fold, with a column per arm."""
+        task, fold_of_cell = self.task, self.task.layout.fold_of_cell
+        if task.demean is None:
+            scores = task.blocks.map(
+                lambda block: model.scores(block, fold_of_cell[block.cells])[..., 0]
+            )
+        else:
+            # The folds' models may differ in what the effects absorb, and a mixture
+            # of them would keep that as noise.
+            def own(block: Block, raw: Floats, within: Floats) -> Floats:
+                mine = np.take_along_axis(within, fold_of_cell[block.cells, None], 1)
+                return mine + (raw - within).mean(axis=1, keepdims=True)
+
+            raw = task.blocks.map(lambda block: model.scores(block)[:, 0]).keep()
+            within = task.demean(raw)
+            scores = task.blocks.map(own, raw, within)
+        if offset is None:
+            return scores.map(partial(model.mean, offset=None)).keep()
+        return scores.map(model.mean, offset).keep()
+
+
+def _scaled(
+    centre: Floats, scale: Floats, logit: bool, offset: bool, values: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """Split rows of values into a target, an offset and regressors, free of units."""
+    target, given = (values[0] - centre[0]) / scale[0], slice(1 + offset, None)
+    start = _link(values[1], centre[0], scale[0], logit) if offset else 0 * target
+    return target, start, values[given] / scale[given, None]
+
+
+def _products(
+    n_cells: int, cells: Ints, terms: Floats, residual: Floats, weights: Floats
+) -> Floats:
+    """Give each cell's weighted Gram matrix of the terms and the working residual.
+
+    The rows are in the order of their cells. The terms are overwritten.
+    """
+    root = np.sqrt(weights)
+    last = np.divide(residual, root, out=np.zeros(len(root)), where=root > 0)
+    terms *= root
+    grams = np.empty((n_cells, len(terms) + 1, len(terms) + 1))
+    edges = pairwise(cells.searchsorted(np.arange(n_cells + 1)))
+    for gram, (start, stop) in zip(grams, edges, strict=True):
+        z, r = terms[:, start:stop], last[start:stop]
+        gram[:-1, :-1] = z @ z.T
+        gram[-1] = gram[:, -1] = np.append(z @ r, r @ r)
+    return grams
+
+
+def _all_products(
+    n_cells: int,
+    basis: Basis,
+    coef: Floats,
+    scaled: Callable[[Floats], tuple[Floats, Floats, Floats]],
+    logit: bool,
+    block: Block,
+    columns: Floats,
+) -> Floats:
+    grams = np.zeros((n_cells, len(basis.terms) + 1, len(basis.terms) + 1))
+    for rows, piece in _chunks(block):
+        order = np.argsort(piece.cells, kind="stable")
+        terms = basis.at(basis.read(piece).take(order, axis=1))
+        target, start, given = scaled(columns[rows][order].T)
+        score = start + coef[: len(given)] @ given + coef[len(given) :] @ terms
+        weights = np.ones(len(order)) if piece.weights is None else piece.weights[order]
+        newton = working(target, score, weights, logit)
+        grams += _products(n_cells, piece.cells[order], terms, *newton)
+    return grams
+
+
+def _solve_folds(
+    task: Task, grams: Floats, coef: Floats, penalty: Floats, found: Bools
+) -> Floats:
+    """Take a Newton step from `coef` to each fold's fit; exact for least squares.
+
+    Clusters make the marginal likelihood too bold, so the penalties of the terms that
+    were `found` rise for as long as that lowers the out-of-fold error.
+    """
+    layout = task.layout
+    training = np.tensordot(layout.training.astype(float), grams, 1)
+    best, least = np.empty(0), np.inf
+    for factor in (1, 5, 25, 125, 3000):
+        ridge = np.where(found, factor, 1) * penalty
+        steps = np.array(
+            [
+                linalg.cho_solve(
+                    linalg.cho_factor(gram[:-1, :-1] + np.diag(ridge)),
+                    gram[-1, :-1] - ridge * coef,
+                )
+                for gram in training
+            ]
+        )
+        errors = np.column_stack([-steps, np.ones(len(steps))])[layout.fold_of_cell]
+        error = (errors[:, None] @ grams @ errors[..., None]).sum()
+        if error > least * (1 - 1e-3):
+            break
+        best, least = coef + steps, error
+    return best

@@ -1,0 +1,159 @@
+"""Gradient boosting of oblivious trees, which split all their nodes alike.
+
+Such a tree is a few arrays, and numpy grows and evaluates it quickly.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.learners.basis import Table
+from orthoreg.saved import record
+
+_BINS = 64
+_RATE = 0.15
+_STAGE = 6  # trees added between looks at the out-of-fold error
+_MAX_TREES = 300
+_COLUMNS = 10  # drawn for each tree
+_ROWS = 2500  # choose a tree's splits; all the training rows set its leaves
+
+
+@record("auto_trees")
+@dataclass(frozen=True)
+class Ensemble:
+    """Trees whose leaf is the binary number of the answers to their questions."""
+
+    features: Ints  # (trees, depth)
+    cuts: Floats  # (trees, depth)
+    leaves: Floats  # (trees, 2 ** depth)
+
+    def predict(self, z: Floats) -> Floats:
+        """Sum the trees, for a row per feature."""
+        total = np.zeros(z.shape[1])
+        for tree in zip(self.features, self.cuts, self.leaves, strict=True):
+            total += tree[2].take(_leaf(z, tree[0], tree[1]))
+        return total
+
+
+def _leaf(z: Floats, features: Ints, cuts: Floats) -> Ints:
+    leaf = np.zeros(z.shape[1], np.uint8)
+    for feature, cut in zip(features, cuts, strict=True):
+        leaf += leaf
+        leaf += (z[feature] > cut).view(np.uint8)
+    return leaf
+
+
+def _bin(table: Table) -> tuple[Floats, Ints]:
+    """Give each feature's cuts, padded by infinities, and its rows' bins."""
+    cuts = np.full((len(table.z), _BINS), np.inf)
+    codes = np.empty(table.z.shape, np.uint8)
+    for j, one in enumerate(table.sorted):
+        some = one.quantiles(_BINS)
+        cuts[j, : len(some)] = one.cuts[some]
+        counts = np.diff(np.r_[-1, one.ends[some], len(one.order) - 1])
+        codes[j, one.order] = np.repeat(np.arange(len(counts)), counts)
+    return cuts, codes
+
+
+def boost(
+    table: Table,
+    target: Floats,
+    weights: Floats,
+    start: Floats,
+    training: Bools,
+    folds: Ints,
+    logit: bool,
+    used: Bools,
+    seed: int,
+) -> tuple[Ensemble, ...]:
+    """Add trees to each fold's `start`, (folds, rows), while out-of-fold error falls.
+
+    Gives none if the fall could be chance. Features already `used` are drawn more.
+    """
+    scores, rows, binned = start.copy(), np.arange(len(target)), _bin(table)
+    growers = [
+        _grow(binned, target, weights * mask, score, logit, used, [seed, fold])
+        for fold, (mask, score) in enumerate(zip(training, scores, strict=True))
+    ]
+
+    def losses() -> Floats:
+        own = scores[folds, rows]
+        if logit:
+            return 2 * weights * (np.logaddexp(0, own) - target * own)
+        return weights * (target - own) ** 2
+
+    first = best = losses()
+    trees, count = [], 0
+    while len(trees) < _MAX_TREES:
+        before = best.sum()
+        for _ in range(max(_STAGE, len(trees) // 4)):
+            trees.append([next(grower) for grower in growers])
+            if (loss := losses()).sum() < best.sum():
+                best, count = loss, len(trees)
+        if best.sum() > 0.998 * before:
+            break
+    gain = first - best
+    if gain.sum() <= max(0.002 * first.sum(), np.sqrt(gain @ gain)):
+        return ()
+    return tuple(
+        Ensemble(*map(np.array, zip(*own, strict=True)))
+        for own in zip(*trees[:count], strict=True)
+    )
+
+
+def _grow(
+    binned: tuple[Floats, Ints],
+    target: Floats,
+    weights: Floats,
+    score: Floats,
+    logit: bool,
+    used: Bools,
+    seed: list[int],
+) -> Iterator[tuple[Ints, Floats, Floats]]:
+    """Yield one tree after another, and add each to `score`."""
+    rng, training = np.random.default_rng(seed), np.flatnonzero(weights)
+    depth = int(np.clip(np.log2(len(training) + 1) - 4, 2, 6))
+    size, worth = min(len(training), _ROWS), used + 0.1
+    cuts, all_codes = binned
+    while True:
+        mean = special.expit(score) if logit else score
+        gradient = weights * (target - mean)
+        hessian = weights * mean * (1 - mean) if logit else weights
+        ridge = 3 * hessian.sum() / max(len(training), 1) + 1e-9
+        rows = training[rng.choice(len(training), size, replace=False, shuffle=False)]
+        drawn = np.argsort(rng.exponential(size=len(worth)) / worth)[:_COLUMNS]
+        codes = all_codes[drawn].take(rows, axis=1)
+        which, bins = _splits(codes, gradient[rows], hessian[rows], depth, ridge)
+        features = drawn[which]
+        worth *= 0.98
+        worth += 0.002
+        worth[features] += 0.1
+        leaf = _leaf(all_codes, features, bins.astype(np.uint8)).astype(np.intp)
+        sums, sizes = (np.bincount(leaf, x, 2**depth) for x in (gradient, hessian))
+        leaves = _RATE * sums / (sizes + ridge)
+        score += leaves.take(leaf)
+        yield features, cuts[features, bins], leaves
+
+
+def _splits(
+    codes: Ints, gradient: Floats, hessian: Floats, depth: int, ridge: float
+) -> tuple[Ints, Ints]:
+    """Choose each level's column and bin from histograms, for the greatest gain."""
+    p, width = len(codes), len(codes) * _BINS
+    place = codes + np.arange(p)[:, None] * _BINS
+    values, chosen = np.tile([gradient, hessian], p), []
+    for level in range(depth):
+        left = [np.bincount(place.ravel(), x, width << level) for x in values]
+        sums, sizes = np.reshape(left, (2, -1, p, _BINS)).cumsum(axis=3)
+        gain = sums**2 / (sizes + ridge)
+        gain += (sums[..., -1:] - sums) ** 2 / (sizes[..., -1:] - sizes + ridge)
+        gain = gain.sum(axis=0).ravel()
+        # Rounding must not decide between equal splits.
+        column, cut = divmod(np.argmax(gain >= gain.max() * (1 - 1e-7)), _BINS)
+        chosen.append((column, cut))
+        place += (codes[column] > cut) * (width << level)
+    which, bins = np.transpose(chosen)
+    return which, bins

@@ -1,0 +1,147 @@
+"""Ridge regression, linear or logistic, with a penalty for each group of columns.
+
+The penalties maximise the marginal likelihood, or evidence (MacKay 1992), and columns
+join by its score test (Tipping and Faul 2003).
+"""
+
+import numpy as np
+from scipy import linalg, special
+
+from orthoreg._typing import Floats, Ints
+
+FIXED, LINEAR = 0, 1  # groups that always stay: the unpenalised, and the weak lines
+
+
+def working(
+    target: Floats, score: Floats, weights: Floats, logit: bool
+) -> tuple[Floats, Floats]:
+    """Give the weighted residuals, and the weights of a Newton step."""
+    if not logit:
+        return weights * (target - score), weights
+    mean = special.expit(score)
+    return weights * (target - mean), weights * np.maximum(mean * (1 - mean), 1e-6)
+
+
+class GroupRidge:
+    """A fit that grows. The target is standardised, and the weights' mean is one."""
+
+    def __init__(
+        self, target: Floats, offset: Floats, weights: Floats, logit: bool
+    ) -> None:
+        self.target, self.offset, self.weights = target, offset, weights
+        self.logit, self.values = logit, np.empty((0, len(target)))  # a row per column
+        self.gram, self.group = np.empty((0, 0)), np.empty(0, dtype=int)
+        self.size, self.penalty, self.coef = np.empty((3, 0))
+
+    @property
+    def score(self) -> Floats:
+        """The fitted values, on the scale of the link."""
+        return self.offset + self.coef @ self.values
+
+    @property
+    def next_group(self) -> int:
+        """A number that no group has, nor any after it."""
+        return int(self.group.max(initial=LINEAR)) + 1
+
+    def add(self, values: Floats, group: Ints | int, size: Floats | float) -> None:
+        """Add columns, with their prior standard deviations within the group."""
+        ones = np.ones(len(values), dtype=int)
+        self.values = np.vstack([self.values, values])
+        self.group = np.r_[self.group, group * ones]
+        self.size = np.r_[self.size, size * ones]
+        self.penalty = np.r_[self.penalty, ones / np.square(size)]
+        self.coef = np.r_[self.coef, 0 * ones]
+        self.gram = np.pad(self.gram, (0, len(values)))
+        self.put(np.arange(len(self.coef) - len(values), len(self.coef)), values)
+
+    def put(self, columns: Ints, values: Floats) -> None:
+        """Change the values of some columns."""
+        self.values[columns] = values
+        if not self.logit:
+            self.gram[columns] = (values * self.weights) @ self.values.T
+            self.gram[:, columns] = self.gram[columns].T
+
+    def fit(self) -> Ints:
+        """Update the coefficients and penalties; give the columns that stay."""
+        n, floor = len(self.target), 0.01 if self.logit else 1e-10 * len(self.target)
+        for _ in range(3 if self.logit else 1):
+            self._linearise()
+            if self.logit:
+                weighted = self.values * np.sqrt(self.curvature)
+                self.gram = weighted @ weighted.T
+            gradient = self.values @ self.residual
+            error = self.residual @ (self.residual / self.weights)
+            for update in range(2 if self.logit else 6, -1, -1):
+                self.penalty[self.group == FIXED] = floor
+                root = linalg.lapack.dtrtri(self._factor().T)[0]
+                step = root @ (root.T @ (gradient - self.penalty * self.coef))
+                variance = np.einsum("ij,ij->i", root, root)
+                df = np.bincount(self.group, 1 - self.penalty * variance)
+                left = error - step @ (2 * gradient - self.gram @ step)
+                self.noise = 1.0 if self.logit else max(left / (n - df.sum()), 1e-10)
+                if update:
+                    squares = ((self.coef + step) / self.size) ** 2
+                    each = self.noise * df / (np.bincount(self.group, squares) + 1e-30)
+                    self.penalty = (each[self.group] / self.size**2).clip(
+                        floor, 1e6 * n
+                    )
+            if self.logit:  # far from the optimum, Newton's method overshoots
+                step /= max(1.0, np.std(step @ self.values) / 1.5)
+            self.coef = self.coef + step
+        self.strength = self.coef**2 / (variance * self.noise)  # a squared t statistic
+        keep = np.flatnonzero((df[self.group] > 0.1) | (self.group <= LINEAR))
+        if len(keep) < len(self.coef):
+            self.gram = self.gram[np.ix_(keep, keep)]
+            for name in ("values", "group", "size", "penalty", "coef", "strength"):
+                setattr(self, name, getattr(self, name)[keep])
+        self._linearise()
+        return keep
+
+    def _linearise(self) -> None:
+        both = working(self.target, self.score, self.weights, self.logit)
+        self.residual, self.curvature = both
+
+    def _factor(self) -> Floats:
+        return np.linalg.cholesky(self.gram + np.diag(self.penalty))
+
+    def tests(self, values: Floats) -> Floats:
+        """Give each new column a quick χ² statistic, robust to unequal variances."""
+        centre = values @ self.curvature / self.curvature.sum()
+        values = values - centre[:, None]
+        score = values @ self.residual
+        return score**2 / (np.square(values, out=values) @ self.residual**2 + 1e-9)
+
+    def beyond(self, values: Floats) -> tuple[Floats, Floats]:
+        """Regress new columns on the old; also give the residuals' Gram matrix."""
+        weighted = values * self.curvature
+        cross = self.values @ weighted.T
+        coef = linalg.cho_solve((self._factor(), True), cross)
+        return coef, weighted @ values.T - cross.T @ coef
+
+    def select(self, values: Floats, bars: Floats, cells: Ints) -> list[int]:
+        """Choose columns one by one, while a score statistic passes its bar."""
+        coef, gram = self.beyond(values)
+        score, least = values @ self.residual, 1e-7 * len(self.target)
+
+        def gains() -> Floats:
+            variance = np.where(gram.diagonal() > least, gram.diagonal(), np.inf)
+            return score**2 / (variance * self.noise)
+
+        some = np.flatnonzero(gains() > bars / 2)
+        score, gram, bars = score[some], gram[np.ix_(some, some)], bars[some]
+        rest = values[some] - coef.T[some] @ self.values
+        # The bar rises with unequal variances, and with clusters, which show as
+        # variance between the cells.
+        each = (np.unique(cells)[:, None] == cells) * self.residual
+        between = len(each) * (rest @ each.T).var(axis=1)
+        np.square(rest, out=rest)
+        usual, robust = self.noise * (rest @ self.curvature), rest @ self.residual**2
+        variance = np.maximum(usual, robust)
+        raised = bars * np.where(between > 3 * variance, between, variance) / usual
+        chosen = []
+        while (gain := np.where(gains() > raised, gains() - bars, 0.0)).any():
+            i = np.argmax(gain >= gain.max() * (1 - 1e-7))  # whatever the rounding
+            chosen.append(some[i])
+            score = score - gram[i] * score[i] / gram[i, i]
+            gram = gram - np.outer(gram[i], gram[i]) / gram[i, i]
+        return chosen

@@ -1,0 +1,127 @@
+"""Quick score tests of whether a linear fit's residuals can still be predicted."""
+
+import numpy as np
+from scipy import special
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.learners.base import Block
+from orthoreg.learners.basis import controls, part
+
+_LEVEL = 0.03
+_SPARSE = 120  # the most frequent sparse controls may enter products
+_RANKED_ON = 1_500_000  # numbers
+_IN_WAVES, _IN_TRIPLES = 12, 6  # of the leading controls
+
+
+def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]:
+    """Tell whether the fit missed something, and rank the controls by their promise.
+
+    The tests are of squares, waves and products of the leading controls.
+    """
+    weights = np.ones(block.nobs) if block.weights is None else block.weights
+    weights = weights / weights.mean()
+    residuals = (block.targets - fitted).T.copy()
+    if n_treatments:  # the outcome's own noise is far less than with the treatments'
+        d = _standard(residuals[1 : 1 + n_treatments]).astype(float)
+        gram, cross = (d * weights) @ d.T, (d * weights) @ residuals[0]
+        residuals[0] -= np.linalg.lstsq(gram, cross, rcond=1e-6)[0] @ d
+    residuals -= np.average(residuals, 1, weights)[:, None]
+    scores = _standard(residuals * weights)
+    ranked = _rank(block, scores)
+    leading = ranked[: 40 if block.nobs < 10_000 else 24]
+    if not len(leading):
+        return False, ranked
+    z = _standard(controls(block, np.sort(leading)))[leading.argsort().argsort()]
+    linear = z if block.raw is None else _standard(block.dense.T[leading])
+    if 10 * len(z) < block.nobs:  # shrinkage is not what is looked for
+        weighted = linear * weights.astype(np.float32)
+        gram = weighted @ linear.T + 1e-4 * block.nobs * np.eye(len(z))
+        scores -= (
+            np.linalg.solve(gram, linear @ scores.T).astype(np.float32).T @ weighted
+        )
+    z, scores = z.clip(-5, 5), scores.clip(-5, 5)  # outliers would hide all else
+    scores -= scores.mean(axis=1, keepdims=True)
+    others = [] if block.extra is None else [_standard(block.extra.T)]
+    if block.raw is not None:
+        others.append(linear[:_IN_WAVES])
+    if block.arms is not None:
+        others.append(_standard(np.unique(block.arms)[1:, None] == block.arms))
+    curved = np.vstack([z[:_IN_WAVES], _standard(fitted.T).clip(-5, 5), *others])
+    paired = np.vstack([z, *others])
+    first, second = np.triu_indices(min(len(z), _IN_TRIPLES), 1)
+    chances = [
+        _chance(_curves(curved, scores)),
+        _chance(_products(paired, paired, scores)),
+        _chance(_products(z[first] * z[second], z[:_IN_WAVES], scores)),
+        _many_products(z[:15], scores),
+    ]
+    return min(chances) * len(chances) < _LEVEL, ranked
+
+
+def _standard(rows: Floats) -> Floats:
+    """Standardise rows, in single precision. What is constant becomes zero."""
+    mean = rows.mean(axis=1, keepdims=True)
+    centred = rows - mean
+    scale = np.sqrt(np.einsum("ij,ij->i", centred, centred) / rows.shape[1])[:, None]
+    scale[scale <= 1e-13 * np.abs(mean)] = np.inf
+    centred *= 1 / scale
+    return np.ascontiguousarray(centred, np.float32)
+
+
+def _rank(block: Block, scores: Floats) -> Ints:
+    """Rank the controls by their squares' and their own bearing on the targets."""
+    columns = np.arange(block.dense.shape[1])
+    if block.sparse is not None:
+        stored = np.bincount(block.sparse.indices, minlength=block.sparse.shape[1])
+        most = np.argsort(-stored, kind="stable")[:_SPARSE]
+        columns = np.r_[columns, len(columns) + np.sort(most)]
+    rows = slice(0, None, int(np.clip(len(columns) * block.nobs // _RANKED_ON, 1, 3)))
+    block, scores = part(block, rows), scores[:, rows]
+    # A control that acts only in products shows in the size of the residuals.
+    goals = np.vstack([_standard(x) for x in (block.targets.T, scores, np.abs(scores))])
+    n, t, promise = block.nobs, len(scores), []
+    for some in np.array_split(columns, len(columns) * n // 2**16 + 1):
+        z = _standard(controls(block, some))
+        square, lines = z * z, z @ goals.T
+        skew, kurtosis = (
+            np.einsum("ij,ij->i", square, x)[:, None] / n for x in (z, square)
+        )
+        bends = (square @ goals.T - skew * lines) ** 2
+        bends /= n * np.maximum(kurtosis - 1 - skew**2, 0.01)
+        linear = (lines[:, :t] ** 2).max(axis=1) / n
+        if n * len(columns) < 3 * _RANKED_ON // 10 and len(columns) > _IN_WAVES:
+            bends = np.hstack([bends, *(_curves(z, goals[t : 2 * t]) - 4)])
+        promise.append(
+            3 * bends[:, t:].max(axis=1) + np.minimum(linear, 60 + linear**0.5)
+        )
+    return columns[np.argsort(-np.concatenate(promise).round(2), kind="stable")]
+
+
+def _chance(statistics: Floats) -> float:
+    """Give the Bonferroni p-value of the largest of some χ² statistics."""
+    return float(special.chdtrc(1, statistics.max(initial=0)) * max(statistics.size, 1))
+
+
+def _curves(z: Floats, scores: Floats) -> Floats:
+    """Test squares and cosines of rising frequency, for bends, steps and seasons."""
+    angle, each = 1.57 + 1.8 * z / (0.8 + np.abs(z)), []
+    for k in range(9):
+        values = np.cos(k * angle) if k else z * z
+        values -= values.mean(axis=1, keepdims=True)
+        values -= np.einsum("ij,ij->i", values, z)[:, None] / z.shape[1] * z
+        each.append((values @ scores.T) ** 2 / (values**2 @ scores.T**2 + 1e-3))
+    return np.array(each)
+
+
+def _products(left: Floats, right: Floats, scores: Floats) -> Floats:
+    parts, squares = (left * score for score in scores), right.T**2
+    return np.array([(x @ right.T) ** 2 / (x**2 @ squares + 1e-3) for x in parts])
+
+
+def _many_products(z: Floats, scores: Floats) -> float:
+    """Test all pairs at once, for many small products."""
+    values, vectors = np.linalg.eigh((z @ z.T).astype(float) / z.shape[1])
+    white = (vectors / np.sqrt(values.clip(0.05)) @ vectors.T).astype(np.float32) @ z
+    first, second = np.triu_indices(len(z))
+    sums = _products(white, white, scores)[:, first, second].sum(axis=1)
+    return float(special.chdtrc(len(first), sums.max()) * len(sums))

@@ -1,0 +1,223 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+from statsmodels.genmod.families import Binomial
+
+import orthoreg
+from orthoreg.blocks import InMemory
+from orthoreg.learners import adaptive
+from orthoreg.learners.auto import Auto
+from orthoreg.learners.base import Block, Task
+from orthoreg.learners.layout import Layout
+from orthoreg.simulation import grid_data
+
+pytestmark = pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+FORMULA = "y ~ treat(d) + nuisance(...)"
+SHAPES = {
+    "steps": lambda x: 1.5 * (x[0] > 0.3) + 2.0 * (x[1] > -0.5) * (x[2] < 0.7),
+    "triple": lambda x: x[0] * x[1] * x[2],
+    "index": lambda x: np.abs(x[:4].sum(axis=0)),
+    "waves": lambda x: np.sin(2 * x[0]) + np.cos(3 * x[1]),
+}
+
+
+def fit(data, formula=FORMULA, **options):
+    return orthoreg.plr(formula, data).fit(moment="first", n_rep=1, **options)
+
+
+def draw(shape="waves", n=1500, p=5, seed=0):
+    """Give data whose effect is 1, and whose noises have variance 1."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(p, n))
+    h = SHAPES[shape](x)
+    d = h + rng.normal(size=n)
+    columns = {f"x{j}": column for j, column in enumerate(x)}
+    return pd.DataFrame({"y": d + 2 * h + rng.normal(size=n), "d": d, **columns})
+
+
+def near(results, effect=1.0):
+    return (np.abs(results.params - effect) < 3 * results.bse).all()
+
+
+def learn(x, y, weights=None, arms=None, **options):
+    ranks = np.arange(len(x))
+    block = Block(x, None, y[:, None], weights, ranks % 5, ranks, arms=arms)
+    names = tuple(map(str, range(x.shape[1])))
+    task = Task(InMemory(block), Layout(5), len(x), ("y",), names, **options)
+    return Auto().fit(task, [0])
+
+
+@pytest.fixture(scope="module")
+def waves():
+    data = draw()
+    return data, fit(data)
+
+
+@pytest.mark.parametrize("n", [64, 2000])
+def test_linear_confounding_gets_the_lassos_numbers(n):
+    data = grid_data("linear", n=n)
+    default, lasso = fit(data), fit(data, learner="lasso")
+    assert default.params.equals(lasso.params)
+    assert default.bse.equals(lasso.bse)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_finds_the_effect_where_the_lasso_does_not(shape):
+    data = draw(shape)
+    results = fit(data)
+    assert near(results)
+    assert results.resid_treatment.d.var() < 1.15
+    assert not near(fit(data, learner="lasso"))
+
+
+def test_the_summary_says_what_was_chosen_and_gained(waves):
+    text = " ".join(str(waves[1].summary()).split())
+    assert "splines" in text
+    assert "out-of-fold squared error fell by" in text
+
+
+def test_choosing_terms_on_all_folds_fits_next_to_no_noise():
+    ratios = []
+    for seed in range(6):
+        x = np.random.default_rng(seed).normal(size=(600, 13))
+        y = x[:, 0] ** 2 + x[:, -1]
+        error = y - learn(x[:, :-1], y).predictions.rows[:, 0]
+        ratios.append(error.var() / x[:, -1].var())
+    assert 0.99 < np.mean(ratios) < 1.06
+
+
+def test_units_do_not_matter(waves):
+    data, results = waves
+    other = fit(data.assign(x0=1e6 * data.x0 + 3e7, x1=data.x1 / 1e9, y=1e3 * data.y))
+    assert other.params.d / 1e3 == pytest.approx(results.params.d, rel=1e-6)
+
+
+def test_a_wild_cell_gives_no_wild_prediction(waves):
+    data = waves[0].copy()
+    data.loc[7, "x0"], data.loc[8, "x1"] = 999999, -1e4
+    results = fit(data)
+    assert near(results)
+    assert results.resid_treatment.d.abs().max() < 6
+
+
+def test_a_saved_fit_predicts_new_rows(waves):
+    new = draw(seed=1)
+    predicted = pickle.loads(pickle.dumps(waves[1])).predict(new)
+    np.testing.assert_array_equal(predicted, waves[1].predict(new))
+    assert np.mean((new.y - predicted) ** 2) < 1.15
+
+
+def test_rows_of_weight_zero_are_predicted_but_not_trained_on():
+    rng = np.random.default_rng(0)
+    x, weights = rng.normal(size=(1500, 3)), rng.integers(3, size=1500).astype(float)
+    y = np.sin(2 * x[:, 0]) + rng.normal(size=1500) / 2
+    spoilt = learn(x, np.where(weights > 0, y, 50.0), weights).predictions.rows
+    np.testing.assert_allclose(spoilt, learn(x, y, weights).predictions.rows, atol=1e-8)
+    assert np.mean((spoilt[:, 0] - np.sin(2 * x[:, 0])) ** 2) < 0.02
+
+
+@pytest.mark.parametrize(("family", "p"), [(None, 4), (Binomial(), 4), (None, 200)])
+def test_a_yes_or_no_target_gets_probabilities(family, p):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, p))
+    chance = special.expit(2 * x[:, 0] + x[:, 1] ** 2 - 1)
+    learned = learn(x, 1.0 * (rng.random(2000) < chance), family=family)
+    predicted = learned.predictions.rows[:, 0]
+    assert predicted.min() >= 0 and predicted.max() <= 1
+    assert np.mean((predicted - chance) ** 2) < 0.005
+
+
+def test_one_model_predicts_under_every_arm():
+    rng = np.random.default_rng(0)
+    x, arms = rng.normal(size=(2000, 4)), rng.integers(3, size=2000)
+    means = np.sin(2 * x[:, :1]) + np.outer(1 + x[:, 1] ** 2, [0, 1, -1])
+    y = means[np.arange(2000), arms] + rng.normal(size=2000) / 2
+    predicted = learn(x, y, arms=arms, n_arms=3).predictions.rows
+    assert np.mean((predicted - means) ** 2) < 0.03
+
+
+def test_trees_take_what_the_basis_leaves():
+    rng = np.random.default_rng(0)
+    x = rng.integers(12, size=(3000, 2))
+    means = rng.normal(size=(12, 12))[x[:, 0], x[:, 1]]
+    learned = learn(x.astype(float), means + rng.normal(size=3000))
+    assert "trees" in learned.labels[0]
+    assert np.mean((learned.predictions.rows[:, 0] - means) ** 2) < 0.12
+
+
+def test_fixed_effects_with_few_rows_each():
+    rng = np.random.default_rng(0)
+    unit = np.arange(2400) // 3
+    level = rng.normal(size=800)[unit]
+    x = level + rng.normal(size=2400)
+    h = np.sin(2 * x) + x**2 / 2
+    d = h + level + rng.normal(size=2400)
+    y = d + 2 * h - 3 * level + rng.normal(size=2400)
+    data = pd.DataFrame({"y": y, "d": d, "x": x, "unit": unit})
+    results = fit(data, "y ~ treat(d) + nuisance(x) + absorb(unit)")
+    assert near(results)
+    assert np.mean((y - results.predict(data)) ** 2) < 0.75  # 2/3 is left of the noise
+
+
+def test_more_controls_than_rows():
+    assert near(fit(draw(n=400, p=600)))
+
+
+def test_many_sparse_controls():
+    data, rng = draw(n=3000), np.random.default_rng(1)
+    group = rng.integers(300, size=3000)
+    shift = rng.normal(size=300)[group] / 3
+    data = data.assign(g=group, d=data.d + shift, y=data.y + shift)
+    assert near(fit(data, "y ~ treat(d) + nuisance(x0, x1, x2, C(g))"))
+
+
+def test_an_instrument_and_two_treatments():
+    data, rng = draw(), np.random.default_rng(1)
+    z, shock = data.x0**2 + rng.normal(size=1500), rng.normal(size=1500)
+    data = data.assign(z=z, e=z + shock, y=data.y + z + 2 * shock)
+    controls = "nuisance(x0, x1, x2)"
+    other = data.assign(y=data.y - data.d)
+    assert near(fit(other, f"y ~ treat(e) + instrument(z) + {controls}"))
+    assert near(fit(data.assign(y=data.y - shock), f"y ~ treat(d, e) + {controls}"))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "y ~ treat(both) + nuisance(group, post, x)",
+        "y ~ treat(above) + nuisance(x)",
+        "y ~ treat(law) + nuisance(C(state), C(year), x)",
+        "y ~ treat(I(x * post)) + nuisance(x, post)",
+    ],
+)
+def test_a_treatment_that_the_controls_determine_keeps_the_linear_fit(formula):
+    rng = np.random.default_rng(0)
+    state, year = rng.integers(30, size=2000), rng.integers(8, size=2000)
+    data = pd.DataFrame({"state": state, "year": year, "x": rng.normal(size=2000)})
+    data = data.assign(group=state % 2, post=1 * (year > 3), above=1 * (data.x > 0.2))
+    data = data.assign(both=data.group * data.post, law=1 * (year > state // 2))
+    data["y"] = data.both + data.above + data.law + rng.normal(size=2000)
+    folds = np.arange(2000) % 5
+    results = fit(data, formula, folds=folds)
+    assert "The controls determine" in " ".join(results.notes)
+    assert results.params.equals(
+        fit(data, formula, folds=folds, learner="lasso").params
+    )
+
+
+def test_dask_gives_the_same_numbers_from_a_subsample(monkeypatch):
+    frames = pytest.importorskip("dask.dataframe")
+    monkeypatch.setattr(adaptive, "_FEWEST", 1200)
+    data = draw("steps", n=4000)
+    results = fit(data)
+    assert near(results)
+    spread = fit(frames.from_pandas(data, npartitions=3))
+    assert spread.params.d == pytest.approx(results.params.d, rel=1e-7)
+
+
+def test_401k_agrees_with_the_flexible_literature(real_data):
+    case, frame = real_data("401k")
+    assert 8300 < orthoreg.plr(case["formula"], frame).fit().params.iloc[0] < 9600
