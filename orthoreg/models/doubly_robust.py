@@ -1,0 +1,131 @@
+"""Propensities that are safe to divide by, and the effect on the treated.
+
+`irm` and `did` share these. Calibration is a sum over blocks; the rest reads arrays.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy import special
+
+from orthoreg._typing import Floats
+from orthoreg.blocks import Blocks, InMemory
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Platt scaling: a logit of the treatment on its out-of-fold log odds.
+
+    It undoes a learner's overconfidence or shrinkage, and flattens propensities that
+    are only noise.
+    """
+
+    intercept: float
+    slope: float
+    margin: float  # predictions stay this far from 0 and 1, which forests do reach
+
+    def __call__(self, propensity: Floats) -> Floats:
+        """Calibrate propensities."""
+        log_odds = _log_odds(propensity, self.margin)
+        return special.expit(self.intercept + self.slope * log_odds)
+
+    @classmethod
+    def fit(
+        cls, blocks: Blocks[tuple[Floats, Floats, Floats]], nobs: float
+    ) -> "Calibration":
+        """Fit it to blocks of (propensity, 0/1 treatment, weight), of `nobs` rows."""
+        treated, weight = blocks.reduce(lambda b: np.array([b[2] @ b[1], b[2].sum()]))
+        share, margin = treated / weight, 0.5 / nobs
+        # Platt's softened labels keep the fit finite when the arms are separated.
+        low, high = 1 / (nobs * (1 - share) + 2), 1 - 1 / (nobs * share + 2)
+        rows = blocks.map(
+            lambda b: (
+                _log_odds(b[0], margin),
+                low + (high - low) * b[1],
+                b[2] * (nobs / weight),
+            )
+        ).keep()
+        flat = np.array([special.logit(share), 0.0])
+        line, step, least = flat, np.zeros(2), np.inf
+        for _ in range(50):
+            trial = line + step
+            sums = rows.reduce(partial(_logit_sums, trial))
+            # A weak prior, N(1, 1), settles the slope of constant predictions.
+            loss = sums[0] + (trial[1] - 1) ** 2 / 2
+            if loss > least * (1 + 1e-12):
+                step /= 2
+                continue
+            gradient = sums[1:3] - [0.0, trial[1] - 1]
+            step = np.linalg.solve(sums[3:].reshape(2, 2) + np.diag([0, 1]), gradient)
+            line, least = trial, loss
+            if step @ gradient < 1e-9:
+                break
+        intercept, slope = line + step if line[1] > 0 else flat
+        return cls(float(intercept), float(slope), margin)
+
+
+def _log_odds(propensity: Floats, margin: float) -> Floats:
+    return special.logit(np.clip(propensity, margin, 1 - margin))
+
+
+def _logit_sums(line: Floats, block: tuple[Floats, Floats, Floats]) -> Floats:
+    """Give a logit's loss, its score and its information, end to end."""
+    log_odds, labels, weights = block
+    x = np.vstack([np.ones(len(log_odds)), log_odds])
+    index = line @ x
+    mean = special.expit(index)
+    loss = weights @ (np.logaddexp(0, index) - labels * index)
+    information = (x * (weights * mean * (1 - mean))) @ x.T
+    return np.hstack([loss, x @ (weights * (labels - mean)), information.ravel()])
+
+
+def calibrated(
+    propensity: Floats, treated: Floats, weights: Floats | None = None
+) -> Floats:
+    """Calibrate out-of-fold propensities that are in memory; see `Calibration`."""
+    weights = np.ones(len(treated)) if weights is None else weights
+    block = InMemory((propensity, 1.0 * treated, weights))
+    return Calibration.fit(block, len(treated))(propensity)
+
+
+def propensity_floors(counts: Floats, on_treated: bool) -> Floats:
+    """Give the least propensity of each arm, from their rows; the reference is first.
+
+    No row then carries more than about 1 / √n of its arm's weight, where n counts the
+    smallest arm, as in truncated importance sampling (Ionides 2008). The bound
+    vanishes as n grows. The effect on the treated divides only by the reference's.
+    """
+    root = np.sqrt(np.min(counts))
+    if on_treated:
+        return np.eye(len(counts))[0] * root / (root + np.sum(counts[1:]))
+    return np.full(len(counts), root / np.sum(counts))
+
+
+def clipped_for_treated(propensity: Floats, treated: Floats) -> Floats:
+    """Keep propensities away from 1, for `effect_on_treated`."""
+    counts = np.bincount(treated.astype(int), minlength=2).astype(float)
+    return np.minimum(propensity, 1 - propensity_floors(counts, on_treated=True)[0])
+
+
+def effect_on_treated(
+    residual: Floats,
+    treated: Floats,
+    propensity: Floats,
+    weights: Floats | None = None,
+) -> tuple[float, Floats]:
+    """Give the doubly robust effect on the treated, and its influence rows.
+
+    With the `residual` r = Y − μ₀(X), it is the treated rows' mean of r less the other
+    rows' mean, weighted by the odds m / (1 − m). Each is a ratio, so its influence is
+    centred on itself. The estimate's error is about the weighted mean of the rows.
+    """
+    weights = np.ones(len(treated)) if weights is None else weights
+    estimate, influence = 0.0, np.zeros(len(treated))
+    odds = np.where(treated, 0.0, propensity) / np.where(treated, 1.0, 1 - propensity)
+    for sign, own in ((1, 1.0 * treated), (-1, odds)):
+        own = own / np.average(own, weights=weights)
+        mean = np.average(own * residual, weights=weights)
+        estimate += sign * mean
+        influence += sign * own * (residual - mean)
+    return float(estimate), influence
