@@ -194,16 +194,20 @@ class Fitter:
         found = ridge.group[k:] > LINEAR
         by_fold = _solve_folds(task, grams, coef, ridge.penalty[k:], found)
         used = [atom[0] for term in growth.strong() for atom in term]
-        trees = boost(
-            growth.table,
-            target,
-            weights,
-            start + slopes @ given + by_fold @ terms,
-            task.layout.training[:, self.cells],
-            task.layout.fold_of_cell[self.cells],
-            logit,
-            np.isin(np.arange(len(basis.splines)), used),
-            task.seed,
+        trees = (
+            ()
+            if ridge.exact
+            else boost(
+                growth.table,
+                target,
+                weights,
+                start + slopes @ given + by_fold @ terms,
+                task.layout.training[:, self.cells],
+                task.layout.fold_of_cell[self.cells],
+                logit,
+                np.isin(np.arange(len(basis.splines)), used),
+                task.seed,
+            )
         )
         fitted = coef @ (terms if task.demean is None else growth.table.at(basis.terms))
         margin = np.ptp(fitted) / 2

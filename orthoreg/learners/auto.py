@@ -267,7 +267,7 @@ def _own(block: Block, values: Floats) -> Floats:
 def _error_products(
     task: Task, net: Floats, lasso: Blocks[Floats], other: Blocks[Floats]
 ) -> Floats:
-    """Sum the products of two fits' errors, for the combination `net` of the targets."""
+    """Sum the products of two fits' errors in the combination `net` of targets."""
 
     def errors(block: Block, lasso: Floats, other: Floats) -> Floats:
         both = own_arm(block, lasso) @ net, _own(block, other)[:, 0]

@@ -25,6 +25,11 @@ def part(block: Block, rows: slice) -> Block:
     return Block(**parts)
 
 
+def largest(values: Floats) -> int:
+    """Find the first of the largest values, whatever their rounding."""
+    return int(np.argmax(values >= values.max() - 1e-7 * abs(values.max())))
+
+
 def controls(block: Block, columns: Ints) -> Floats:
     """Copy some ascending controls, a row each, as they were before any absorbing."""
     dense = block.dense if block.raw is None else block.raw
@@ -138,7 +143,7 @@ def _choose_warp(z: Floats) -> tuple[float, float] | None:
 def make_spline(ordered: Floats) -> Spline | None:
     """Build the spline of a sorted feature, unless it has too few values."""
     n = len(ordered)
-    some = ordered[np.linspace(0, n - 1, min(n, 500)).astype(int)]
+    some = ordered[np.linspace(0, n - 1, min(n, 300)).astype(int)]
     warp = _choose_warp(some)
     u = _warped(some, warp)
     knots, first = np.unique(u, return_index=True)
@@ -304,19 +309,32 @@ class Table:
         values -= values.mean(axis=1, keepdims=True)
         return np.cumsum([0, *map(len, each[:-1])]), values, values**2
 
-    def cuts(self, j: int, scores: Floats, bar: float = 0) -> list[float]:
-        """Find where the running sum of some scores along a feature strays most.
+    def _sums(self, j: int, scores: Floats) -> tuple[Floats, Floats]:
+        scores = scores.take(self.sorted[j].order)
+        return scores.cumsum(), np.square(scores).cumsum() + 1e-12
 
-        Gives the best cut by the χ² statistic, if above `bar`, and by the sum alone.
-        """
-        one = self.sorted[j]
+    def step(self, j: int, scores: Floats, bar: float = 0) -> list[Atom]:
+        """Find the step in a feature with the largest χ² statistic, if above `bar`."""
+        one, (sums, spread) = self.sorted[j], self._sums(j, scores)
         inner = slice(*one.ends.searchsorted([4, len(scores) - 5]))
-        ends, scores = one.ends[inner], scores.take(one.order)
-        sums, spread = scores.cumsum(), np.square(scores).cumsum() + 1e-12
-        share = spread.take(ends) / spread[-1]
-        bridge = (sums.take(ends) - share * sums[-1]) ** 2 / spread[-1]
+        share = spread.take(one.ends[inner]) / spread[-1]
+        bridge = (sums.take(one.ends[inner]) - share * sums[-1]) ** 2 / spread[-1]
         statistics = bridge / (share * (1 - share) + 1e-3)
         if statistics.max(initial=0) <= bar:
             return []
-        best = [np.argmax(x >= x.max() * (1 - 1e-7)) for x in (statistics, bridge)]
-        return one.cuts[inner][best].tolist()
+        cut = float(one.cuts[inner][largest(statistics)])
+        return [(j, ABOVE, cut), (j, BELOW, cut)]
+
+    def jumps(self, j: int, scores: Floats) -> list[Atom]:
+        """Find where a spline stands in for steps, by the sawtooth that it leaves."""
+        one, (sums, spread) = self.sorted[j], self._sums(j, scores)
+        ends, width, found = one.ends, len(scores) // 40 + 10, []
+        around = np.add.outer([-width, width], ends)
+        change = 2 * sums.take(ends) - sums.take(around, mode="clip").sum(axis=0)
+        statistics = change**2 / (
+            np.ptp(spread.take(around, mode="clip"), axis=0) + 1e-9
+        )
+        while len(found) < 5 and statistics.max() > 5:
+            found.append(best := largest(statistics))
+            statistics[np.abs(ends - ends[best]) < 2 * width] = 0
+        return [(j, ABOVE, float(cut)) for cut in one.cuts[found]]

@@ -10,12 +10,12 @@ import numpy as np
 from scipy import special
 
 from orthoreg._typing import Bools, Floats, Ints
-from orthoreg.learners.basis import Table
+from orthoreg.learners.basis import Table, largest
 from orthoreg.saved import record
 
 _BINS = 64
 _RATE = 0.15
-_STAGE = 6  # trees added between looks at the out-of-fold error
+_STAGE = 5  # trees added between looks at the out-of-fold error
 _MAX_TREES = 300
 _COLUMNS = 10  # drawn for each tree
 _ROWS = 2500  # choose a tree's splits; all the training rows set its leaves
@@ -150,9 +150,7 @@ def _splits(
         sums, sizes = np.reshape(left, (2, -1, p, _BINS)).cumsum(axis=3)
         gain = sums**2 / (sizes + ridge)
         gain += (sums[..., -1:] - sums) ** 2 / (sizes[..., -1:] - sizes + ridge)
-        gain = gain.sum(axis=0).ravel()
-        # Rounding must not decide between equal splits.
-        column, cut = divmod(np.argmax(gain >= gain.max() * (1 - 1e-7)), _BINS)
+        column, cut = divmod(largest(gain.sum(axis=0).ravel()), _BINS)
         chosen.append((column, cut))
         place += (codes[column] > cut) * (width << level)
     which, bins = np.transpose(chosen)

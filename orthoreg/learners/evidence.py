@@ -8,6 +8,7 @@ import numpy as np
 from scipy import linalg, special
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.learners.basis import largest
 
 FIXED, LINEAR = 0, 1  # groups that always stay: the unpenalised, and the weak lines
 
@@ -32,6 +33,14 @@ class GroupRidge:
         self.logit, self.values = logit, np.empty((0, len(target)))  # a row per column
         self.gram, self.group = np.empty((0, 0)), np.empty(0, dtype=int)
         self.size, self.penalty, self.coef = np.empty((3, 0))
+        self._room, self.curvature = self.values, weights
+
+    @property
+    def exact(self) -> bool:
+        """Whether the fit leaves next to nothing, or separates the classes."""
+        if self.logit:
+            return bool(((self.score > 0) == (self.target > 0.5)).all())
+        return self.noise < 1e-7
 
     @property
     def score(self) -> Floats:
@@ -45,21 +54,27 @@ class GroupRidge:
 
     def add(self, values: Floats, group: Ints | int, size: Floats | float) -> None:
         """Add columns, with their prior standard deviations within the group."""
-        ones = np.ones(len(values), dtype=int)
-        self.values = np.vstack([self.values, values])
+        ones, old = np.ones(len(values), dtype=int), len(self.coef)
+        if old + len(values) > len(self._room):  # reused, as fresh memory is slow
+            self._room = np.empty((2 * (old + len(values)) + 200, len(self.target)))
+            self._room[:old] = self.values
+        self.values = self._room[: old + len(values)]
         self.group = np.r_[self.group, group * ones]
         self.size = np.r_[self.size, size * ones]
         self.penalty = np.r_[self.penalty, ones / np.square(size)]
         self.coef = np.r_[self.coef, 0 * ones]
         self.gram = np.pad(self.gram, (0, len(values)))
-        self.put(np.arange(len(self.coef) - len(values), len(self.coef)), values)
+        self.put(np.arange(old, len(self.coef)), values)
 
     def put(self, columns: Ints, values: Floats) -> None:
         """Change the values of some columns."""
         self.values[columns] = values
         if not self.logit:
-            self.gram[columns] = (values * self.weights) @ self.values.T
+            self.gram[columns] = self._weighted(values) @ self.values.T
             self.gram[:, columns] = self.gram[columns].T
+
+    def _weighted(self, values: Floats) -> Floats:
+        return values if (self.curvature == 1).all() else values * self.curvature
 
     def fit(self) -> Ints:
         """Update the coefficients and penalties; give the columns that stay."""
@@ -92,7 +107,11 @@ class GroupRidge:
         keep = np.flatnonzero((df[self.group] > 0.1) | (self.group <= LINEAR))
         if len(keep) < len(self.coef):
             self.gram = self.gram[np.ix_(keep, keep)]
-            for name in ("values", "group", "size", "penalty", "coef", "strength"):
+            for new, old in enumerate(keep):
+                if new < old:
+                    self.values[new] = self.values[old]
+            self.values = self.values[: len(keep)]
+            for name in ("group", "size", "penalty", "coef", "strength"):
                 setattr(self, name, getattr(self, name)[keep])
         self._linearise()
         return keep
@@ -113,7 +132,7 @@ class GroupRidge:
 
     def beyond(self, values: Floats) -> tuple[Floats, Floats]:
         """Regress new columns on the old; also give the residuals' Gram matrix."""
-        weighted = values * self.curvature
+        weighted = self._weighted(values)
         cross = self.values @ weighted.T
         coef = linalg.cho_solve((self._factor(), True), cross)
         return coef, weighted @ values.T - cross.T @ coef
@@ -140,8 +159,7 @@ class GroupRidge:
         raised = bars * np.where(between > 3 * variance, between, variance) / usual
         chosen = []
         while (gain := np.where(gains() > raised, gains() - bars, 0.0)).any():
-            i = np.argmax(gain >= gain.max() * (1 - 1e-7))  # whatever the rounding
-            chosen.append(some[i])
+            chosen.append(some[i := largest(gain)])
             score = score - gram[i] * score[i] / gram[i, i]
             gram = gram - np.outer(gram[i], gram[i]) / gram[i, i]
         return chosen

@@ -22,6 +22,8 @@ from orthoreg.learners.basis import (
     Basis,
     Table,
     Term,
+    evaluate,
+    largest,
 )
 from orthoreg.learners.evidence import FIXED, LINEAR, GroupRidge
 
@@ -35,7 +37,7 @@ _STRONG = 9  # a squared t statistic
 
 def _bar(tests: int) -> float:
     """Give the χ² statistic that the best of so many null tests seldom passes."""
-    return float(special.chdtri(1, 0.2 / tests))
+    return float(special.chdtri(1, 0.1 / tests))
 
 
 def _line(feature: int) -> Atom:
@@ -88,8 +90,12 @@ class Growth:
         self._add_curves()
         directions = self._directions()
         for step in range(_ROUNDS):
+            if self.ridge.exact:
+                break
             before = set(self.terms)
+            self._add_steps()
             self._add_products()
+            self._move_cuts()
             if step == 0:  # only now, as a plain product is better than two indices
                 self._add_indices(directions)
             turned = self._turn_indices()
@@ -208,28 +214,91 @@ class Growth:
             i, j = divmod(int(place), len(starts))
             smooth = table.smooth(j, 2)
             atom = smooth[_falling(scores[i, starts[j] :][: len(smooth)])[0]]
-            cuts = table.cuts(j, parts[i])[:1]
-            steps = [(j, side, cut) for cut in cuts for side in (ABOVE, BELOW)]
+            steps = table.step(j, parts[i])
             proposed += [parents[i], *(_times(parents[i], a) for a in [atom, *steps])]
-        # A spline that stands in for a step leaves only a faint sawtooth.
-        curved = {term[0][0] for term in self.terms if term and term[0][1] == 1}
-        for j in range(len(starts)):
-            if table.basis.splines[j] is not None:
-                cuts = table.cuts(j, parts[0], 0 if j in curved else 9)
-                proposed += [((j, ABOVE, cut),) for cut in cuts]
-        terms = [term for term in dict.fromkeys(proposed) if term]
-        n_steps = np.array([sum(atom[1] < LINE for atom in term) for term in terms])
-        bars = np.where(
-            [len(term) == 1 for term in terms],
-            _bar(len(starts)) + 6 * n_steps,
-            _bar(scores.size) + 2 * n_steps,
-        )
-        count, columns = len(self.terms), self._columns(terms)
-        if terms and (chosen := ridge.select(columns, bars, self.cells)):
-            groups = ridge.next_group + np.arange(len(chosen))
-            self._add([terms[i] for i in chosen], groups, values=columns[chosen])
+            proposed += self._corners(parents[i], steps)
+        count = len(self.terms)
+        self._select(proposed, _bar(scores.size))
         self._add_pools(parents, scores[:, starts[: self.n_controls]])
         if len(self.terms) > count:
+            self._fit()
+
+    def _corners(self, parent: Term, steps: list[Atom]) -> Iterator[Term]:
+        """Yield a step times the parent, with a step for one of its curves as well."""
+        smooth = [a for a in parent if a[1] >= LINE and self.table.basis.splines[a[0]]]
+        if smooth and steps:
+            rests = [
+                _times(tuple(a for a in parent if a != smooth[-1]), s) for s in steps
+            ]
+            for rest, values in zip(rests, self.table.at(rests), strict=True):
+                atoms = self.table.step(smooth[-1][0], values * self.ridge.residual, 12)
+                yield from (_times(rest, atom) for atom in atoms)
+
+    def _add_steps(self) -> None:
+        curved = {
+            term[0][0] for term in self.terms if len(term) == 1 and term[0][1] > 0
+        }
+        table, residual, atoms = self.table, self.ridge.residual, []
+        for j, spline in enumerate(table.basis.splines):
+            if j in curved:
+                atoms += table.jumps(j, residual)
+            elif spline is not None:
+                atoms += table.step(j, residual, 9)[:1]
+        if self._select([(atom,) for atom in atoms], 0):
+            self._fit()
+
+    def _select(self, proposed: list[Term], bar: float) -> bool:
+        """Add those that pass; `bar` is for products, and a searched cut raises it."""
+        terms = [term for term in dict.fromkeys(proposed) if term]
+        if not terms:
+            return False
+        n_steps = np.array([sum(atom[1] < LINE for atom in term) for term in terms])
+        alone = np.maximum(_bar(self.n_features), 14 * n_steps)
+        bars = np.where([len(term) == 1 for term in terms], alone, bar + n_steps)
+        columns = self._columns(terms)
+        chosen = self.ridge.select(columns, bars, self.cells)
+        groups = self.ridge.next_group + np.arange(len(chosen))
+        self._add([terms[i] for i in chosen], groups, values=columns[chosen])
+        return bool(chosen)
+
+    def _move_cuts(self) -> None:
+        """Move each cut to its best place nearby, given the coefficients."""
+        ridge, table, moved = self.ridge, self.table, False
+        cuts = {(a[0], a[2]) for term in self.strong() for a in term if a[1] < LINE}
+        for j, cut in sorted(cuts):
+            one = table.sorted[j]
+            here, reach = one.cuts.searchsorted(cut), len(one.cuts) // 40 + 1
+            near = slice(max(here - reach, 0), here + reach + 1)
+            ends = one.ends[near]
+            rows = one.order[ends[0] : ends[-1] + 1]
+            own = [
+                i for i, t in enumerate(self.terms) if _with_cut(t, j, cut, np.inf) != t
+            ]
+
+            def at(
+                new: float, j: int = j, cut: float = cut, own: list[int] = own
+            ) -> list[Term]:
+                return [_with_cut(self.terms[i], j, cut, new) for i in own]
+
+            above, below = (
+                ridge.coef[own]
+                @ evaluate(at(end), table.z[:, rows], table.basis.splines, {})
+                for end in (-np.inf, np.inf)
+            )
+            # Each row's loss below the cut, less its loss above it.
+            jump, side = above - below, np.sign(table.z[j, rows] - cut)
+            loss = jump * (
+                2 * ridge.residual[rows] + side * jump * ridge.curvature[rows]
+            )
+            total = loss.cumsum()[ends - ends[0]]
+            now = total[min(here - near.start, len(total) - 1)]
+            if now - total.min() > 3 * ridge.noise:
+                terms = at(float(one.cuts[near][largest(-total)]))
+                for i, term in zip(own, terms, strict=True):
+                    self.terms[i] = term
+                ridge.put(np.array(own), self._columns(terms))
+                moved = True
+        if moved:
             self._fit()
 
     def _add_pools(self, parents: list[Term], scores: Floats) -> None:
@@ -308,6 +377,13 @@ class Growth:
                 self._fit()
                 turned = True
         return turned
+
+
+def _with_cut(term: Term, feature: int, old: float, new: float) -> Term:
+    return tuple(
+        (j, kind, new if (j, cut) == (feature, old) and kind < LINE else cut)
+        for j, kind, cut in term
+    )
 
 
 def _roughness(term: Term) -> int:
