@@ -35,7 +35,7 @@ def _text(label: Any) -> str:
         time = pd.Timestamp(label)
         time = time.tz_convert(None) if time.tz else time
         return str(time).removesuffix(" 00:00:00")
-    whole = isinstance(label, bool | float | np.number) and label % 1 == 0
+    whole = isinstance(label, bool | float | np.number) and float(label) % 1 == 0
     return str(int(label) if whole else label)
 
 
@@ -68,17 +68,19 @@ class ClusterSums:
         """Add other rows."""
         both = ClusterSums(self.parts + other.parts)
         sizes = [len(keys) for keys, _ in both.parts]
-        return ClusterSums((both.merged(),)) if sum(sizes[1:]) >= sizes[0] else both
-
-    def merged(self) -> tuple[Ints, Floats]:
-        """Give the keys and sums with one row per cluster."""
-        keys, sums = sum_by(*map(np.concatenate, zip(*self.parts, strict=True)))
+        if sum(sizes[1:]) < sizes[0]:
+            return both
+        keys, sums = both.merged()
         if sums.size > _MOST_SUMS:
             raise DataError(
                 f"{len(keys):,} clusters of {sums.shape[1]:,} sums each are more than "
                 "a stream keeps. Cluster at a coarser level, or use fewer treatments."
             )
-        return keys, sums
+        return ClusterSums(((keys, sums),))
+
+    def merged(self) -> tuple[Ints, Floats]:
+        """Give the keys and sums with one row per cluster."""
+        return sum_by(*map(np.concatenate, zip(*self.parts, strict=True)))
 
     def scores(self, theta: Floats, df: float) -> Floats:
         """Give the clusters' scores at `theta`.
@@ -160,7 +162,7 @@ def neighbour_sums(scores: Floats, clusters: tuple[Ints, ...]) -> Floats:
     return sums
 
 
-def missed_variance(sums: Floats) -> Floats:
+def missed_variance(sums: Any) -> Floats:
     """Give the variance that dependence between neighbours adds, where it is plain.
 
     It is a multiple of the variance for independent rows, from `neighbour_sums`. The

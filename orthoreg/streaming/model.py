@@ -324,7 +324,7 @@ def _scope(formula: Any, env: EvalEnvironment, batch: str) -> dict[str, Foreign]
     if roles.instruments:
         raise FormulaError(f"Streams do not support instrument(); {_LINEAR_ONLY}")
     if roles.offsets:
-        raise FormulaError("Streams do not support offset(). Use orthoreg.plr.")
+        raise FormulaError(f"Streams do not support offset(). Use {batch}.")
     if roles.absorbed:
         raise FormulaError(
             "Streams do not support absorb(). Put the categories among the controls, "
@@ -334,6 +334,12 @@ def _scope(formula: Any, env: EvalEnvironment, batch: str) -> dict[str, Foreign]
     nodes = [node for code in codes for node in ast.walk(parse_python(code))]
     names = sorted({node.id for node in nodes if isinstance(node, ast.Name)})
     scope = env.namespace
+    called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+    if "lag" in called and not callable(scope.get("lag")):
+        raise FormulaError(
+            "Streams do not support lag(). Compute the lag as a column first, or use "
+            f"{batch} with panel=."
+        )
     # patsy's own transforms are found by name, and copies of them would not be.
     names = [n for n in names if n in scope and scope[n] is not vars(patsy).get(n, env)]
     return {name: Foreign(scope[name], name) for name in names}

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats
-from orthoreg.crossfit.checks import check_counts
+from orthoreg.crossfit.checks import check_counts, misfit_notes
 from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError
@@ -107,6 +107,11 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         *running.notes,
         *_covariance_notes(state, names, counts),
     ]
+    first_stage = _first_stage(method, state, names, learner)
+    # The default's noise costs R² and no bias, and other losses fit weighted means.
+    if method.learner is not None and method.loss.name == "squared":
+        units_seen = min(counts.values(), default=state.nobs)
+        notes += misfit_notes(first_stage.r2.to_dict(), units_seen)
     if state.nobs < WARM_UP:
         notes.append(Note("With so few rows, a stream's intervals tend to be narrow."))
     if units:
@@ -124,9 +129,7 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         left=(*left.items(), ("Covariance Type", cov_type)),
         right=tuple((label, str(value)) for label, value in right.items()),
         sections={
-            "first_stage": sections.first_stage(
-                _first_stage(method, state, names, learner)
-            ),
+            "first_stage": sections.first_stage(first_stage),
             "gaussianity": sections.Gaussianity(shapes),
             "trace": sections.Section(
                 pd.DataFrame(trace[:, 1:], rows_seen, columns, copy=True)

@@ -29,10 +29,16 @@ def test_a_bad_option_says_what_is_allowed(new_model, options, cause):
         new_model(**options)
 
 
-@pytest.mark.parametrize("marker", ["instrument", "absorb"])
+@pytest.mark.parametrize("marker", ["instrument", "absorb", "offset"])
 def test_batch_only_markers_are_refused(marker):
     with pytest.raises(OrthoregError, match=f"do not support {marker}"):
         OrthoSGD(f"y ~ treat(d) + {marker}(z)")
+
+
+@pytest.mark.parametrize("term", ["offset(a)", "absorb(a)", "nuisance(I(1 + lag(a)))"])
+def test_a_refusal_names_the_batch_model_of_the_same_family(term):
+    with pytest.raises(OrthoregError, match=r'\(\)\. .*plr\(\.+, family="poisson"\)'):
+        OrthoSGD(f"y ~ treat(d) + {term}", loss="poisson")
 
 
 def test_fit_starts_afresh_and_follows_the_seed(draw, new_model, running):

@@ -72,6 +72,16 @@ def test_a_learner_that_misses_the_confounder_warns(draw, new_model):
         new_model(learner=Linear()).fit(draw(5000))
 
 
+def test_a_learner_that_does_worse_than_the_mean_warns(draw, new_model):
+    class Noisy(Linear):
+        def predict(self, w):
+            return super().predict(w) + np.sin(1e4 * w[:, 0])
+
+    with pytest.warns(OrthoregWarning) as caught:
+        new_model(learner=Noisy()).fit(draw(5000))
+    assert any("worse than the mean" in str(each.message) for each in caught)
+
+
 def test_a_random_learner_resumes_from_a_checkpoint(draw, new_model):
     frame = draw(9000, confounder=lambda a, b: a)
     model = new_model(learner=SGDRegressor()).partial_fit(frame[:5000])
