@@ -136,7 +136,8 @@ def build_from_table(
     notes += label_notes + source_notes(rows) + total_notes(rows, bound.roles.outcome)
     if frame is not None:
         notes += ordering.neighbour_notes(bound, rows.table, frame)
-    design = replace(design, names=encoder.names, notes=tuple(dict.fromkeys(notes)))
+    names = encoder.design_names
+    design = replace(design, names=names, notes=tuple(dict.fromkeys(notes)))
     return design, encoder
 
 

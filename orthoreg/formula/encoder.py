@@ -16,6 +16,7 @@ from orthoreg.design import ControlTerm, Design, Factor, Names
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import diagnose
 from orthoreg.formula.arrays import ArrayNames, new_table
+from orthoreg.formula.by_level import LevelTerm, check_dense, find_level_term, too_wide
 from orthoreg.formula.coding import (
     Levels,
     Numeric,
@@ -26,6 +27,7 @@ from orthoreg.formula.coding import (
     learn_coding,
 )
 from orthoreg.formula.matrices import (
+    CodedTerm,
     CodedTerms,
     MatrixBuilder,
     column_names,
@@ -51,6 +53,8 @@ class Encoder(BoundFormula):
     arrays: ArrayNames | None = None
     weight_exponent: int = 0  # weights are divided by this power of 2
     centres: dict[str, float] = field(default_factory=dict)  # of the absorbed slopes
+    # Designs hold `level_term` as one column, before the other treatments.
+    by_level: bool = False
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return saved.reduce(self)
@@ -64,8 +68,38 @@ class Encoder(BoundFormula):
         return lay_out(self.roles, self.codings)
 
     @cached_property
+    def level_term(self) -> LevelTerm | None:
+        """The treatment term that has an effect per level, if there is just one."""
+        return find_level_term(self.layout, self.codings)
+
+    @property
+    def _treatments(self) -> tuple[CodedTerm, ...]:
+        """The treatment columns of a design."""
+        if self.by_level and (term := self.level_term):
+            return (term.treatment, *term.pooled)
+        return self.layout.treatments
+
+    @cached_property
+    def design_names(self) -> Names:
+        """What the columns of a design are called."""
+        if not self.by_level:
+            return self.names
+        treatments = column_names(self._treatments, self.codings)
+        return replace(self.names, treatments=treatments, discrete=self.discrete)
+
+    def treatment_matrix(self, design: Design) -> Floats | sparse.csr_array:
+        """Give a column per effect, for the rows of one of this encoder's designs."""
+        if not (self.by_level and (term := self.level_term)):
+            return design.treatment
+        (n, c), k = design.treatment.shape, len(self.names.treatments)
+        pooled = np.broadcast_to(np.delete(np.arange(k), term.effects), (n, c - 1))
+        where = np.column_stack([term.effects.start + term.codes(design), pooled])
+        parts = design.treatment.flatten(), where.ravel(), np.arange(n + 1) * c
+        return sparse.csr_array(parts, shape=(n, k))
+
+    @cached_property
     def names(self) -> Names:
-        """What the columns are called."""
+        """What the effects and the other columns are called."""
         layout, terms, at = self.layout, [], 0
         targets = factors_of(self.roles.treatments, self.roles.instruments)
         shared = set(
@@ -92,7 +126,7 @@ class Encoder(BoundFormula):
                 *(f"{':'.join(term)}[{x}]" for term, x in self.roles.slopes),
             ),
             weights=None if self.weights is None else str(self.weights),
-            discrete=self.discrete,
+            discrete=() if self.by_level else self.discrete,
             varying=not modifiers.isdisjoint(factors_of(self.roles.treatments)),
         )
 
@@ -169,7 +203,7 @@ class Encoder(BoundFormula):
 
     def with_discrete(self, values: Sequence[Floats]) -> "Encoder":
         """Mark the treatments that take two values, given their `few_values`."""
-        terms = self.layout.treatments
+        terms = self._treatments
         dummies = [b.categorical == b.term for b in terms for _ in range(b.width)]
         discrete = tuple(
             len(found) == 2 or (dummy and len(found) < 2)
@@ -177,7 +211,7 @@ class Encoder(BoundFormula):
         )
         encoder = replace(self, discrete=discrete)
         # Thousands of terms are slow to lay out again.
-        names = replace(self.names, discrete=discrete)
+        names = replace(self.names, discrete=() if self.by_level else discrete)
         vars(encoder).update(layout=self.layout, names=names)
         return encoder
 
@@ -196,11 +230,13 @@ class Encoder(BoundFormula):
             rows.table,
         )
         if training:
-            targets = builder.dense(layout.treatments + layout.instruments, before=1)
+            targets = builder.dense(self._treatments + layout.instruments, before=1)
             targets[:, 0] = self._numbers(rows, self.roles.outcome)
         else:
-            targets = builder.dense(layout.treatments, 1, width(layout.instruments))
+            targets = builder.dense(self._treatments, 1, width(layout.instruments))
         blocks = layout.dense + layout.sparse if controls else ()
+        if self.by_level and self.level_term and not controls:
+            blocks = (self.level_term.control,)
         matrix = builder.sparse(layout.sparse) if controls and layout.sparse else None
         weights = rows.frequencies
         if rows.weights is not None:
@@ -208,7 +244,7 @@ class Encoder(BoundFormula):
             weights = scaled if weights is None else scaled * weights
         offsets = [self._numbers(rows, x) for (x,) in self.roles.offsets if controls]
         return Design(
-            names=self.names,
+            names=self.design_names,
             targets=targets,
             dense=builder.dense(layout.dense if controls else ()),
             sparse=matrix if given is None else given[table.positions],
@@ -306,9 +342,12 @@ class Encoder(BoundFormula):
 
 
 def learn_encoder(
-    bound: BoundFormula, observed: Observed, **fields: Any
+    bound: BoundFormula, observed: Observed, in_batch: bool = False, **fields: Any
 ) -> tuple[Encoder, list[Note]]:
-    """Fix the coding, given what all rows show and the transforms' states."""
+    """Fix the coding, given what all rows show and the transforms' states.
+
+    Only a fit `in_batch`, and not a stream, can do without a column per effect.
+    """
     notes, keys = check_factors(bound, observed), coding_keys(bound.roles)
     del keys[bound.roles.outcome]
     codings = {key: learn_coding(key, observed.factors[key]) for key in keys}
@@ -316,7 +355,12 @@ def learn_encoder(
     exponent = math.frexp(observed.largest_weight)[1]
     fields |= {"codings": codings, "weight_exponent": exponent * (abs(exponent) > 40)}
     fields["centres"] = observed.centres
-    return Encoder(**vars(replace(bound, dots=(), notes=())), **fields), notes
+    encoder = Encoder(**vars(replace(bound, dots=(), notes=())), **fields)
+    term = encoder.level_term
+    if in_batch and term and too_wide(term.block, observed.nobs):
+        return replace(encoder, by_level=True), notes
+    check_dense(encoder.layout, observed.nobs, in_batch)
+    return encoder, notes
 
 
 def few_values(columns: Floats) -> list[Floats]:

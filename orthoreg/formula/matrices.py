@@ -66,7 +66,6 @@ def lay_out(roles: Roles, codings: Codings) -> CodedTerms:
     )
     controls = _code_terms(roles.controls, (), codings)
     for role, blocks in (("treatment", treatments), ("instrument", instruments)):
-        _check_width(blocks, role, MAX_TARGETS, "Is a number being read as a category?")
         for name in factors_of(block.term for block in blocks if not block.width):
             coding = codings[name]
             if isinstance(coding, Levels) and len(coding.levels) == 1:
@@ -74,7 +73,8 @@ def lay_out(roles: Roles, codings: Codings) -> CodedTerms:
                     f"The {role} {name} is constant: it is "
                     f"{diagnose.some(coding.levels)} in every row kept."
                 )
-    _check_width(controls, "control", MAX_COLUMNS, "Move it to absorb().")
+    check_width(controls, "control", MAX_COLUMNS, "Move it to absorb().")
+    check_width(treatments, "treatment", MAX_COLUMNS, "Use coarser categories.")
     if not width(treatments):
         raise FormulaError("The terms in treat() give no column.")
     if instruments and width(instruments) < width(treatments):
@@ -254,9 +254,10 @@ def memory() -> int:
     return size
 
 
-def _check_width(
+def check_width(
     blocks: Sequence[CodedTerm], role: str, limit: int, remedy: str
 ) -> None:
+    """Refuse more than `limit` columns."""
     if width(blocks) > limit:
         widest = max(blocks, key=lambda block: block.width)
         raise DataError(

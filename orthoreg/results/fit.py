@@ -5,12 +5,15 @@ from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from statsmodels.base.model import Model
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
+from orthoreg.inference.covariance import combination_cov
 from orthoreg.inference.gmm import Conditions
 from orthoreg.inference.sample import Sample
 from orthoreg.notes import Note
@@ -52,6 +55,38 @@ class Fit:
     predictors: dict[str, Predictor] = field(default_factory=dict)  # by nuisance
     link: str = "identity"  # or "log", "logit": from the outcome's mean to the index
     retransformation: float | None = None  # for predictions of a logged outcome
+
+    def effect_of(self, matrix: Any) -> Floats:
+        """Give ``matrix @ params``; NaN only for the rows that read a NaN effect.
+
+        Here and below, `matrix` is dense or sparse, with a column per effect.
+        """
+        unknown = np.isnan(self.params)
+        values = matrix @ np.where(unknown, 0.0, self.params)
+        return np.where(abs(matrix) @ unknown > 0, np.nan, values)
+
+    def variance_of(self, matrix: Any) -> Floats:
+        """Give each row's variance; NaN only if it reads an effect that has none."""
+        unknown = np.isnan(np.diag(self.cov))
+        cov = np.where(np.isnan(self.cov), 0.0, self.cov)
+        variance = np.maximum(((matrix @ cov) * matrix).sum(axis=1), 0.0)
+        return np.where(abs(matrix) @ unknown > 0, np.nan, variance)
+
+    def cov_of(self, matrix: Any) -> Floats:
+        """Give the covariance between the rows of ``matrix @ params``."""
+        dense = matrix.toarray() if sparse.issparse(matrix) else matrix
+        return combination_cov(dense, self.cov)
+
+    def linear_predictor(self, design: Design) -> Floats:
+        """Give q̂(x) + θ′(t − ĝ(x)) and any offset, for new rows."""
+        assert self.encoder is not None
+        fitted = self.predictors[VARIABLES].predict(design)
+        if self.encoder.by_level:  # its predictor leaves only θ′t to add
+            linear = self.encoder.treatment_matrix(design) @ np.nan_to_num(self.params)
+        else:
+            surprise = design.treatment - fitted[:, 1 : 1 + len(self.params)]
+            linear = surprise @ self.params
+        return fitted[:, 0] + linear + (0.0 if design.offset is None else design.offset)
 
     def table(self, name: str, why_not: str) -> pd.DataFrame:
         """Give a copy of a section's table, or say why there is none."""

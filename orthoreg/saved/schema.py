@@ -64,7 +64,7 @@ KEYS = {
     "encoder": (
         "formula roles expressions codings cells discrete clusters weights missing "
         "detached arrays freq_weights rows_per_copy weight_exponent dots notes "
-        "panel centres"
+        "panel centres by_level"
     ),
     # The first stage
     "absorbed_effects": "names seen values centre projected origin slopes",

@@ -1,0 +1,116 @@
+"""The treatment term that has an effect per level, as in ``treat(price):C(sku)``.
+
+Each of its columns is zero outside one level's rows. So with many levels a design holds
+the price in one column, and the level as a code.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from orthoreg._typing import Ints
+from orthoreg.design import Design
+from orthoreg.errors import DataError
+from orthoreg.formula.coding import Levels
+from orthoreg.formula.matrices import (
+    MAX_TARGETS,
+    CodedTerm,
+    CodedTerms,
+    Codings,
+    check_width,
+    factor_width,
+    width,
+)
+
+DENSE_LEVELS = 300  # up to here, a design has a column per level
+_MAX_POOLED = 50  # columns of the other treatments
+_LARGE = 1e8  # numbers in the columns of one term
+
+
+@dataclass(frozen=True)
+class LevelTerm:
+    """A treatment of one column, times the dummies of a control's levels."""
+
+    block: CodedTerm
+    effects: slice  # its place among the effects
+    treatment: CodedTerm  # the column that the dummies multiply
+    control: CodedTerm  # the levels, as a term of the controls
+    levels: dict[str, pd.Index]  # by factor; in the effects, the first varies fastest
+    pooled: tuple[CodedTerm, ...]  # the other treatments
+
+    def codes(self, design: Design) -> Ints:
+        """Give each row's level, as a position among the term's effects."""
+        found = next(f for f in design.categories if f.name == self.control.name)
+        if len(self.levels) == 1:
+            return found.codes
+        each = dict(zip(self.control.term, found.levels.codes, strict=True))
+        shape = tuple(map(len, self.levels.values()))
+        cells = np.ravel_multi_index([each[x] for x in self.levels], shape, order="F")
+        return cells[found.codes]
+
+
+def find_level_term(layout: CodedTerms, codings: Codings) -> LevelTerm | None:
+    """Give the widest treatment term, if it alone has an effect per level."""
+    block = max(layout.treatments, key=lambda term: term.width)
+    at = layout.treatments.index(block)
+    pooled = layout.treatments[:at] + layout.treatments[at + 1 :]
+    if layout.instruments or len(block.products) != 1 or width(pooled) > _MAX_POOLED:
+        return None
+    levels = {
+        name: coding.levels
+        for name, full in block.products[0]
+        if full and isinstance(coding := codings[name], Levels) and not coding.contrasts
+    }
+    rest = tuple(part for part in block.products[0] if part[0] not in levels)
+    controls = [b for b in layout.dense + layout.sparse if set(b.term) == set(levels)]
+    single = rest and math.prod(factor_width(codings[x], y) for x, y in rest) == 1
+    if not (single and controls) or any(set(levels) <= set(b.term) for b in pooled):
+        return None
+    names = tuple(name for name, _ in rest)
+    labelled = tuple(name for name in names if name in block.categorical)
+    start = width(layout.treatments[:at])
+    return LevelTerm(
+        block,
+        slice(start, start + block.width),
+        CodedTerm(names, (rest,), 1, labelled),
+        controls[0],
+        levels,
+        pooled,
+    )
+
+
+def too_wide(block: CodedTerm, nobs: int) -> bool:
+    """Tell whether a term's dense columns would cost too much."""
+    return block.width > DENSE_LEVELS or (
+        block.width > 50 and block.width * nobs > _LARGE
+    )
+
+
+def check_dense(layout: CodedTerms, nobs: int, has_level_path: bool) -> None:
+    """Refuse treatments that are too wide to be given a column each."""
+    block = max(layout.treatments, key=lambda term: term.width)
+    count, numeric = width(layout.treatments), set(block.term) - set(block.categorical)
+    large = count > MAX_TARGETS or (count > DENSE_LEVELS and 2 * count * nobs > _LARGE)
+    if has_level_path and large and numeric and block.categorical:
+        level = ":".join(block.categorical)
+        wanted = f"treat({':'.join(x for x in block.term if x in numeric)}):{level}"
+        remedy = (
+            f"Write {wanted}, with : and not *, the level outside treat(), and a "
+            "treatment of one column."
+        )
+        if layout.instruments:
+            remedy = "With instrument(), use fewer levels, or fit them in batches."
+        elif sum(set(block.categorical) <= set(b.term) for b in layout.treatments) > 1:
+            remedy = (
+                f"Only one treatment can vary by {level}. Give another a single effect "
+                f"with + treat(x), or allow for its slopes with absorb({level}[x])."
+            )
+        raise DataError(
+            f"As written, {block.name} takes {block.width:,} columns of {nobs:,} rows, "
+            f"which is too many. {remedy}"
+        )
+    remedy = "Is a number being read as a category?"
+    check_width(layout.treatments, "treatment", MAX_TARGETS, remedy)
+    check_width(layout.instruments, "instrument", MAX_TARGETS, remedy)
