@@ -127,8 +127,9 @@ def refuse_rows(expression: Expression, table: Table, bad: Bools, what: str) -> 
     source = table.columns[expression.variables[0]]
     if expression.logarithm and source.kind == "number" and source.values[first] == 0:
         remedy = (
-            "Drop them from the frame or with plr's subset=, or, if this is a count "
-            'outcome, model it with OrthoSGD(loss="poisson").'
+            "If this is the outcome, keep its zeros: write it without the log, and use "
+            'plr(..., family="poisson"). Otherwise drop them from the frame or with '
+            "plr's subset=."
         )
     raise DataError(
         f"{expression.name} is {what} in {diagnose.rows(count)}, {where}. {remedy}"

@@ -7,7 +7,7 @@ from patsy import EvalEnvironment
 from orthoreg.crossfit.dataset import MemorySource
 from orthoreg.formula import design_from_arrays
 from orthoreg.models.base import CrossFitGMM, refuse_unknown
-from orthoreg.models.plr.model import PartiallyLinear
+from orthoreg.models.glm.model import estimand_for
 from orthoreg.saved import record
 
 
@@ -27,6 +27,8 @@ class OrthoGMM(CrossFitGMM):
         The controls X.
     instrument : array_like, optional
         Instruments for the treatments.
+    family : str or statsmodels family
+        As in `plr`.
     missing : {"drop", "raise"}
         What to do with rows that have a missing value.
 
@@ -47,12 +49,13 @@ class OrthoGMM(CrossFitGMM):
         controls: Any,
         instrument: Any = None,
         *,
+        family: Any = "gaussian",
         missing: str = "drop",
         **unknown: Any,
     ) -> None:
         refuse_unknown(unknown, OrthoGMM.__init__, "OrthoGMM")
         built = design_from_arrays(endog, exog, controls, instrument, missing=missing)
-        self._start(PartiallyLinear(), MemorySource(*built, None))
+        self._start(estimand_for(family), MemorySource(*built, None))
 
     @classmethod
     def from_formula(
@@ -60,6 +63,7 @@ class OrthoGMM(CrossFitGMM):
         formula: str,
         data: Any,
         *,
+        family: Any = "gaussian",
         cluster: Any = None,
         weights: Any = None,
         freq_weights: Any = None,
@@ -79,6 +83,11 @@ class OrthoGMM(CrossFitGMM):
             trust its source.
         data : DataFrame
             A pandas, Dask or polars frame, or an Arrow table. It is never changed.
+        family : str or statsmodels family
+            ``"gaussian"``; ``"poisson"`` for counts and amounts, zeros included;
+            ``"binomial"`` for yes/no outcomes and shares; or a family such as
+            ``sm.families.Gamma(sm.families.links.Log())``. The model is then for the
+            link of the outcome's mean.
         cluster : str or list of two str, optional
             The columns to cluster by. Folds keep clusters whole.
         weights : str, optional
@@ -108,7 +117,7 @@ class OrthoGMM(CrossFitGMM):
         """
         refuse_unknown(unknown, cls.from_formula, "plr")
         return cls.build(
-            PartiallyLinear(),
+            estimand_for(family),
             formula,
             data,
             eval_env,

@@ -1,0 +1,237 @@
+"""The generalised partially linear model: its iteration, its score and its report."""
+
+import copy
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from statsmodels.genmod.families import Family, Gaussian, links
+
+from orthoreg._typing import Floats
+from orthoreg.crossfit.checks import variation_notes
+from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.engine import VARIABLES, CrossFit, FittedNuisance
+from orthoreg.design import Design
+from orthoreg.errors import DataError, OrthoregError
+from orthoreg.formula import Encoder
+from orthoreg.inference import strength
+from orthoreg.inference.sample import Residuals
+from orthoreg.learners import BUILT_IN
+from orthoreg.learners.families import check_outcome, read_family
+from orthoreg.learners.linear import Linear
+from orthoreg.models.estimand import Estimand, Repeat, Solution, sampling
+from orthoreg.models.glm import margins, separation
+from orthoreg.models.glm.irls import (
+    INDEX,
+    NET,
+    RESIDUAL,
+    Iterate,
+    prior,
+    second_derivative,
+    weights,
+    with_columns,
+)
+from orthoreg.models.glm.results import FamilyResults, link_name
+from orthoreg.models.plr.model import PartiallyLinear
+from orthoreg.models.plr.moments import First
+from orthoreg.notes import Note, listing
+from orthoreg.results import Fit
+
+# Changes in the index at which to stop. Newton's next would be about their square.
+_EXACT, _LINEAR, _FLEXIBLE, _SOLVED = 1e-5, 0.03, 0.1, 1e-7
+_LINEAR_STEPS, _FLEXIBLE_STEPS = 40, 4
+
+
+def estimand_for(family: Any) -> Estimand:
+    """Give the model that ``plr``'s `family` asks for."""
+    family = read_family(family)
+    if isinstance(family, Gaussian) and isinstance(family.link, links.Identity):
+        return PartiallyLinear()
+    return Generalised(family)
+
+
+class Generalised(Estimand):
+    """E[Y | T, X] = μ(θ′T + g(X) + effects + offset), by the orthogonalized score.
+
+    With the working weights w, and u = T − E[wT | X] / E[w | X], the score is
+    u·w·(Y − μ) / μ′. For a canonical link that is u·(Y − μ). Only the mean need be
+    right, since the errors are a sandwich.
+    """
+
+    markers = frozenset({"absorb", "offset"})
+    results = FamilyResults
+    moment = First()
+
+    def __init__(self, family: Family) -> None:
+        self.family, self.link = copy.deepcopy(family), link_name(family.link)
+
+    def bind(self, encoder: Encoder) -> Self:
+        """Refuse instruments."""
+        if encoder.names.instruments:
+            raise OrthoregError(
+                f"Instruments are not supported with the {type(self.family).__name__} "
+                "family. Remove instrument(), or leave out family= for a linear model."
+            )
+        return super().bind(encoder)
+
+    def prepare(self, data: Dataset) -> Dataset:
+        """Check the outcome's range."""
+        family, name = self.family, data.names.outcome
+        data.blocks.reduce(lambda block: [check_outcome(family, block.outcome, name)])
+        return self.informative(margins.remembering_level(data, family))
+
+    def informative(self, data: Dataset) -> Dataset:
+        """Drop the absorbed levels that have one outcome only."""
+        return separation.without_constant_levels(data, self.family)
+
+    def cross_fit(self, fit: CrossFit) -> CrossFit:
+        """Learn g and γ by reweighted least squares, then solve the score."""
+        if getattr(outcome := fit.learners["outcome"], "classifies", False):
+            raise OrthoregError(
+                f"{outcome.name} is a classifier. With family=, the outcome's learner "
+                "fits the index, such as the log odds, which is a number. Give it a "
+                'regressor, or use learner="auto".'
+            )
+        notes = separation.check_columns(fit.data, self.family)
+        state, settled = self.iterate(Iterate.start(fit, self.family))
+        state = state.solve(_SOLVED)
+        notes += separation.check_fit(state)
+        if not state.moved <= _SOLVED:
+            raise DataError(
+                f"The fit did not converge: the effect of "
+                f"{listing(self.names.treatments)} was still moving. Look for extreme "
+                "values, and for a link that allows means outside the family's range."
+            )
+        if not settled:
+            text = (
+                f"The first stage did not converge in {_LINEAR_STEPS} steps, so the "
+                "estimate may be wrong. Look for extreme values of the controls, or "
+                'use learner="lasso".'
+            )
+            notes += (Note(text, warning=True),)
+        return self._finish(state, notes)
+
+    def iterate(self, state: Iterate) -> tuple[Iterate, bool]:
+        """Run a linear pilot to convergence, then a few steps of a flexible learner."""
+        learners = state.fit.learners.values()
+        linear = all(isinstance(learner, Linear) for learner in learners)
+        tolerance = _EXACT if state.fit.split.layout.k == 1 else _LINEAR
+        pilot, settled = None if linear else BUILT_IN["lasso"], False
+        state = state.learn(pilot)  # its weights come from the outcomes themselves
+        for _ in range(_LINEAR_STEPS):
+            state = state.learn(pilot)
+            if settled := state.moved < tolerance and state.swing < 0.5:
+                break
+        for _ in range(0 if linear else _FLEXIBLE_STEPS):
+            state = state.learn(None)
+            if state.moved < _FLEXIBLE:
+                break
+            state = state.solve(_FLEXIBLE)
+        return state, settled
+
+    def _finish(self, state: Iterate, notes: tuple[Note, ...]) -> CrossFit:
+        """Keep what the score reads, and the predictor of the index."""
+        scale, params = state.scale, state.params
+        correction, remarks = _incidental_bias(state)
+
+        def finished(block: Design, bias: Floats) -> Design:
+            eta = scale.whole(block, block.columns[INDEX])
+            v = block.columns[NET] @ params + block.columns[RESIDUAL] + bias
+            mean = scale.family.link.inverse(eta)
+            return with_columns(block, {"eta": eta, "mean": mean, "v": v})
+
+        def errors(block: Design, sums: Floats) -> Floats:
+            y, own = block.outcome, prior(block)
+            mean = own @ y / (own.sum() or 1.0)
+            squares = [own @ (y - x) ** 2 for x in (mean, block.columns["mean"])]
+            return np.column_stack([[own.sum(), mean, *squares], sums[:, 1:]])
+
+        blocks = state.blocks.map(finished, correction).keep()
+        fit = state.fit.with_data(replace(state.fit.data, blocks=blocks))
+        last = fit.fitted[VARIABLES]
+        whole = FittedNuisance(
+            state.index_predictor(),  # type: ignore[arg-type]
+            last.labels,
+            blocks.map(errors, last.sums),
+            (*notes, *remarks, *last.notes),
+        )
+        return replace(fit, fitted={VARIABLES: whole})
+
+    def score_rows(self, block: Design) -> Residuals:
+        """Write the score as w·u·(v − θ′u), which is exact at the estimate.
+
+        So the partially linear model's covariances all apply.
+        """
+        u = block.columns[NET]
+        return Residuals(
+            block.columns["v"],
+            u,
+            u[:, :0],
+            columns={"mean": block.columns["mean"]},
+            absorbed=tuple(f.codes for f in block.absorbed if f.slope is None),
+            **sampling(block) | {"weights": weights(block)},
+        )
+
+    def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
+        """Add the family, and the marginal effects."""
+        sample = repeat.sample
+        products = strength.cross_products(sample)
+        fit = fit.extended(
+            Note(
+                f"The effects are on the scale of the {self.link} link. For the "
+                "outcome's own, see get_margeff()."
+            ),
+            *variation_notes(sample.names, repeat.findings, np.diag(products)),
+            *strength.thin_support(sample, products),
+            margins=margins.average_effects(self, solution, repeat),
+        )
+        model, _, *rest = fit.left
+        family = ("Family", type(self.family).__name__), ("Link", self.link)
+        return replace(fit, left=(model, *family, *rest), link=self.link)
+
+
+def _incidental_bias(state: Iterate) -> tuple[Any, tuple[Note, ...]]:
+    """Offset the bias from absorbed effects that have few rows each.
+
+    Noise of variance s² in a row's effects raises its fitted mean by μ″s² / 2, so that
+    much is added to its outcome (Fernández-Val and Weidner 2016). With the log link
+    this changes nothing.
+    """
+    link, scale = state.scale.family.link, state.scale
+    nothing = state.blocks.map(lambda block: 0.0)
+    if not state.fit.data.template.absorbed or isinstance(link, links.Log):
+        return nothing, ()
+    absorber, dispersion = state.absorber(), separation.dispersion(state)
+
+    def term(block: Design) -> Floats:
+        variance, start = np.zeros(block.nobs), 0
+        for factor in block.absorbed:
+            slope = 1.0 if factor.slope is None else factor.slope
+            variance += (absorber.scale[start + factor.codes] * slope) ** 2
+            start += len(factor.levels)
+        eta = scale.whole(block, block.columns[INDEX])
+        bend = second_derivative(link, eta) / link.inverse_deriv(eta)
+        return bend * dispersion * variance / 2
+
+    terms = state.blocks.map(term).keep()
+    both = state.blocks.map(lambda b, x: np.column_stack([x, b.columns[NET]]), terms)
+    bias = -state.regress(both)
+    gram = state.blocks.reduce(lambda b: b.columns[NET].T * weights(b) @ b.columns[NET])
+    size = np.linalg.norm
+    root = np.linalg.cholesky(gram / dispersion).T
+    errors = size(root @ bias) / np.sqrt(len(bias))  # in standard errors
+    share = size(root @ bias) / max(size(root @ state.params), 1e-300)
+    fact = (
+        f"The levels of {listing(state.fit.data.names.absorbed)} have few rows or "
+        f"events each, which biases the effects by about {share:.0%}"
+    )
+    if state.fit.split.layout.k == 1:
+        text = f"{fact}. With more than one fold, that is corrected."
+        return nothing, (Note(text, warning=True),) * bool(errors > 0.5)
+    if errors * share**2 > 0.3:  # about what the correction leaves
+        text = (
+            f"{fact}. That is too much to correct fully. Absorb coarser effects, or "
+            'use family="poisson" or a linear model, which have no such bias.'
+        )
+        return terms, (Note(text, warning=True),)
+    return terms, (Note(f"{fact}. That was corrected."),) * bool(errors > 0.1)

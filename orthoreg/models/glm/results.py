@@ -1,0 +1,206 @@
+"""The results of a model with a family, and its marginal effects."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.genmod.families import links
+
+from orthoreg import saved
+from orthoreg._typing import Floats
+from orthoreg.errors import OrthoregError
+from orthoreg.models.glm.margins import METHODS
+from orthoreg.notes import Note, listing, warn
+from orthoreg.results import OrthoResults, make_results, prediction
+from orthoreg.results.tables import Summary
+
+_PLAIN = "Identity Log Logit Probit Cauchy CLogLog LogLog LogC"
+_LINKS = {name.lower(): getattr(links, name) for name in _PLAIN.split()}
+_WITH_NUMBER = {"power": links.Power, "nbinom": links.NegativeBinomial}
+
+
+def link_name(link: Any) -> str:
+    """Name a link, so that saved results need not hold the object."""
+    if type(link).__module__ == links.__name__:
+        if (name := type(link).__name__.lower()) in _LINKS:
+            return name
+        if isinstance(link, links.Power):
+            return f"power({link.power:g})"
+        if isinstance(link, links.NegativeBinomial):
+            return f"nbinom({link.alpha:g})"
+    raise OrthoregError(
+        f"The link {type(link).__name__} is not supported. Use one of statsmodels' "
+        f"{listing([*_PLAIN.split(), 'Power', 'NegativeBinomial'], 10)}."
+    )
+
+
+def _link(name: str) -> Any:
+    kind, _, number = name.rstrip(")").partition("(")
+    return _WITH_NUMBER[kind](float(number)) if number else _LINKS[kind]()
+
+
+class MarginalEffects:
+    """Average marginal effects, with the members that statsmodels gives its own.
+
+    Attributes
+    ----------
+    margeff, margeff_se, tvalues, pvalues : ndarray
+        One value per effect.
+    margeff_cov : ndarray
+        Their covariance.
+    """
+
+    def __init__(self, results: Any, method: str) -> None:
+        self._results, self._method = results, method
+        self.margeff, self.margeff_se = results.params, results.bse
+        self.margeff_cov: Floats = results.cov_params()
+        self.tvalues, self.pvalues = results.tvalues, results.pvalues
+
+    def conf_int(self, alpha: float = 0.05) -> Floats:
+        """Give the intervals' lower and upper ends, a row per effect."""
+        return self._results.conf_int(alpha)
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Give the table of marginal effects, with statsmodels' headings."""
+        frame = self._results.summary_frame(alpha)
+        z = frame.columns[2]
+        ends = "Conf. Int. Low", "Cont. Int. Hi."  # sic, so that code carries over
+        headings = [_HEADINGS[self._method], "Std. Err.", z, f"Pr(>|{z}|)", *ends]
+        return frame.set_axis(headings, axis=1)
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """Summarise the marginal effects."""
+        summary = self._results.summary(alpha=alpha)
+        summary.tables[1][0][1].data = _HEADINGS[self._method]
+        return summary
+
+
+_HEADINGS = dict(
+    zip(METHODS, ["dy/dx", "d(lny)/d(lnx)", "dy/d(lnx)", "d(lny)/dx"], strict=True)
+)
+
+
+@saved.record("family_results")
+class FamilyResults(OrthoResults):
+    """Results of `plr` with a family.
+
+    ``params`` and `effect` are on the link's scale: for the log link, ``np.expm1``
+    turns them into relative changes in the mean. ``resid_outcome`` and
+    ``resid_treatment`` are those of the last weighted least squares.
+    """
+
+    @property
+    def fittedvalues(self) -> pd.Series | None:
+        """The cross-fitted means."""
+        if self._removed:
+            return None
+        detail, rows = self._need_rows("fittedvalues")
+        return pd.Series(rows.columns["mean"], detail.index, copy=True)
+
+    @property
+    def resid(self) -> pd.Series | None:
+        """The outcome less `fittedvalues`."""
+        if self._removed:
+            return None
+        detail, rows = self._need_rows("resid")
+        outcome = np.asarray(detail.targets)[:, 0]
+        return pd.Series(outcome - rows.columns["mean"], detail.index)
+
+    def predict(
+        self, exog: Any = None, *, controls: Any = None, levels: bool = False
+    ) -> pd.Series:
+        """Predict the outcome's mean. See `OrthoResults.predict`."""
+        if levels:
+            raise OrthoregError(
+                "levels=True is for a logged outcome. With family=, predict() already "
+                "gives the outcome's mean."
+            )
+        if exog is None and controls is None:
+            return super().predict()
+        index = prediction.predict(replace(self._fit, link="identity"), exog, controls)
+        with np.errstate(over="ignore"):
+            return pd.Series(
+                _link(self._fit.link).inverse(index.to_numpy()), index.index
+            )
+
+    def get_margeff(
+        self,
+        at: str = "overall",
+        method: str = "dydx",
+        atexog: Any = None,
+        dummy: bool = False,
+        count: bool = False,
+    ) -> MarginalEffects:
+        """Estimate each treatment's average effect on the outcome's mean.
+
+        Parameters
+        ----------
+        at : {"overall"}
+            The average is over the rows.
+        method : {"dydx", "eyex", "dyex", "eydx"}
+            The derivative, the elasticity, or a semi-elasticity.
+        atexog, count
+            Not supported.
+        dummy : bool
+            For a treatment that is 0 or 1, give the change from 0 to 1; for a level of
+            a categorical one, the change from the reference level.
+
+        Returns
+        -------
+        MarginalEffects
+        """
+        if not (isinstance(at, str) and at == "overall") or atexog is not None:
+            raise OrthoregError(
+                'get_margeff takes only at="overall", and no atexog: a learned '
+                "function of the controls has no standard error at a single point. "
+                "Use predict() for the means of particular rows."
+            )
+        if count:
+            raise OrthoregError("count=True is not supported. Use the derivative.")
+        if method not in METHODS:
+            raise OrthoregError(f"method must be one of {METHODS}, not {method!r}.")
+        if dummy and method.endswith("ex"):
+            raise OrthoregError('dummy=True needs method="dydx" or "eydx".')
+        fit = self._fit
+        found = fit.sections["margins"].found
+        found = found.get(method + ", dummy" * bool(dummy), found[method])
+        notes = []
+        if fit.names.varying:
+            text = (
+                "As in statsmodels, each column of a varying effect is moved alone, "
+                "and in all rows, so these are not the effects within groups."
+            )
+            notes.append(Note(text, warning=True))
+            warn(notes)
+        shown = [x for x in fit.left if x[0] in ("Family", "Link", "Covariance Type")]
+        table = replace(
+            fit,
+            params=found[0],
+            cov=found[1:],
+            title="Average Marginal Effects",
+            left=tuple(shown),
+            right=(("Method", method), ("At", at), ("Dummy", str(bool(dummy)))),
+            sections={},
+            notes=(*notes, *(note for note in fit.notes if note.warning)),
+        )
+        return MarginalEffects(make_results(table)._results, method)
+
+    def sensitivity(self, *args: Any, **kwargs: Any) -> Any:
+        """Not supported: the bounds are those of the linear model."""
+        raise _linear_only("sensitivity")
+
+    def plot_diagnostics(self, treatment: str | None = None) -> Any:
+        """Not supported: the plots are those of the linear model's moments."""
+        raise _linear_only("plot_diagnostics")
+
+    def compare_moments(self) -> pd.DataFrame:
+        """Not supported: a family has one score."""
+        raise _linear_only("compare_moments")
+
+
+def _linear_only(name: str) -> OrthoregError:
+    return OrthoregError(
+        f"{name} is not supported with family=, as it rests on the linear model's "
+        "residuals. For it, fit without family=."
+    )

@@ -1,0 +1,211 @@
+"""Separation: rows whose outcome a term predicts perfectly, at an end of its range.
+
+The term's coefficient is then infinite (Correia, Guimarães and Zylkin 2021). That does
+no harm for a level or a control, whose rows merely say nothing of the effects.
+"""
+
+from functools import partial
+
+import numpy as np
+from statsmodels.genmod.families import Binomial, Family, Gaussian
+
+from orthoreg._typing import Bools, Floats
+from orthoreg.blocks import add_each
+from orthoreg.crossfit.dataset import Dataset
+from orthoreg.design import Design
+from orthoreg.errors import DataError, IdentificationError
+from orthoreg.linalg import inverse
+from orthoreg.models.glm.irls import NET, RESIDUAL, WEIGHT, Iterate, prior, weights
+from orthoreg.notes import Note, listing
+
+_BY_CHANCE = 12.0  # more events than this do not fail to occur by chance
+_REMEDY = (
+    "Merge a level that has one outcome with another, leave its rows out with "
+    "subset=, or remove a term that is computed from the outcome."
+)
+
+
+def _inside(family: Family, y: Floats) -> tuple[Bools, Bools]:
+    """Tell which outcomes are above the lower end of the range, and below the upper."""
+    every = np.ones(len(y), dtype=bool)
+    above = every if isinstance(family, Gaussian) else y > 0
+    return above, y < 1 if isinstance(family, Binomial) else every
+
+
+def without_constant_levels(data: Dataset, family: Family) -> Dataset:
+    """Drop absorbed levels whose outcomes are all 0, or all 1, until none is left."""
+    given, factors = data, [f for f in data.template.absorbed if f.slope is None]
+    lost: list[list[object]] = [[] for _ in factors]
+
+    def codes(block: Design) -> list[np.ndarray]:
+        return [f.codes for f in block.absorbed if f.slope is None]
+
+    def counts(block: Design) -> list[Floats]:
+        sides = _inside(family, block.outcome)
+        return [
+            np.array([np.bincount(c, side, len(f.levels)) for side in sides])
+            for c, f in zip(codes(block), factors, strict=True)
+        ]
+
+    def varies(constant: list[Bools], block: Design) -> Bools:
+        return ~np.any([x[c] for x, c in zip(constant, codes(block), strict=True)], 0)
+
+    while factors:
+        constant = [n.any(0) & ~n.all(0) for n in data.blocks.reduce(counts, add_each)]
+        if not any(map(np.any, constant)):
+            break
+        for levels, factor, which in zip(lost, factors, constant, strict=True):
+            levels += list(factor.levels[which])
+        data = data.where(partial(varies, constant))
+    if data is given:
+        return data
+    always = "always 0" + " or always 1" * isinstance(family, Binomial)
+    where = f"{data.names.outcome} is {always} in " + " and ".join(
+        f"{len(x):,} level{'s' * (len(x) > 1)} of {factor.name} ({listing(x, 4)})"
+        for x, factor in zip(lost, factors, strict=True)
+        if x
+    )
+    if not data.nobs:
+        raise DataError(f"{where}, which leaves no rows. Absorb coarser effects.")
+    low, high = data.blocks.reduce(lambda b: _range(b.treatment), np.maximum)
+    if (flat := -low == high).any():
+        raise IdentificationError(
+            f"{where}. Without those separated rows, "
+            f"{listing(np.array(data.names.treatments)[flat])} is constant, and its "
+            "effect cannot be estimated. Leave those levels out with subset=."
+        )
+    text = (
+        f"{where}. Their {given.nobs - data.nobs:,} rows are separated: they say "
+        "nothing of the effects, and were dropped."
+    )
+    return data.noting(Note(text))
+
+
+def _range(columns: Floats, rows: Bools | bool = True) -> Floats:
+    """Give each column's −min and max over some rows."""
+    low = [-x.min(where=rows, initial=np.inf) for x in columns.T]
+    return np.array([low, [x.max(where=rows, initial=-np.inf) for x in columns.T]])
+
+
+def check_columns(data: Dataset, family: Family) -> tuple[Note, ...]:
+    """Refuse a treatment that separates by itself, and name such controls.
+
+    A column does so if all the outcomes above 0 lie on one side of some value of it,
+    and all those below the upper end on the other.
+    """
+    names, k = data.names, len(data.names.treatments)
+
+    def ranges(block: Design) -> Floats:
+        found = []
+        for side in _inside(family, block.outcome):
+            rows = True if side.all() else side
+            parts = [_range(block.treatment, rows), _range(block.dense, rows)]
+            if block.sparse is not None:
+                kept = block.sparse[side]
+                ends = np.full((2, kept.shape[1]), -np.inf)
+                if side.any():
+                    ends[:] = [
+                        (s * kept).max(axis=0).toarray().ravel() for s in (-1, 1)
+                    ]
+                parts.append(ends)
+            found.append(np.hstack(parts))
+        return np.array(found)
+
+    above, below = data.blocks.reduce(ranges, np.maximum)
+    # Either the first kind's least value is the second kind's largest, or the reverse.
+    apart = (above + below[::-1] <= 0).any(axis=0)
+    apart &= np.maximum(above, below).sum(axis=0) > 0
+    if apart[:k].any():
+        raise IdentificationError(
+            f"The treatment {listing(np.array(names.treatments)[apart[:k]])} separates "
+            f"the outcome: it predicts {names.outcome} perfectly in some rows, so its "
+            f"effect is infinite. {_REMEDY}"
+        )
+    if not len(columns := np.flatnonzero(apart[k:])):
+        return ()
+    low, high = np.minimum(above, below)[:, k + columns] * [[-1], [1]]
+
+    def counts(block: Design) -> Floats:
+        each = (block.control_columns(j[None])[:, 0] for j in columns)
+        beyond = [
+            np.sum((x < a) | (x > b)) for x, a, b in zip(each, low, high, strict=True)
+        ]
+        return np.array([*beyond, *map(np.sum, _inside(family, block.outcome))])
+
+    *beyond, ones, zeros = data.blocks.reduce(counts)
+    order = np.argsort(np.negative(beyond), kind="stable")
+    most, controls = max(beyond), [names.controls[j] for j in columns[order]]
+    if most == data.nobs:
+        raise DataError(
+            f"The control {controls[0]} separates the outcome: it predicts "
+            f"{names.outcome} perfectly in every row. Remove it from nuisance()."
+        )
+    text = (
+        f"The control {listing(controls, 4)} separates the outcome: it predicts "
+        f"{names.outcome} perfectly in {'up to ' * (len(controls) > 1)}{most:,} rows, "
+        "which say nothing of the effects."
+    )
+    # A rare level may well have no events.
+    suspect = bool(most * min(ones, zeros) / data.nobs > _BY_CHANCE)
+    remedy = " If it is computed from the outcome, the estimate is wrong: remove it."
+    return (Note(text + remedy * suspect, warning=suspect),)
+
+
+def dispersion(state: Iterate) -> float:
+    """Give the ratio of the scores' variance to the information, over all rows."""
+
+    def sums(block: Design) -> Floats:
+        squares = (weights(block) * block.columns[RESIDUAL]) ** 2
+        counts = 1.0 if block.frequencies is None else block.frequencies
+        return np.array([np.sum(squares / counts), weights(block).sum()])
+
+    return float(np.divide(*state.blocks.reduce(sums)))
+
+
+def check_fit(state: Iterate) -> tuple[Note, ...]:
+    """Look for separation by a treatment together with other terms.
+
+    The working weights then vanish in the rows that would measure its effect, and the
+    information with them, while the sandwich can stay small.
+    """
+    scale, names = state.scale, state.fit.data.names
+    usual = scale.family.weights(np.array([scale.average]))[0]
+
+    def grams(block: Design) -> Floats:
+        u = block.columns[NET]
+        return np.array([u.T * weights(block) @ u, usual * u.T * prior(block) @ u])
+
+    information, flat = state.blocks.reduce(grams)
+    # Each direction's information, as a share of what equal weights would give it.
+    variance = inverse(information + 1e-12 * flat, 1e-15)[0]
+    share = np.diag(inverse(flat, 1e-15)[0]) / np.diag(variance)
+    if share.min() > 0.02:
+        return ()
+
+    def spread(block: Design) -> Floats:
+        u = block.columns[NET]
+        each = (u @ variance * u).sum(axis=1) / scale.unit**2
+        above, below = _inside(scale.family, block.outcome)
+        faint = ~(above & below) & (block.columns[WEIGHT] < usual)
+        return np.array([each @ each, each @ faint, each.sum()])
+
+    squares, at_ends, total = state.blocks.reduce(spread)
+    if at_ends < 0.95 * total:  # small amounts have little weight, too
+        return ()
+    who = (
+        f"{listing(np.array(names.treatments)[share <= min(100 * share.min(), 0.02)])}"
+        f", together with the other terms, predicts {names.outcome}"
+    )
+    if share.min() < 1e-6:
+        raise IdentificationError(
+            f"The outcome is separated: {who} perfectly in some rows, so the effect is "
+            f"infinite. {_REMEDY}"
+        )
+    # The variance of θ′u in the rows that carry the effect.
+    if dispersion(state) * squares / total < 2:
+        return ()
+    text = (
+        f"The outcome is nearly separated: {who} almost perfectly in some rows, so the "
+        f"estimate and its interval are unreliable. {_REMEDY}"
+    )
+    return (Note(text, warning=True),)
