@@ -17,6 +17,9 @@ from orthoreg.saved import record
 Atom: TypeAlias = tuple[int, int, float]
 Term: TypeAlias = tuple[Atom, ...]  # a product; the empty one is the constant
 BELOW, ABOVE, LINE = -2, -1, 0
+# A square, a cube and two exponentials follow a spline's own functions. Unlike those,
+# they keep bending past the last training row, whose error would be the largest.
+TAILS = 4
 
 
 def part(block: Block, rows: slice) -> Block:
@@ -104,11 +107,11 @@ class Spline:
 
     warp: tuple[float, float] | None  # the centre and scale of an asinh
     knots: Floats
-    weights: Floats  # (functions, 2 + knots), of 1, u and each |u - knot|³
-    sizes: Floats  # the functions' prior standard deviations
+    weights: Floats  # a row per function; see _radial
+    sizes: Floats  # the prior standard deviations of all but the tails
 
     def __call__(self, z: Floats) -> Floats:
-        """Evaluate every function. They go on as lines a little way, then level off."""
+        """Evaluate every function. They go on a little way, then level off."""
         u, reach = _warped(z, self.warp), (self.knots[-1] - self.knots[0]) / 6
         u = np.clip(u, self.knots[0] - reach, self.knots[-1] + reach)
         return self.weights @ _radial(u, self.knots)
@@ -119,11 +122,15 @@ def _warped(z: Floats, warp: tuple[float, float] | None) -> Floats:
 
 
 def _radial(u: Floats, knots: Floats) -> Floats:
-    values = np.empty((2 + len(knots), len(u)))
+    """Give 1, u, each |u - knot|³, and the `TAILS` functions."""
+    values = np.empty((2 + len(knots) + TAILS, len(u)))
     values[0], values[1] = 1.0, u
-    distance = np.subtract(u, knots[:, None], out=values[2:])
+    distance = np.subtract(u, knots[:, None], out=values[2:-TAILS])
     np.abs(distance, out=distance)
     distance *= distance * distance
+    v = (u - knots[[0, -1]].mean()) * (6 / (knots[-1] - knots[0]))
+    values[-4], values[-3], values[-2] = u * u, u * u * u, np.exp(v)
+    values[-1] = 1 / values[-2]
     return values
 
 
@@ -147,10 +154,10 @@ def make_spline(ordered: Floats) -> Spline | None:
     warp = _choose_warp(some)
     u = _warped(some, warp)
     knots, first = np.unique(u, return_index=True)
-    count = int(np.clip(n ** (1 / 3) + 2, 6, 22))
-    if len(knots) > count:  # halfway between even in rows and even in distance
-        place = first / first[-1] + (knots - u[0]) / (u[-1] - u[0])
-        knots = knots[place.searchsorted(np.linspace(0, 2, count) - 1e-9)]
+    count = int(np.clip(n ** (1 / 3) + 4, 6, 22))
+    if len(knots) > count:  # mostly evenly spaced, as errors are largest in the tails
+        place = 0.3 * first / first[-1] + 0.7 * (knots - u[0]) / (u[-1] - u[0])
+        knots = knots[place.searchsorted(np.linspace(0, 1, count) - 1e-9)]
     knots = knots[np.r_[True, np.diff(knots) > 2.1e-3 * (u[-1] - u[0])]]
     if len(knots) < 3:
         return None
@@ -159,16 +166,18 @@ def make_spline(ordered: Floats) -> Spline | None:
     values, vectors = np.linalg.eigh(
         natural.T @ np.abs(knots - knots[:, None]) ** 3 @ natural
     )
-    weights = (natural @ vectors / np.sqrt(values)).T
+    weights = linalg.block_diag((natural @ vectors / np.sqrt(values)).T, np.eye(TAILS))
     radial = _radial(u, knots)
     trend = np.linalg.lstsq(radial[:2].T, (weights @ radial[2:]).T, rcond=None)[0]
-    weights = np.hstack([-trend.T, weights])
+    weights, tails = np.split(np.hstack([-trend.T, weights]), [-TAILS])
     turn, sizes, _ = np.linalg.svd(weights @ radial, full_matrices=False)
-    weights = turn.T @ weights * np.sqrt(len(u)) / sizes[:, None]
-    sizes = sizes / sizes[0]
+    weights, sizes = turn.T @ weights, sizes / sizes[0]
     if warp is not None:  # the warped line is itself a curve
-        line = np.r_[-u.mean(), 1.0, np.zeros(len(knots))] / u.std()
+        line = np.eye(len(radial))[1] - u.mean() * np.eye(len(radial))[0]
         weights, sizes = np.vstack([line, weights]), np.r_[2.0, sizes]
+    if len(knots) >= 8:
+        weights = np.vstack([weights, tails])
+    weights /= (weights @ radial).std(axis=1, keepdims=True)
     return Spline(warp, knots, weights, sizes)
 
 

@@ -8,7 +8,7 @@ so that choosing the terms once for all folds fits next to no noise.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations, product
+from itertools import chain, combinations, product
 
 import numpy as np
 from scipy import special
@@ -18,6 +18,7 @@ from orthoreg.learners.basis import (
     ABOVE,
     BELOW,
     LINE,
+    TAILS,
     Atom,
     Basis,
     Table,
@@ -139,9 +140,9 @@ class Growth:
         present, found = set(self.terms), []
         active = {atom[0] for term in self.strong() for atom in term}
         curves = [
-            (terms, sizes, terms if len(terms[0]) > 1 else terms[:10])
+            (terms, sizes, terms if len(terms[0]) > 1 else terms[: min(len(sizes), 10)])
             for terms, sizes in self._curves()
-            if 2 * len(present.intersection(terms)) <= len(terms)
+            if 2 * len(present.intersection(terms[: len(sizes)])) <= len(sizes)
         ]
         if self.within is not None:  # all in one pass over the rows
             self._columns([term for *_, tested in curves for term in tested])
@@ -151,19 +152,24 @@ class Growth:
             familiar = all(atom[0] in active for atom in terms[0])
             if chance < (0.01 if familiar else 0.03 / self.n_features):
                 # Smooth, middling and rough functions each have their own penalty.
-                bands = 3 * len(found) + np.digitize(sizes, [0.02, 0.2])
-                found.append((terms, self.ridge.next_group + bands, sizes))
+                tails = np.arange(len(terms) - len(sizes))
+                bands = np.r_[np.digitize(sizes, [0.02, 0.2]), 3 + tails]
+                first = self.ridge.next_group + (3 + TAILS) * len(found)
+                each = zip(
+                    terms, first + bands, np.r_[sizes, 1 + 0 * tails], strict=True
+                )
+                found.append([one for one in each if one[0] not in present])
         if found:
-            lists, groups, scales = zip(*found, strict=True)
-            terms = [term for one in lists for term in one]
-            self._add(terms, np.concatenate(groups), np.concatenate(scales))
+            new, groups, scales = zip(*chain(*found), strict=True)
+            self._add(new, np.array(groups), np.array(scales))
             self._fit()
 
     def _curves(self) -> Iterator[tuple[list[Term], Floats]]:
         """Yield each feature's spline, then richer forms of the products found."""
         for j, spline in enumerate(self.table.basis.splines):
             if spline is not None:
-                yield [(a,) for a in self.table.smooth(j, 99)[1:]], spline.sizes
+                kinds = range(1, len(spline.weights) + 1)
+                yield [((j, kind, 0.0),) for kind in kinds], spline.sizes
         alone = np.bincount(self.ridge.group)[self.ridge.group] == 1
         shapes = dict.fromkeys(
             tuple((j, min(kind, LINE), cut) for j, kind, cut in term)

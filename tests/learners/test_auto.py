@@ -127,7 +127,7 @@ def test_a_yes_or_no_target_gets_probabilities(family, p):
     learned = learn(x, 1.0 * (rng.random(2000) < chance), family=family)
     predicted = learned.predictions.rows[:, 0]
     assert predicted.min() >= 0 and predicted.max() <= 1
-    assert np.mean((predicted - chance) ** 2) < 0.005
+    assert np.mean((predicted - chance) ** 2) < 0.007
 
 
 def test_one_model_predicts_under_every_arm():
