@@ -136,8 +136,11 @@ def with_unknown(cov: Floats, unknown: Bools) -> Floats:
 
 def sum_by(codes: Ints, values: Floats) -> tuple[Ints, Floats]:
     """Give the sorted codes that occur, and the sums of their rows."""
-    position, present = pd.factorize(codes, sort=True)
     n = len(codes)
+    if 0 < values.shape[1] < 16 and 0 < codes.max(initial=0) < n:  # a faster way
+        present = np.flatnonzero(np.bincount(codes))
+        return present, np.transpose([np.bincount(codes, x)[present] for x in values.T])
+    position, present = pd.factorize(codes, sort=True)
     members = sparse.csc_array(
         (np.ones(n), position, np.arange(n + 1)), shape=(len(present), n)
     )

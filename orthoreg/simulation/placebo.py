@@ -18,7 +18,7 @@ _FORMULA = "y ~ treat(law) + nuisance(x) + absorb(state, year)"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add this study's options."""
-    study.add_options(parser, runs=2000)
+    study.add_options(parser, runs=1000)
     parser.add_argument("--learner", default="lasso")
 
 

@@ -14,6 +14,7 @@ from orthoreg.inference.gmm import Estimate, finish, median, roughness, solve
 from orthoreg.inference.intervals import MAX_ROBUST_EFFECTS
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.strength import check_errors, check_kernel, is_exact
+from orthoreg.models.estimand import nearest_repeat
 from orthoreg.models.plr import known
 from orthoreg.models.plr.assumption_checks import CLEAR, Checks, amount
 from orthoreg.models.plr.comparison import STRONG, Candidate, compare
@@ -40,7 +41,7 @@ class Solution:
     cov: Floats
     repeat: int  # the one nearest the median
     estimate: Estimate  # of that repeat
-    first: Estimate  # first order on that repeat
+    each: Floats  # every repeat's estimate
     first_params: Floats  # first order over all repeats
     first_cov: Floats
     notes: tuple[Note, ...]
@@ -68,10 +69,7 @@ def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Sol
     used = candidates[name]
 
     each = [t.root.params for t in used.trials] or [first.params for first in firsts]
-    scale = np.where(used.std_err > 0, used.std_err, 1.0)
-    distance = (((np.array(each) - used.params) / scale) ** 2).sum(axis=1)
-    # Two repeats are equally near their median, and rounding must not choose.
-    repeat = int(np.argmax(distance <= distance.min() * (1 + 1e-6)))
+    repeat = nearest_repeat(np.array(each), used.params, used.cov)
     solved = firsts[repeat]
     if used.trials:
         trial = used.trials[repeat]
@@ -96,7 +94,7 @@ def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Sol
         cov,
         repeat,
         solved,
-        firsts[repeat],
+        np.array(each),
         rows[0].params,
         rows[0].cov,
         tuple(dict.fromkeys([*notes, *warnings, *_assumptions(plan, name, checks)])),

@@ -14,7 +14,6 @@ from orthoreg.crossfit.checks import Findings, variation_notes
 from orthoreg.crossfit.engine import VARIABLES, CrossFit, Nuisance
 from orthoreg.design import Design
 from orthoreg.inference import normality, strength
-from orthoreg.inference.gmm import find
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.learners.base import in_subsample
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sample_of, sampling
@@ -98,12 +97,6 @@ class PartiallyLinear(Estimand):
     def solve(self, samples: Sequence[Sample], misfit: bool) -> Solution:
         """Solve the plan's moments, and choose or check one."""
         found = estimate(self.plan, samples, misfit)
-        each = [found.params]
-        if len(samples) > 1:
-            moment = self.plan.moment or next(
-                (m for m in self.plan.compared if m.name == found.name), self.moment
-            )
-            each = [find(found.name, moment.bind(s), s).params for s in samples]
         tables = {
             "moments": sections.MomentComparison(
                 found.comparison, found.name, found.alternative
@@ -114,7 +107,7 @@ class PartiallyLinear(Estimand):
             found.name,
             found.params,
             found.cov,
-            np.array(each),
+            found.each,
             found.repeat,
             found.estimate,
             found.notes,

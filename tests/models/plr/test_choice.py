@@ -223,7 +223,7 @@ REAL = [
     ("401k", None, "takes two values", False),
     ("401k_flex", None, "takes two values", False),
     ("bonus", None, "takes two values", False),
-    ("growth", None, "worse than the mean", False),
+    ("growth", None, "a first stage predicts worse", False),
     ("401k_iv", None, "with instruments", False),
     ("ajr", None, "with instruments", False),
     ("blp", None, "with instruments", False),
