@@ -29,6 +29,7 @@ class Findings:
     unexplained: Floats  # the share of the variance that the controls leave, or 1
     best_control: Floats  # the largest R² of a single control
     strongest: Ints  # the controls that vary, strongest first
+    rank: int  # of the controls, as far as the rows can show it
     notes: tuple[Note, ...]
 
 
@@ -114,6 +115,7 @@ def check_variables(
         np.diag(left) * room / spare if honest else np.ones(t),
         (correlation**2).max(axis=1, initial=0.0),
         columns[usable[np.argsort(-strength[usable], kind="stable")]],
+        int(np.count_nonzero(coef.any(axis=0))),
         tuple(leakage_notes(data.head, correlation, columns)),
     )
 

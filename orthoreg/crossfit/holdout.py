@@ -19,11 +19,13 @@ from orthoreg.crossfit.absorb import are_nested
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.folds import Split
 from orthoreg.design import Design, Factor, Names
+from orthoreg.learners.base import Block
 from orthoreg.learners.covariances import FoldCovariances
 from orthoreg.learners.layout import Layout
 from orthoreg.learners.shuffle import permute
 from orthoreg.notes import Note, listing
 
+FEW_ROWS = 200  # out-of-fold errors are then too noisy to show what leverage costs
 _JOINT_WIDTH = 100  # beyond so many controls, leverage is measured one at a time
 _MAX_PROJECTED = 500
 _DUMMY_ADVICE = "If they are dummies, put the variable that they code in absorb()."
@@ -231,6 +233,21 @@ def high_leverage_controls(
         inflation[:, independent] *= np.abs(factors[:-1]) / factors[-1]
     marked[columns] = inflation.max(axis=0) > 2.5
     return marked
+
+
+def has_extreme_row(block: Block) -> bool:
+    """Tell whether a small sample has a row of high leverage.
+
+    That is three times the mean (Belsley, Kuh and Welsch 1980), and enough to matter
+    beside a standard error. A row with a dummy of its own does not count.
+    """
+    x = block.dense - block.dense.mean(axis=0)
+    x = x[:, x.any(axis=0)] / np.linalg.norm(x[:, x.any(axis=0)], axis=0)
+    axes, sizes, _ = np.linalg.svd(x, full_matrices=False)
+    leverage = (axes[:, sizes > 1e-7] ** 2).sum(axis=1) + 1 / block.nobs
+    largest = leverage[leverage < 1 - 1e-9].max(initial=0.0)
+    held_out = largest / (1 - largest)
+    return bool(largest > 3 * leverage.mean() and held_out > 0.1 * block.nobs**0.5)
 
 
 def with_their_terms(names: Names, columns: Ints, categorical: set[str]) -> Ints:

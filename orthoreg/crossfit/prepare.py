@@ -272,6 +272,10 @@ def _guard(fit: CrossFit, options: Options) -> tuple[CrossFit, list[Note]]:
         bounds = holdout.shared_range(fit.split, columns) if bounded else fit.bounds
         return replace(fit, projected=columns, bounds=bounds)
 
+    if data.nobs <= holdout.FEW_ROWS and is_count(options.folds):
+        every = widened(fit.variables.columns, bounded=options.flexible)
+        if every and holdout.has_extreme_row(fit.variables.task.subsample(data.nobs)):
+            fit = every
     for _ in range(3):  # what is left can show further leverage
         task, columns = fit.variables.task, fit.variables.columns
         both = whole_covariances(task), training_covariances(task), len(columns)

@@ -11,6 +11,7 @@ import pandas as pd
 from orthoreg.blocks import InMemory
 from orthoreg.crossfit.checks import misfit_notes
 from orthoreg.crossfit.dataset import Source
+from orthoreg.crossfit.holdout import FEW_ROWS
 from orthoreg.crossfit.prepare import Options, Prepared, Progress, prepare
 from orthoreg.inference.covariance import Covariance, small_sample_correction
 from orthoreg.inference.sample import Sample
@@ -23,7 +24,6 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
     """Cross-fit the nuisances, solve the score, and record the answer."""
     prepared, repeats = cross_fit(estimand, source, options)
     options, template = prepared.options, prepared.data.template
-    absorbed_df = prepared.absorbed_df(clustered=False)
     covariance = _covariance(estimand, prepared, repeats[0])
     samples = [_with_covariance(repeat.sample, covariance) for repeat in repeats]
     tables = [_first_stage(repeat) for repeat in repeats]
@@ -39,12 +39,14 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
     sample = replace(samples[solution.repeat], diagnostic_subsample=None)
     used = replace(repeats[solution.repeat], sample=sample)
     names, fitted = sample.names, used.fit.fitted
-    absorbed_df += len(used.fit.projected)
-    df_resid = df_inference = float(sample.nobs - len(solution.params) - absorbed_df)
+    df_resid = df_inference = float(sample.nobs - _n_fitted(prepared, used, False))
     if covariance.n_clusters and options.covariance.df_correction:
         df_inference = min(covariance.n_clusters) - 1.0
     described = _describe(covariance, [way.name for way in template.clusters])
-    if options.covariance.use_t:
+    use_t = bool(options.covariance.use_t)
+    if len(used.fit.projected) and sample.nobs <= FEW_ROWS:  # as least squares would
+        use_t = use_t or options.cov_arguments[2] is None
+    if use_t:
         described += f", with t on {df_inference:.0f} degrees of freedom"
     cov_type = "CR3" if covariance.jackknife else covariance.kind
     left = {
@@ -80,7 +82,7 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
         title=estimand.title,
         cov_type=cov_type,
         cov_kwds=_keywords(covariance, described),
-        use_t=bool(options.covariance.use_t),
+        use_t=use_t,
         df_inference=df_inference,
         j_statistic=solution.estimate.j_statistic,
         j_df=solution.estimate.j_df,
@@ -121,10 +123,17 @@ def _covariance(estimand: Estimand, prepared: Prepared, first: Repeat) -> Covari
     maxlags = options.maxlags
     if options.kind == "HAC" and maxlags is None:
         maxlags = sample.blocks.reduce(estimand.hac_lags)
-    absorbed = prepared.absorbed_df(clustered=options.kind == "cluster")
-    n_fitted = len(sample.names.treatments) + absorbed + len(first.fit.projected)
+    n_fitted = _n_fitted(prepared, first, options.kind == "cluster")
     counts = tuple(len(way.levels) for way in first.fit.data.template.clusters)
     return small_sample_correction(options, sample.nobs, n_fitted, counts, maxlags or 0)
+
+
+def _n_fitted(prepared: Prepared, repeat: Repeat, clustered: bool) -> int:
+    """Count what was fitted on all rows. Cross-fitted controls cost nothing."""
+    unsplit = repeat.fit.split.layout.k == 1
+    controls = repeat.findings.rank if unsplit else len(repeat.fit.projected)
+    absorbed = prepared.absorbed_df(clustered) or bool(unsplit or controls)  # a constant
+    return len(repeat.sample.names.treatments) + absorbed + controls
 
 
 def _with_covariance(sample: Sample, covariance: Covariance) -> Sample:
