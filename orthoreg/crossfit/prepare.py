@@ -1,7 +1,7 @@
 """From fit's options to checked splits of the rows, ready for a model's nuisances."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -170,7 +170,13 @@ class Prepared:
         return fit, replace(found, notes=(*found.notes, *notes))
 
 
-def prepare(data: Dataset, folds: Any, options: Options, can_absorb: bool) -> Prepared:
+def prepare(
+    data: Dataset,
+    folds: Any,
+    options: Options,
+    can_absorb: bool,
+    informative: Callable[[Dataset], Dataset] = lambda data: data,
+) -> Prepared:
     """Drop singletons, make folds and absorb nested controls, until all agree."""
     _check_counts(data)
     in_time, given = options.covariance.kind == "HAC", data.nobs
@@ -183,6 +189,8 @@ def prepare(data: Dataset, folds: Any, options: Options, can_absorb: bool) -> Pr
         data, options = _keep_cells_whole(data, rule, options)
     shrinks = options.built_in and options.names != {"ols"}
     while True:
+        count, data = data.nobs, informative(data)
+        given -= count - data.nobs  # the model has told of those rows
         data = data.without_singletons()
         if data.nobs < checks.MIN_ROWS:
             raise DataError(

@@ -150,8 +150,8 @@ def _weight_keyword(estimator: Any) -> str:
         for member in _members(estimator):
             return _weight_keyword(member)
     raise OrthoregError(
-        f"The model has weights, and {type(estimator).__name__}.fit takes no "
-        "sample_weight. Use a learner that does."
+        f"The model has weights, its own or a family's, and {type(estimator).__name__}"
+        '.fit takes no sample_weight. Use a learner that does, such as "auto".'
     )
 
 

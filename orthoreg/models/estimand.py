@@ -151,6 +151,10 @@ class Estimand:
         """Check, drop or reshape rows before the folds are made."""
         return data
 
+    def informative(self, data: Dataset) -> Dataset:
+        """Drop rows that absorbed effects fit exactly, each time more are absorbed."""
+        return data
+
     def cross_fit(self, fit: CrossFit) -> CrossFit:
         """Fit the nuisances on one split. A model that iterates overrides this."""
         for nuisance in self.nuisances():

@@ -104,9 +104,8 @@ def cross_fit(
 ) -> tuple[Prepared, list[Repeat]]:
     """Fit the nuisances in every repeat, or in `only` one."""
     data, folds = source.read(estimand.requests, options)
-    prepared = prepare(
-        estimand.prepare(data), folds, options, "absorb" in estimand.markers
-    )
+    data, can_absorb = estimand.prepare(data), "absorb" in estimand.markers
+    prepared = prepare(data, folds, options, can_absorb, estimand.informative)
     numbers, repeats = range(len(prepared.splits)) if only is None else [only], []
     with closing(Progress(options.progress)) as progress:
         for number in progress.track(numbers, len(numbers)):
