@@ -83,6 +83,13 @@ class Scale:
             return np.inf
         return float(self.family.deviance(block.outcome, mean, prior(block)))
 
+    def overshoots(self, block: Design) -> bool:
+        """Tell whether a mean leaves its range, which only some links allow."""
+        eta = self.whole(block, block.columns[INDEX])
+        slope = self.family.link.inverse_deriv(eta[np.isin(eta, self.limits)])
+        size = 1.0 if isinstance(self.family, Binomial) else self.average / self.unit
+        return bool((np.abs(slope) > 1e-6 * size).any())
+
     def linearised(self, block: Design, index: Floats) -> Design:
         """Give the rows this index, and its working residuals and weights."""
         eta, link = self.whole(block, index), self.family.link

@@ -78,7 +78,7 @@ class Generalised(Estimand):
         """Check the outcome's range."""
         family, name = self.family, data.names.outcome
         data.blocks.reduce(lambda block: [check_outcome(family, block.outcome, name)])
-        return self.informative(margins.remembering_level(data, family))
+        return margins.remembering_level(data, family)
 
     def informative(self, data: Dataset) -> Dataset:
         """Drop the absorbed levels that have one outcome only."""
@@ -93,14 +93,20 @@ class Generalised(Estimand):
                 'regressor, or use learner="auto".'
             )
         notes = separation.check_columns(fit.data, self.family)
+        notes += separation.few_events(fit.data, self.family)
         state, settled = self.iterate(Iterate.start(fit, self.family))
         state = state.solve(_SOLVED)
+        if state.blocks.reduce(state.scale.overshoots, max):
+            raise DataError(
+                f"The fit did not converge: with the {self.link} link, the means of "
+                "some rows leave the family's range. Use the log or logit link."
+            )
         notes += separation.check_fit(state)
         if not state.moved <= _SOLVED:
             raise DataError(
                 f"The fit did not converge: the effect of "
                 f"{listing(self.names.treatments)} was still moving. Look for extreme "
-                "values, and for a link that allows means outside the family's range."
+                "values, and for terms that predict the outcome perfectly."
             )
         if not settled:
             text = (
@@ -176,12 +182,17 @@ class Generalised(Estimand):
         """Add the family, and the marginal effects."""
         sample = repeat.sample
         products = strength.cross_products(sample)
+        # The working weights can be small just where a treatment varies.
+        squares = sample.total(lambda rows: rows.counts @ rows.treatment**2)
+        left = np.append(0.0, squares / sample.nobs)
         fit = fit.extended(
             Note(
                 f"The effects are on the scale of the {self.link} link. For the "
-                "outcome's own, see get_margeff()."
+                "outcome's own, see get_margeff(). In the first stage's table, the "
+                "outcome is predicted by the whole model, and the treatments have the "
+                "working weights."
             ),
-            *variation_notes(sample.names, repeat.findings, np.diag(products)),
+            *variation_notes(sample.names, repeat.findings, left),
             *strength.thin_support(sample, products),
             margins=margins.average_effects(self, solution, repeat),
         )

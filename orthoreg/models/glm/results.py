@@ -10,9 +10,10 @@ from statsmodels.genmod.families import links
 from orthoreg import saved
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
+from orthoreg.formula.roles import factors_of
 from orthoreg.models.glm.margins import METHODS
 from orthoreg.notes import Note, listing, warn
-from orthoreg.results import OrthoResults, make_results, prediction
+from orthoreg.results import Fit, OrthoResults, make_results, prediction
 from orthoreg.results.tables import Summary
 
 _PLAIN = "Identity Log Logit Probit Cauchy CLogLog LogLog LogC"
@@ -166,10 +167,11 @@ class FamilyResults(OrthoResults):
         found = fit.sections["margins"].found
         found = found.get(method + ", dummy" * bool(dummy), found[method])
         notes = []
-        if fit.names.varying:
+        if _moves_together(fit):
             text = (
-                "As in statsmodels, each column of a varying effect is moved alone, "
-                "and in all rows, so these are not the effects within groups."
+                "As in statsmodels, each column is moved alone, and in all rows. Here "
+                "a treatment has several columns or a modifier, so these are not its "
+                "effects. Compare predict() at two values of it."
             )
             notes.append(Note(text, warning=True))
             warn(notes)
@@ -197,6 +199,15 @@ class FamilyResults(OrthoResults):
     def compare_moments(self) -> pd.DataFrame:
         """Not supported: a family has one score."""
         raise _linear_only("compare_moments")
+
+
+def _moves_together(fit: Fit) -> bool:
+    """Tell whether some treatment's column cannot change while the others stay."""
+    if fit.encoder is None or fit.encoder.formula is None:
+        return False
+    factors = factors_of(fit.encoder.roles.treatments)
+    variables = {x for f in factors for x in fit.encoder.expressions[f].variables}
+    return fit.names.varying or fit.names.discrete.count(False) > len(variables)
 
 
 def _linear_only(name: str) -> OrthoregError:

@@ -4,21 +4,23 @@ The term's coefficient is then infinite (Correia, Guimarães and Zylkin 2021). T
 no harm for a level or a control, whose rows merely say nothing of the effects.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from statsmodels.genmod.families import Binomial, Family, Gaussian
 
-from orthoreg._typing import Bools, Floats
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import add_each
 from orthoreg.crossfit.dataset import Dataset
-from orthoreg.design import Design
+from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.linalg import inverse
 from orthoreg.models.glm.irls import NET, RESIDUAL, WEIGHT, Iterate, prior, weights
 from orthoreg.notes import Note, listing
 
 _BY_CHANCE = 12.0  # more events than this do not fail to occur by chance
+_FEW_EVENTS = 10
 _REMEDY = (
     "Merge a level that has one outcome with another, leave its rows out with "
     "subset=, or remove a term that is computed from the outcome."
@@ -32,31 +34,43 @@ def _inside(family: Family, y: Floats) -> tuple[Bools, Bools]:
     return above, y < 1 if isinstance(family, Binomial) else every
 
 
-def without_constant_levels(data: Dataset, family: Family) -> Dataset:
-    """Drop absorbed levels whose outcomes are all 0, or all 1, until none is left."""
-    given, factors = data, [f for f in data.template.absorbed if f.slope is None]
-    lost: list[list[object]] = [[] for _ in factors]
-
-    def codes(block: Design) -> list[np.ndarray]:
-        return [f.codes for f in block.absorbed if f.slope is None]
+def _constant_levels(
+    data: Dataset, family: Family, factors: Callable[[Design], list[Factor]]
+) -> list[Ints]:
+    """Count the rows of each level whose outcomes are all 0 or all 1; 0 for others."""
 
     def counts(block: Design) -> list[Floats]:
         sides = _inside(family, block.outcome)
         return [
-            np.array([np.bincount(c, side, len(f.levels)) for side in sides])
-            for c, f in zip(codes(block), factors, strict=True)
+            np.array([np.bincount(f.codes, side, len(f.levels)) for side in sides])
+            for f in factors(block)
         ]
 
-    def varies(constant: list[Bools], block: Design) -> Bools:
-        return ~np.any([x[c] for x, c in zip(constant, codes(block), strict=True)], 0)
+    found = data.blocks.reduce(counts, add_each)
+    return [(n.max(axis=0) * ~n.all(axis=0)).astype(int) for n in found]
 
-    while factors:
-        constant = [n.any(0) & ~n.all(0) for n in data.blocks.reduce(counts, add_each)]
-        if not any(map(np.any, constant)):
-            break
-        for levels, factor, which in zip(lost, factors, constant, strict=True):
-            levels += list(factor.levels[which])
-        data = data.where(partial(varies, constant))
+
+def _effects(block: Design) -> list[Factor]:
+    return [factor for factor in block.absorbed if factor.slope is None]
+
+
+def _categories(block: Design) -> list[Factor]:
+    return [factor for factor in block.categories if factor.name in block.absorbable]
+
+
+def _varies(constant: list[Ints], block: Design) -> Bools:
+    pairs = zip(constant, _effects(block), strict=True)
+    return ~np.any([counts[factor.codes] for counts, factor in pairs], axis=0)
+
+
+def without_constant_levels(data: Dataset, family: Family) -> Dataset:
+    """Drop absorbed levels whose outcomes are all 0, or all 1, until none is left."""
+    given, factors = data, _effects(data.template)
+    lost: list[list[object]] = [[] for _ in factors]
+    while any(map(np.any, constant := _constant_levels(data, family, _effects))):
+        for levels, factor, counts in zip(lost, factors, constant, strict=True):
+            levels += list(factor.levels[counts > 0])
+        data = data.where(partial(_varies, constant))
     if data is given:
         return data
     always = "always 0" + " or always 1" * isinstance(family, Binomial)
@@ -121,34 +135,69 @@ def check_columns(data: Dataset, family: Family) -> tuple[Note, ...]:
             f"the outcome: it predicts {names.outcome} perfectly in some rows, so its "
             f"effect is infinite. {_REMEDY}"
         )
-    if not len(columns := np.flatnonzero(apart[k:])):
-        return ()
+    columns = np.flatnonzero(apart[k:])
     low, high = np.minimum(above, below)[:, k + columns] * [[-1], [1]]
 
-    def counts(block: Design) -> Floats:
-        each = (block.control_columns(j[None])[:, 0] for j in columns)
-        beyond = [
-            np.sum((x < a) | (x > b)) for x, a, b in zip(each, low, high, strict=True)
-        ]
-        return np.array([*beyond, *map(np.sum, _inside(family, block.outcome))])
+    def beyond(block: Design) -> Ints:
+        each = (block.control_columns(j[None]) for j in columns)
+        ends = zip(each, low, high, strict=True)
+        return np.array([np.sum((x < a) | (x > b)) for x, a, b in ends])
 
-    *beyond, ones, zeros = data.blocks.reduce(counts)
-    order = np.argsort(np.negative(beyond), kind="stable")
-    most, controls = max(beyond), [names.controls[j] for j in columns[order]]
-    if most == data.nobs:
+    controls = [names.controls[j] for j in columns]
+    rows = dict(zip(controls, data.blocks.reduce(beyond), strict=True))
+    # A reference level has no column of its own.
+    counts = _constant_levels(data, family, _categories)
+    for factor, n in zip(_categories(data.template), counts, strict=True):
+        if n.any():
+            term = next(t for t in names.control_terms if t.name == factor.name)
+            own = set(names.controls[term.start : term.stop])
+            rows = {name: x for name, x in rows.items() if name not in own}
+            rows |= {f"{term.name}[{factor.levels[j]}]": n[j] for j in n.nonzero()[0]}
+    return _about_controls(data, family, rows)
+
+
+def _about_controls(
+    data: Dataset, family: Family, rows: dict[str, int]
+) -> tuple[Note, ...]:
+    """Name the controls that predict so many `rows` perfectly."""
+    if not rows:
+        return ()
+    controls, outcome = sorted(rows, key=lambda x: -rows[x]), data.names.outcome
+    if (most := rows[controls[0]]) == data.nobs:
         raise DataError(
-            f"The control {controls[0]} separates the outcome: it predicts "
-            f"{names.outcome} perfectly in every row. Remove it from nuisance()."
+            f"The control {controls[0]} separates the outcome: it predicts {outcome} "
+            "perfectly in every row. Remove it from nuisance()."
         )
     text = (
         f"The control {listing(controls, 4)} separates the outcome: it predicts "
-        f"{names.outcome} perfectly in {'up to ' * (len(controls) > 1)}{most:,} rows, "
-        "which say nothing of the effects."
+        f"{outcome} perfectly in {'up to ' * (len(rows) > 1)}{most:,} rows, which say "
+        "nothing of the effects."
     )
     # A rare level may well have no events.
-    suspect = bool(most * min(ones, zeros) / data.nobs > _BY_CHANCE)
+    suspect = bool(most * _events(data, family) / data.nobs > _BY_CHANCE)
     remedy = " If it is computed from the outcome, the estimate is wrong: remove it."
     return (Note(text + remedy * suspect, warning=suspect),)
+
+
+def _events(data: Dataset, family: Family) -> float:
+    """Count the rows with the rarer kind of outcome."""
+
+    def counts(block: Design) -> Floats:
+        sides = np.array(_inside(family, block.outcome))
+        return sides.sum(1) if block.frequencies is None else sides @ block.frequencies
+
+    return data.blocks.reduce(counts).min()
+
+
+def few_events(data: Dataset, family: Family) -> tuple[Note, ...]:
+    """Warn if the rarer outcome is too rare for the sandwich."""
+    if (count := _events(data, family)) >= min(_FEW_EVENTS, data.nobs):
+        return ()
+    text = (
+        f"{data.names.outcome} has only {count:.0f} events, so the estimate is "
+        "unreliable and its interval may be far too narrow."
+    )
+    return (Note(text, warning=True),)
 
 
 def dispersion(state: Iterate) -> float:
@@ -194,15 +243,19 @@ def check_fit(state: Iterate) -> tuple[Note, ...]:
         return ()
     who = (
         f"{listing(np.array(names.treatments)[share <= min(100 * share.min(), 0.02)])}"
-        f", together with the other terms, predicts {names.outcome}"
+        f" and the other terms together predict {names.outcome}"
     )
     if share.min() < 1e-6:
         raise IdentificationError(
             f"The outcome is separated: {who} perfectly in some rows, so the effect is "
             f"infinite. {_REMEDY}"
         )
-    # The variance of θ′u in the rows that carry the effect.
-    if dispersion(state) * squares / total < 2:
+    # Either θ′u is very uncertain in the rows that carry the effect, or all the rows
+    # are predicted.
+    left, given = state.blocks.reduce(
+        lambda block: np.array([weights(block).sum(), usual * prior(block).sum()])
+    )
+    if dispersion(state) * squares / total < 2 and left > 0.05 * given:
         return ()
     text = (
         f"The outcome is nearly separated: {who} almost perfectly in some rows, so the "
