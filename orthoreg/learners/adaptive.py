@@ -178,9 +178,9 @@ class Fitter:
             centre[0], scale[0] = limits[0], limits[1] - limits[0]
         scaled = partial(_scaled, centre, scale, logit, offset)
         target, start, given = scaled(values)
-        ridge, k = GroupRidge(target, start, weights, logit), len(given)
+        ridge, k = GroupRidge(target, start, weights, self.cells, logit), len(given)
         ridge.add(given, FIXED, 1.0)
-        growth = Growth(self.table, ridge, self.cells, task.demean and self._within)
+        growth = Growth(self.table, ridge, task.demean and self._within)
         basis, self._last = growth.grow(self._last), growth
         slopes, coef, terms = ridge.coef[:k], ridge.coef[k:], ridge.values[k:]
         n_cells = task.layout.n_cells

@@ -136,12 +136,20 @@ class Auto:
         fitted = own_arm(sample, pick.columns(task, lasso.predictions))
         missed, ranked = screen(sample, fitted, k)
         limits = _limits(task, sample)
-        if not len(ranked) or not (missed or _strays(task, lasso.predictions, limits)):
+        strays = _strays(task, lasso.predictions, limits)
+        if not len(ranked) or not (missed or strays):
             return lasso
         wide = sample.n_controls > min(_NARROW, sample.nobs // 4)
         leading = ranked[: min(_LEADING, sample.nobs // 10)] if wide else ranked
         fitter = Fitter(task, pick, sample, np.sort(leading))
-        return _climb(fitter, lasso, limits, wide, inputs, sample)
+        learned = _climb(fitter, lasso, limits, wide, inputs, sample)
+        # One linear fit is no better than another, unless the lasso's runs wild.
+        plain = set(learned.labels) <= {"lasso", "ridge", "lasso+ridge"}
+        return (
+            lasso
+            if plain and not strays and learned.models is not lasso.models
+            else learned
+        )
 
 
 def _limits(task: Task, sample: Block) -> Floats:

@@ -27,12 +27,13 @@ class GroupRidge:
     """A fit that grows. The target is standardised, and the weights' mean is one."""
 
     def __init__(
-        self, target: Floats, offset: Floats, weights: Floats, logit: bool
+        self, target: Floats, offset: Floats, weights: Floats, cells: Ints, logit: bool
     ) -> None:
         self.target, self.offset, self.weights = target, offset, weights
         self.logit, self.values = logit, np.empty((0, len(target)))  # a row per column
         self.gram, self.group = np.empty((0, 0)), np.empty(0, dtype=int)
         self.size, self.penalty, self.coef = np.empty((3, 0))
+        self._cells = np.unique(cells)[:, None] == cells
         self._room, self.curvature = self.values, weights
 
     @property
@@ -114,6 +115,7 @@ class GroupRidge:
             for name in ("group", "size", "penalty", "coef", "strength"):
                 setattr(self, name, getattr(self, name)[keep])
         self._linearise()
+        self._by_cell = self._cells * self.residual
         return keep
 
     def _linearise(self) -> None:
@@ -123,12 +125,24 @@ class GroupRidge:
     def _factor(self) -> Floats:
         return np.linalg.cholesky(self.gram + np.diag(self.penalty))
 
-    def tests(self, values: Floats) -> Floats:
-        """Give each new column a quick χ² statistic, robust to unequal variances."""
+    def tests(self, values: Floats) -> tuple[Floats, float]:
+        """Give each new column a quick χ² statistic, robust to unequal variances.
+
+        Also gives their design effect: how far the scores differ between cells, which
+        hold whole clusters, beyond what independent rows would explain.
+        """
         centre = values @ self.curvature / self.curvature.sum()
         values = values - centre[:, None]
-        score = values @ self.residual
-        return score**2 / (np.square(values, out=values) @ self.residual**2 + 1e-9)
+        by_cell = values @ self._by_cell.T
+        variance = np.square(values, out=values) @ self.residual**2 + 1e-9
+        n_cells = by_cell.shape[1]
+        df, effect = (
+            len(values) * (n_cells - 1),
+            np.mean(by_cell.var(axis=1) / variance),
+        )
+        total = effect * n_cells**2 * len(values)
+        clear = special.chdtrc(df, total) < 0.005
+        return by_cell.sum(axis=1) ** 2 / variance, total / df if clear else 1.0
 
     def beyond(self, values: Floats) -> tuple[Floats, Floats]:
         """Regress new columns on the old; also give the residuals' Gram matrix."""
@@ -137,7 +151,7 @@ class GroupRidge:
         coef = linalg.cho_solve((self._factor(), True), cross)
         return coef, weighted @ values.T - cross.T @ coef
 
-    def select(self, values: Floats, bars: Floats, cells: Ints) -> list[int]:
+    def select(self, values: Floats, bars: Floats) -> list[int]:
         """Choose columns one by one, while a score statistic passes its bar."""
         coef, gram = self.beyond(values)
         score, least = values @ self.residual, 1e-7 * len(self.target)
@@ -151,8 +165,7 @@ class GroupRidge:
         rest = values[some] - coef.T[some] @ self.values
         # The bar rises with unequal variances, and with clusters, which show as
         # variance between the cells.
-        each = (np.unique(cells)[:, None] == cells) * self.residual
-        between = len(each) * (rest @ each.T).var(axis=1)
+        between = len(self._cells) * (rest @ self._by_cell.T).var(axis=1)
         np.square(rest, out=rest)
         usual, robust = self.noise * (rest @ self.curvature), rest @ self.residual**2
         variance = np.maximum(usual, robust)

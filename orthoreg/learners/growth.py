@@ -64,10 +64,11 @@ class Growth:
         self,
         table: Table,
         ridge: GroupRidge,
-        cells: Ints,
         within: Callable[[Basis], Floats] | None,
     ) -> None:
-        self.table, self.ridge, self.cells, self.within = table, ridge, cells, within
+        self.table, self.ridge, self.within = table, ridge, within
+        # Per feature, how much clusters inflate the variance of its spline's scores.
+        self.effects: dict[int, float] = {}
         self.n_given = len(ridge.coef)
         self.terms: list[Term] = [()] * self.n_given
         self.n_features = table.basis.indices.shape[1]
@@ -114,6 +115,12 @@ class Growth:
         ranked = (i for i in _falling(strength) if strength[i] > _STRONG)
         return [self.terms[i] for i in ranked if self.terms[i]]
 
+    def _effect(self, term: Term) -> float:
+        """Guess a term's design effect, between its features' least and any's most."""
+        most = max(self.effects.values(), default=1.0)
+        least = min((self.effects.get(atom[0], most) for atom in term), default=1.0)
+        return float(np.sqrt(least * most))
+
     def _columns(self, terms: Sequence[Term]) -> Floats:
         if self.within is None or not terms:
             return self.table.at(terms)
@@ -147,7 +154,10 @@ class Growth:
         if self.within is not None:  # all in one pass over the rows
             self._columns([term for *_, tested in curves for term in tested])
         for terms, sizes, tested in curves:
-            sums = self.ridge.tests(self._columns(tested)).cumsum()
+            statistics, effect = self.ridge.tests(self._columns(tested))
+            sums = statistics.cumsum() / effect
+            if len(terms[0]) == 1:
+                self.effects[terms[0][0][0]] = effect
             chance = special.chdtrc(np.arange(1, len(sums) + 1), sums).min()
             familiar = all(atom[0] in active for atom in terms[0])
             if chance < (0.01 if familiar else 0.03 / self.n_features):
@@ -215,7 +225,7 @@ class Growth:
         single = parts.astype(np.float32)
         scores = (single @ values.T) ** 2 / (single**2 @ squares.T + 1e-9)
         best = np.maximum.reduceat(scores, starts, axis=1)
-        proposed: list[Term] = []
+        proposed = self._close_pairs()
         for place in _falling(best)[: min(_PROPOSALS, np.sum(best > 8))]:
             i, j = divmod(int(place), len(starts))
             smooth = table.smooth(j, 2)
@@ -228,6 +238,19 @@ class Growth:
         self._add_pools(parents, scores[:, starts[: self.n_controls]])
         if len(self.terms) > count:
             self._fit()
+
+    def _close_pairs(self) -> list[Term]:
+        """List products of correlated features, which their squares hide from screening."""
+        curved = {
+            a[0] for term in self.strong() for a in term if term not in self.lines
+        }
+        some = sorted(j for j in curved if j < self.n_controls)
+        z = self.table.z
+        close = np.abs(z[some] @ z[: self.n_controls].T) / z.shape[1]
+        close[range(len(some)), some] = 0.0
+        places = _falling(close)[: min(_PROPOSALS, np.sum(close > 0.4))]
+        pairs = zip(*np.divmod(places, self.n_controls), strict=True)
+        return [_times((_line(some[i]),), _line(j)) for i, j in pairs]
 
     def _corners(self, parent: Term, steps: list[Atom]) -> Iterator[Term]:
         """Yield a step times the parent, with a step for one of its curves as well."""
@@ -262,7 +285,7 @@ class Growth:
         alone = np.maximum(_bar(self.n_features), 14 * n_steps)
         bars = np.where([len(term) == 1 for term in terms], alone, bar + n_steps)
         columns = self._columns(terms)
-        chosen = self.ridge.select(columns, bars, self.cells)
+        chosen = self.ridge.select(columns, bars * list(map(self._effect, terms)))
         groups = self.ridge.next_group + np.arange(len(chosen))
         self._add([terms[i] for i in chosen], groups, values=columns[chosen])
         return bool(chosen)
@@ -325,7 +348,8 @@ class Growth:
             present = set(self.terms)
             terms = {_times(parents[i], _line(j)): scores[i, j] for i, j in pairs}
             terms = {term: x for term, x in terms.items() if term not in present}
-            chance = special.chdtrc(len(terms), sum(terms.values()))
+            total = sum(x / self._effect(term) for term, x in terms.items())
+            chance = special.chdtrc(len(terms), total)
             if 2 * len(terms) > max(len(pairs), 6) and chance < level:
                 self._add(list(terms), self.ridge.next_group)
 
@@ -372,7 +396,7 @@ class Growth:
             values = self.table.z[:n_columns] * (slope - slope.mean())
             direction = self.table.basis.indices[j - p]
             free = np.flatnonzero(
-                (direction[:n_columns] != 0) | (ridge.tests(values) > 8)
+                (direction[:n_columns] != 0) | (ridge.tests(values)[0] > 8)
             )
             gram, score = ridge.beyond(values[free])[1], values[free] @ ridge.residual
             step = np.linalg.solve(gram + 20 * ridge.noise * np.eye(len(free)), score)
