@@ -139,6 +139,8 @@ class Fitter:
         weights = np.ones(sample.nobs) if sample.weights is None else sample.weights
         self.unit, self.cells = float(weights.mean()), sample.cells
         self.weights = weights / self.unit
+        # The rows in the last target's rarer class, if its fit separates the classes.
+        self.separated = 0
         self._last: Growth | None = None
         self._demeaned: dict[tuple[Term, bytes], Floats] = {}
 
@@ -162,12 +164,12 @@ class Fitter:
 
     def fit(
         self, columns: Blocks[Floats], limits: tuple[float, float] | None, offset: bool
-    ) -> tuple[Adaptive, Floats, Bools]:
+    ) -> tuple[Adaptive, Floats]:
         """Fit the first of some columns.
 
         It is a probability between any `limits`. With `offset`, the second column is
         a prediction to build on. The others are regressors that the model leaves out.
-        Also gives their coefficients, and which rows a fit to all misclassifies.
+        Also gives their coefficients.
         """
         task, weights, logit = self.task, self.weights, limits is not None
         values = self.pick.columns(task, columns).T
@@ -213,8 +215,10 @@ class Fitter:
         margin = np.ptp(fitted) / 2
         bounds = float(fitted.min() - margin), float(fitted.max() + margin)
         model = Adaptive(basis, by_fold, trees, bounds, logit, centre[0], scale[0])
-        wrong = (ridge.score > 0) != (target > 0.5)
-        return model, slopes * scale[0] / scale[len(scale) - k :], wrong
+        rare = int(min(np.sum(target == 0), np.sum(target == 1))) * logit
+        wrong = np.sum((ridge.score > 0) != (target > 0.5))
+        self.separated = rare if wrong < 0.02 * rare else 0
+        return model, slopes * scale[0] / scale[len(scale) - k :]
 
     def held_out(
         self, model: Adaptive, offset: Blocks[Floats] | None

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from statsmodels.genmod.families import Binomial
 
-from orthoreg._typing import Bools, Floats, Ints
-from orthoreg.blocks import Blocks
+from orthoreg._typing import Floats, Ints
+from orthoreg.blocks import Blocks, add_each
 from orthoreg.learners.adaptive import Adaptive, Fitter, Subsample, own_arm
 from orthoreg.learners.base import Block, FoldModels, Learned, Task
 from orthoreg.learners.basis import LINE
@@ -58,7 +58,7 @@ def _linear(models: FoldModels, width: int, block: Block, fold: int | None) -> F
 class Blend:
     """How the lasso's predictions and the flexible ones are put together."""
 
-    shares: Floats  # per target, of the flexible fit
+    shares: Floats  # (targets, arms), of the flexible fit
     # The first target is learnt net of `slopes` times the others. Learnt whole, its
     # error would not cancel the treatments' in y − θd, and leave a bias growing with θ.
     slopes: Floats
@@ -66,10 +66,11 @@ class Blend:
 
     def __call__(self, lasso: Floats, *flexible: Floats) -> Floats:
         """Mix columns per target and arm; `flexible` are those with a share."""
-        n_arms = lasso.shape[1] // len(self.shares)
-        mixed = lasso.reshape(len(lasso), len(self.shares), n_arms).copy()
+        mixed = lasso.reshape(len(lasso), *self.shares.shape).copy()
         mixed[:, 0] -= self.slopes @ mixed
-        for j, values in zip(np.flatnonzero(self.shares), flexible, strict=True):
+        for j, values in zip(
+            np.flatnonzero(self.shares.any(axis=1)), flexible, strict=True
+        ):
             mixed[:, j] = (1 - self.shares[j]) * mixed[:, j] + self.shares[j] * values
         mixed = np.clip(mixed, *self.limits[..., None])
         mixed[:, 0] += self.slopes @ mixed
@@ -142,14 +143,7 @@ class Auto:
         wide = sample.n_controls > min(_NARROW, sample.nobs // 4)
         leading = ranked[: min(_LEADING, sample.nobs // 10)] if wide else ranked
         fitter = Fitter(task, pick, sample, np.sort(leading))
-        learned = _climb(fitter, lasso, limits, wide, inputs, sample)
-        # One linear fit is no better than another, unless the lasso's runs wild.
-        plain = set(learned.labels) <= {"lasso", "ridge", "lasso+ridge"}
-        return (
-            lasso
-            if plain and not strays and learned.models is not lasso.models
-            else learned
-        )
+        return _climb(fitter, lasso, limits, wide, inputs, strays)
 
 
 def _limits(task: Task, sample: Block) -> Floats:
@@ -179,7 +173,8 @@ def _strays(task: Task, predictions: Blocks[Floats], limits: Floats) -> bool:
             [[(s * x).max(0, initial=-np.inf) for s in (-1, 1)] for x in both]
         )
 
-    ends, fitted = task.blocks.map(extremes, predictions).reduce(np.asarray, np.maximum)
+    each = task.blocks.map(extremes, predictions)
+    ends, fitted = each.reduce(np.copy, lambda a, b: np.maximum(a, b))
     far = ends + ends.sum(axis=0) / 4
     return bool((fitted > np.minimum(far, limits * [[-1], [1]])).any())
 
@@ -190,44 +185,55 @@ def _climb(
     limits: Floats,
     wide: bool,
     inputs: list[bool],
-    sample: Block,
+    strays: bool,
 ) -> Learned:
-    """Fit every target flexibly, and keep what lowers its out-of-fold error."""
+    """Fit every target flexibly, and keep what lowers its out-of-fold error.
+
+    `inputs` marks treatments and instruments, which must keep some variation.
+    """
     task, t = fitter.task, len(fitter.task.targets)
-    shares, slopes, kept = np.zeros(t), np.zeros(t), {}
+    shares, slopes, kept = np.zeros((t, task.n_arms)), np.zeros(t), {}
     for j in task.track(range(t - 1, -1, -1), t):
         two = np.isfinite(limits[:, j]).all()
         given = list(range(1, 1 + task.n_treatments)) if j == 0 and not two else []
         ends = (float(limits[0, j]), float(limits[1, j])) if two else None
-        member, predicted, found, wrong = _fit_target(
+        member, predicted, slopes[given] = _fit_target(
             fitter, j, given, ends, lasso.predictions if wide else None
         )
-        slopes[given] = found
         net = np.eye(t)[j] - slopes
-        errors = _error_products(task, net, lasso.predictions, predicted)
-        left = errors[1, 1] / max(errors[0, 0], 1e-300)
-        rare = min(np.sum(sample.targets[:, j] == end) for end in limits[:, j])
-        if inputs[j] and (left < 1e-3 or (left < 0.7 and wrong.sum() < 0.02 * rare)):
-            text = (
-                f"The controls determine {task.targets[j]} once steps and products of "
-                "them are allowed, as in a difference in differences or at a cutoff. "
-                "So they enter linearly, as written, and the estimate rests on that."
-            )
-            return replace(lasso, notes=(*lasso.notes, Note(text)))
-        shares[j] = _share(errors, sample.nobs / min(fitter.pick.share, 1))
-        if shares[j]:
+        errors, counts = _error_products(task, net, lasso.predictions, predicted)
+        left = errors[:, 1, 1].sum() / max(errors[:, 0, 0].sum(), 1e-300)
+        # In a few rows the classes can be separated by chance.
+        separated = fitter.separated > (0 if left < 0.7 else 100)
+        if inputs[j] and (separated or left < 1e-3):
+            note = _determined(task.targets[j], separated or left < 1e-6)
+            return replace(lasso, notes=(*lasso.notes, note))
+        shares[j] = list(map(_share, errors, counts))
+        if shares[j].any():
             kept[j] = member, predicted
-    if not kept and not np.isfinite(limits).any():
+    labels = tuple(
+        _label(kept[j][0], share) if share else "lasso"
+        for (j, _), share in np.ndenumerate(shares)
+    )
+    # One linear fit is no better than another, unless the lasso's runs wild.
+    if set(labels) <= {"lasso", "ridge", "lasso+ridge"} and not strays:
         return lasso
     blend, order = Blend(shares, slopes, limits), sorted(kept)
     predictions = lasso.predictions.map(blend, *(kept[j][1] for j in order)).keep()
-    labels = [_label(kept[j][0], shares[j]) if j in kept else "lasso" for j in range(t)]
-    members = tuple(kept[j][0] for j in order)
-    return Learned(
-        predictions,
-        AutoFolds(lasso.models, members, blend, t * task.n_arms),
-        tuple(label for label in labels for _ in range(task.n_arms)),
-        (*lasso.notes, *_gains(task, order, lasso.predictions, predictions)),
+    models = AutoFolds(
+        lasso.models, tuple(kept[j][0] for j in order), blend, shares.size
+    )
+    notes = *lasso.notes, *_gains(task, order, lasso.predictions, predictions)
+    return Learned(predictions, models, labels, notes)
+
+
+def _determined(name: str, exactly: bool) -> Note:
+    return Note(
+        f"The controls {'' if exactly else 'all but '}determine {name} once steps and "
+        "products of them are allowed, as in a difference in differences or at a "
+        "cutoff. So they enter linearly, as written, and the estimate is right only "
+        "if that is.",
+        warning=not exactly,
     )
 
 
@@ -237,7 +243,7 @@ def _fit_target(
     given: list[int],
     ends: tuple[float, float] | None,
     lasso: Blocks[Floats] | None,
-) -> tuple[Member, Blocks[Floats], Floats, Bools]:
+) -> tuple[Member, Blocks[Floats], Floats]:
     """Fit target j net of the `given` ones.
 
     With the `lasso`'s predictions there are too many controls for the basis to hold
@@ -246,26 +252,26 @@ def _fit_target(
     task = fitter.task
     target = task.blocks.map(lambda block: block.targets[:, [j, *given]])
     if lasso is None:
-        model, slopes, wrong = fitter.fit(target, ends, offset=False)
-        return Member(model, None), fitter.held_out(model, None), slopes, wrong
+        model, slopes = fitter.fit(target, ends, offset=False)
+        return Member(model, None), fitter.held_out(model, None), slopes
     family, slopes = None, np.empty(0)
     if ends is not None:
         family, rest = Binomial(), target.map(lambda y: (y - ends[0]) / np.ptp(ends))
     else:
         linear = task.blocks.map(lambda x, fit: own_arm(x, fit)[:, [j, *given]], lasso)
         left = target.map(np.subtract, linear)
-        model, slopes, _ = fitter.fit(left, None, offset=False)
+        model, slopes = fitter.fit(left, None, offset=False)
         curved = task.blocks.map(_own, fitter.held_out(model, None))
         target = target.map(lambda y: y @ np.r_[1, -slopes][:, None])
         rest = target.map(np.subtract, curved)
         rest = rest if task.demean is None else task.demean(rest)
     blocks = task.blocks.map(lambda block, y: replace(block, targets=y), rest)
-    alone = {"targets": (task.targets[j],), "n_treatments": 0}
-    base = _LASSO.fit(replace(task, blocks=blocks, family=family, **alone), [0])
+    alone = replace(task, blocks=blocks, targets=(task.targets[j],), n_treatments=0)
+    base = _LASSO.fit(replace(alone, family=family), [0])
     offset = base.predictions.keep()
     columns = target.map(lambda *x: np.hstack(x), task.blocks.map(_own, offset))
-    model, _, wrong = fitter.fit(columns, ends, offset=True)
-    return Member(model, base.models), fitter.held_out(model, offset), slopes, wrong
+    model = fitter.fit(columns, ends, offset=True)[0]
+    return Member(model, base.models), fitter.held_out(model, offset), slopes
 
 
 def _own(block: Block, values: Floats) -> Floats:
@@ -274,22 +280,30 @@ def _own(block: Block, values: Floats) -> Floats:
 
 def _error_products(
     task: Task, net: Floats, lasso: Blocks[Floats], other: Blocks[Floats]
-) -> Floats:
-    """Sum the products of two fits' errors in the combination `net` of targets."""
+) -> tuple[Floats, Ints]:
+    """Sum the products of two fits' errors in the combination `net` of targets.
+
+    Gives them for each arm, (arms, 2, 2), with its number of rows.
+    """
 
     def errors(block: Block, lasso: Floats, other: Floats) -> Floats:
         both = own_arm(block, lasso) @ net, _own(block, other)[:, 0]
         return np.array(block.targets @ net - both).T
 
-    def products(block: Block, errors: Floats) -> Floats:
-        return errors.T * (1.0 if block.weights is None else block.weights) @ errors
+    def products(block: Block, errors: Floats) -> tuple[Floats, Ints]:
+        weights = np.ones((1, block.nobs)) * (
+            1 if block.weights is None else block.weights
+        )
+        if block.arms is not None:
+            weights = weights * (np.arange(n_arms)[:, None] == block.arms)
+        return errors.T * weights[:, None] @ errors, np.count_nonzero(weights, axis=1)
 
-    both = task.blocks.map(errors, lasso, other)
+    both, n_arms = task.blocks.map(errors, lasso, other), task.n_arms
     both = both if task.demean is None else task.demean(both)
-    return task.blocks.map(products, both).reduce(np.asarray)
+    return task.blocks.map(products, both).reduce(tuple, add_each)
 
 
-def _share(errors: Floats, nobs: float) -> float:
+def _share(errors: Floats, nobs: int) -> float:
     """Give the flexible fit's share in the mixture of least error.
 
     A part that gains no more than chance would is left out.
@@ -297,7 +311,7 @@ def _share(errors: Floats, nobs: float) -> float:
     (lasso, both), (_, flexible) = errors
     share = np.clip((lasso - both) / max(lasso - 2 * both + flexible, 1e-300), 0, 1)
     least = np.array([1 - share, share]) @ errors @ [1 - share, share]
-    if lasso - least <= 6 * least / nobs:
+    if lasso - least <= 6 * least / max(nobs, 1):
         return 0.0
     return 1.0 if flexible - least <= 2 * least / nobs else float(share)
 
@@ -325,7 +339,9 @@ def _gains(
         own = final.map(
             partial(np.take, indices=range(j * n_arms, (j + 1) * n_arms), axis=1)
         )
-        errors = _error_products(task, np.eye(len(task.targets))[j], lasso, own)
+        errors = _error_products(task, np.eye(len(task.targets))[j], lasso, own)[0].sum(
+            axis=0
+        )
         gain = 1 - errors[1, 1] / errors[0, 0]
         gains.append(f"{gain:.{0 if gain > 0.1 else 1}%} for {task.targets[j]}")
     text = f"Beyond the lasso, out-of-fold squared error fell by {listing(gains)}."

@@ -311,7 +311,7 @@ class Table:
         """Where each feature's few test functions start; their values and squares."""
         each = []
         for j, one in enumerate(self.sorted):
-            cuts = [] if one.spline is None else one.cuts[one.quantiles(4)]
+            cuts = one.cuts[one.quantiles(4) if one.spline else slice(0)]
             atoms = [*self.smooth(j, 2), *((j, ABOVE, cut) for cut in cuts)]
             each.append(self.at([(atom,) for atom in atoms]).astype(np.float32))
         values = np.vstack(each)
@@ -337,7 +337,8 @@ class Table:
     def jumps(self, j: int, scores: Floats) -> list[Atom]:
         """Find where a spline stands in for steps, by the sawtooth that it leaves."""
         one, (sums, spread) = self.sorted[j], self._sums(j, scores)
-        ends, width, found = one.ends, len(scores) // 40 + 10, []
+        ends, width = one.ends, len(scores) // 40 + 10
+        found: list[int] = []
         around = np.add.outer([-width, width], ends)
         change = 2 * sums.take(ends) - sums.take(around, mode="clip").sum(axis=0)
         statistics = change**2 / (

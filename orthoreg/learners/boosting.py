@@ -86,7 +86,8 @@ def boost(
         return weights * (target - own) ** 2
 
     first = best = losses()
-    trees, count = [], 0
+    trees: list[list[tuple[Ints, Floats, Floats]]] = []
+    count = 0
     while len(trees) < _MAX_TREES:
         before = best.sum()
         for _ in range(max(_STAGE, len(trees) // 4)):
