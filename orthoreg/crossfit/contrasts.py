@@ -15,6 +15,7 @@ from orthoreg.design import Names
 from orthoreg.learners.base import Block, Learner, Task
 from orthoreg.learners.covariances import regress, whole_covariances
 from orthoreg.learners.linear import LinearFolds
+from orthoreg.linalg import inverse
 
 # Residual correlations whose least eigenvalue is above this are left alone.
 _WELL_SEPARATED = 0.4
@@ -25,7 +26,7 @@ class Contrasts:
     """The learners fit ``mix @ (targets - common)``."""
 
     common: LinearFolds  # the targets' slopes on the modifiers, from all rows
-    mix: Floats  # (t, t); it keeps the roles apart
+    mix: Floats  # (t, t)
     unmix: Floats
 
     def apply(self, block: Block) -> Block:
@@ -35,11 +36,13 @@ class Contrasts:
 
 
 def choose(
-    task: Task, names: Names, columns: Ints, learners: Sequence[Learner]
+    task: Task, names: Names, columns: Ints, learners: Sequence[Learner], net: bool
 ) -> Contrasts | None:
     """Take the modifiers out of the targets, and decorrelate what the controls leave.
 
     The task's controls are the design's `columns`. None leaves the targets as they are.
+    With `net`, the outcome is learnt net of the treatments' least-squares effects, so
+    that noise in their own fits does not pull the estimate towards zero.
     """
     if all(learner.name == "ols" for learner in learners):  # it is additive
         return None
@@ -65,6 +68,11 @@ def choose(
             roots = np.sqrt(np.maximum(values, 1e-14))
             mix[role, role] = (vectors / roots) @ vectors.T / units
             unmix[role, role] = units[:, None] * (vectors * roots) @ vectors.T
+    if net and not as_is[0]:
+        left, d = least_squares_fit(task, task.n_levels)[0], slice(1, 1 + k)
+        scale = whole_covariances(task).scale[0, p:]
+        slopes = inverse(left[d, d])[0] @ left[d, 0] * scale[0] / scale[d]
+        mix[0, d], unmix[0, d] = -slopes, slopes @ unmix[d, d]
     if not offset.any() and (mix == np.eye(t)).all():
         return None
     common = LinearFolds(np.zeros(p), offset[None], np.zeros((1, t)), np.zeros(1, int))

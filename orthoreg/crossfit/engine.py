@@ -105,6 +105,7 @@ class CrossFit:
     seed: int
     n_jobs: int | None
     track: Callable[[Iterable[Any], int], Iterable[Any]]
+    net_outcome: bool = False  # see `contrasts.choose`
     # The controls that are fitted on all rows, and the range to which raw values are
     # clipped; see `holdout`.
     projected: Ints = field(default_factory=lambda: np.empty(0, dtype=int))
@@ -132,7 +133,9 @@ class CrossFit:
         learners = [nuisance.learner or self.learners[role] for role in nuisance.roles]
         task, mixing = problem.task, None
         if nuisance.partially_linear:
-            mixing = contrasts.choose(task, self.data.names, problem.columns, learners)
+            mixing = contrasts.choose(
+                task, self.data.names, problem.columns, learners, self.net_outcome
+            )
         if mixing is not None:
             task = replace(task, blocks=task.blocks.map(mixing.apply))
         width = len(nuisance.names)
@@ -168,7 +171,7 @@ class CrossFit:
             effects = effects + own_effects if effects and own_effects else effects
         common = None if mixing is None else parts.pop()
         place = np.argsort(list(labels))
-        finish = partial(_finish, place, mixing, problem.absorber is not None)
+        finish = partial(_finish, place, mixing, bool(self.data.template.absorbed))
         done = problem.task.blocks.map(finish, problem.targets, *predictions).keep()
         result = FittedNuisance(
             Predictor(tuple(parts), effects, common, nuisance.names),
@@ -196,7 +199,8 @@ class CrossFit:
         def marked(block: Block, design: Design) -> Block:
             arms = None if nuisance.arm is None else nuisance.arm(design)
             extra = None if nuisance.extra is None else nuisance.extra(design)
-            return replace(block, arms=arms, extra=extra)
+            clusters = design.clusters[-1].codes if design.clusters else None
+            return replace(block, arms=arms, extra=extra, clusters=clusters)
 
         problem = Problem(
             Task(
@@ -309,8 +313,10 @@ def _finish(
     fitted = parts[0] if len(parts) == 1 else np.hstack(parts)[:, place]
     if mixing is not None:
         fitted = fitted @ mixing.unmix.T + mixing.common.predict(block)
-    sums = error_sums(block, fitted)
-    return (targets - block.targets + fitted if absorbed else fitted), sums
+    raw = fitted if block.targets is targets else targets - block.targets + fitted
+    if absorbed:  # R² is then within the fixed effects
+        return raw, error_sums(block, fitted)
+    return raw, error_sums(replace(block, targets=targets), raw)
 
 
 def error_sums(block: Block, fitted: Floats) -> Floats:

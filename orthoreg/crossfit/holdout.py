@@ -238,7 +238,7 @@ def high_leverage_controls(
 def has_extreme_row(block: Block) -> bool:
     """Tell whether a small sample has a row of high leverage.
 
-    That is three times the mean (Belsley, Kuh and Welsch 1980), and enough to matter
+    That is three times the mean, or twice and above a half, and enough to matter
     beside a standard error. A row with a dummy of its own does not count.
     """
     x = block.dense - block.dense.mean(axis=0)
@@ -247,7 +247,8 @@ def has_extreme_row(block: Block) -> bool:
     leverage = (axes[:, sizes > 1e-7] ** 2).sum(axis=1) + 1 / block.nobs
     largest = leverage[leverage < 1 - 1e-9].max(initial=0.0)
     held_out = largest / (1 - largest)
-    return bool(largest > 3 * leverage.mean() and held_out > 0.1 * block.nobs**0.5)
+    extreme = largest > min(3 * leverage.mean(), max(2 * leverage.mean(), 0.5))
+    return bool(extreme and held_out > 0.1 * block.nobs**0.5)
 
 
 def with_their_terms(names: Names, columns: Ints, categorical: set[str]) -> Ints:
@@ -286,15 +287,15 @@ def shared_range(split: Split, columns: Ints) -> Floats:
     return bounds
 
 
-def has_trend(design: Design, k: int) -> bool:
-    """Tell whether `k` contiguous folds would hold out whole ranges of a control."""
-    fold = np.arange(design.nobs) * k // design.nobs
-    for column in design.dense.T:
+def trends(design: Design, k: int) -> list[int]:
+    """Find the controls of which `k` contiguous folds would hold out whole ranges."""
+    fold, found = np.arange(design.nobs) * k // design.nobs, []
+    for j, column in enumerate(design.dense.T):
         column = column - column.mean()
         between = (np.bincount(fold, column) ** 2 / np.bincount(fold)).sum()
         if between > 0.5 * (column @ column) > 0:
-            return True
-    return False
+            found.append(j)
+    return found
 
 
 def held_out_in_ranges(split: Split) -> Ints:

@@ -91,8 +91,8 @@ class Predictor:
                     )
                 loadings = np.eye(len(self.names))[targets]
             for column, row in enumerate(loadings):
-                names = [self.names[j] for j in np.flatnonzero(row)]
-                key = names[0] if len(names) == 1 else f"contrast {len(found)}"
+                own = np.flatnonzero(row == 1)
+                key = self.names[own[-1]] if len(own) else f"contrast {len(found)}"
                 found[key] = models.by_fold(column)
         return found
 

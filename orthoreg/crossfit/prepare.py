@@ -43,6 +43,7 @@ class Options:
     progress: bool | None
     # Learners that are compared with these, and so must get the same folds.
     rivals: tuple[Learner, ...] = ()
+    per_cell: bool = False  # a treatment is set per cell, so few values inform its fit
 
     def __post_init__(self) -> None:
         n_rep, seed, n_jobs = self.n_rep, self.seed, self.n_jobs
@@ -152,7 +153,14 @@ class Prepared:
         """Check one split, and keep its held-out rows from being extrapolated to."""
         options, split = self.options, self.splits[repeat]
         seed = derive(options.seed, repeat)
-        fit = CrossFit(split, options.learners, seed, options.n_jobs, progress.track)
+        fit = CrossFit(
+            split,
+            options.learners,
+            seed,
+            options.n_jobs,
+            progress.track,
+            options.per_cell,
+        )
         task, columns, notes = fit.variables.task, fit.variables.columns, []
         total = fit.variables.total_variance
         found = checks.check_variables(
@@ -183,8 +191,8 @@ def prepare(
     n_rep = options.n_rep or _automatic_repeats(data, folds, options)
     rule, data = read_folds(folds, data, n_rep, options.seed, in_time)
     if options.flexible and in_time and rule.k is not None:
-        trend = data.blocks.reduce(partial(holdout.has_trend, k=min(rule.k, given)))
-        rule = replace(rule, interleaved=trend)
+        trend = data.blocks.reduce(partial(holdout.trends, k=min(rule.k, given)))
+        rule = replace(rule, interleaved=bool(trend))
     elif options.flexible:
         data, options = _keep_cells_whole(data, rule, options)
     shrinks = options.built_in and options.names != {"ols"}
@@ -243,7 +251,8 @@ def _keep_cells_whole(
         return data, options
     keys = found.keys(head)
     if any(cells.constant_within(keys, way.codes) for way in head.clusters):
-        return data, options
+        trees = options.names <= {"forest", "boosting", "stack"}
+        return data, replace(options, per_cell=trees)
     fact = f"{found.treatment} is set per cell of {listing(found.controls)}"
     if rule.k is None or len(head.clusters) == 2:
         if rule.k is None and cells.constant_within(
@@ -259,6 +268,7 @@ def _keep_cells_whole(
     text = (
         f"{fact}. The folds keep those cells whole, so that it is not learnt by heart"
     )
+    options = replace(options, per_cell=True)
     if options.cov_arguments[0] is None and not found.duplicates:
         options = replace(options, clustered=True)
     text += ", and errors are clustered by them" * (
@@ -297,12 +307,15 @@ def _guard(fit: CrossFit, options: Options) -> tuple[CrossFit, list[Note]]:
         elif (
             not len(leveraged)
             or (other := widened(leveraged)) is None
-            or not _predicts_better(other, fit)
+            or not ("stack" in options.names or _predicts_better(other, fit))
         ):
             break
         fit = other
     if options.names & {"forest", "boosting"}:
         ranged = holdout.held_out_in_ranges(fit.split)
+        if options.covariance.kind == "HAC":
+            trends = data.blocks.reduce(partial(holdout.trends, k=fit.split.layout.k))
+            ranged = np.union1d(ranged, trends).astype(int)
         fit = (widened(ranged, bounded=False) if len(ranged) else None) or fit
     if len(fit.projected):
         terms = [

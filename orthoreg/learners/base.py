@@ -33,6 +33,7 @@ class Block:
     # Out-of-fold predictions of earlier nuisances, such as the propensity. A learner
     # may use them as further controls.
     extra: Floats | None = None
+    clusters: Ints | None = None  # each row's cluster, of the last way
 
     @property
     def nobs(self) -> int:

@@ -130,7 +130,7 @@ class FoldByFold:
         calls = (
             delayed(_fit_fold)(
                 self.estimator, names, features, rows.targets[:, target],
-                rows.weights, rows.cells, layout, task.seed, fold,
+                self._weights(rows, target), rows.cells, layout, task.seed, fold,
             )
             for target in wanted
             for fold in folds.tolist()
@@ -159,6 +159,23 @@ class FoldByFold:
             (self.name,) * len(wanted),
             (Note(text),) * (rows.nobs < task.nobs),
         )
+
+    def _weights(self, rows: Block, target: int) -> Floats | None:
+        """Give a cluster's whole weight to its first row, if all have the same target.
+
+        The built-in learners would take the copies for evidence, and overfit.
+        """
+        weights, values = rows.weights, rows.targets[:, target]
+        if rows.clusters is None or not isinstance(self.estimator, str):
+            return weights
+        _, first, codes = np.unique(
+            rows.clusters, return_index=True, return_inverse=True
+        )
+        if (values[first[codes]] != values).any():
+            return weights
+        gathered = np.zeros(rows.nobs)
+        gathered[first] = np.bincount(codes, weights)
+        return gathered
 
     def _check_classifier(self, task: Task, rows: Block, target: int) -> None:
         if not self.classifies:

@@ -131,7 +131,9 @@ def _n_fitted(prepared: Prepared, repeat: Repeat, clustered: bool) -> int:
     """Count what was fitted on all rows. Cross-fitted controls cost nothing."""
     unsplit = repeat.fit.split.layout.k == 1
     controls = repeat.findings.rank if unsplit else len(repeat.fit.projected)
-    absorbed = prepared.absorbed_df(clustered) or bool(unsplit or controls)  # a constant
+    absorbed = prepared.absorbed_df(clustered) or bool(
+        unsplit or controls
+    )  # a constant
     return len(repeat.sample.names.treatments) + absorbed + controls
 
 

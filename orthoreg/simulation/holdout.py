@@ -74,14 +74,36 @@ DESIGNS: dict[str, Callable[[np.random.Generator], Drawn]] = {
 }
 
 
-def one_run(design: str, learner: str, rng: np.random.Generator) -> dict[str, Any]:
+def trial(seed: int, design: str, learner: str) -> dict[str, Any]:
     """Fit one draw, whose true effect is 1. "OLS" is least squares on all rows."""
+    rng = np.random.default_rng(seed)
     controls, frame, options = DESIGNS[design](rng)
     frame["y"] = frame["d"] + 2 * frame.pop("g") + rng.normal(size=len(frame))
-    options |= {"learner": "ols", "folds": 1} if learner == "OLS" else {"learner": learner}
+    options |= (
+        {"learner": "ols", "folds": 1} if learner == "OLS" else {"learner": learner}
+    )
     model = OrthoGMM.from_formula(f"y ~ treat(d) + nuisance({controls})", frame)
     with warnings.catch_warnings(action="ignore", category=OrthoregWarning):
         results = model.fit(progress=False, **options)
     lower, upper = results.conf_int().iloc[0]
     error, warns = results.params.iloc[0] - 1, bool(results.warnings)
     return {"error": error, "covers": lower <= 1 <= upper, "warns": warns}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the study's options."""
+    study.add_options(parser, runs=200)
+    parser.add_argument("--learners", nargs="+", choices=LEARNERS, default=LEARNERS)
+
+
+def run(options: argparse.Namespace) -> None:
+    """Print each learner's coverage beside that of least squares on all rows."""
+    learners = ["OLS", *options.learners]
+    cells = [{"design": d, "learner": name} for d in DESIGNS for name in learners]
+    runs = monte_carlo(
+        trial, options.runs, cells, seed=options.seed, n_jobs=options.jobs
+    )
+    if options.csv:
+        runs.to_csv(options.csv, index=False)
+    table = runs.pivot_table("covers", "design", "learner", sort=False)[learners]
+    print(study.markdown(table.map("{:.2f}".format).reset_index()))
