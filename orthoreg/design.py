@@ -88,10 +88,16 @@ class Design:
     # Names of those terms that have no numeric factor, and so can be absorbed.
     absorbable: frozenset[str] = frozenset()
     notes: tuple[Note, ...] = ()
+    # What the treatments read: a column's own numbers (NaN if it has none) before any
+    # transform, or a categorical factor's codes.
+    variables: dict[str, np.ndarray] = field(default_factory=dict)
     # How many rows of the uncollapsed data each stands for; a factor of `weights`.
     frequencies: Floats | None = None
     offset: Floats | None = None  # the sum of the offset() terms
     panel: tuple[Factor, ...] = ()  # the unit and the time, or nothing
+    # With modifiers, the factors of the treatments and instruments before they are
+    # multiplied: codes, or columns of numbers.
+    factors: dict[str, np.ndarray] = field(default_factory=dict)
     # Set by cross-fitting: each row's place among all rows, its cell of the folds,
     # and further values by name, such as the nuisances' out-of-fold predictions.
     ranks: Ints = field(default_factory=lambda: np.empty(0, dtype=int))
@@ -130,10 +136,12 @@ class Design:
             sparse=None if self.sparse is None else self.sparse[rows],
             index=self.index[rows],
             positions=self.positions[rows],
+            variables={name: values[rows] for name, values in self.variables.items()},
             weights=_take(self.weights, rows),
             frequencies=_take(self.frequencies, rows),
             offset=_take(self.offset, rows),
             panel=tuple(factor.take(rows) for factor in self.panel),
+            factors={name: values[rows] for name, values in self.factors.items()},
             ranks=self.ranks[rows] if len(self.ranks) else self.ranks,
             cells=self.cells[rows] if len(self.cells) else self.cells,
             columns={key: values[rows] for key, values in self.columns.items()},

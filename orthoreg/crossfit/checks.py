@@ -265,8 +265,10 @@ def leakage_notes(design: Design, correlation: Floats, columns: Ints) -> list[No
         "the estimate is wrong: remove it."
         for j in leaks
     ]
+    # A level's dummy orders the rows much as the price within that level does.
+    plain = ~np.isin(columns, modifier_columns(names))
     for target in range(1, len(size)):
-        suspects = np.where(size[target] > 0.5, size[target], 0.0)
+        suspects = np.where(plain & (size[target] > 0.5), size[target], 0.0)
         texts += [
             f"The control {names.controls[j]} is a transformation of the "
             f"{_role(names, target)}. Holding it fixed leaves no real variation, and "

@@ -252,11 +252,13 @@ class Encoder(BoundFormula):
             positions=table.positions,
             n_given=len(table.index),
             n_missing=rows.n_missing,
+            variables=builder.variables(factors_of(self.roles.treatments)),
             weights=weights,
             frequencies=rows.frequencies,
             clusters=rows.clusters,
             offset=np.sum(offsets, axis=0) if offsets else None,
             panel=self.panel.factors(table) if self.panel and training else (),
+            factors=self._factors(builder, training) if self.names.varying else {},
             absorbed=self._absorbed(builder) if controls else (),
             categories=tuple(
                 self._factor(builder, block.term, block.categorical, strict=False)
@@ -280,6 +282,18 @@ class Encoder(BoundFormula):
             return np.empty(0)
         coding = Numeric(time=getattr(self.codings.get(name), "time", False))
         return np.asarray(coding.numbers(rows.values(name), name), float)
+
+    def _factors(self, builder: MatrixBuilder, training: bool) -> dict[str, Any]:
+        """Give the treatments' and instruments' factors one by one."""
+        found: dict[str, Any] = {}
+        terms = self.roles.treatments + (self.roles.instruments if training else ())
+        for name in factors_of(terms):
+            if isinstance(coding := self.codings[name], Levels):
+                found[name] = builder.codes(name, name)
+            else:
+                alone = CodedTerm((name,), (((name, True),),), coding.width, ())
+                found[name] = builder.dense([alone])
+        return found
 
     def _absorbed(self, builder: MatrixBuilder) -> tuple[Factor, ...]:
         """Code the fixed effects, and then those of them that have a slope."""

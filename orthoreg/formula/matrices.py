@@ -132,6 +132,22 @@ class MatrixBuilder:
             self._codes[key] = coding.codes(self.rows.labels(name))
         return self._codes.get(key, np.empty(0, dtype=np.intp))
 
+    def variables(self, factors: Sequence[str]) -> dict[str, Any]:
+        """Give categorical factors' codes, and the numbers that other factors read."""
+        found: dict[str, Any] = {}
+        for name in factors:
+            for x in self.rows.expressions[name].variables:
+                if x not in found and isinstance(self.codings[name], Numeric):
+                    column, found[x] = (
+                        self.rows.table.column(x),
+                        np.full(self.n, np.nan),
+                    )
+                    if column.kind in ("number", "boolean"):
+                        known = True if column.missing is None else ~column.missing
+                        np.copyto(found[x], column.values, where=known)
+        labelled = [x for x in factors if isinstance(self.codings[x], Levels)]
+        return found | {name: self.codes(name, name) for name in labelled}
+
     def dense(
         self, blocks: Sequence[CodedTerm], before: int = 0, after: int = 0
     ) -> Floats:

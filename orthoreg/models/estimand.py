@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks
-from orthoreg.crossfit.checks import Findings
+from orthoreg.crossfit.checks import Findings, misfit_notes
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import CrossFit, Nuisance
+from orthoreg.crossfit.folds import Split
 from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
@@ -155,6 +157,10 @@ class Estimand:
         """Drop rows that absorbed effects fit exactly, each time more are absorbed."""
         return data
 
+    def default_cov_type(self, split: Split) -> str | None:
+        """Name a `cov_type` for fits that give none; None leaves the usual one."""
+        return None
+
     def cross_fit(self, fit: CrossFit) -> CrossFit:
         """Fit the nuisances on one split. A model that iterates overrides this."""
         for nuisance in self.nuisances():
@@ -167,6 +173,10 @@ class Estimand:
         return sample_of(
             data.blocks.map(self.score_rows).keep(), data.names, data.sizes
         )
+
+    def misfit(self, r2: pd.Series, units: int) -> list[Note]:
+        """Tell of nuisances whose out-of-fold R², on so many `units`, is below zero."""
+        return misfit_notes(r2.to_dict(), units)
 
     def hac_lags(self, rows: Residuals) -> int:
         """Choose the lags of HAC errors, from the score rows."""

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from orthoreg.blocks import InMemory
-from orthoreg.crossfit.checks import misfit_notes
 from orthoreg.crossfit.dataset import Source
 from orthoreg.crossfit.holdout import FEW_ROWS
 from orthoreg.crossfit.prepare import Options, Prepared, Progress, prepare
@@ -33,7 +32,7 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
     units = min(
         [len(way.levels) for way in template.clusters], default=prepared.data.nobs
     )
-    misfit = misfit_notes(r2.to_dict(), units)
+    misfit = estimand.misfit(r2, units)
     solution = estimand.solve(samples, bool(misfit))
 
     sample = replace(samples[solution.repeat], diagnostic_subsample=None)
@@ -106,6 +105,11 @@ def cross_fit(
     data, folds = source.read(estimand.requests, options)
     data, can_absorb = estimand.prepare(data), "absorb" in estimand.markers
     prepared = prepare(data, folds, options, can_absorb, estimand.informative)
+    cov_type, cov_kwds, use_t = options.cov_arguments
+    if cov_type is None and not cov_kwds:
+        chosen = estimand.default_cov_type(prepared.splits[0]), None, use_t
+        options = replace(prepared.options, cov_arguments=chosen)
+        prepared = replace(prepared, options=options)
     numbers, repeats = range(len(prepared.splits)) if only is None else [only], []
     with closing(Progress(options.progress)) as progress:
         for number in progress.track(numbers, len(numbers)):
@@ -145,7 +149,10 @@ def _with_covariance(sample: Sample, covariance: Covariance) -> Sample:
 
 
 def _first_stage(repeat: Repeat) -> pd.DataFrame:
-    table = pd.concat([one.table for one in repeat.fit.fitted.values()])
+    tables = [one.table for one in repeat.fit.fitted.values()]
+    if not tables:  # as in a difference in differences without controls
+        return pd.DataFrame(columns=["learner", "r2", "rmse"])
+    table = pd.concat(tables)
     return table[~table.index.duplicated()]  # a treatment may be its own instrument
 
 
