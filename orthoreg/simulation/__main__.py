@@ -4,13 +4,24 @@ import argparse
 from collections.abc import Sequence
 
 from orthoreg.errors import OrthoregError
-from orthoreg.simulation import applied, experiments, sizes, streams, theorems, validity
+from orthoreg.simulation import (
+    applied,
+    experiments,
+    holdout,
+    placebo,
+    sizes,
+    streams,
+    theorems,
+    validity,
+)
 
 # A study is a module with configure(parser) and run(options).
 STUDIES = {
     "validity": validity,
     "sizes": sizes,
     "applied": applied,
+    "holdout": holdout,
+    "placebo": placebo,
     "experiments": experiments,
     "theorems": theorems,
     "streams": streams,

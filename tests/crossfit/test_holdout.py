@@ -1,0 +1,101 @@
+"""Folds that hold out a range, an extreme value or a cell of the controls."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.tree import DecisionTreeRegressor
+
+import orthoreg
+from orthoreg import OrthoregWarning
+from orthoreg.simulation.holdout import DESIGNS, trial
+
+TREES = HistGradientBoostingRegressor(max_iter=30, max_leaf_nodes=4)
+pytestmark = pytest.mark.filterwarnings("ignore:.*few clusters")
+
+
+@pytest.mark.parametrize("learner", ["auto", "lasso", "ridge", "ols"])
+@pytest.mark.parametrize("design", [name for name in DESIGNS if "per cell" not in name])
+def test_the_estimate_is_near_that_of_least_squares(design, learner):
+    ours, ols = (trial(3, design, name) for name in (learner, "OLS"))
+    assert ours["error"] == pytest.approx(ols["error"], abs=0.03) and not ours["warns"]
+
+
+@pytest.mark.parametrize(
+    ("design", "learner"),
+    [
+        ("spline trend, HAC", "boosting"),
+        ("spline of clustered years", "boosting"),
+        ("one wild cell", "stack"),
+        ("plain trend, HAC", TREES),
+        ("amount set per cell", TREES),
+    ],
+)
+def test_flexible_learners_find_the_effect(design, learner):
+    assert abs(trial(3, design, learner)["error"]) < 0.12
+
+
+@pytest.mark.parametrize("size", [1e3, 1e6, -1e12])
+def test_a_wild_cell_of_any_size_gives_the_clean_answer(frame, size):
+    formula = "y ~ treat(d) + nuisance(x1, x2, x3, other)"
+    clean = frame.assign(other=np.random.default_rng(1).normal(size=1000))
+    wild = clean.assign(other=np.r_[size, clean.other[1:]])
+    found, expected = (
+        orthoreg.plr(formula, x).fit(learner="ols") for x in (wild, clean)
+    )
+    assert found.params["d"] == pytest.approx(expected.params["d"], abs=0.01)
+    assert found.bse["d"] == pytest.approx(expected.bse["d"], rel=0.03)
+    ols = smf.ols("y ~ d + x1 + x2 + x3 + other", wild).fit()
+    np.testing.assert_allclose(
+        found.predict(wild[:5]), ols.predict(wild[:5]), atol=0.05
+    )
+
+
+def test_folds_of_a_series_without_a_trend_stay_contiguous(frame):
+    model = orthoreg.plr("y ~ treat(d) + nuisance(x1, x2, x3)", frame)
+    assert model.fit(cov_type="HAC").folds.is_monotonic_increasing
+
+
+@pytest.fixture
+def cells():
+    rng, cell = np.random.default_rng(0), np.repeat(np.arange(200), 5)
+    data = pd.DataFrame({"region": cell // 10, "year": cell % 10, "cell": cell})
+    data["sex"], data["x"] = rng.integers(2, size=1000), rng.normal(size=1000)
+    data["d"] = rng.normal(size=200)[cell]
+    return data.assign(y=data.d + data.x + rng.normal(size=1000)).sample(
+        frac=1, random_state=0
+    )
+
+
+@pytest.mark.parametrize("treatment", ["d", "I(d > 0)"])
+@pytest.mark.parametrize("controls", ["C(region), C(year)", "region, year"])
+def test_cells_that_fix_the_treatment_stay_whole(cells, treatment, controls):
+    formula = f"y ~ treat({treatment}) + nuisance(x, sex, {controls})"
+    res = orthoreg.plr(formula, cells).fit()
+    assert (res.folds.groupby(cells.cell).nunique() == 1).all()
+    assert res.cov_type == "cluster" and any(
+        "set per cell" in note for note in res.notes
+    )
+
+
+def test_a_rounded_treatment_is_not_taken_for_one_set_per_cell(cells):
+    data = cells.assign(d=np.round(cells.x + cells.region / 5 + cells.y / 3, 1))
+    res = orthoreg.plr("y ~ treat(d) + nuisance(x, sex, region, year)", data).fit()
+    assert res.cov_type == "HC1"
+
+
+def test_given_folds_that_split_the_cells_warn(cells):
+    model = orthoreg.plr("y ~ treat(d) + nuisance(x, region, year)", cells)
+    with pytest.warns(OrthoregWarning) as caught:
+        model.fit(learner=TREES, folds=np.arange(1000) % 3)
+    assert any("by heart" in str(w.message) for w in caught)
+
+
+def test_a_first_stage_worse_than_the_mean_warns_and_keeps_first_order(frame):
+    data = frame.assign(d=np.random.default_rng(1).exponential(size=1000))
+    model = orthoreg.plr("y ~ treat(d) + nuisance(x1, x2, x3)", data)
+    with pytest.warns(OrthoregWarning) as caught:
+        res = model.fit(learner=DecisionTreeRegressor())
+    assert res.moment == "first"
+    assert any("d worse than the mean" in str(w.message) for w in caught)
