@@ -8,6 +8,7 @@ from orthoreg.errors import (
     OrthoregError,
     OrthoregWarning,
 )
+from orthoreg.models.did.model import did
 from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.results.plots import plot_coefficients
 from orthoreg.streaming import OrthoSGD
@@ -24,6 +25,7 @@ __all__ = [
     "OrthoSGD",
     "OrthoregError",
     "OrthoregWarning",
+    "did",
     "moments",
     "plot_coefficients",
     "plr",

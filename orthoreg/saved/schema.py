@@ -33,6 +33,11 @@ KEYS = {
     "wrapper": "results",
     "model": "formula names nobs nmoms",
     "cross_fit_model": "formula names nobs nmoms",
+    "did_model": "formula names nobs nmoms",
+    "did_results": "model fit detail removed",
+    "did_effects": "frame cov",
+    "did_scores": "columns weights clusters frequencies tables unmatched",
+    "did_conditions": "mean",
     # Formulas
     "control_term": "name variables start stop modifier",
     "names": (

@@ -1,0 +1,10 @@
+"""Difference in differences with staggered adoption (Callaway and Sant'Anna 2021).
+
+cohorts     units by periods, and which units each cell compares
+nuisances   the untreated trend and each cohort's propensity
+score       the cells' doubly robust effects, and their influence by cluster
+aggregates  means of the cells, their covariance, and the test of pre-trends
+model       `did`, and the estimand that ties these together
+results     `aggregate`, `test_pretrends` and the plot
+adoption    plr's warning of staggered adoption
+"""
