@@ -16,7 +16,7 @@ from orthoreg.inference.covariance import Covariance, small_sample_correction
 from orthoreg.inference.sample import Sample
 from orthoreg.models.estimand import Estimand, Repeat, Solution
 from orthoreg.notes import Note, listing
-from orthoreg.results import Detail, Fit, sections
+from orthoreg.results import Detail, Fit, sections, support
 
 
 def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Detail]:
@@ -95,7 +95,8 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
         **solution.sections,
         first_stage=sections.first_stage(tables[solution.repeat]),
     )
-    return estimand.report(record, solution, used), _detail(solution, used)
+    record = support.recorded(estimand.report(record, solution, used), used.fit.data)
+    return record, _detail(solution, used)
 
 
 def cross_fit(

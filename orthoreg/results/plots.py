@@ -1,5 +1,7 @@
 """Figures. matplotlib is imported on first use."""
 
+import re
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +14,20 @@ from orthoreg.errors import OrthoregError
 from orthoreg.extras import require
 from orthoreg.inference.sample import Residuals
 from orthoreg.notes import listing
+from orthoreg.results.base import check_alpha
 from orthoreg.results.fit import Fit
 from orthoreg.results.tables import number
 
 _MAX_POINTS = 3000  # more only make the file large
 _MAX_PANELS = 8
+_MAX_ROWS = 120  # beyond which labels cannot be read
+_ENDS = ["coef", "ci_lower", "ci_upper"]
+_ZERO = {"color": "0.3", "linewidth": 0.8, "zorder": 1}
+# A name's term, up to the first [ outside parentheses, its levels, and the rest.
+_LEVEL = re.compile(r"((?:[^\[(]|\((?:[^()]|\([^()]*\))*\))+)\[(.*)\]([^\]]*)", re.S)
+_BASIS = re.compile(r"\b(bs|cr|cc|te)\(|Poly")
+
+Tables = Mapping[Any, pd.DataFrame]  # by label, each with the columns in _ENDS
 
 
 def _subplots(*shape: int, **options: Any) -> tuple[Any, Any]:
@@ -143,53 +154,203 @@ def contours(
 
 
 def plot_coefficients(
-    results: Mapping[str, Any] | Sequence[Any],
+    results: Any,
     params: Sequence[str] | None = None,
     *,
     alpha: float = 0.05,
+    sort: bool | None = None,
 ) -> Any:
-    """Plot estimates and confidence intervals across fits.
+    """Plot estimates and confidence intervals, of one fit or across fits.
+
+    Effects by level take the levels' own labels. Beyond 120 of them, the figure shows
+    their distribution.
 
     Parameters
     ----------
-    results : dict or list
-        Our results or statsmodels' own, by label or in a list.
+    results : results, DataFrame, dict or list
+        Our results or statsmodels' own, or a table from ``shrink()``. Give several by
+        label or in a list.
     params : list of str, optional
         The parameters to show. By default, the effects in any orthoreg fit.
     alpha : float
-        One less the confidence level.
+        One less the confidence level. A table brings its own.
+    sort : bool, optional
+        Whether to order the effects by size. By default the levels of a term are,
+        unless `params` gives an order.
 
     Returns
     -------
     matplotlib.figure.Figure
     """
     if not isinstance(results, Mapping):
-        listed = [results] if hasattr(results, "params") else results
+        one = isinstance(results, pd.DataFrame) or not np.iterable(results)
+        listed = [results] if one else results
         results = {f"({i})": fit for i, fit in enumerate(listed, 1)}
-    fits = list(results.values())
-    if not fits or not all(
-        isinstance(getattr(f, "params", None), pd.Series) for f in fits
-    ):
-        raise OrthoregError(
-            "results must hold fitted models whose parameters have names."
-        )
-    if params is None:
-        ours = [fit for fit in fits if hasattr(fit, "moment")] or fits
-        params = list(dict.fromkeys(name for fit in ours for name in fit.params.index))
-    params = [params] if isinstance(params, str) else list(params)
-    for name in params:
-        position(list(dict.fromkeys(n for fit in fits for n in fit.params.index)), name)
-    height = 1.6 + len(params) * (0.25 + 0.15 * len(fits))
-    figure, axes = _subplots(figsize=(7.5, height))
-    for i, (label, fit) in enumerate(results.items()):
-        estimate = fit.params.reindex(params).to_numpy()
-        ends = fit.conf_int(alpha).reindex(params).to_numpy().T
-        y = np.arange(len(params)) + 0.7 * ((i + 0.5) / len(fits) - 0.5)
-        axes.errorbar(
-            estimate, y, xerr=np.abs(ends - estimate), fmt="o", label=_plain(label)
-        )
-    axes.set_yticks(range(len(params)), map(_plain, params))
-    axes.set_ylim(len(params) - 0.5, -0.5)
-    axes.set_xlabel(f"Estimate and {100 * (1 - alpha):g}% interval")
-    figure.legend(loc="outside upper center", ncols=min(len(fits), 3), frameon=False)
+    tables, ours, level = {}, [], f"{100 * (1 - check_alpha(alpha)):g}% "
+    for label, fit in (results or {"": None}).items():
+        if isinstance(fit, pd.DataFrame) and {*_ENDS} <= {*fit}:
+            if alpha != 0.05:
+                raise OrthoregError(
+                    "A table has its intervals. Pass alpha to shrink()."
+                )
+            table, level = fit, ""
+        elif isinstance(getattr(fit, "params", None), pd.Series):
+            table = pd.concat([fit.params, fit.conf_int(alpha)], axis=1, keys=range(2))
+            table = table.set_axis(_ENDS, axis=1)
+        else:
+            raise OrthoregError(
+                "results must hold fitted models whose parameters have names, or "
+                "tables from shrink()."
+            )
+        ours += list(table.index) if table is fit or hasattr(fit, "moment") else []
+        if "shrunk" in table:
+            prefix = f"{label}: " * (len(results) > 1)
+            tables[f"{prefix}Shrunk"] = table[_ENDS].assign(coef=table["shrunk"])
+            table, label = table[["coef"]].reindex(columns=_ENDS), f"{prefix}Unshrunk"
+        tables[label] = table[_ENDS]
+    every = dict.fromkeys(name for table in tables.values() for name in table.index)
+    names = (
+        [params]
+        if isinstance(params, str)
+        else ours or every
+        if params is None
+        else params
+    )
+    for name in (name for name in names if name not in every):
+        position(list(every), name)
+    rows = _labelled(list(dict.fromkeys(names)))
+    if len(rows) > _MAX_ROWS:  # a pooled effect does not belong among the levels'
+        rows = rows[rows["term"] == rows["term"].mode()[0]]
+    tables = {label: table.reindex(rows.index) for label, table in tables.items()}
+    size = next(iter(tables.values()))["coef"]
+    if sort:
+        rows = rows.iloc[np.argsort(size.to_numpy(), kind="stable")]
+    elif sort is None and params is None:
+        plain = (rows["term"] == "") & (len(rows) <= 12)
+        rows = rows.iloc[
+            np.lexsort([size.mask(plain, 0), pd.factorize(rows["term"])[0]])
+        ]
+    terms = [term for term in rows["term"].unique() if term]
+    labels = rows["level"] if len(terms) == 1 else rows.index
+    title = terms[0] if len(terms) == 1 else ""
+    tables = {label: table.loc[rows.index] for label, table in tables.items()}
+    return _draw(tables, list(labels), title, f"Estimate and {level}interval")
+
+
+def _labelled(names: list[Any]) -> pd.DataFrame:
+    """Split patsy's names into a term in words and a level; other names stay whole."""
+    rows = []
+    for name in names:
+        parts = _LEVEL.fullmatch(str(name))
+        if parts is None or _BASIS.search(str(name)):
+            rows.append(("", name))
+            continue
+        pieces = re.split(r"\]:([^\[]*)\[", parts[2])
+        *before, factor = parts[1].split(":")
+        by = [re.sub(r"^C\(([^,()]*).*", r"\1", x) for x in (factor, *pieces[1::2])]
+        treatment = ":".join(before) + parts[3] if before else parts[3][1:]
+        term = f"Effect{f' of {treatment}' * bool(treatment)} by {' and '.join(by)}"
+        level = ", ".join(piece.removeprefix("T.") for piece in pieces[::2])
+        if any(piece.startswith("T.") for piece in pieces[::2]):
+            term += ", less that of the reference level"
+        rows.append((term, level))
+    table = pd.DataFrame(rows, names, ["term", "level"])
+    if table["term"].nunique() == len(table) > 1:  # no text is repeated
+        return table.assign(term="", level=names)
+    return table
+
+
+def _draw(tables: Tables, labels: list[Any], title: str, xlabel: str) -> Any:
+    draw = _distribution if len(labels) > _MAX_ROWS else _dots
+    figure, axes = draw(tables, labels)
+    axes.axvline(0, **_ZERO)
+    axes.set_xlabel(xlabel)
+    figure.suptitle(textwrap.fill(_plain(title), 70))
+    if len(tables) > 1:
+        entries = axes.get_legend_handles_labels()
+        figure.legend(*entries, loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def _dots(tables: Tables, labels: list[Any]) -> tuple[Any, Any]:
+    count = len(labels)
+    pitch = min(0.15 + 0.15 * len(tables), 10.5 / max(count, 1))  # inches a row
+    figure, axes = _subplots(figsize=(7.5, 1.6 + count * pitch))
+    whole = [
+        label for label, table in tables.items() if table["ci_lower"].notna().any()
+    ]
+    for label, table in tables.items():
+        estimate, *ends = table.to_numpy(float).T
+        y, style = np.arange(count), {"markersize": min(6, 30 * pitch), "fmt": "o"}
+        if label in whole:
+            y = y + 0.7 * ((whole.index(label) + 0.5) / len(whole) - 0.5)
+        else:
+            style |= {"color": "0.55", "fillstyle": "none", "zorder": 1.5}
+        reach = np.abs(ends - estimate)
+        axes.errorbar(estimate, y, xerr=reach, lw=1, label=_plain(label), **style)
+    absent = pd.concat(tables.values(), axis=1).isna().all(axis=1)
+    texts = [
+        _plain(x if len(str(x)) <= 50 else f"{str(x)[:24]}…{str(x)[-24:]}")
+        + " (no estimate)" * lacking
+        for x, lacking in zip(labels, absent, strict=True)
+    ]
+    axes.set_yticks(range(count), texts, fontsize=min(10, 60 * pitch))
+    axes.set_ylim(count - 0.5, -0.5)
+    axes.grid(color="0.92", linewidth=0.6)
+    axes.set_axisbelow(True)
+    axes.tick_params(labeltop=count > 30)
+    return figure, axes
+
+
+def _distribution(tables: Tables, labels: list[Any]) -> tuple[Any, Any]:
+    figure, (counts, ranks) = _subplots(2, 1, figsize=(7.5, 6.5), sharex=True)
+    values = np.concatenate([table["coef"].dropna() for table in tables.values()])
+    # A few wild estimates would leave the rest in one bar.
+    low, high = np.quantile(values, [0.02, 0.98]) if len(values) else (0, 1)
+    margin = (high - low) / 3 or 1.0
+    edges = np.linspace(low - margin, high + margin, 41 if len(labels) < 2000 else 81)
+    for i, (label, table) in enumerate(tables.items()):
+        table = table.dropna(subset="coef").sort_values("coef")
+        share = 100 * (np.arange(len(table)) + 0.5) / max(len(table), 1)
+        colour = f"C{i}" if table["ci_lower"].notna().any() else "0.55"
+        kind = "step" if i else "stepfilled"
+        counts.hist(table["coef"], edges, histtype=kind, color=colour, alpha=0.8)
+        ranks.plot(table["coef"], share, color=colour, label=_plain(label))
+        some = slice(None, None, 1 + len(table) // 300)
+        ends = table["ci_lower"].iloc[some], table["ci_upper"].iloc[some]
+        ranks.hlines(share[some], *ends, color=colour, alpha=0.3, linewidth=0.6)
+    first = next(iter(tables.values()))["coef"]
+    text = "{:,} effects: median {:.3g}, and 80% from {:.3g} to {:.3g}".format(
+        first.count(), *first.quantile([0.5, 0.1, 0.9])
+    )
+    hidden = first.count() - first.between(*edges[[0, -1]]).sum()
+    left = {"without an estimate": first.isna().sum(), "off the chart": hidden}
+    if rest := ", ".join(f"{n:,} {why}" for why, n in left.items() if n):
+        text += f"\n({rest})"
+    counts.axvline(0, **_ZERO)
+    counts.set_title(text, fontsize=10)
+    counts.set_ylabel("Number of effects")
+    pad = margin / 10
+    limits = min(edges[0], -pad), max(edges[-1], pad)
+    ranks.set(xlim=limits, ylim=(0, 100), ylabel="Percent of effects below")
+    return figure, ranks
+
+
+def curve(table: pd.DataFrame, alpha: float) -> Any:
+    """Draw the table of ``effect_curve``."""
+    over, title = table.index.name, str(table.columns.name)
+    band = f"{100 * (1 - alpha):g}% band, for all values at once"
+    if isinstance(table.index, pd.CategoricalIndex):
+        table = table.rename(columns={"effect": "coef"}).sort_values("coef")[_ENDS]
+        title = f"{title}, by {over}"
+        return _draw({"": table}, list(table.index), title, f"Estimate and {band}")
+    figure, axes = _subplots(figsize=(7.5, 4.5))
+    table = table.sort_index()
+    axes.plot(table.index, table["effect"], label="Estimate")
+    ends = table["ci_lower"], table["ci_upper"]
+    axes.fill_between(table.index, *ends, alpha=0.25, label=band)
+    axes.axhline(0, **_ZERO)
+    axes.set(xlabel=_plain(over), ylabel=title.split()[0], xmargin=0)
+    axes.set_title(textwrap.fill(_plain(title), 70))
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure

@@ -1,29 +1,29 @@
 """Predictions, and effects of a change in treatment."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from statsmodels.genmod.families import links
 
 from orthoreg._typing import Floats
 from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Design
-from orthoreg.errors import DataError, OrthoregError
-from orthoreg.formula import Encoder, as_frame
-from orthoreg.formula.roles import factors_of
+from orthoreg.errors import DataError, OrthoregError, OrthoregWarning
+from orthoreg.formula import Encoder, as_frame, diagnose
 from orthoreg.inference.sample import Sample
+from orthoreg.notes import Note
 from orthoreg.results.fit import Fit
+from orthoreg.results.support import beyond_range
 
-_INVERSE_LINKS: dict[str, Any] = {
-    "identity": np.asarray,
-    "log": np.exp,
-    "logit": special.expit,
-}
+_PLAIN = "Identity Log Logit Probit Cauchy CLogLog LogLog LogC"
+LINKS = {name.lower(): getattr(links, name) for name in _PLAIN.split()}
+_WITH_NUMBER = {"power": links.Power, "nbinom": links.NegativeBinomial}
 # The natural log of each transform's base, and what it added first. A plain column
 # is taken for a natural log when the caller asks for levels.
-_LOGS = {
+LOGS = {
     "identity": (1.0, 0.0),
     "log": (1.0, 0.0),
     "log1p": (1.0, 1.0),
@@ -31,7 +31,14 @@ _LOGS = {
     "log10": (np.log(10), 0.0),
 }
 # No log of a real quantity is this large.
-_LARGEST_LOG = 100.0
+LARGEST_LOG = 100.0
+UNKNOWN = "the data cannot show their effect"
+
+
+def link_of(name: str) -> Any:
+    """Give statsmodels' link, from its name in `Fit.link`."""
+    kind, _, number = name.rstrip(")").partition("(")
+    return _WITH_NUMBER[kind](float(number)) if number else LINKS[kind]()
 
 
 def predict(fit: Fit, exog: Any, controls: Any) -> pd.Series:
@@ -44,19 +51,19 @@ def predict(fit: Fit, exog: Any, controls: Any) -> pd.Series:
     design, index = _encode(fit, exog, controls, with_controls=True)
     values = np.full(len(index), np.nan)
     if design.nobs:
-        fitted = fit.predictors[VARIABLES].predict(design)
-        surprise = design.treatment - fitted[:, 1 : 1 + len(fit.params)]
-        linear = fitted[:, 0] + surprise @ fit.params
-        linear += 0.0 if design.offset is None else design.offset
-        values[design.positions] = _INVERSE_LINKS[fit.link](linear)
+        with np.errstate(over="ignore"):
+            mean = link_of(fit.link).inverse(fit.linear_predictor(design))
+        values[design.positions] = mean
+    for note in beyond_range(fit, design):
+        warnings.warn(note.text, OrthoregWarning, stacklevel=3)
     return pd.Series(values, index)
 
 
 def retransformation(sample: Sample, params: Floats, encoder: Encoder) -> float | None:
     """Give the smearing factor of Duan (1983): the mean of exp(residual)."""
-    if encoder.outcome_transform not in _LOGS:
+    if encoder.outcome_transform not in LOGS:
         return None
-    scale = _LOGS[encoder.outcome_transform][0]
+    scale = LOGS[encoder.outcome_transform][0]
     with np.errstate(over="ignore"):  # the outcome may be no log at all
         factor = sample.mean(lambda rows: np.exp(scale * rows.error(params))[:, None])
     return float(factor[0]) if np.isfinite(factor[0]) else None
@@ -64,31 +71,57 @@ def retransformation(sample: Sample, params: Floats, encoder: Encoder) -> float 
 
 def in_levels(fit: Fit, logs: pd.Series) -> pd.Series:
     """Undo the outcome's log, for the mean rather than the median."""
-    if fit.retransformation is None or (logs.abs() > _LARGEST_LOG).any():
+    if fit.retransformation is None or (logs.abs() > LARGEST_LOG).any():
         raise OrthoregError(
             f"levels=True cannot be used for {fit.names.outcome}. It needs a batch fit "
             "whose outcome is np.log, np.log1p, np.log2 or np.log10 of something, or a "
             "column of natural logs."
         )
-    scale, shift = _LOGS[str(_encoder(fit).outcome_transform)]
+    scale, shift = LOGS[str(_encoder(fit).outcome_transform)]
     return np.exp(scale * logs) * fit.retransformation - shift
 
 
-def treatment_change(fit: Fit, before: Any, after: Any) -> pd.DataFrame:
-    """Give each row's change in the treatment columns; NaN where it is unknown."""
-    frames = []
-    for rows in (before, after):
-        design, index = _encode(fit, rows, None, with_controls=False)
-        values = np.full((len(index), len(fit.params)), np.nan)
-        values[design.positions] = design.treatment
-        frames.append(pd.DataFrame(values, index))
-    if not frames[0].index.equals(frames[1].index):
+def effect(
+    fit: Fit, before: Any, after: Any, average: bool
+) -> tuple[pd.DataFrame, list[Note]]:
+    """Give θ′ times the change in the treatments, and its standard error."""
+    (old, index), encoder = _encode(fit, before, None, False), _encoder(fit)
+    old, new = paired(fit, old, index, before, after)
+    change = encoder.treatment_matrix(new) - encoder.treatment_matrix(old)
+    notes, positions = beyond_range(fit, old, new), old.positions
+    if average:
+        if not (known := ~np.isnan(fit.effect_of(change))).any():
+            raise DataError("There is no complete row to average the effect over.")
+        notes += left_out(np.count_nonzero(~known), len(index), UNKNOWN, "average")
+        change = (change.T @ (known / known.sum()))[None]
+        index, positions = pd.Index(["average"]), np.array([0])
+    values = np.full((len(index), 2), np.nan)
+    values[positions, 0] = fit.effect_of(change)
+    values[positions, 1] = np.sqrt(fit.variance_of(change))
+    return pd.DataFrame(values, index, ["effect", "std_err"]), notes
+
+
+def left_out(count: int, total: int, why: str, what: str) -> list[Note]:
+    """Warn of rows that are not in a total or an average."""
+    text = f"{count:,} of {diagnose.rows(total)} are left out of the {what}: {why}."
+    return [Note(text, warning=True)] if count else []
+
+
+def paired(
+    fit: Fit, old: Design, index: pd.Index, before: Any, after: Any
+) -> tuple[Design, Design]:
+    """Give `before`'s design and `after`'s, on the rows that both have complete."""
+    new, other = _encode(fit, after, None, with_controls=False)
+    if not index.equals(other):
         raise DataError(
-            f"before ({len(frames[0]):,} rows) and after ({len(frames[1]):,}) must "
+            f"before ({len(index):,} rows) and after ({len(other):,}) must "
             "have the same index. Make one from the other: before.assign(price=...)."
         )
     _refuse_other_changes(fit, before, after)
-    return frames[1] - frames[0]
+    if np.array_equal(old.positions, new.positions):
+        return old, new
+    _, i, j = np.intersect1d(old.positions, new.positions, True, True)
+    return old.take(i), new.take(j)
 
 
 def _refuse_other_changes(fit: Fit, before: Any, after: Any) -> None:
@@ -96,13 +129,11 @@ def _refuse_other_changes(fit: Fit, before: Any, after: Any) -> None:
     encoder = _encoder(fit)
     if encoder.formula is None:
         return
-    before, after = _frame(before), _frame(after)
-    for factor in factors_of(encoder.roles.controls, encoder.roles.absorbed):
-        for name in encoder.expressions[factor].variables:
-            both = [
-                rows[name].astype(object) for rows in (before, after) if name in rows
-            ]
-            if len(both) == 2 and not both[0].equals(both[1]):
+    before, after, roles = _frame(before), _frame(after), encoder.roles
+    for name in encoder.reads(roles.controls, roles.absorbed, roles.numeric):
+        if name in before and name in after:
+            a, b = before[name], after[name]
+            if not (a.equals(b) or a.astype(object).equals(b.astype(object))):
                 raise DataError(
                     f"{name} differs between before and after, but it is a control, "
                     "whose effect is not estimated. Change only the treatments."

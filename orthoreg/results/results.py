@@ -1,19 +1,19 @@
 """The results of an orthogonal regression."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import IO, Any
 
-import numpy as np
 import pandas as pd
 from statsmodels.base.model import LikelihoodResultsWrapper
 from statsmodels.base.wrapper import populate_wrapper
 
 from orthoreg import saved
-from orthoreg.errors import DataError, OrthoregError
+from orthoreg.errors import OrthoregError
 from orthoreg.inference.intervals import anderson_rubin, simultaneous_critical_value
-from orthoreg.results import plots, prediction
+from orthoreg.notes import warn
+from orthoreg.results import curves, plots, prediction, scenarios
 from orthoreg.results.base import RecordedResults, check_alpha
 from orthoreg.results.fit import Detail, Fit, NamesOnly
 from orthoreg.results.sensitivity import Sensitivity, analyse
@@ -119,8 +119,8 @@ class OrthoResults(RecordedResults):
         Returns
         -------
         DataFrame
-            A row per treatment: ``effective_f``, which is weak below 10, and
-            ``partial_r2``. Both are net of the other treatments.
+            A row per treatment: ``effective_f``, which is weak below 10 by Staiger and
+            Stock's rule, and ``partial_r2``. Both are net of the other treatments.
         """
         return self._fit.table("instruments", "This fit has no instruments")
 
@@ -206,7 +206,8 @@ class OrthoResults(RecordedResults):
         Returns
         -------
         Series
-            On the new rows' index; NaN where a value that it needs is missing.
+            On the new rows' index; NaN where a value that it needs is missing. A
+            treatment well outside the range seen raises a warning.
         """
         if exog is None and controls is None:
             self._need_rows("predict() without new rows")
@@ -236,19 +237,109 @@ class OrthoResults(RecordedResults):
             ``effect``, ``std_err``, ``ci_lower`` and ``ci_upper``, in the outcome's
             units: for a log, ``np.expm1`` turns them into relative changes.
         """
-        change = prediction.treatment_change(self._fit, before, after)
-        if average:
-            if change.dropna().empty:
-                raise DataError("There is no complete row to average the effect over.")
-            change = change.dropna().mean().to_frame("average").T
-        values = change.to_numpy()
-        effect = values @ self._fit.params
-        std_err = np.sqrt(np.maximum((values @ self._fit.cov * values).sum(axis=1), 0))
-        half = self._critical_value(alpha) * std_err
-        ends = {"ci_lower": effect - half, "ci_upper": effect + half}
-        return pd.DataFrame(
-            {"effect": effect, "std_err": std_err, **ends}, change.index
-        )
+        critical = self._critical_value(alpha)
+        table, notes = prediction.effect(self._fit, before, after, average)
+        warn(notes)
+        return _with_interval(table, critical)
+
+    def scenario(
+        self,
+        before: Any,
+        after: Any,
+        *,
+        by: Any = None,
+        price: Any = None,
+        levels: bool | None = None,
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """Total the outcome, and revenue, under two settings of the treatments.
+
+        The interval allows for the sampling error of the effects, by the delta method.
+        It is for the change in the expected total. It does not allow for chance in
+        future outcomes, for error in the part that the controls predict, or for a
+        formula of the wrong shape.
+
+        Parameters
+        ----------
+        before, after : DataFrame or dict
+            The same rows under the two treatments. An absorbed level that the fit has
+            not seen, such as next week, is taken to be an average one, with a warning.
+        by : str or list of str, optional
+            Columns of `before` to group the totals by.
+        price : str, optional
+            The column to multiply the outcome by, for revenue.
+        levels : bool, optional
+            Whether to undo the outcome's log, as `predict` does. By default, if the
+            formula takes one. Pass True for a column that holds natural logs.
+        alpha : float
+            One less the confidence level.
+
+        Returns
+        -------
+        DataFrame
+            The rows ``outcome`` and ``revenue``, within any groups. The columns are the
+            totals ``before`` and ``after``, their relative ``change``, and its
+            ``ci_lower`` and ``ci_upper``. ``attrs["notes"]`` says what was assumed.
+        """
+        options = by, price, levels, self._critical_value(alpha)
+        table, notes = scenarios.compare(self._fit, before, after, *options)
+        warn(notes)
+        table.attrs["notes"] = [note.text for note in notes]
+        return table
+
+    def effect_curve(
+        self,
+        over: str,
+        values: Any = None,
+        *,
+        treatment: str | None = None,
+        at: Mapping[str, Any] | None = None,
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """Trace the effect along a modifier, or the slope along the treatment.
+
+        For a treatment that enters through its log, the slope is in that log. With a
+        log outcome or link, it is then the elasticity.
+
+        Parameters
+        ----------
+        over : str
+            A column that the treatment terms read.
+        values : array_like, optional
+            Its values. By default, 50 from its 1st to its 99th percentile, or its
+            levels.
+        treatment : str, optional
+            The treatment's column, if several vary with `over`.
+        at : dict, optional
+            Values for the other columns that the effect depends on. By default, a
+            number is held at its mean, and a category at its reference level.
+        alpha : float
+            The chance that the band misses the curve anywhere.
+
+        Returns
+        -------
+        DataFrame
+            By value of `over`: ``effect``, its ``std_err``, and the uniform (sup-t)
+            band ``ci_lower`` and ``ci_upper``. The columns' name says what the effect
+            is, and what was held.
+        """
+        least = self._critical_value(alpha)
+        table, matrix, notes = curves.trace(self._fit, over, values, treatment, at)
+        warn(notes)
+        uniform = curves.critical_value(self._fit, matrix, alpha, self._df)
+        return _with_interval(table, max(uniform, least))
+
+    def plot_effect(
+        self, over: str, values: Any = None, *, alpha: float = 0.05, **options: Any
+    ) -> Any:
+        """Plot `effect_curve`, whose arguments it takes.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        curve = self.effect_curve(over, values, alpha=alpha, **options)
+        return plots.curve(curve, alpha)
 
     def sensitivity(
         self,
@@ -319,6 +410,11 @@ class OrthoResults(RecordedResults):
             "trace", "Only the results of OrthoSGD have a path to plot"
         )
         return plots.convergence(trace, self._critical_value(0.05))
+
+
+def _with_interval(table: pd.DataFrame, critical: float) -> pd.DataFrame:
+    effect, half = table["effect"].to_numpy(), critical * table["std_err"].to_numpy()
+    return table.assign(ci_lower=effect - half, ci_upper=effect + half)
 
 
 @saved.record("wrapper")

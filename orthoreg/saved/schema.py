@@ -24,6 +24,7 @@ KEYS = {
     "section": "frame title headings statistics",
     "moment_comparison": "frame used alternative",
     "gaussianity": "shapes",
+    "support": "ranges means central centres",
     "detail": (
         "sample conditions weight_matrix first_params first_cov repeat index targets "
         "folds"

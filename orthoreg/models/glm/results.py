@@ -16,29 +16,21 @@ from orthoreg.notes import Note, listing, warn
 from orthoreg.results import Fit, OrthoResults, make_results, prediction
 from orthoreg.results.tables import Summary
 
-_PLAIN = "Identity Log Logit Probit Cauchy CLogLog LogLog LogC"
-_LINKS = {name.lower(): getattr(links, name) for name in _PLAIN.split()}
-_WITH_NUMBER = {"power": links.Power, "nbinom": links.NegativeBinomial}
-
 
 def link_name(link: Any) -> str:
     """Name a link, so that saved results need not hold the object."""
     if type(link).__module__ == links.__name__:
-        if (name := type(link).__name__.lower()) in _LINKS:
+        if (name := type(link).__name__.lower()) in prediction.LINKS:
             return name
         if isinstance(link, links.Power):
             return f"power({link.power:g})"
         if isinstance(link, links.NegativeBinomial):
             return f"nbinom({link.alpha:g})"
+    plain = [kind.__name__ for kind in prediction.LINKS.values()]
     raise OrthoregError(
         f"The link {type(link).__name__} is not supported. Use one of statsmodels' "
-        f"{listing([*_PLAIN.split(), 'Power', 'NegativeBinomial'], 10)}."
+        f"{listing([*plain, 'Power', 'NegativeBinomial'], 10)}."
     )
-
-
-def _link(name: str) -> Any:
-    kind, _, number = name.rstrip(")").partition("(")
-    return _WITH_NUMBER[kind](float(number)) if number else _LINKS[kind]()
 
 
 class MarginalEffects:
@@ -119,11 +111,7 @@ class FamilyResults(OrthoResults):
             )
         if exog is None and controls is None:
             return super().predict()
-        index = prediction.predict(replace(self._fit, link="identity"), exog, controls)
-        with np.errstate(over="ignore"):
-            return pd.Series(
-                _link(self._fit.link).inverse(index.to_numpy()), index.index
-            )
+        return prediction.predict(self._fit, exog, controls)
 
     def get_margeff(
         self,

@@ -1,0 +1,228 @@
+"""An effect along a modifier, or the slope along the treatment, with a uniform band."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from orthoreg.errors import DataError, OrthoregError
+from orthoreg.formula import Encoder, diagnose
+from orthoreg.formula.coding import Levels
+from orthoreg.formula.columns import Table, clean
+from orthoreg.formula.expressions import Expression
+from orthoreg.formula.roles import factors_of
+from orthoreg.inference.intervals import simultaneous_critical_value
+from orthoreg.notes import Note, listing
+from orthoreg.results import prediction, support
+from orthoreg.results.fit import Fit
+
+_POINTS, _MAX_DRAWN, _DRAWS = 50, 300, 20_000
+_NO_RANGE = "The fit has no range for {}: dates, streams and older files keep none."
+
+
+def trace(
+    fit: Fit, over: Any, values: Any, treatment: Any, at: Mapping[Any, Any] | None
+) -> tuple[pd.DataFrame, Any, list[Note]]:
+    """Give the curve with its errors, and the matrix that makes it of the effects."""
+    encoder = _with_plain_categories(original := prediction._encoder(fit))
+    seen = fit.sections.get("support", support.Support({}, {}, {}))
+    levels = {
+        encoder.expressions[name].variables[0]: coding
+        for name in factors_of(encoder.roles.treatments)
+        if isinstance(coding := encoder.codings[name], Levels)
+    }
+    over = _column(original, encoder, over, "over")
+    moved = _treatment(original, encoder, over, treatment, over in levels)
+    terms = [t for t in encoder.roles.treatments if moved in encoder.reads([t])]
+    needed, grid = encoder.reads(terms), _grid(over, values, levels, seen)
+    given = {_column(original, encoder, x, "at"): v for x, v in (at or {}).items()}
+    if idle := [x for x in given if x == over or x not in needed]:
+        raise OrthoregError(
+            f"at cannot hold {listing(idle)}: it is the curve's own axis, or the "
+            f"effect of {moved} does not depend on it."
+        )
+    if over not in needed:
+        raise OrthoregError(f"In this formula, {moved} does not vary with {over}.")
+
+    # A treatment of one column goes from 0 to 1, which gives its coefficient's scale.
+    own = [x for x in factors_of(terms) if moved in encoder.expressions[x].variables]
+    e = encoder.expressions[own[0]]
+    single = len(own) == 1 and getattr(encoder.codings[own[0]], "width", 0) == 1
+    single &= over not in e.variables or not e.code or bool(e.logarithm)
+    if single:
+        plain = {e.name: Expression(e.name, (("unit",),))}
+        encoder = replace(encoder, expressions=encoder.expressions | plain)
+    held, columns = {}, {over: grid}
+    for name in encoder.reads(encoder.roles.treatments):
+        if name not in (over, ("unit",)):
+            value = given[name] if name in given else _usual(name, levels, seen)
+            if value is None and name in needed:
+                remedy = f"Give it a value, as in at={{{name!r}: ...}}."
+                raise OrthoregError(f"{_NO_RANGE.format(name)} {remedy}")
+            columns[name] = pd.Index([1.0 if value is None else value]).repeat(
+                len(grid)
+            )
+            held |= {name: value} if name in needed else {}
+
+    logarithm, step = support.logarithm_of(original, moved), 1.0
+    if single:
+        what, logarithm = f"Effect of {e.name}", e.logarithm
+        ends: Any = [{("unit",): np.full(len(grid), x)} for x in (0.0, 1.0)]
+    elif moved in levels:
+        names, reference = levels[moved].levels, levels[moved].reference
+        level = given.get(moved, names[int(reference == 0)])
+        what = f"Effect of {moved} = {level} against {names[reference]}"
+        ends = [
+            {moved: pd.Index([x]).repeat(len(grid))} for x in (names[reference], level)
+        ]
+        del held[moved]
+    else:
+        what = f"Slope in {logarithm}({moved})" if logarithm else f"Slope in {moved}"
+        low, high = _either_side(columns[moved].to_numpy(float), seen.ranges.get(moved))
+        scale = getattr(np, logarithm or "asarray")
+        ends, step = [{moved: low}, {moved: high}], (scale(high) - scale(low))[:, None]
+    old, new = (_design(encoder, columns | end) for end in ends)
+    matrix = (encoder.treatment_matrix(new) - encoder.treatment_matrix(old)) / step
+    if not abs(matrix).sum():
+        raise OrthoregError(f"{moved} has no slope here. For a step, use effect().")
+
+    outcome = "log" if fit.link == "log" else original.outcome_transform
+    if logarithm == outcome and outcome in ("log", "log2", "log10"):
+        what = f"Elasticity to {moved}"
+    if held:
+        what += ", at " + ", ".join(f"{x} = {_show(v)}" for x, v in held.items())
+    errors = np.sqrt(fit.variance_of(matrix))
+    table = pd.DataFrame({"effect": fit.effect_of(matrix), "std_err": errors}, grid)
+    # The default values lie inside the range, if not inside that of every level.
+    chosen = {x: np.asarray(columns[x], float) for x in seen.ranges if x in columns}
+    asked = replace(old, variables={**old.variables, **chosen})
+    ranges = {
+        x: seen.ranges[x]
+        for x in chosen
+        if x in given or (x == over and values is not None)
+    }
+    narrowed = fit.extended(support=replace(seen, ranges=ranges))
+    return (
+        table.rename_axis(columns=what),
+        matrix,
+        support.beyond_range(narrowed, asked),
+    )
+
+
+def critical_value(fit: Fit, matrix: Any, alpha: float, df: float | None) -> float:
+    """Give the quantile of the largest |t| on the curve, or Šidák's bound on it."""
+    if (count := matrix.shape[0]) <= _MAX_DRAWN:
+        draws = max(_DRAWS, int(np.ceil(10 / alpha)))
+        return simultaneous_critical_value(fit.cov_of(matrix), alpha, df, draws, 0)
+    each = -np.expm1(np.log1p(-alpha) / count)
+    # Scheffé's bound is the smaller one for a fine grid on a few effects.
+    rank, df = np.count_nonzero(abs(matrix).sum(axis=0)), df or 1e9
+    scheffe = np.sqrt(rank * stats.f.isf(alpha, rank, df))
+    return min(stats.t.isf(each / 2, df), scheffe)
+
+
+def _with_plain_categories(encoder: Encoder) -> Encoder:
+    """Make each categorical factor of the treatments a column that holds its levels."""
+    plain = {
+        name: Expression(name, (support.label_of(encoder, name),))
+        for name in factors_of(encoder.roles.treatments)
+        if isinstance(encoder.codings[name], Levels)
+    }
+    return replace(encoder, expressions=encoder.expressions | plain)
+
+
+def _column(original: Encoder, encoder: Encoder, name: Any, argument: str) -> Any:
+    """Find a column that the treatments read, also from a factor's name."""
+    columns = encoder.reads(encoder.roles.treatments)
+    if any(name is x or (np.isscalar(name) and name == x) for x in columns):
+        return name
+    for factor in factors_of(encoder.roles.treatments) if np.isscalar(name) else ():
+        reads = encoder.expressions[factor].variables
+        if (
+            name in (factor, *original.expressions[factor].variables)
+            and len(reads) == 1
+        ):
+            return reads[0]
+    raise OrthoregError(
+        f"{argument} must name a column that the treatment terms read "
+        f"({listing(columns)}), not {diagnose.show(name)}. For an effect that varies "
+        "with a column, fit as in treat(price) * income, or * bs(income, df=4)."
+    )
+
+
+def _treatment(
+    original: Encoder, encoder: Encoder, over: Any, given: Any, is_category: bool
+) -> Any:
+    """Find the column whose effect is traced."""
+    columns = support.treatment_columns(original)
+    own = [_column(original, encoder, x, "treatment") for x in columns]
+    if given is not None:
+        own = [x for x in own if x == _column(original, encoder, given, "treatment")]
+    elif over in own and not is_category:
+        own = [over]
+    else:
+        beside = encoder.reads(
+            t for t in encoder.roles.treatments if over in encoder.reads([t])
+        )
+        own = [x for x in own if x in beside and x != over]
+    if len(set(own)) != 1:
+        raise OrthoregError(
+            f"Name one treatment that varies with {over}, by treatment=. The "
+            f"treatments read {listing(columns)}."
+        )
+    return own[0]
+
+
+def _grid(over: Any, values: Any, levels: dict[Any, Levels], seen: Any) -> pd.Index:
+    if values is not None:
+        if np.ndim(values) > 1 or not np.size(values):
+            raise OrthoregError(f"values must be a list of values of {over}.")
+        grid = pd.Index(values if np.ndim(values) else [values])
+    elif over in levels:
+        grid = levels[over].levels
+    elif over in seen.central:
+        low, high = seen.central[over]
+        if low == high:
+            low, high = seen.ranges[over][0].min(), seen.ranges[over][1].max()
+        grid = pd.Index(np.linspace(low, high, _POINTS))
+    else:
+        remedy = f"Give the points, as in effect_curve({over!r}, values=[...])."
+        raise OrthoregError(f"{_NO_RANGE.format(over)} {remedy}")
+    if grid.hasnans:
+        raise DataError("values has a missing value.")
+    return (
+        pd.CategoricalIndex(grid, grid.unique()) if over in levels else grid
+    ).rename(over)
+
+
+def _usual(name: Any, levels: dict[Any, Levels], seen: Any) -> Any:
+    coding = levels.get(name)
+    return coding.levels[coding.reference] if coding else seen.means.get(name)
+
+
+def _either_side(x: Any, ends: Any) -> tuple[Any, Any]:
+    """Step a little each way, but not over an end of the range, where bs() stops."""
+    low, high = (x.min(), x.max()) if ends is None else (ends[0].min(), ends[1].max())
+    width = high - low or abs(high) or 1.0
+    step = 1e-5 * (np.minimum(np.abs(x), width) if low > 0 else width)
+    if low == high:
+        return x - step, x + step
+    below = np.where(x >= low, np.maximum(x - step, low), x - step)
+    return below, np.where(x <= high, np.minimum(x + step, high), x + step)
+
+
+def _design(encoder: Encoder, columns: dict[Any, Any]) -> Any:
+    # A table, unlike a frame, can set a lag apart from its own column.
+    names = encoder.reads(encoder.roles.treatments)
+    index = pd.RangeIndex(len(columns[names[0]]))
+    table: Any = Table({x: clean(columns[x], x) for x in names}, index)
+    if (design := encoder.encode_new(table, controls=False)).nobs < len(index):
+        raise DataError("at has a missing value, or a term is missing at some values.")
+    return design
+
+
+def _show(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,119 @@
+"""New rows in absorbed levels that have no fitted effect, such as next week."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.crossfit.engine import VARIABLES
+from orthoreg.design import Design
+from orthoreg.formula import Encoder, diagnose
+from orthoreg.formula.coding import absorbed_key
+from orthoreg.formula.roles import factors_of
+from orthoreg.notes import Note
+from orthoreg.results import prediction
+from orthoreg.results.fit import Fit
+
+
+def encode(fit: Fit, frame: pd.DataFrame) -> tuple[Design, Floats, list[Note]]:
+    """Encode rows, with a fitted level standing in for each new one.
+
+    Also give what to add to each row's index to make that level an average one. For a
+    crossed effect such as store:week, the average is over the same store's weeks. Rows
+    in a level that the fit dropped are left out.
+    """
+    encoder, shift = prediction._encoder(fit), np.zeros(len(frame))
+    design = _widened(encoder, frame).encode_new(frame)
+    notes = prediction.left_out(
+        len(frame) - design.nobs, len(frame), "a value is missing", "totals"
+    )
+    predictor: Any = fit.predictors[VARIABLES]
+    effects = getattr(predictor, "effects", None) or getattr(predictor, "shift", None)
+    if effects is None:
+        return design, shift, notes
+    fitted = encoder.encode_new(frame[:0])
+    known = {f.name: f.levels for f in (*fitted.categories, *fitted.absorbed)}
+    given = {f.name: f for f in (*design.categories, *design.absorbed)}
+    ends = np.cumsum([len(known[name]) for name in effects.names])
+    kept, probes = np.ones(design.nobs, bool), []
+    for name, seen in zip(effects.names, np.split(effects.seen, ends), strict=False):
+        factor, size = given[name], len(seen)
+        families = _families(factor.levels, known[name])
+        cells = np.flatnonzero(seen)
+        first = np.full(families.max() + 1, -1)
+        first[families[cells]] = cells
+        own = np.append(np.where(seen, np.arange(size), -1), first[families[size:]])
+        codes = own[factor.codes]
+        why = f"the fit has no effect for their {name}"
+        notes += prediction.left_out(
+            int((codes[kept] < 0).sum()), len(frame), why, "totals"
+        )
+        kept &= codes >= 0
+        design = _recoded(design, name, codes, known[name])
+        probes.append((factor, factor.codes >= size, families, cells))
+
+    for factor, new, families, cells in probes:
+        if len(rows := np.flatnonzero(new & kept)):
+            shift[design.positions[rows]] += _to_average(
+                fit, design.take(rows), factor.name, families, cells
+            )
+            labels = diagnose.some(factor.levels[np.unique(factor.codes[rows])], 3)
+            text = (
+                f"The fit has not seen {factor.name} {labels}. For those "
+                f"{diagnose.rows(len(rows))} the totals assume an average "
+                f"{factor.name}, and the interval does not allow for that guess."
+            )
+            notes.append(Note(text, warning=True))
+    return design if kept.all() else design.take(np.flatnonzero(kept)), shift, notes
+
+
+def _widened(encoder: Encoder, frame: pd.DataFrame) -> Encoder:
+    """Append the new levels of absorbed effects, unless they have slopes."""
+    roles, codings = encoder.roles, dict[str, Any](encoder.codings)
+    rows = encoder._only(factors_of(roles.controls, roles.absorbed)).select(frame)
+    if not roles.absorbed or not len(rows.table):
+        return encoder
+    sloped = factors_of(term for term, _ in roles.slopes)
+    for name in set(factors_of(roles.absorbed)).difference(sloped):
+        key = absorbed_key(name)
+        codings[key] = codings[key].extended(rows.labels(name), None)
+    encoder = replace(encoder, codings=codings)
+    return encoder.with_cells(encoder.cells_of(rows))
+
+
+def _families(levels: pd.Index, fitted: pd.Index) -> Ints:
+    """Number the groups of levels that differ only in the factors with new labels."""
+    if not isinstance(levels, pd.MultiIndex) or not isinstance(fitted, pd.MultiIndex):
+        return np.zeros(len(levels), int)
+    pairs = zip(levels.codes, levels.levshape, fitted.levshape, strict=True)
+    same = np.array([codes * (size == old) for codes, size, old in pairs])
+    return np.unique(same, axis=1, return_inverse=True)[1].ravel()
+
+
+def _recoded(design: Design, name: str, codes: Ints, levels: Any = None) -> Design:
+    changes = {"codes": codes} | ({} if levels is None else {"levels": levels})
+    absorbed = (replace(f, **changes) if f.name == name else f for f in design.absorbed)
+    return replace(design, absorbed=tuple(absorbed))
+
+
+def _to_average(
+    fit: Fit, rows: Design, name: str, families: Ints, cells: Ints
+) -> Floats:
+    """Predict a row in each level of its family; give the mean less its own."""
+    codes = next(f.codes for f in rows.absorbed if f.name == name)
+    own = fit.linear_predictor(rows)
+    # The last row of each family that has a prediction speaks for it.
+    speaker, usable = np.full(families.max() + 1, -1), np.flatnonzero(~np.isnan(own))
+    speaker[families[codes[usable]]] = usable
+    cells = cells[speaker[families[cells]] >= 0]
+    at = speaker[families[cells]]
+    gaps = fit.linear_predictor(_recoded(rows.take(at), name, cells)) - own[at]
+    return (
+        pd.Series(gaps)
+        .groupby(families[cells])
+        .mean()
+        .reindex(families[codes])
+        .to_numpy()
+    )

@@ -1,0 +1,196 @@
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+
+import orthoreg
+from orthoreg import OrthoregError, OrthoregWarning
+from orthoreg.simulation import scanner_data
+
+REST = "nuisance(C(brand), feat) + absorb(store, week)"
+BY_BRAND = "treat(np.log(price)):C(brand)"
+
+
+@pytest.fixture(scope="module")
+def sales():
+    sales = scanner_data(10, 20)
+    return sales.assign(units=(np.exp(sales["logmove"]) / 100).round() + 1)
+
+
+def fit(sales, outcome="np.log(units)", treatment=BY_BRAND, rest=REST, **options):
+    model = orthoreg.plr(f"{outcome} ~ {treatment} + {rest}", sales, **options)
+    return model.fit(learner="ols", folds=1, moment="first")
+
+
+@pytest.fixture(scope="module")
+def res(sales):
+    return fit(sales)
+
+
+def dearer(sales, by=1.1):
+    return sales.assign(price=by * sales["price"])
+
+
+def test_one_elasticity_gives_its_own_interval(sales):
+    res = fit(sales, treatment="treat(np.log(price))")
+    table = res.scenario(sales, dearer(sales), price="price", alpha=0.1)
+    ends = np.append(res.params, res.conf_int(0.1))
+    assert list(table.index) == ["outcome", "revenue"]
+    assert list(table) == ["before", "after", "change", "ci_lower", "ci_upper"]
+    np.testing.assert_allclose(table.iloc[:, 2:], 1.1 ** np.array([ends, ends + 1]) - 1)
+    assert "does not allow for" in table.attrs["notes"][-1]
+
+
+@pytest.mark.parametrize("log", ["np.log", "np.log2", "np.log10", "np.log1p"])
+def test_totals_are_those_of_predict_in_levels(sales, log):
+    res, after = fit(sales, f"{log}(units)"), dearer(sales)
+    table = res.scenario(sales, after, price="price")
+    for name, rows in {"before": sales, "after": after}.items():
+        units = res.predict(rows, levels=True)
+        np.testing.assert_allclose(table[name], [units.sum(), units @ rows["price"]])
+    np.testing.assert_allclose(table["change"], table["after"] / table["before"] - 1)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "family"),
+    [
+        ("units", sm.families.Gaussian()),
+        ("units", sm.families.Poisson()),
+        ("high", sm.families.Binomial()),
+        ("high", sm.families.Binomial(sm.families.links.Probit())),
+    ],
+)
+def test_change_and_interval_are_the_delta_method_of_a_glm(sales, outcome, family):
+    sales = sales.assign(high=1 * (sales["units"] > sales["units"].median()))
+    res = fit(sales, outcome, rest="nuisance(feat)", family=family)
+    formula = f"{outcome} ~ np.log(price):C(brand) + C(brand) + feat"
+    peer = smf.glm(formula, sales, family=family).fit(cov_type="HC0")
+    slopes = peer.params.index.str.contains("price")
+    old, new = peer.model.exog, peer.model.exog.copy()
+    new[:, slopes] += np.log(1.1) * (sales["brand"].str.get_dummies().to_numpy())
+
+    def change(params):
+        before, after = (peer.model.predict(params, x).sum() for x in (old, new))
+        # In a linear model the interval takes the total before as known.
+        linear = isinstance(family, sm.families.Gaussian)
+        return (after - before) / (sales[outcome].sum() if linear else before)
+
+    gradient = sm.tools.numdiff.approx_fprime(peer.params.to_numpy(), change)
+    error = np.sqrt(gradient @ peer.cov_params() @ gradient)
+    row = res.scenario(sales, dearer(sales)).loc["outcome"]
+    assert row["change"] == pytest.approx(change(peer.params), rel=1e-5)
+    assert row["ci_upper"] - row["ci_lower"] == pytest.approx(3.92 * error, rel=0.15)
+
+
+def test_groups_are_their_own_scenarios(sales, res):
+    sales = sales.assign(region=np.where(sales["store"] > 3, "north", None))
+    sales = sales.sample(frac=1, random_state=0).set_index("store", drop=False)
+    table = res.scenario(sales, dearer(sales), by=["brand", "region"], price="price")
+    rows = sales.query("brand == 'classic' and region == 'north'")
+    alone = res.scenario(rows, dearer(rows), price="price")
+    np.testing.assert_allclose(table.loc["classic"].loc["north"], alone)
+    whole = res.scenario(sales, dearer(sales), price="price")
+    sums = table.groupby(level=-1)[["before", "after"]].sum()
+    np.testing.assert_allclose(sums, whole[["before", "after"]])
+
+
+@pytest.mark.parametrize("absorbed", ["store, week", "store:week"])
+def test_new_week_is_the_average_week(sales, absorbed):
+    res = fit(sales, rest=f"nuisance(feat) + absorb({absorbed})")
+    rows = sales.query("week == 1")
+    index = np.mean([res.predict(rows.assign(week=w)) for w in range(1, 21)], axis=0)
+    units = res.predict(rows, levels=True) * np.exp(index - res.predict(rows))
+    both = pd.concat([rows.assign(week=21), rows])
+    with pytest.warns(OrthoregWarning, match="30 rows the totals assume an average"):
+        table = res.scenario(both, dearer(both), by="week")
+    expected = res.predict(rows, levels=True).sum(), units.sum()
+    np.testing.assert_allclose(table["before"], expected)
+
+
+def test_rows_that_the_fit_dropped_are_left_out(sales):
+    sales = sales.assign(units=sales["units"] * (sales["store"] != 4))
+    res = fit(sales, "units", family="poisson")
+    with pytest.warns(OrthoregWarning, match="60 of 600 rows.*their store"):
+        table = res.scenario(sales, dearer(sales))
+    assert table["before"].item() == pytest.approx(sales["units"].sum())
+
+
+def test_missing_price_leaves_both_totals(sales, res):
+    after = dearer(sales).assign(price=lambda x: x["price"].mask(x.index < 5))
+    with pytest.warns(OrthoregWarning, match="5 of 600 rows are left out"):
+        table = res.scenario(sales, after, price="price")
+    np.testing.assert_allclose(table, res.scenario(sales[5:], after[5:], price="price"))
+
+
+def test_frequency_weights_count(sales):
+    sales = sales.assign(n=1 + sales.index % 3)
+    res, long = fit(sales, freq_weights="n"), sales.loc[sales.index.repeat(sales["n"])]
+    long = long.drop(columns="n")
+    np.testing.assert_allclose(
+        res.scenario(sales, dearer(sales)), res.scenario(long, dearer(long))
+    )
+
+
+def test_column_of_logs_is_not_added_up_in_silence(sales):
+    res, after = fit(sales, "logmove"), dearer(sales)
+    with pytest.warns(OrthoregWarning, match="levels=True"):
+        guessed = res.scenario(sales, after)
+    np.testing.assert_allclose(guessed, res.scenario(sales, after, levels=True))
+    assert guessed["after"].item() == pytest.approx(
+        res.predict(after, levels=True).sum()
+    )
+    plain = res.scenario(sales, after, levels=False)
+    assert plain["before"].item() == pytest.approx(sales["logmove"].sum())
+    with pytest.raises(OrthoregError, match="cannot undo"):
+        fit(sales, "np.sqrt(units)").scenario(sales, after)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "words"),
+    [
+        ({"feat": 1}, {}, "feat differs"),
+        ({"week": 99}, {}, "week differs"),
+        ({}, {"by": "bran"}, "Did you mean brand"),
+        ({}, {"price": "brand"}, "column of numbers"),
+    ],
+)
+def test_bad_requests_are_refused(sales, res, change, options, words):
+    with pytest.raises(OrthoregError, match=words):
+        res.scenario(sales, dearer(sales).assign(**change), **options)
+
+
+def test_unchanged_treatment_warns(sales, res):
+    with pytest.warns(OrthoregWarning, match="No treatment differs"):
+        res.scenario(sales, sales)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+@pytest.mark.parametrize("treatment", ["treat(np.log(price))", "treat(price)"])
+def test_price_far_outside_the_range_warns(sales, treatment, family):
+    res = fit(sales, "units", treatment, family=family)
+    cheap = sales.assign(price=sales["price"].mask(sales.index < 7, 0.05))
+    seen = f"{sales['price'].min():g} to {sales['price'].max():g}"
+    for call in (
+        res.predict,
+        *(lambda x, f=f: f(sales, x) for f in (res.effect, res.scenario)),
+    ):
+        with pytest.warns(
+            OrthoregWarning, match=f"7 of 600 rows, price.*{seen}"
+        ) as told:
+            call(cheap)
+        assert [w.filename for w in told] == [__file__]
+        for by in (0.8, 1.2):  # warnings are errors
+            call(dearer(sales, by))
+
+
+def test_range_is_the_levels_own(sales, res):
+    row = sales[:1].assign(price=sales["price"].max())
+    res.predict(row.assign(brand="premium"))
+    with pytest.warns(OrthoregWarning, match="for brand = 'budget'"):
+        res.predict(row.assign(brand="budget"))
+
+
+def test_zero_is_near_the_smallest_dose(frame):
+    frame["d"] = frame["d"].rank(pct=True)
+    fit(frame, "y", "treat(d)", "nuisance(x1)").effect({"d": 0}, {"d": 1})
