@@ -1,20 +1,19 @@
 """From every repeat's residuals to the estimate, with the choice of its moment."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from orthoreg._typing import Floats
 from orthoreg.inference.covariance import with_unknown
-from orthoreg.inference.gmm import Estimate, finish, median, roughness, solve
+from orthoreg.inference.gmm import finish, median, roughness, solve
 from orthoreg.inference.intervals import MAX_ROBUST_EFFECTS
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.strength import check_errors, check_kernel, is_exact
-from orthoreg.models.estimand import nearest_repeat
+from orthoreg.models.estimand import Solution, nearest_repeat
 from orthoreg.models.plr import known
 from orthoreg.models.plr.assumption_checks import CLEAR, Checks, amount
 from orthoreg.models.plr.comparison import STRONG, Candidate, compare
@@ -22,6 +21,7 @@ from orthoreg.models.plr.diagnostics import EstimatedBias
 from orthoreg.models.plr.moments import First, HigherOrder
 from orthoreg.models.plr.plan import Custom, Plan
 from orthoreg.notes import Note
+from orthoreg.results.sections import MomentComparison, Section
 
 # The share that switching may add to the mean squared error when first order is right.
 _MAX_ADDED_ERROR = 0.12
@@ -30,25 +30,6 @@ _FIRST = "The first-order moment is used"
 _BETTER_FIT = 'richer controls or another learner, such as "auto" or "stack"'
 _BY_GROUP = f"{_BETTER_FIT}; for noise that differs by group, moment=Stein(by=...)"
 _BEND = f"a transform or a square of the treatment, {_BETTER_FIT}"
-
-
-@dataclass(frozen=True)
-class Solution:
-    """The reported estimate, and the evidence for its moment."""
-
-    name: str
-    params: Floats
-    cov: Floats
-    repeat: int  # the one nearest the median
-    estimate: Estimate  # of that repeat
-    each: Floats  # every repeat's estimate
-    first_params: Floats  # first order over all repeats
-    first_cov: Floats
-    notes: tuple[Note, ...]
-    # First order's own Hausman p-value is 1: it does not differ from itself.
-    comparison: pd.DataFrame
-    alternative: str | None  # the valid higher-order moment to show beside it, if any
-    dependence: pd.DataFrame  # statistic, pvalue, effect_size; may have no rows
 
 
 def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Solution:
@@ -88,19 +69,23 @@ def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Sol
         },
         pd.Index(treatments if test else [], name="treatment"),
     )
+    sections = {
+        # First order's own Hausman p-value is 1: it does not differ from itself.
+        "moments": MomentComparison(_comparison(rows, treatments), name, alternative),
+        "dependence": Section(dependence),
+    }
+    notes = [*notes, *warnings, *_assumptions(plan, name, checks)]
+    first_order = rows[0].params, rows[0].cov
     return Solution(
         name,
         used.params,
         cov,
+        np.array(each),
         repeat,
         solved,
-        np.array(each),
-        rows[0].params,
-        rows[0].cov,
-        tuple(dict.fromkeys([*notes, *warnings, *_assumptions(plan, name, checks)])),
-        _comparison(rows, treatments),
-        alternative,
-        dependence,
+        tuple(notes),
+        sections,
+        first_order,
     )
 
 

@@ -51,7 +51,7 @@ class PartiallyLinear(Estimand):
 
     def nuisances(self) -> Sequence[Nuisance]:
         """Ask for the means of the outcome, the treatments and the instruments."""
-        shifted = bool(getattr(self.encoder.roles, "offsets", ()))
+        shifted = bool(self.encoder.roles.offsets)
         return [
             Nuisance.variables(self.names, target=_less_offset if shifted else None)
         ]
@@ -97,24 +97,7 @@ class PartiallyLinear(Estimand):
 
     def solve(self, samples: Sequence[Sample], misfit: bool) -> Solution:
         """Solve the plan's moments, and choose or check one."""
-        found = estimate(self.plan, samples, misfit)
-        tables = {
-            "moments": sections.MomentComparison(
-                found.comparison, found.name, found.alternative
-            ),
-            "dependence": sections.Section(found.dependence),
-        }
-        return Solution(
-            found.name,
-            found.params,
-            found.cov,
-            found.each,
-            found.repeat,
-            found.estimate,
-            found.notes,
-            tables,
-            (found.first_params, found.first_cov),
-        )
+        return estimate(self.plan, samples, misfit)
 
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
         """Add the instruments' strength and the residuals' Gaussianity."""
