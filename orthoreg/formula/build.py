@@ -61,6 +61,7 @@ def build_design(
     panel: Any = None,
     subset: Any = None,
     missing: str = "drop",
+    has_level_path: bool = False,
     env: patsy.EvalEnvironment,
 ) -> tuple[Design, Encoder]:
     """Build the design of a formula, given the arguments of ``orthoreg.plr``."""
@@ -91,7 +92,8 @@ def build_design(
     bound = without_counters(bound, ordering.counter_samples(bound, table))
     if freq_weights is not None:
         bound = limit_copies(bound, *uncollapsed_size(bound, table))
-    return build_from_table(bound, table, data, None, detached=bool(extra))
+    fields = {"detached": bool(extra), "has_level_path": has_level_path}
+    return build_from_table(bound, table, data, None, **fields)
 
 
 def design_from_arrays(

@@ -146,7 +146,7 @@ class Encoder(BoundFormula):
             raise OrthoregError("With sparse controls, pass new rows as arrays.")
         roles = self.roles
         others = (roles.controls, roles.absorbed, roles.numeric) if controls else ()
-        rows = self._only(factors_of(roles.treatments, *others)).select(frame)
+        rows = self.only(factors_of(roles.treatments, *others)).select(frame)
         return self.assemble(rows, training=False, controls=controls)
 
     def encode_arrays(self, exog: Any, controls: Any = None) -> Design:
@@ -154,7 +154,7 @@ class Encoder(BoundFormula):
         if self.arrays is None:
             raise OrthoregError("With a formula, pass new rows as a DataFrame.")
         table, matrix = new_table(self.arrays, exog, controls)
-        rows = self._only([x for x in self.expressions if x in table.columns]).select(
+        rows = self.only([x for x in self.expressions if x in table.columns]).select(
             table
         )
         with_controls = controls is not None or not self.arrays.controls
@@ -268,7 +268,7 @@ class Encoder(BoundFormula):
             absorbable=frozenset(b.name for b in blocks if b.categorical == b.term),
         )
 
-    def _only(self, factors: Sequence[str]) -> BoundFormula:
+    def only(self, factors: Sequence[str]) -> BoundFormula:
         """Keep some factors, and no clusters or weights."""
         expressions = {name: self.expressions[name] for name in factors}
         panel = self.panel if any(e.lags for e in expressions.values()) else None
@@ -356,11 +356,11 @@ class Encoder(BoundFormula):
 
 
 def learn_encoder(
-    bound: BoundFormula, observed: Observed, in_batch: bool = False, **fields: Any
+    bound: BoundFormula, observed: Observed, has_level_path: bool = False, **fields: Any
 ) -> tuple[Encoder, list[Note]]:
     """Fix the coding, given what all rows show and the transforms' states.
 
-    Only a fit `in_batch`, and not a stream, can do without a column per effect.
+    Only a model that `has_level_path` can do without a column per effect.
     """
     notes, keys = check_factors(bound, observed), coding_keys(bound.roles)
     del keys[bound.roles.outcome]
@@ -371,9 +371,9 @@ def learn_encoder(
     fields["centres"] = observed.centres
     encoder = Encoder(**vars(replace(bound, dots=(), notes=())), **fields)
     term = encoder.level_term
-    if in_batch and term and too_wide(term.block, observed.nobs):
+    if has_level_path and term and too_wide(term.block, observed.nobs):
         return replace(encoder, by_level=True), notes
-    check_dense(encoder.layout, observed.nobs, in_batch)
+    check_dense(encoder.layout, observed.nobs, has_level_path)
     return encoder, notes
 
 

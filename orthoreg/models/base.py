@@ -26,7 +26,7 @@ from orthoreg.learners import read_learners
 from orthoreg.models import fitting
 from orthoreg.models.estimand import Estimand
 from orthoreg.notes import listing, warn
-from orthoreg.results import Detail, OrthoResultsWrapper, make_results
+from orthoreg.results import Detail, Fit, OrthoResultsWrapper, make_results
 from orthoreg.results.fit import labelled
 from orthoreg.saved import record
 
@@ -195,6 +195,8 @@ class CrossFitGMM(GMM):
                 "momcond needs a fit's residuals in memory. Call it on results.model, "
                 "before remove_data() and not for a Dask frame."
             )
+        if not isinstance(detail.first_cov, np.ndarray):
+            raise OrthoregError("momcond needs a column for each effect. See resid.")
         rows, sample = detail.sample.blocks.rows, detail.sample
         values = detail.conditions.values(rows, np.ravel(params).astype(float))
         return rows.weighted(values) * (len(values) / sample.weight)
@@ -221,12 +223,17 @@ class CrossFitGMM(GMM):
         learners, clustered = read_learners(learner, roles), self._estimand.clustered
         return Options(learners, folds, n_rep, seed, cov, clustered, *rest)
 
-    def _fit(self, options: Options, moment: Any) -> OrthoResultsWrapper:
+    def _estimate(self, options: Options, moment: Any) -> tuple[Fit, Detail, Any]:
+        """Give a fit's records, and the class of its results."""
         estimand = self._estimand.with_moment(moment)
-        fit, detail = fitting.fit(estimand, self._need_source("Fitting"), options)
+        source = self._need_source("Fitting")
+        return *fitting.fit(estimand, source, options), estimand.results
+
+    def _fit(self, options: Options, moment: Any) -> OrthoResultsWrapper:
+        fit, detail, kind = self._estimate(options, moment)
         # The caller may go on to change a learner or the fold labels.
         model = self._with(detail, copy.deepcopy(options))
-        return make_results(fit, model, detail, estimand.results)
+        return make_results(fit, model, detail, kind)
 
     def _start(self, estimand: Estimand, source: Source) -> None:
         self._estimand = estimand.bind(source.encoder)
@@ -234,7 +241,9 @@ class CrossFitGMM(GMM):
         self._options: Options | None = None
         self._detail: Detail | None = None
         design, encoder = source.design, source.encoder
-        rows = () if design is None else (design.targets, design.index)
+        # With a slope per level, the design has no column per effect to be `exog`.
+        bare = design is None or encoder.by_level
+        rows = () if bare else (design.targets, design.index)  # type: ignore[union-attr]
         self._label(encoder.formula, source.nobs, encoder.names, *rows)
 
     def _label(

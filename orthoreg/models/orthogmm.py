@@ -5,9 +5,12 @@ from typing import Any
 from patsy import EvalEnvironment
 
 from orthoreg.crossfit.dataset import MemorySource
+from orthoreg.crossfit.prepare import Options
 from orthoreg.formula import design_from_arrays
 from orthoreg.models.base import CrossFitGMM, refuse_unknown
+from orthoreg.models.by_level import model as by_level
 from orthoreg.models.glm.model import estimand_for
+from orthoreg.results import Detail, Fit
 from orthoreg.saved import record
 
 
@@ -127,4 +130,9 @@ class OrthoGMM(CrossFitGMM):
             panel=panel,
             subset=subset,
             missing=missing,
+            has_level_path=True,
         )
+
+    def _estimate(self, options: Options, moment: Any) -> tuple[Fit, Detail, Any]:
+        source = self._need_source("Fitting")
+        return by_level.fit(self._estimand, source, options, moment)

@@ -1,11 +1,12 @@
 """What statsmodels expects of results, from a record instead of a live model."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import patsy
-from scipy import stats
+from scipy import sparse, stats
 from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.sandbox.regression.gmm import GMMResults
 from statsmodels.stats import multitest
@@ -21,7 +22,8 @@ from orthoreg.inference.intervals import romano_wolf
 from orthoreg.inference.sample import Residuals
 from orthoreg.linalg import inverse
 from orthoreg.notes import listing
-from orthoreg.results.fit import Detail, Fit
+from orthoreg.results.fit import Detail, Fit, NamesOnly
+from orthoreg.results.shrink import shrunk_table
 from orthoreg.results.summary import summarise
 from orthoreg.results.tables import FrameSummary, Summary
 
@@ -49,7 +51,10 @@ class RecordedResults(GMMResults):
         LikelihoodModelResults.__init__(self, model, fit.params.copy())
         self._fit, self._detail, self._removed = fit, detail, removed
         self._cache: dict[str, Any] = {}
-        self.cov_params_default = self._cov_params()
+        self._std_err = np.sqrt(fit.cov.diagonal())
+        # statsmodels asks whether there is one; a factored one is formed on demand.
+        dense = isinstance(fit.cov, np.ndarray)
+        self.cov_params_default = self._cov_params() if dense else fit.cov
         self.nobs, self.df_model, self.df_resid = (
             fit.nobs,
             len(fit.params),
@@ -61,7 +66,12 @@ class RecordedResults(GMMResults):
         self.wargs = ()
 
     def _cov_params(self, **kwds: Any) -> Floats:
-        return self._fit.cov.copy()
+        return np.array(self._fit.cov)
+
+    @property
+    def bse(self) -> Floats:
+        """The effects' standard errors."""
+        return self._std_err.copy()
 
     def __getattr__(self, name: str) -> Any:
         hint = f" {_INSTEAD[name]}" if name in _INSTEAD else ""
@@ -81,7 +91,7 @@ class RecordedResults(GMMResults):
         if self._detail is None:
             raise NoRowsError(
                 f"{what} needs the rows' residuals. They are not kept by a stream, by "
-                "a saved Dask fit, or after remove_data()."
+                "a saved Dask fit or large catalogue, or after remove_data()."
             )
         return self._detail
 
@@ -229,7 +239,21 @@ class RecordedResults(GMMResults):
         -------
         statsmodels.stats.contrast.ContrastResults
         """
-        return super().t_test(self._constraints(r_matrix), cov_p=cov_p, use_t=use_t)
+        results, constraints = self._combined(*self._constraints(r_matrix), cov_p)
+        return GMMResults.t_test(results, constraints, cov_p=cov_p, use_t=use_t)
+
+    def _combined(self, matrix: Floats, values: Floats, cov_p: Any) -> tuple[Any, Any]:
+        """Restate hypotheses on many effects as results with one effect for each."""
+        fit = self._fit
+        if isinstance(fit.cov, np.ndarray) or cov_p is not None:
+            return self, (matrix, values)
+        labels = tuple(f"c{j}" for j in range(len(values)))
+        names = replace(fit.names, treatments=labels)
+        cov, params = fit.cov_of(matrix), fit.effect_of(matrix)
+        # statsmodels would spread a NaN to every row. The NaN errors mark these.
+        few = replace(fit, names=names, params=np.nan_to_num(params), cov=cov)
+        results = RecordedResults(NamesOnly(names), few, None)
+        return results, (np.eye(len(values)), values)
 
     def wald_test(
         self,
@@ -246,7 +270,11 @@ class RecordedResults(GMMResults):
         -------
         statsmodels.stats.contrast.ContrastResults
         """
-        matrix, values = self._constraints(r_matrix)
+        results, (matrix, values) = self._combined(*self._constraints(r_matrix), cov_p)
+        if results is not self:
+            self._fit.cov.check_joint(len(values))
+            options = cov_p, invcov, use_f, df_constraints, scalar
+            return results.wald_test((matrix, values), *options)
         if invcov is None:
             # statsmodels' rank test would drop a hypothesis that is in small units.
             size = np.sqrt(np.diag(self.cov_params(r_matrix=matrix, cov_p=cov_p)))
@@ -264,8 +292,8 @@ class RecordedResults(GMMResults):
                 )
             size[size == 0] = 1.0
             matrix, values = matrix / size[:, None], values / size
-        options = {"use_f": use_f, "df_constraints": df_constraints, "scalar": scalar}
-        return super().wald_test((matrix, values), cov_p, invcov, **options)
+        rest = {"use_f": use_f, "df_constraints": df_constraints, "scalar": scalar}
+        return super().wald_test((matrix, values), cov_p, invcov, **rest)
 
     def wald_test_terms(
         self,
@@ -282,6 +310,8 @@ class RecordedResults(GMMResults):
         -------
         statsmodels.stats.contrast.WaldTestResults
         """
+        if not isinstance(self._fit.cov, np.ndarray):
+            self._fit.cov.check_joint(len(self.params))
         terms, identity = self._terms(), np.eye(len(self.params))
         tests = [(name, identity[at]) for name, at in terms.items()]
         tests = [test for test in tests if len(test[1]) > 1 or not skip_single]
@@ -325,10 +355,17 @@ class RecordedResults(GMMResults):
         The arguments are statsmodels' own. It is NaN only where it reads an effect
         that has no standard error.
         """
+        if cov_p is None and r_matrix is other is None and column is not None:
+            each = sparse.eye_array(len(self.params), format="csr")[np.ravel(column)]
+            result = self._fit.cov_of(each)
+            return result if np.ndim(column) else result[0, 0]
         if r_matrix is None or any(x is not None for x in (column, scale, other)):
+            cov_p = self._cov_params() if cov_p is None else cov_p
             return super().cov_params(r_matrix, column, scale, cov_p, other)
-        cov = np.asarray(self._fit.cov if cov_p is None else cov_p)
-        result = combination_cov(np.atleast_2d(r_matrix), cov)
+        if cov_p is None:
+            result = self._fit.cov_of(np.atleast_2d(r_matrix))
+        else:
+            result = combination_cov(np.atleast_2d(r_matrix), np.asarray(cov_p))
         return result if np.ndim(r_matrix) == 2 else result[0, 0]
 
     def _constraints(self, r_matrix: Any) -> tuple[Floats, Floats]:
@@ -371,14 +408,17 @@ class RecordedResults(GMMResults):
                 f"{listing(list(multitest.multitest_methods_names), 20)}."
             )
         if len(raw) > 1 and stepwise:
-            cov = self._fit.cov[known][:, known]
-            drawn = romano_wolf(self.tvalues[known], cov, self._df, draws, seed)
-            # These bounds are exact, where the draws are too few to show a tail.
-            holm = multitest.multipletests(raw, method="holm")[1]
-            adjusted[known] = np.clip(np.maximum(drawn, 1 / draws), raw, holm)
+            adjusted[known] = self._step_down(known, draws, seed)
         elif len(raw) > 1:
             adjusted[known] = multitest.multipletests(raw, method=name)[1]
         return pd.Series(adjusted, list(self._fit.names.treatments), name="pvalue")
+
+    def _step_down(self, known: Any, draws: int, seed: int) -> Floats:
+        cov, raw = self._fit.cov[known][:, known], self.pvalues[known]
+        drawn = romano_wolf(self.tvalues[known], cov, self._df, draws, seed)
+        # These bounds are exact, where the draws are too few to show a tail.
+        holm = multitest.multipletests(raw, method="holm")[1]
+        return np.clip(np.maximum(drawn, 1 / draws), raw, holm)
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """Give the table of effects.
@@ -401,6 +441,32 @@ class RecordedResults(GMMResults):
             list(self._fit.names.treatments),
             ["coef", "std_err", letter, "pvalue", "ci_lower", "ci_upper"],
         )
+
+    def shrink(self, by: Any = None, *, alpha: float = 0.05) -> pd.DataFrame:
+        """Shrink the effects of one kind toward their mean, by empirical Bayes.
+
+        The noisier an estimate, the further it moves. Each term with an effect per
+        level is shrunk on its own, and other effects stay as they are. If there is no
+        such term, all the effects are taken to be of one kind.
+
+        Parameters
+        ----------
+        by : str, dict or Series, optional
+            Each level's category, to shrink toward that category's mean: a column of
+            the data, or categories by level or by the effect's name.
+        alpha : float
+            The share of the intervals that may miss.
+
+        Returns
+        -------
+        DataFrame
+            A row per effect: ``coef``, ``std_err``, ``shrunk``, ``ci_lower`` and
+            ``ci_upper``. The intervals cover on average over the effects, and so less
+            often for an unusual one. Without a standard error, ``shrunk`` is NaN.
+        """
+        table, source = self.summary_frame(alpha), getattr(self.model, "_source", None)
+        critical = self._critical_value(alpha)
+        return shrunk_table(self._fit, table, by, source, alpha, critical)
 
     def summary(
         self,
@@ -428,7 +494,7 @@ class RecordedResults(GMMResults):
             Print it, or call its ``as_html``, ``as_latex`` or ``as_csv``.
         """
         frame = self.summary_frame(alpha)
-        return summarise(self._fit, frame, yname, xname, title, alpha)
+        return summarise(self._fit, frame, self._terms(), yname, xname, title, alpha)
 
     def _repr_html_(self) -> str:
         return self.summary().as_html()
@@ -447,8 +513,9 @@ class RecordedResults(GMMResults):
         statsmodels.iolib.summary2.Summary
         """
         printed = self.summary(yname, xname, title, alpha)
-        facts, (header, *rows) = (table.data for table in printed.tables[:2])
-        effects = self.summary_frame(alpha).set_axis([row[0] for row in rows])
+        facts, (header, *_) = (table.data for table in printed.tables[:2])
+        effects = self.summary_frame(alpha)
+        effects.index = [str(name) for name in xname or effects.index]
         effects.columns = ["Coef.", "Std.Err.", *header[3:]]
         return FrameSummary(printed, [pd.DataFrame(facts), effects])
 

@@ -14,6 +14,7 @@ from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.inference.covariance import combination_cov
+from orthoreg.inference.factored import Factored
 from orthoreg.inference.gmm import Conditions
 from orthoreg.inference.sample import Sample
 from orthoreg.notes import Note
@@ -34,7 +35,7 @@ class Fit:
 
     names: Names
     params: Floats
-    cov: Floats
+    cov: Any  # an array or, with a slope per level, `Factored`
     nobs: int
     df_resid: float
     moment: str
@@ -67,6 +68,8 @@ class Fit:
 
     def variance_of(self, matrix: Any) -> Floats:
         """Give each row's variance; NaN only if it reads an effect that has none."""
+        if isinstance(self.cov, Factored):
+            return self.cov.variances(matrix)
         unknown = np.isnan(np.diag(self.cov))
         cov = np.where(np.isnan(self.cov), 0.0, self.cov)
         variance = np.maximum(((matrix @ cov) * matrix).sum(axis=1), 0.0)
@@ -74,15 +77,22 @@ class Fit:
 
     def cov_of(self, matrix: Any) -> Floats:
         """Give the covariance between the rows of ``matrix @ params``."""
+        if isinstance(self.cov, Factored):
+            return self.cov.between(matrix)
         dense = matrix.toarray() if sparse.issparse(matrix) else matrix
         return combination_cov(dense, self.cov)
 
     def linear_predictor(self, design: Design) -> Floats:
         """Give q̂(x) + θ′(t − ĝ(x)) and any offset, for new rows."""
         assert self.encoder is not None
-        fitted = self.predictors[VARIABLES].predict(design)
-        if self.encoder.by_level:  # its predictor leaves only θ′t to add
+        predictor: Any = self.predictors[VARIABLES]
+        fitted = predictor.predict(design)
+        if self.encoder.by_level and (term := self.encoder.level_term):
             linear = self.encoder.treatment_matrix(design) @ np.nan_to_num(self.params)
+            # A level with no effect is known only at the one value that it had.
+            codes, value = term.codes(design), design.treatment[:, 0]
+            moved = ~np.isclose(value, predictor.held[codes], 1e-6, 1e-12)
+            linear[moved & np.isnan(self.params[term.effects])[codes]] = np.nan
         else:
             surprise = design.treatment - fitted[:, 1 : 1 + len(self.params)]
             linear = surprise @ self.params

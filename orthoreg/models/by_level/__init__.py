@@ -1,0 +1,1 @@
+"""An effect for each of thousands of levels, in time linear in the rows."""

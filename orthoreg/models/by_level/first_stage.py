@@ -1,0 +1,303 @@
+"""The nuisances of Y = θⱼ·T + g(X) + effects + ε, where j is the row's level.
+
+1. A pilot regression with linear controls gives the slopes roughly.
+2. With their differences taken out of Y, the learners fit Y and T once for all levels.
+3. Y less the learnt g is regressed on T by level, on the effects, and on m = Ê[T | X].
+   That makes the score orthogonal.
+4. The controls may matter more in one level than in another. Under a flexible learner,
+   if an F test shows that, each level gets its own coefficient on m.
+
+For Poisson, each regression is iteratively reweighted.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from scipy import stats
+
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.blocks import Blocks
+from orthoreg.crossfit.absorb import Absorber, are_nested
+from orthoreg.crossfit.checks import least_squares_fit
+from orthoreg.crossfit.engine import VARIABLES, CrossFit, Nuisance
+from orthoreg.crossfit.slopes import Regression, Terms, regress
+from orthoreg.design import Design, Factor
+from orthoreg.errors import DataError
+from orthoreg.formula.by_level import LevelTerm
+from orthoreg.learners.linear import Linear
+from orthoreg.linalg import inverse
+from orthoreg.results.by_level import LevelPredictor
+
+_OWN_ROWS = 10  # from which a level can spare one for its own coefficient on m
+_MAX_STEPS, _MAX_ROUNDS = 100, 3
+
+# What a regression adds for a block: dense columns, own slopes, and a known part.
+Further = Callable[[Design], tuple[Floats, list[Floats], Floats | float]]
+
+
+@dataclass(frozen=True)
+class Solved:
+    """A regression, and each row's fitted index less its offset."""
+
+    regression: Regression
+    index: Blocks[Floats]
+    identified: Bools
+
+
+@dataclass(frozen=True)
+class LevelFit:
+    """The steps above, on one split of the rows."""
+
+    fit: CrossFit
+    term: LevelTerm
+    poisson: bool
+    own: tuple[int, ...]  # positions among the absorbed effects; see `slopes`
+    shared: tuple[int, ...]
+    counts: Floats  # per level: its rows, and for Poisson those above zero
+    means: Floats  # of the treatment
+    spread: Floats
+    controls: Ints  # those that are not the levels' own dummies
+    absorber: Absorber | None  # of the effects, under the rows' own weights
+    rows: float
+    differ: bool = False  # the levels have their own coefficients on m
+
+    @classmethod
+    def start(cls, fit: CrossFit, term: LevelTerm, poisson: bool) -> "LevelFit":
+        """Sort the absorbed effects, and describe the levels."""
+        data, absorbed = fit.data, fit.data.template.absorbed
+        level = data.names.absorbed.index(term.control.name)
+
+        def nested(a: int, b: int) -> bool:
+            sizes = len(absorbed[a].levels), len(absorbed[b].levels)
+            pairs = lambda block: [(block.absorbed[a], block.absorbed[b])]  # noqa: E731
+            return a == b or (sizes[0] >= sizes[1] and are_nested(data, pairs)[0])
+
+        plain = [factor.slope is None for factor in absorbed]
+        order = sorted(range(len(absorbed)), key=lambda a: -len(absorbed[a].levels))
+        own = [next(a for a in order if plain[a] and nested(a, level))]
+        for a in order:
+            if not plain[a] and nested(a, level) and nested(own[-1], a):
+                own.append(a)
+        rest = [a for a in order if a not in own]
+        shared = [a for a in rest if not (plain[a] and nested(own[0], a))]
+
+        def sums(block: Design) -> Floats:
+            rows = 1.0 if block.frequencies is None else block.frequencies
+            rows, t = rows * np.ones(block.nobs), block.treatment[:, 0]
+            each = rows * ((block.outcome > 0) | (not poisson)), rows, rows * t
+            codes = term.codes(block)
+            return np.array([np.bincount(codes, x, k) for x in (*each, rows * t**2)])
+
+        k = term.block.width
+        counts, rows, *totals = data.blocks.reduce(sums)
+        means, squares = totals / np.maximum(rows, 1)
+        spread = np.sqrt(np.maximum(squares - means**2, 0))
+        levels = tuple(own), tuple(shared), counts, means, spread
+        rest = fit.variables.columns, fit.variables.absorber, float(rows.sum())
+        return cls(fit, term, poisson, *levels, *rest)
+
+    def run(self) -> tuple["LevelFit", Solved]:
+        """Give the fit with its learners, and the last regression."""
+        problem = self.fit.variables
+        used = least_squares_fit(problem.task, problem.task.n_levels)[2]
+        columns = problem.columns[used]
+        if self.fit.split.layout.k == 1:
+            columns = problem.columns
+        columns = np.union1d(columns, self.fit.projected)
+        pilot = self._solve(lambda block: (block.control_columns(columns), [], 0.0))
+        state, solved = self, pilot
+        for _ in range(_MAX_ROUNDS if self.poisson else 1):
+            state, earlier = state._learn(solved), solved
+            if self.fit.split.layout.k == 1:  # the pilot is the textbook estimator
+                break
+            solved = state._solve(state._orthogonal(own=False), solved.index)
+            moved, _, weight = _distance(earlier, solved)
+            if moved < 0.01 * weight:
+                break
+        if state._may_differ():
+            wider = state._solve(state._orthogonal(own=True), solved.index)
+            gain, error, _ = _distance(solved, wider)
+            added = np.count_nonzero(self.counts >= _OWN_ROWS)
+            spare = max(self.rows - sum(wider.regression.equations.cross.shape), 1)
+            if gain / added > stats.f.isf(0.01, added, spare) * error / spare:
+                state, solved = replace(state, differ=True), wider
+        return state, replace(solved, identified=solved.identified & pilot.identified)
+
+    def working(self, block: Design, index: Floats | None) -> tuple[Floats, Floats]:
+        """Give the working outcome less the offset, and the working weights."""
+        y, weights = block.outcome, np.ones(block.nobs)
+        offset = 0.0 if block.offset is None else block.offset
+        weights = weights if block.weights is None else block.weights
+        if not self.poisson or index is None:
+            return y - offset, weights
+        mean = np.exp(index + offset)
+        return index + (y - mean) / mean, weights * mean
+
+    def _solve(self, further: Further, index: Blocks[Floats] | None = None) -> Solved:
+        blocks, k = self.fit.data.blocks, len(self.means)
+        levels = np.arange(k)
+
+        def terms(block: Design, added: tuple, index: Floats | None = None) -> Terms:
+            dense, slopes, known = added
+            outcome, weights = self.working(block, index)
+            codes = self.term.codes(block)
+            slopes = [*slopes, block.treatment[:, 0]]
+            own = [block.absorbed[a] for a in self.own]
+            return Terms(
+                (*own, *(Factor("", codes, levels, x) for x in slopes)),  # type: ignore[arg-type]
+                tuple(block.absorbed[a] for a in self.shared),
+                np.hstack([block.treatment[:, 1:], dense]),
+                outcome - known,
+                weights,
+            )
+
+        def fitted(block: Design, left: Terms, index: Floats | None = None) -> Floats:
+            return self.working(block, index)[0] - left.outcome
+
+        added = blocks.map(further).keep()
+        if not self.poisson:
+            found = regress(blocks.map(terms, added))
+            return Solved(found, blocks.map(fitted, found.terms), found.identified)
+        index = index or self._first_index()
+        largest = np.log(blocks.reduce(lambda b: b.outcome.max(initial=0.0), max))
+
+        def bounded(block: Design, left: Terms, index: Floats) -> Floats:
+            # Newton's method overshoots from below, and comes down by 1 a step.
+            offset = 0.0 if block.offset is None else block.offset
+            step = np.minimum(fitted(block, left, index) - index, 3.0)
+            return np.maximum(index + step, largest - 40 - offset)
+
+        def change(left: Terms, old: Floats, new: Floats) -> Floats:
+            pearson = left.weights @ np.minimum(left.outcome**2, 1)
+            return np.array([left.weights @ (new - old) ** 2, pearson])
+
+        slopes = np.zeros(k)
+        for count in range(_MAX_STEPS):
+            found = regress(blocks.map(terms, added, index))
+            old, index = index, blocks.map(bounded, found.terms, index).keep()
+            moved, size = found.terms.map(change, old, index).reduce(np.copy)
+            step, slopes = np.abs(found.slopes - slopes), found.slopes
+            if count and moved <= 1e-9 * size:
+                # Under separation a slope goes on growing, on rows of no weight.
+                finite = step * self.spread < 0.02
+                return Solved(found, index, found.identified & finite)
+        raise DataError(
+            f"The fit did not converge in {_MAX_STEPS} steps. Look for extreme values "
+            "of the treatment and the controls."
+        )
+
+    def _first_index(self) -> Blocks[Floats]:
+        """Start from means halfway between each outcome and its level's average."""
+        blocks, k, codes = self.fit.data.blocks, len(self.means), self.term.codes
+        total, rows = blocks.reduce(
+            lambda b: np.array([np.bincount(codes(b), x, k) for x in (b.outcome, None)])
+        )
+        usual = total / np.maximum(rows, 1)
+        return blocks.map(
+            lambda b: (
+                np.log((b.outcome + usual[codes(b)]) / 2)
+                - (0.0 if b.offset is None else b.offset)
+            )
+        )
+
+    def _learn(self, solved: Solved) -> "LevelFit":
+        found, data = solved.regression, self.fit.data
+        information = solved.identified / np.where(found.scale > 0, found.scale, 1) ** 2
+        gaps = found.slopes - information @ found.slopes / (information.sum() or 1.0)
+
+        def pooled(block: Design, index: Floats) -> Design:
+            codes, targets = self.term.codes(block), block.targets.copy("F")
+            outcome, weights = self.working(block, index)
+            targets[:, 0] = outcome - gaps[codes] * (targets[:, 1] - self.means[codes])
+            added = {"pooled": targets, "weight": weights}
+            return replace(block, columns=block.columns | added)
+
+        def weight(block: Design) -> Floats:
+            own = 1.0 if block.weights is None else block.weights
+            return block.columns["weight"] / own
+
+        nuisance = Nuisance.variables(
+            data.names,
+            target=lambda block: block.columns["pooled"],
+            weight=weight if self.poisson else None,
+        )
+        blocks = data.blocks.map(pooled, solved.index)
+        fit = self.fit.with_data(replace(data, blocks=blocks)).learn(nuisance)
+        return replace(self, fit=fit)
+
+    def _loadings(self) -> Floats:
+        """Give the combination of the learners' predictions that estimates g."""
+
+        def gram(block: Design) -> Floats:
+            left = block.columns["pooled"] - block.columns[VARIABLES]
+            return left.T * block.columns["weight"] @ left
+
+        total = self.fit.data.blocks.reduce(gram)
+        return np.append(1.0, -inverse(total[1:, 1:])[0] @ total[1:, 0])
+
+    def _may_differ(self) -> bool:
+        if all(isinstance(one, Linear) for one in self.fit.learners.values()):
+            return False
+        explained = self.fit.fitted[VARIABLES].table["r2"].iloc[1]
+        return bool(explained > 0.001 and self.counts.max() >= _OWN_ROWS)
+
+    def _orthogonal(self, own: bool) -> Further:
+        learnt, loadings = self.fit.fitted[VARIABLES], self._loadings()
+        enough, effects = self.counts >= _OWN_ROWS, learnt.predictor.effects
+        assert effects is not None
+        # Controls that were fitted on all rows are controls all the same.
+        effects = replace(effects, slopes=0 * effects.slopes)
+
+        def further(block: Design) -> tuple[Floats, list[Floats], Floats]:
+            means, slopes = block.columns[VARIABLES], []
+            if own:
+                fixed = effects.combine(np.eye(len(loadings))[[1]]).predict(block)
+                slopes = [(means[:, 1] - fixed[:, 0]) * enough[self.term.codes(block)]]
+            dense = np.hstack([means[:, 1:], block.control_columns(effects.projected)])
+            return dense, slopes, means @ loadings
+
+        return further
+
+    def predictor(self, solved: Solved, slopes: Floats, coef: Floats) -> LevelPredictor:
+        """Give all of the index but the treatments' part, as a function of new rows."""
+        data, loadings = self.fit.data, self._loadings()
+        learnt = self.fit.fitted[VARIABLES].predictor
+        known = np.nan_to_num(slopes)
+
+        def rest(block: Design, index: Floats) -> Floats:
+            index = index - known[self.term.codes(block)] * block.treatment[:, 0]
+            index -= block.treatment[:, 1:] @ coef + block.columns[VARIABLES] @ loadings
+            return index[:, None]
+
+        absorber = self.absorber
+        if self.poisson or absorber is None:
+            blocks = data.blocks.map(partial(_weighted, self), solved.index)
+            absorber = Absorber.of(replace(data, blocks=blocks), self.fit.projected)
+        effects = absorber.fit(data.blocks.map(rest, solved.index))[0]
+        assert learnt.effects is not None
+        effects = learnt.effects + effects.combine(np.eye(len(loadings), 1))
+        fixed = self.spread <= 1e-6 * np.abs(self.means)
+        return LevelPredictor(
+            learnt.parts,
+            effects,
+            learnt.common,
+            learnt.names,
+            loadings,
+            np.where(fixed, self.means, np.nan),
+        )
+
+
+def _distance(old: Solved, new: Solved) -> Floats:
+    """Sum the squared change in the index, the squared residuals, and the weights."""
+
+    def sums(left: Terms, a: Floats, b: Floats) -> Floats:
+        squares = (a - b) ** 2, left.outcome**2, np.ones(len(a))
+        return np.array([left.weights @ x for x in squares])
+
+    return new.regression.terms.map(sums, old.index, new.index).reduce(np.copy)
+
+
+def _weighted(state: LevelFit, block: Design, index: Floats) -> Design:
+    return replace(block, weights=state.working(block, index)[1])
