@@ -77,7 +77,7 @@ def union(first: pd.Index | None, second: pd.Index | None) -> pd.Index | None:
     return both.take(sort_order(both))
 
 
-def scan(plan: BoundFormula, partitions: list[Any]) -> Scan:
+def scan(plan: BoundFormula, partitions: list[Any], has_level_path: bool) -> Scan:
     """Learn the coding, and count the rows."""
     for expression in plan.expressions.values():
         if expression.lagged:
@@ -94,7 +94,7 @@ def scan(plan: BoundFormula, partitions: list[Any]) -> Scan:
     dropped = seen.observed.nobs, seen.n_missing, seen.lacking, seen.n_weightless
     check_some_rows(*dropped, plan.dots)
     plan = without_counters(plan, seen.counters)
-    encoder, notes = learn_encoder(plan, seen.observed)
+    encoder, notes = learn_encoder(plan, seen.observed, has_level_path)
     notes = [*dropped_notes(*dropped), *notes, *seen.notes]
     if seen.clusters is not None:
         notes += diagnose.label_notes(plan.clusters[0], seen.clusters)

@@ -37,6 +37,7 @@ def open_frame(
     panel: Any = None,
     subset: Any = None,
     missing: str = "drop",
+    has_level_path: bool = False,
     env: EvalEnvironment,
 ) -> "DaskSource":
     """Tie a formula to a Dask frame, in one pass over it."""
@@ -62,7 +63,8 @@ def open_frame(
     used = [name for e in plan.expressions.values() for name in e.variables]
     used += [name for _, name in named if name is not None]
     partitions = _partitions(data, used)
-    return DaskSource(data.copy(), tuple(used), partitions, scan(plan, partitions))
+    found = scan(plan, partitions, has_level_path)
+    return DaskSource(data.copy(), tuple(used), partitions, found)
 
 
 def _no_rows(data: Any) -> pd.DataFrame:

@@ -1,0 +1,322 @@
+"""An effect per level, against regressions with a dense column for each."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from sklearn.linear_model import LinearRegression
+
+import orthoreg
+from orthoreg import DataError, IdentificationError, OrthoregError, OrthoregWarning
+from orthoreg.formula import by_level
+from orthoreg.simulation.catalogue import draw
+
+TEXTBOOK = {"learner": "ols", "folds": 1}
+SLOPES = "y ~ treat(d):C(sku) + nuisance(x) + absorb(sku, week)"
+DUMMIES = "y ~ d:C(sku) + x + C(sku) + C(week)"
+LARGE = "log_units ~ treat(np.log(price)):C(sku) + nuisance(x1, x2) + absorb(week)"
+
+
+@pytest.fixture
+def small(monkeypatch):
+    """Let a dozen levels count as many."""
+    monkeypatch.setattr(by_level, "DENSE_LEVELS", 5)
+
+
+def panel(products=12, weeks=30, stores=1, seed=0):
+    rng = np.random.default_rng(seed)
+    grid = np.indices((products, stores, weeks)).reshape(3, -1)
+    data = pd.DataFrame(dict(zip(["sku", "store", "week"], grid, strict=True)))
+    x, noise, w, error = rng.normal(size=(4, len(data)))
+    season, size = rng.normal(size=weeks)[grid[2]], rng.normal(size=products)[grid[0]]
+    d = 0.1 * (size + season + x) + 0.2 * noise
+    index = rng.normal(-2, 0.4, products)[grid[0]] * d + 0.3 * (x + season + size + w)
+    return data.assign(
+        x=x,
+        d=d,
+        w=w,
+        y=index + 0.3 * error * (1 + (x > 0)),
+        units=rng.poisson(3 * np.exp(index)),
+        weight=rng.integers(1, 4, len(data)),
+    ).sample(frac=0.9, random_state=seed)
+
+
+@pytest.fixture(scope="module")
+def large():
+    data, truth, _ = draw("common prices", np.random.default_rng(0), 5200, 16)
+    return data, truth, orthoreg.plr(LARGE, data).fit(learner="lasso")
+
+
+def assert_alike(results, peer, errors=0.06):
+    names = results.params.dropna().index
+    np.testing.assert_allclose(results.params[names], peer.params[names], atol=1e-6)
+    np.testing.assert_allclose(results.bse[names], peer.bse[names], rtol=errors)
+
+
+@pytest.mark.usefixtures("small")
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (SLOPES, DUMMIES),
+        ("y ~ treat(d):C(sku)", "y ~ d:C(sku) + C(sku)"),
+        (f"{SLOPES} + treat(w)", f"{DUMMIES} + w"),
+        (f"{SLOPES} + absorb(sku[w])", f"{DUMMIES} + w:C(sku)"),
+        (f"{SLOPES} + absorb(sku:store)", f"{DUMMIES} + C(sku):C(store)"),
+        (f"{SLOPES} + absorb(store:week)", f"{DUMMIES} + C(store):C(week)"),
+        (f"{SLOPES} + offset(w)", DUMMIES.replace("y ~", "I(y - w) ~")),
+        (
+            "y ~ treat(d):C(sku):C(store) + absorb(week)",
+            "y ~ d:C(sku):C(store) + C(sku) * C(store) + C(week)",
+        ),
+    ],
+)
+def test_the_textbook_fit_is_weighted_least_squares(ours, theirs):
+    data = panel(stores=2)
+    results = orthoreg.plr(ours, data, weights="weight").fit(**TEXTBOOK)
+    peer = smf.wls(theirs, data, weights=data.weight).fit(cov_type="HC1")
+    assert_alike(results, peer)
+    np.testing.assert_allclose(results.resid, peer.resid, atol=1e-8)
+    shift = data.w if "offset" in ours else 0
+    np.testing.assert_allclose(results.predict(data) - shift, peer.fittedvalues)
+    names = results.params.index
+    total = np.sqrt(peer.cov_params().loc[names, names].to_numpy().sum())
+    assert results.t_test(np.ones(len(names))).sd == pytest.approx(total, rel=0.06)
+
+
+@pytest.mark.usefixtures("small")
+def test_clustered_covariances_are_the_sandwich():
+    data = panel(weeks=32, stores=2)
+    results = orthoreg.plr(f"{SLOPES} + treat(w)", data, cluster="week").fit(**TEXTBOOK)
+    peer = smf.ols(f"{DUMMIES} + w", data).fit(
+        cov_type="cluster", cov_kwds={"groups": data.week}
+    )
+    names = results.params.index
+    ratio = results.cov_params() / peer.cov_params().loc[names, names]
+    # statsmodels also counts the weeks' dummies among the parameters.
+    np.testing.assert_allclose(ratio, 1 - 31 / (len(data) - 25), rtol=3e-3)
+
+
+@pytest.mark.usefixtures("small")
+def test_two_way_and_numerous_clusters_are_near_the_sandwich():
+    data = panel(products=6, weeks=45, stores=30)
+    data["cell"] = data.store * 100 + data.week
+    data["y"] += data.d * np.random.default_rng(1).normal(0, 0.3, 30)[data.store]
+    for cluster in ("cell", ["store", "week"]):
+        results = orthoreg.plr(SLOPES, data, cluster=cluster).fit(**TEXTBOOK)
+        groups = {"groups": data[cluster].to_numpy()}
+        peer = smf.ols(DUMMIES, data).fit(cov_type="cluster", cov_kwds=groups)
+        with np.errstate(invalid="ignore"):
+            assert_alike(results, peer)
+        np.testing.assert_allclose(np.diag(results.cov_params()), results.bse**2)
+
+
+@pytest.mark.usefixtures("small")
+def test_the_default_errors_are_hc3():
+    data = panel(weeks=15)
+    results = orthoreg.plr("y ~ treat(d):C(sku)", data).fit()
+    peer = smf.ols("y ~ d:C(sku) + C(sku)", data).fit(cov_type="HC3")
+    assert results.cov_type == "HC3"
+    assert_alike(results, peer, 0.06)
+
+
+@pytest.mark.usefixtures("small")
+def test_frequency_weights_stand_for_repeated_rows():
+    data = panel()
+    results = orthoreg.plr(SLOPES, data, freq_weights="weight").fit(**TEXTBOOK)
+    repeated = data.loc[data.index.repeat(data.weight)].reset_index()
+    assert_alike(results, smf.ols(DUMMIES, repeated).fit(cov_type="HC1"))
+
+
+@pytest.mark.usefixtures("small")
+def test_poisson_is_ppml_and_a_separated_level_is_nan():
+    data = panel(weeks=60)
+    data.loc[data.sku == 3, "units"] = 0
+    own = data[data.sku == 4]
+    data.loc[own.index, "units"] = 5 * (own.d == own.d.min())
+    formula = SLOPES.replace("y ~", "units ~ offset(w / 3) +")
+    model = orthoreg.plr(formula, data, family="poisson")
+    results, rest = model.fit(**TEXTBOOK), data[~data.sku.isin([3, 4])]
+    assert np.flatnonzero(results.params.isna()).tolist() == [3, 4]
+    peer = smf.glm(
+        DUMMIES.replace("y ~", "units ~"),
+        rest,
+        family=sm.families.Poisson(),
+        offset=rest.w / 3,
+    ).fit(cov_type="HC0")
+    names = results.params.dropna().index
+    np.testing.assert_allclose(results.params[names], peer.params[names], atol=1e-5)
+    np.testing.assert_allclose(results.bse[names], peer.bse[names], rtol=0.15)
+    np.testing.assert_allclose(results.predict(rest), peer.fittedvalues, rtol=1e-4)
+    gaps = (model.fit().params - results.params) / results.bse
+    assert gaps.isna().sum() == 2
+    assert gaps.abs().max() < 1
+
+
+@pytest.mark.parametrize("limit", [5, 300])
+@pytest.mark.parametrize("options", [TEXTBOOK, {"learner": "lasso"}, {}])
+def test_levels_that_show_nothing_are_nan_and_the_others_stand(
+    monkeypatch, limit, options
+):
+    monkeypatch.setattr(by_level, "DENSE_LEVELS", limit)
+    data = panel()
+    data.loc[data.sku == 0, "d"] = np.log(2.99 * data.weight / data.weight)
+    data = data.drop(data.index[data.sku == 1][1:])
+    # Two products have weeks of their own, and one price between them.
+    apart = data.sku.isin([2, 3])
+    data.loc[apart, "d"] = np.sin(data.week)
+    data.loc[apart, "week"] += 100
+    results = orthoreg.plr(SLOPES, data).fit(**options)
+    assert np.flatnonzero(results.params.isna()).tolist() == [0, 1, 2, 3]
+    assert results.bse.isna().sum() == 4
+    assert any("cannot show 4 of the 12 effects" in note for note in results.notes)
+    assert np.isfinite(results.t_test("d:C(sku)[4] = d:C(sku)[5]").pvalue)
+    assert np.isnan(results.t_test("d:C(sku)[0] = d:C(sku)[5]").pvalue)
+    assert np.isnan(results.f_test("d:C(sku)[0] = 0, d:C(sku)[5] = 0").pvalue)
+    fixed = data[data.sku == 0]
+    assert results.predict(fixed).notna().all()
+    assert results.predict(fixed.assign(d=0.0)).isna().all()
+    peer = smf.ols(DUMMIES, data).fit()
+    gaps = ((results.params - peer.params) / results.bse).dropna()
+    assert len(gaps) == 8
+    assert gaps.abs().max() < (1e-7 if options is TEXTBOOK else 0.5)
+
+
+@pytest.mark.usefixtures("small")
+def test_a_pooled_treatment_that_the_levels_span_is_refused():
+    data = panel().assign(w=lambda rows: rows.d * rows.sku)
+    with pytest.raises(IdentificationError, match="cannot show the effect of w"):
+        orthoreg.plr(f"{SLOPES} + treat(w)", data).fit()
+
+
+@pytest.mark.usefixtures("small")
+def test_an_effect_clustered_by_its_own_level_has_no_error():
+    model = orthoreg.plr(f"{SLOPES} + treat(w)", panel(), cluster="sku")
+    with pytest.warns(OrthoregWarning, match="varies within each level"):
+        results = model.fit()
+    assert results.params.notna().all()
+    assert results.bse.dropna().index.tolist() == ["w"]
+
+
+@pytest.mark.parametrize("design", ["curved controls", "controls that differ by product"])
+def test_the_default_learner_removes_confounding_that_least_squares_leaves(
+    design
+):
+    data, truth, _ = draw(design, np.random.default_rng(0), 310, 60)
+    model = orthoreg.plr(LARGE, data)
+    default, linear = (
+        (results.params - truth) / results.bse
+        for results in (model.fit(), model.fit(**TEXTBOOK))
+    )
+    assert abs(default.mean()) < 0.2
+    assert np.mean(default.abs() < 1.96) > 0.91
+    assert np.mean(linear.abs() < 1.96) < 0.8
+
+
+def test_a_flexible_learner_is_fitted_once_and_not_once_per_level():
+    results = orthoreg.plr(SLOPES, panel(products=25)).fit(learner=LinearRegression())
+    assert list(results.first_stage_models) == ["y", "d"]
+    assert len(results.params) == 25
+
+
+@pytest.mark.usefixtures("small")
+def test_repeats_give_the_median_and_predictions_that_match_it():
+    data = panel().assign(d=lambda rows: rows.d + 50)
+    results = orthoreg.plr(SLOPES, data).fit(learner="lasso", n_rep=3)
+    once = orthoreg.plr(SLOPES, data).fit(learner="lasso")
+    assert 0 < (abs(results.params - once.params) / once.bse).max() < 0.5
+    np.testing.assert_allclose(results.bse, once.bse, rtol=0.2)
+    assert (results.predict(data) - data.y).groupby(data.sku).mean().abs().max() < 0.02
+
+
+@pytest.mark.usefixtures("small")
+@pytest.mark.parametrize(("family", "cluster"), [("gaussian", None), ("poisson", "week")])
+def test_dask_gives_the_numbers_of_memory(family, cluster):
+    dd = pytest.importorskip("dask.dataframe")
+    dask = pytest.importorskip("dask")
+    data = panel(products=6, weeks=32).reset_index(drop=True)
+    formula = SLOPES.replace("y ~", "units ~")
+    with dask.config.set(scheduler="synchronous"):
+        ours, theirs = (
+            orthoreg.plr(formula, rows, family=family, cluster=cluster).fit(**TEXTBOOK)
+            for rows in (dd.from_pandas(data, npartitions=2), data)
+        )
+    np.testing.assert_allclose(ours.summary_frame(), theirs.summary_frame(), atol=1e-6)
+
+
+def test_thousands_of_effects_need_no_matrix(large):
+    _, truth, results = large
+    first, second = results.params.index[:2]
+    assert first == "np.log(price):C(sku)[0]"
+    with pytest.raises(OrthoregError, match="too large to form"):
+        results.cov_params()
+    block = np.asarray(results.cov_params(column=[0, 1]))
+    test = results.t_test(f"{first} = {second}")
+    assert test.sd.item() ** 2 == pytest.approx(block @ [1, -1] @ [1, -1])
+    lower, upper = results.simultaneous_conf_int().to_numpy().T
+    assert np.sum((truth < lower) | (upper < truth)) == 0
+    assert (results.p_adjust() >= results.pvalues).all()
+    # Common price changes tie the errors together.
+    mean = results.t_test(np.full(len(truth), 1 / len(truth)))
+    assert mean.sd.item() > 2 * np.linalg.norm(results.bse) / len(truth)
+
+
+def test_the_summary_is_one_screen(large):
+    results = large[2]
+    text = str(results.summary())
+    assert len(text.splitlines()) < 50
+    assert results.params.idxmin() in text
+    assert results.params.idxmax() in text
+    assert f"{results.params.median():.4f}" in text
+    assert "summary_frame()" in text
+    assert len(results.summary2().tables[1]) == 5200
+
+
+def test_a_saved_catalogue_is_small_and_whole(large):
+    data, _, results = large
+    results.save(file := io.BytesIO())
+    assert file.tell() < 1200 * len(results.params)
+    file.seek(0)
+    loaded = sm.load(file)
+    pd.testing.assert_frame_equal(loaded.shrink(), results.shrink())
+    pd.testing.assert_series_equal(loaded.predict(data[:50]), results.predict(data[:50]))
+
+
+@pytest.mark.parametrize(
+    ("terms", "remedy"),
+    [
+        ("treat(price) * C(sku)", r"Write treat\(price\):C\(sku\)"),
+        ("treat(price:C(sku)) + absorb(sku)", r"Write treat\(price\):C\(sku\)"),
+        ("treat(price, x1):C(sku)", "Only one treatment"),
+        ("treat(price):C(sku) + instrument(x1):C(sku)", "With instrument"),
+    ],
+)
+def test_spellings_that_need_dense_columns_are_refused(large, terms, remedy):
+    with pytest.raises(DataError, match=remedy):
+        orthoreg.plr(f"log_units ~ {terms}", large[0])
+
+
+@pytest.mark.usefixtures("small")
+def test_options_that_need_dense_columns_are_refused():
+    model = orthoreg.plr(SLOPES, data := panel())
+    for options in ({"cov_type": "HAC"}, {"moment": "stein"}):
+        with pytest.raises(OrthoregError, match="not supported with the 12 effects"):
+            model.fit(**options)
+    with pytest.raises(OrthoregError, match='other than "poisson"'):
+        orthoreg.plr(SLOPES, data.assign(y=data.y > 0), family="binomial").fit()
+    with pytest.raises(OrthoregError, match="needs a column for each effect"):
+        model.fit().sensitivity()
+
+
+@pytest.mark.parametrize("limit", [5, 300])
+@pytest.mark.filterwarnings("ignore:The effect of .* rests on very few rows")
+def test_the_cheese_retailers_equal_least_squares(real_data, monkeypatch, limit):
+    monkeypatch.setattr(by_level, "DENSE_LEVELS", limit)
+    data = real_data("cheese")[1]
+    formula = "np.log(VOLUME) ~ treat(np.log(PRICE)):RETAILER + nuisance(DISP)"
+    results = orthoreg.plr(formula, data).fit(**TEXTBOOK)
+    theirs = "np.log(VOLUME) ~ np.log(PRICE):RETAILER + RETAILER + DISP"
+    assert_alike(results, smf.ols(theirs, data).fit(cov_type="HC1"), 0.03)
+    assert len(str(results.summary()).splitlines()) < 70
