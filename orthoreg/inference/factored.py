@@ -76,8 +76,8 @@ class Factored:
         if matrix.shape[0] > MAX_MATRIX:
             raise OrthoregError(
                 f"The covariance of {matrix.shape[0]:,} effects is too large to form; "
-                f"the limit is {MAX_MATRIX:,}. bse has their errors. For some of them, "
-                "use t_test(), or cov_params(column=[...])."
+                f"the limit is {MAX_MATRIX:,}. bse has their errors, and t_test() that "
+                "of any sum or difference."
             )
         shared = matrix @ self._loadings()
         total = (matrix * np.nan_to_num(self.own) @ matrix.T).toarray()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import patsy
-from scipy import sparse, stats
+from scipy import stats
 from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.sandbox.regression.gmm import GMMResults
 from statsmodels.stats import multitest
@@ -355,10 +355,6 @@ class RecordedResults(GMMResults):
         The arguments are statsmodels' own. It is NaN only where it reads an effect
         that has no standard error.
         """
-        if cov_p is None and r_matrix is other is None and column is not None:
-            each = sparse.eye_array(len(self.params), format="csr")[np.ravel(column)]
-            result = self._fit.cov_of(each)
-            return result if np.ndim(column) else result[0, 0]
         if r_matrix is None or any(x is not None for x in (column, scale, other)):
             cov_p = self._cov_params() if cov_p is None else cov_p
             return super().cov_params(r_matrix, column, scale, cov_p, other)

@@ -67,7 +67,9 @@ def test_categories_may_be_given_in_any_form(catalogue):
         pd.testing.assert_frame_equal(loaded.shrink(by), expected)
     with pytest.raises(OrthoregError, match="Pass a dict or Series"):
         loaded.shrink("category")
-    with pytest.raises(DataError, match=r"no category for np.log\(price\):C\(sku\)\[0\]"):
+    with pytest.raises(
+        DataError, match=r"no category for np.log\(price\):C\(sku\)\[0\]"
+    ):
         results.shrink(by_level[1:])
     with pytest.raises(DataError, match="week has several values within"):
         results.shrink("week")

@@ -78,7 +78,8 @@ class Sandwich:
             spare = self.nobs - np.count_nonzero(fit.scale) * n_own / k
             lost = spare / max(spare - n_shared, 1.0)
             variance *= min(lost, correction) if self.jackknifed else correction
-            own, factor = variance[:k], rest * np.sqrt(correction)
+            own = variance[:k]
+            factor = _with_cross_term(rest, direct, own) * np.sqrt(correction)
         else:
             variance *= 1.0 if self.jackknifed else correction
             own = 0 * variance[:k]
@@ -149,6 +150,20 @@ class _Scores:
     def columns(self, j: int) -> Floats:
         share = self.shares[:, j]
         return np.column_stack([self.scores[:, j], share, share * self.leverage])
+
+
+def _with_cross_term(rest: Floats, direct: Floats, variance: Floats) -> Floats:
+    """Stretch the shared part's draws, to include their covariance with the own part.
+
+    That is zero unless the errors' variance moves with the regressors, and it counts
+    in sums of many slopes. So it is matched for their total, in standard errors.
+    """
+    weights = 1 / np.sqrt(np.where(variance > 0, variance, np.inf))
+    shared, own = rest @ weights, direct @ weights
+    if not (size := shared @ shared) > 0:
+        return rest
+    stretch = np.sqrt(np.clip(1 + 2 * shared @ own / size, 0, 4))
+    return rest + (stretch - 1) / size * np.outer(shared, shared @ rest)
 
 
 def _ratio(variance: Floats, draws: Floats) -> Floats:

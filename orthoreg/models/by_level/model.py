@@ -34,7 +34,7 @@ from orthoreg.results.by_level import LevelResults
 from orthoreg.results.prediction import retransformation
 
 FLEXIBLE_LEVELS = 20  # up to here, a flexible learner fits each level's column
-_FEW = 4.0  # effective rows or clusters behind an effect
+_FEW = 3.0  # effective rows or clusters behind an effect
 
 
 def fit(
