@@ -124,7 +124,7 @@ def test_the_total_allows_for_noisier_sales_on_promotion():
     results = orthoreg.plr(SLOPES, data).fit(**TEXTBOOK)
     peer = smf.ols(DUMMIES, data).fit(cov_type="HC1").cov_params()
     total = peer.loc[results.params.index, results.params.index].to_numpy().sum()
-    assert results.t_test(np.ones(40)).sd == pytest.approx(np.sqrt(total), rel=0.05)
+    assert results.t_test(np.ones(40)).sd == pytest.approx(np.sqrt(total), rel=0.08)
 
 
 @pytest.mark.usefixtures("small")

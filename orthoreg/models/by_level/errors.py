@@ -78,8 +78,10 @@ class Sandwich:
             spare = self.nobs - np.count_nonzero(fit.scale) * n_own / k
             lost = spare / max(spare - n_shared, 1.0)
             variance *= min(lost, correction) if self.jackknifed else correction
-            own = variance[:k]
-            factor = _with_cross_term(rest, direct, own) * np.sqrt(correction)
+            direct, rest = (x * np.sqrt(correction) for x in (direct, rest))
+            factor = _with_cross_term(rest, direct, variance[:k])
+            left = (rest * (rest + 2 * direct) - factor**2).sum(axis=0)
+            own = np.maximum(variance[:k] + left, variance[:k] / 4)
         else:
             variance *= 1.0 if self.jackknifed else correction
             own = 0 * variance[:k]

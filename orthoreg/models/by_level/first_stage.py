@@ -110,8 +110,8 @@ class LevelFit:
         state, solved = self, pilot
         for _ in range(_MAX_ROUNDS if self.poisson else 1):
             state, earlier = state._learn(solved), solved
-            if self.fit.split.layout.k == 1:  # the pilot is the textbook estimator
-                break
+            if self.fit.split.layout.k == 1 or not len(self.controls):
+                return state, pilot  # which is the textbook estimator
             solved = state._solve(state._orthogonal(own=False), solved.index)
             moved, _, weight = _distance(earlier, solved)
             if moved < 0.01 * weight:
