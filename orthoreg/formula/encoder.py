@@ -146,7 +146,7 @@ class Encoder(BoundFormula):
             raise OrthoregError("With sparse controls, pass new rows as arrays.")
         roles = self.roles
         others = (roles.controls, roles.absorbed, roles.numeric) if controls else ()
-        rows = self.only(factors_of(roles.treatments, *others)).select(frame)
+        rows = self._only(factors_of(roles.treatments, *others)).select(frame)
         return self.assemble(rows, training=False, controls=controls)
 
     def encode_arrays(self, exog: Any, controls: Any = None) -> Design:
@@ -154,7 +154,7 @@ class Encoder(BoundFormula):
         if self.arrays is None:
             raise OrthoregError("With a formula, pass new rows as a DataFrame.")
         table, matrix = new_table(self.arrays, exog, controls)
-        rows = self.only([x for x in self.expressions if x in table.columns]).select(
+        rows = self._only([x for x in self.expressions if x in table.columns]).select(
             table
         )
         with_controls = controls is not None or not self.arrays.controls
@@ -268,7 +268,7 @@ class Encoder(BoundFormula):
             absorbable=frozenset(b.name for b in blocks if b.categorical == b.term),
         )
 
-    def only(self, factors: Sequence[str]) -> BoundFormula:
+    def _only(self, factors: Sequence[str]) -> BoundFormula:
         """Keep some factors, and no clusters or weights."""
         expressions = {name: self.expressions[name] for name in factors}
         panel = self.panel if any(e.lags for e in expressions.values()) else None

@@ -153,7 +153,9 @@ def _from_column(
         )
     if name not in data.columns:
         raise DataError(f"There is no column {name!r}, only {listing(data.columns)}.")
-    rows = fit.encoder.only(list(labels)).select(data.iloc[np.unique(design.positions)])
+    rows = fit.encoder._only(list(labels)).select(
+        data.iloc[np.unique(design.positions)]
+    )
     found = [rows.labels(factor) for factor in labels]
     index = pd.MultiIndex([f.levels for f in found], [f.codes for f in found])
     values = data[name].iloc[np.unique(design.positions)[rows.table.positions]]
