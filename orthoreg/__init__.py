@@ -9,6 +9,7 @@ from orthoreg.errors import (
     OrthoregWarning,
 )
 from orthoreg.models.did.model import did
+from orthoreg.models.irm import irm
 from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.results.plots import plot_coefficients
 from orthoreg.streaming import OrthoSGD
@@ -26,6 +27,7 @@ __all__ = [
     "OrthoregError",
     "OrthoregWarning",
     "did",
+    "irm",
     "moments",
     "plot_coefficients",
     "plr",

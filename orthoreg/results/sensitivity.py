@@ -140,7 +140,9 @@ def analyse(
 ) -> Sensitivity:
     """Compute the bounds, the robustness values and the benchmarks."""
     _check(fit, scenario, null)
-    repeat = estimate_exposure(detail.sample)
+    # A score that is not made of residuals knows its own Riesz representer.
+    expose = getattr(detail.conditions, "exposure", estimate_exposure)
+    repeat = expose(detail.sample)
     exposure = replace(
         repeat, params=detail.first_params, variance=np.diag(detail.first_cov)
     )
@@ -157,7 +159,7 @@ def analyse(
     }
     keys, rows = [], []
     for controls in benchmarks:
-        short = estimate_exposure(refit_without(controls, detail.repeat))
+        short = expose(refit_without(controls, detail.repeat))
         for j, shares in enumerate(zip(*gains(repeat, short), strict=True)):
             reach = confounding_strength(shares[0], shares[1], rho)
             ends = exposure.bound(-reach)[j], exposure.bound(reach)[j]

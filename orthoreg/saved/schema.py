@@ -115,6 +115,11 @@ KEYS = {
     "known_conditions": "r top lower level slope on_value on_slope mean",
     "smooth_conditions": "basis phi correction mean freedom",
     "first_conditions": "zv zu zz",
+    "doubly_robust": "arms on_treated normalize",
+    "doubly_robust_conditions": "moment inverses level slope",
+    "arms": "role labels low high",
+    "overlap": "treatment frame histogram balance",
+    "irm_results": "model fit detail removed",
     "shape": "name skewness kurtosis tests",
     # Streams
     "stream_rows": "outcome treatment controls clusters",

@@ -1,0 +1,351 @@
+"""The interactive model: its nuisances, its score rows and its notes."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self, cast
+
+import numpy as np
+import pandas as pd
+from statsmodels.genmod.families import Binomial
+
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.blocks import InMemory
+from orthoreg.crossfit.checks import Findings, misfit_notes
+from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.engine import CrossFit, Nuisance
+from orthoreg.design import Design
+from orthoreg.errors import DataError, OrthoregError
+from orthoreg.formula import Encoder
+from orthoreg.inference import strength
+from orthoreg.inference.covariance import automatic_lags, with_unknown
+from orthoreg.inference.gmm import Estimate, find
+from orthoreg.inference.sample import Residuals, Sample
+from orthoreg.learners import BUILT_IN
+from orthoreg.models.doubly_robust import Calibration, propensity_floors
+from orthoreg.models.estimand import (
+    Estimand,
+    Repeat,
+    ScoreColumns,
+    Solution,
+    sample_of,
+    sampling,
+)
+from orthoreg.models.irm import arms, overlap
+from orthoreg.models.irm.arms import Arms, arm_of
+from orthoreg.models.irm.results import (
+    OUTCOME,
+    PROPENSITY,
+    UPTAKE,
+    AverageEffectResults,
+)
+from orthoreg.models.irm.score import DoublyRobust, Regressions
+from orthoreg.notes import Note, listing
+from orthoreg.results import Fit, sections
+
+_MIN_ARM = 5  # rows
+_ONE_UNIT = 1.11  # an effective number of rows or clusters
+
+
+@dataclass
+class Interactive(Estimand):
+    """Y = μ_A(X) + ε, where the arm A is as good as random given X; see `score`."""
+
+    estimand: str
+    clip: float | None
+    trim: float
+    calibrate: bool
+    normalize: bool
+
+    label = "IRM"
+    title = "Doubly Robust Average Effects"
+    markers = frozenset({"instrument"})
+    results = AverageEffectResults
+    moment: DoublyRobust = field(init=False, repr=False)
+
+    def bind(self, encoder: Encoder) -> Self:
+        """Refuse a formula that has no arms to compare."""
+        names = encoder.names
+        if names.absorbed:
+            raise OrthoregError(
+                f"irm cannot absorb {listing(names.absorbed)}: a propensity is not "
+                "additive in fixed effects. If each level has many rows of every arm, "
+                "make it a control, as in nuisance(C(state)). Otherwise use plr, or "
+                "did for a treatment that starts at some date."
+            )
+        if self.estimand == ("att" if names.instruments else "late"):
+            raise OrthoregError(
+                'With instrument() irm gives the local average effect, "late", and '
+                f'without it "ate" or "att". Leave out estimand="{self.estimand}".'
+            )
+        bound = super().bind(encoder)
+        arms.check_formula(encoder)
+        on_treated = self.estimand == "att"
+        bound.moment = DoublyRobust(
+            arms.effect_arms(encoder), on_treated, self.normalize
+        )
+        return bound
+
+    def prepare(self, data: Dataset) -> Dataset:
+        """Find the arms, and make their dummies the treatments and the instrument."""
+        roles = ["treatment", "instrument"][: 1 + bool(self.names.instruments)]
+        found = [Arms.read(self.encoder, role, data) for role in roles]
+        self.treatment, self.assignment = found[0], found[-1]
+        self.size = len(self.assignment.labels)
+        for name, value in (("clip", self.clip), ("trim", self.trim)):
+            if (value or 0) >= 1 / self.size:
+                raise OrthoregError(
+                    f"With {self.size} arms, {name} must be below 1/{self.size}."
+                )
+        columns = {f"{x}s": arms.column_names(self.encoder, x) for x in roles}
+        discrete = (True,) * len(columns["treatments"])
+        names = replace(data.names, discrete=discrete, varying=False, **columns)  # type: ignore[arg-type]
+
+        def coded(block: Design) -> Design:
+            dummies = [one.dummies(self.encoder, block) for one in found]
+            targets = np.asfortranarray(np.column_stack([block.outcome, *dummies]))
+            return replace(block, names=names, targets=targets)
+
+        data = data.map(coded)
+        self.counts, self.takers, others = data.blocks.reduce(self._census)
+        self.yes_no = not others.any()
+        if self.counts.min() < _MIN_ARM:
+            raise DataError(
+                f"The arm {self.assignment.labels[self.counts.argmin()]} is too small "
+                f"for the folds: it has {self.counts.min():.0f} of the rows, and irm "
+                f"needs {_MIN_ARM}. Merge it with another arm, leave it out with "
+                "subset=, or use plr."
+            )
+        return data
+
+    def _dummies(self, block: Design) -> Floats:
+        return block.instrument if self.names.instruments else block.treatment
+
+    def _arm(self, block: Design) -> Ints:
+        return arm_of(self._dummies(block))
+
+    def _census(self, block: Design) -> Floats:
+        """Count by arm the rows, the treated, and the outcomes that are not 0 or 1."""
+        counts = 1.0 if block.frequencies is None else block.frequencies
+        each = (
+            np.ones(block.nobs),
+            block.treatment[:, 0],
+            ~np.isin(block.outcome, (0, 1)),
+        )
+        return np.array(
+            [np.bincount(self._arm(block), counts * x, self.size) for x in each]
+        )
+
+    def cross_fit(self, fit: CrossFit) -> CrossFit:
+        """Fit the propensities, then each arm's mean outcome and share of treated."""
+        self._check_folds(fit)
+        labels, names = self.assignment.labels, fit.data.names
+
+        def yes_no(role: str) -> Binomial | None:
+            # A caller's own regressor is left as it is, to predict outside 0 and 1.
+            return Binomial() if fit.learners[role].name in BUILT_IN else None
+
+        modelled = np.arange(self.size == 2, self.size)  # two arms need one model
+        propensity = Nuisance(
+            PROPENSITY,
+            tuple(labels[arm] for arm in modelled),
+            (self.assignment.role,) * len(modelled),
+            lambda block: self._arm(block)[:, None] == modelled,
+            Binomial(),
+        )
+        outcome = Nuisance(
+            OUTCOME,
+            tuple(f"{names.outcome} | {label}" for label in labels),
+            ("outcome",),
+            lambda block: block.outcome,
+            yes_no("outcome") if self.yes_no else None,
+            arm=self._arm,
+            extra=lambda block: block.columns[PROPENSITY],
+        )
+        fit = fit.learn(propensity).learn(outcome)
+        for arm in np.flatnonzero(self._mixed):
+            uptake = Nuisance(
+                f"{UPTAKE} {arm}",
+                (f"{names.treatments[0]} | {labels[arm]}",),
+                ("treatment",),
+                lambda block: block.treatment,
+                yes_no("treatment"),
+                partial(lambda arm, block: 1.0 * (self._arm(block) == arm), arm),
+            )
+            fit = fit.learn(uptake)
+        return fit
+
+    @property
+    def _mixed(self) -> Bools:
+        """The arms with treated and untreated rows. The others' uptake is known."""
+        return (self.takers > 0) & (self.takers < self.counts)
+
+    def _check_folds(self, fit: CrossFit) -> None:
+        layout = fit.split.layout
+        shape = layout.n_cells, self.size
+        by_cell = fit.data.blocks.reduce(
+            lambda b: np.bincount(
+                b.cells * self.size + self._arm(b), minlength=np.prod(shape)
+            )
+        ).reshape(shape)
+        used = layout.fold_of_cell[by_cell.any(axis=1)]
+        least = (layout.training @ by_cell)[used].min(axis=0)
+        if least.min() < 2:
+            raise DataError(
+                f"The arm {self.assignment.labels[least.argmin()]} is too small for "
+                f"the folds: one of them has {least.min()} of its rows to train on. "
+                "Its rows must lie in several folds, and so in several clusters. Use "
+                "more folds or finer clusters, or merge the arm with another."
+            )
+
+    def sample(self, fit: CrossFit, findings: Findings) -> Sample:
+        """Calibrate the propensities, and collect the score rows."""
+        data, calibrations = fit.data, []
+        # Without folds the propensities are a logit's own, and so already calibrated.
+        if self.calibrate and fit.split.layout.k > 1:
+            for arm in range(self.size == 2, self.size):
+                pairs = data.blocks.map(partial(self._predicted_and_observed, arm))
+                calibrations.append(Calibration.fit(pairs, self.counts.sum()))
+        rows = data.blocks.map(partial(self._score_rows, calibrations)).keep()
+        return sample_of(rows, self.names, data.sizes)
+
+    def _predicted_and_observed(self, arm: int, block: Design) -> Any:
+        weights = np.ones(block.nobs) if block.weights is None else block.weights
+        predicted = block.columns[PROPENSITY][:, arm - self.size]
+        return predicted, 1.0 * (self._arm(block) == arm), weights
+
+    @property
+    def floors(self) -> Floats:
+        """The least propensity of each arm."""
+        if self.clip is None:
+            return propensity_floors(self.counts, self.estimand == "att")
+        return np.full(self.size, max(self.clip, 1e-12))
+
+    def _score_rows(
+        self, calibrations: list[Calibration], block: Design
+    ) -> ScoreColumns:
+        arm, m = self._arm(block), block.columns[PROPENSITY]
+        if calibrations:
+            m = np.column_stack([f(x) for f, x in zip(calibrations, m.T, strict=True)])
+        if self.size == 2:
+            m = np.hstack([1 - m, m])
+        else:
+            m = (m + 1e-12) / (m + 1e-12).sum(axis=1, keepdims=True)
+        divisors, floors = m[:, :1] if self.estimand == "att" else m, self.floors
+        means, observed = [block.columns[OUTCOME]], [block.outcome]
+        if self.names.instruments:
+            known = np.ones((2, block.nobs, 1)) * (self.takers > 0)[:, None, None]
+            means += [
+                np.hstack(
+                    [block.columns.get(f"{UPTAKE} {a}", known[a]) for a in (0, 1)]
+                )
+            ]
+            observed += [block.treatment[:, 0]]
+        by_arm = np.stack(means, axis=1)  # (n, outcome and uptake, arms)
+        columns = {
+            "arm": arm,
+            "means": by_arm,
+            "residuals": np.transpose(observed) - by_arm[np.arange(len(arm)), :, arm],
+            "unclipped": m,
+            "propensity": np.clip(m, floors, 1 - floors.sum() + floors),
+            "kept": (divisors >= self.trim).all(axis=1),
+            "basis": arms.basis(self.encoder, block),
+        }
+        return ScoreColumns(columns, **sampling(block))
+
+    def misfit(self, r2: pd.Series, units: int) -> list[Note]:
+        """Judge only the outcome models that the score uses, each by its own rows."""
+        used = range(1 if self.estimand == "att" else self.size)
+        names = [f"{self.names.outcome} | {self.assignment.labels[a]}" for a in used]
+        judged = dict(zip(names, np.minimum(self.counts, units), strict=False))
+        if not self.calibrate:
+            judged |= {x: units for x in self.assignment.labels if x in r2}
+        return [
+            n for x, count in judged.items() for n in misfit_notes({x: r2[x]}, count)
+        ]
+
+    def hac_lags(self, rows: Any) -> int:
+        """Choose the lags from the most persistent effect's influence."""
+        nobs = len(rows.columns["arm"])
+        sample = sample_of(InMemory(rows), self.names, [nobs])
+        influence = find("", self.moment.bind(sample), sample).influence(rows)
+        ones = np.ones((nobs, 1))
+        return max(
+            automatic_lags(Residuals(column, ones, ones[:, :0]))
+            for column in rows.weighted(influence).T
+        )
+
+    def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
+        """Add the estimand in words, the overlap and the instrument's strength."""
+        sample, labels, moment = repeat.sample, self.assignment.labels, self.moment
+        table, histogram = overlap.by_arm(sample, moment, labels)
+        balance = overlap.balance(repeat.fit.data, sample, moment, labels)
+        section = overlap.Overlap(self.treatment, table, histogram, balance)
+        kind = "LATE" if self.names.instruments else self.estimand.upper()
+        fact = "Estimand", kind + ", trimmed" * bool(table["trimmed"].any())
+        texts = self._in_words() + overlap.changes(table, self.floors, self.trim)
+        fit = replace(
+            fit,
+            left=tuple(fact if old[0] == "Moment" else old for old in fit.left),
+            sections={"overlap": section, **fit.sections},
+            notes=(*map(Note, texts), *fit.notes),
+        )
+        shares = overlap.unmatched(sample, self.counts)
+        fit = fit.extended(*overlap.warning(shares, self.assignment, moment.on_treated))
+        conditions = cast(Regressions, solution.estimate.conditions)
+        if self.names.instruments:
+            fit = _with_compliance(fit, solution.estimate, conditions, sample)
+        return _with_support(fit, conditions.effective_units(sample), sample)
+
+    def _in_words(self) -> list[str]:
+        """Say what was estimated, and on whom."""
+        reference, *others = self.treatment.labels
+        arm, labels = (
+            others[0] if len(others) == 1 else "each arm",
+            self.assignment.labels,
+        )
+        name, whom = "average treatment effect (ATE)", "all rows"
+        if self.names.instruments:
+            name = "local average treatment effect (LATE)"
+            whom = "the compliers, whose treatment the instrument changes"
+        elif self.estimand == "att":
+            name = "average effect on the treated (ATT)"
+            whom = f"the rows with {arm}" if len(others) == 1 else "that arm's own rows"
+        texts = [
+            f"The estimand is the {name} of {arm} against {reference}, over {whom}."
+        ]
+        if self.names.varying:
+            texts[0] += " The coefficients are its least-squares fit on the modifiers."
+        if self.names.instruments and self._mixed.sum() == 1:
+            known = self._mixed.argmin()
+            taken = self.treatment.labels[int(self.takers[known] > 0)]
+            texts += [
+                f"Compliance is one-sided: all rows with {labels[known]} have {taken}."
+            ]
+        return texts
+
+
+def _with_support(fit: Fit, effective: Floats, sample: Sample) -> Fit:
+    """Warn if few rows or clusters of some arm decide an effect."""
+    fit = fit.extended(*strength.few_units(sample, effective))
+    if not (alone := effective <= _ONE_UNIT).any():
+        return fit
+    text = (
+        f"In one arm, the effect of {sample.named(alone)} rests on a single row or "
+        "cluster, so its standard error cannot be estimated and is NaN."
+    )
+    return replace(fit, cov=with_unknown(fit.cov, alone)).extended(Note(text, True))
+
+
+def _with_compliance(
+    fit: Fit, estimate: Estimate, conditions: Regressions, sample: Sample
+) -> Fit:
+    """Add the instrument's effect on the treatment, and its t² as the F."""
+    noise = np.diag(sample.cov(lambda rows: estimate.leverage(rows) - 1))
+    columns = {
+        "effective_f": 1 / np.maximum(noise, np.finfo(float).eps),
+        "compliers": np.abs(np.diag(conditions.linear()[1])),
+    }
+    table = pd.DataFrame(columns, list(fit.names.treatments))
+    headings = {"effective_f": "effective F", "compliers": "share of compliers"}
+    section = sections.Section(table, "Instrument strength", headings, tuple(headings))
+    return fit.extended(*strength.weak_instruments(table), instruments=section)

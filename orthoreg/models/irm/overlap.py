@@ -1,0 +1,228 @@
+"""How well the arms overlap: the summary's table, the warning, balance and the plot."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orthoreg._typing import Floats
+from orthoreg.blocks import add_each
+from orthoreg.crossfit.dataset import Dataset
+from orthoreg.design import Design
+from orthoreg.inference.sample import Sample
+from orthoreg.models.doubly_robust import propensity_floors
+from orthoreg.models.estimand import ScoreColumns
+from orthoreg.models.irm.arms import Arms
+from orthoreg.models.irm.score import DoublyRobust
+from orthoreg.notes import Note
+from orthoreg.results import plots, sections
+from orthoreg.results.tables import Table
+from orthoreg.saved import record
+
+_EDGES = np.linspace(0, 1, 41)
+_UNMATCHED = 0.05  # the share of the population without counterparts that warns
+_SHOWN = 15  # controls in the plot
+
+
+@record("overlap")
+@dataclass(frozen=True)
+class Overlap:
+    """What results keep of the arms. It holds no rows."""
+
+    treatment: Arms
+    frame: pd.DataFrame  # a row per arm, of the instrument if there is one
+    histogram: Floats  # (arms, bins), the propensities' shares
+    balance: pd.DataFrame
+
+    def table(self) -> Table | None:
+        """Lay the arms out."""
+        headings = {"min": "propensity min", "effective": "effective size"}
+        return sections.Section(self.frame, "Overlap", headings, ("min", "max")).table()
+
+    def plot(self) -> Any:
+        """Draw the propensities by arm, and the least balanced controls."""
+        figure, (left, right) = plots._subplots(1, 2, figsize=(11, 4.5))
+        two = len(self.frame) == 2
+        for label, shares in zip(self.frame.index, self.histogram, strict=True):
+            style = {"fill": two, "alpha": 0.55 if two else 1, "linewidth": 1.5}
+            left.stairs(shares, _EDGES, label=plots._plain(label), **style)
+        of = plots._plain(self.frame.index[1]) if two else "each arm"
+        left.set(title="Overlap", xlabel=f"Propensity of {of}", xlim=(0, 1))
+        left.set_ylabel("Share of the arm's rows" if two else "Share of all rows")
+        left.legend()
+
+        worst = self.balance.abs().groupby("control", sort=False).max()
+        worst = worst.loc[worst.max(axis=1).nlargest(_SHOWN).index]
+        places = np.arange(len(worst))
+        for name, marker, colour in (("before", "o", "0.55"), ("after", "D", "C2")):
+            label = f"{name.capitalize()} weighting"
+            right.plot(worst[name], places, marker, color=colour, label=label)
+        right.axvline(0.1, color="0.5", linewidth=0.8, linestyle="dashed")
+        right.set_yticks(places, map(plots._plain, worst.index))
+        right.set(title="Balance", xlabel="Absolute standardised difference")
+        right.set(xlim=(0, None), ylim=(len(worst) - 0.5, -0.5))
+        right.legend(loc="lower right")
+        return figure
+
+
+def _counts(rows: Any, nobs: int) -> Floats:
+    return np.ones(nobs) if rows.frequencies is None else rows.frequencies
+
+
+def _weights(rows: Any, nobs: int) -> Floats:
+    return np.ones(nobs) if rows.weights is None else rows.weights
+
+
+def by_arm(
+    sample: Sample, moment: DoublyRobust, labels: tuple[str, ...]
+) -> tuple[pd.DataFrame, Floats]:
+    """Give the summary's table, and the histogram of the propensities.
+
+    Two arms show the one propensity in each arm's rows. More show each arm's in all.
+    """
+    size = len(labels)
+
+    def shown(rows: ScoreColumns, arm: int) -> tuple[Floats, Floats]:
+        m, own = rows.columns["propensity"], rows.columns["arm"] == arm
+        counts = _counts(rows, len(m))
+        return (m[own, 1], counts[own]) if size == 2 else (m[:, arm], counts)
+
+    def extremes(rows: ScoreColumns) -> Floats:
+        each = [shown(rows, arm)[0] for arm in range(size)]
+        return np.array([[-m.min(initial=1), m.max(initial=0)] for m in each])
+
+    def sums(rows: ScoreColumns) -> tuple[Floats, ...]:
+        arm, kept = rows.columns["arm"], rows.columns["kept"]
+        counts, own = _counts(rows, len(arm)), _weights(rows, len(arm))
+        clipped = (rows.columns["unclipped"] != rows.columns["propensity"]).any(axis=1)
+        totals = [
+            np.bincount(arm, counts * x, size) for x in (1, clipped & kept, ~kept)
+        ]
+        weights = own * np.array([moment.weights(rows, a)[1:] for a in range(1, size)])
+        pairs = (shown(rows, a) for a in range(size))
+        bins = [np.histogram(m, _EDGES, weights=w)[0] for m, w in pairs]
+        kish = weights.sum(axis=-1), weights**2 @ (1 / counts)
+        return np.array(totals), np.array(bins), *kish
+
+    (count, clipped, trimmed), bins, total, squares = sample.blocks.reduce(
+        sums, add_each
+    )
+    effective = total**2 / squares
+    ends = sample.blocks.reduce(extremes, np.maximum)
+    frame = pd.DataFrame(
+        {
+            "rows": count,
+            "effective": np.r_[effective[:, 1].min(), effective[:, 0]],
+            "min": -ends[:, 0],
+            "max": ends[:, 1],
+            "clipped": clipped,
+            "trimmed": trimmed,
+        },
+        list(labels),
+    )
+    whole = ["rows", "effective", "clipped", "trimmed"]
+    frame[whole] = frame[whole].round().astype(int)
+    return frame, bins / bins.sum(axis=1, keepdims=True)
+
+
+def balance(
+    data: Dataset, sample: Sample, moment: DoublyRobust, labels: tuple[str, ...]
+) -> pd.DataFrame:
+    """Give each control's difference in means, over its pooled unweighted spread."""
+    origin = data.head.dense[0]  # or the squares of large values would lose the spread
+
+    def sums(block: Design, rows: ScoreColumns) -> Floats:
+        arm = rows.columns["arm"]
+        each = [
+            [arm == a, arm == 0, *moment.weights(rows, a)[1:]]
+            for a in range(1, len(labels))
+        ]
+        weights = np.vstack(each) * _weights(block, len(arm))
+        parts = [np.ones((len(arm), 1)), block.dense - origin, block.sparse]
+        powers = [[weights @ x**p for x in parts if x is not None] for p in (1, 2)]
+        return np.array([np.hstack(found) for found in powers])
+
+    totals = data.blocks.map(sums, sample.blocks).reduce(np.copy)
+    means, squares = (totals[..., 1:] / totals[..., :1]).reshape(
+        2, len(labels) - 1, 4, totals.shape[-1] - 1
+    )
+    spread = np.sqrt(np.maximum(squares - means**2, 0)[:, :2].mean(axis=1))
+    gaps = (means[:, ::2] - means[:, 1::2]) / np.where(spread, spread, np.inf)[:, None]
+    index = pd.MultiIndex.from_product(
+        [labels[1:], data.names.controls], names=["arm", "control"]
+    )
+    table = pd.DataFrame(gaps.swapaxes(1, 2).reshape(-1, 2), index, ["before", "after"])
+    return table.droplevel("arm") if len(labels) == 2 else table
+
+
+def changes(table: pd.DataFrame, floors: Floats, trim: float) -> list[str]:
+    """Say what was trimmed and clipped, given the table of `by_arm`."""
+    texts, (rows, clipped, trimmed) = [], table[["rows", "clipped", "trimmed"]].sum()
+    if trimmed:
+        texts.append(
+            f"trim={trim:g} left out {trimmed:,} of the rows for their extreme "
+            f"propensities, so the estimate is about the other {rows - trimmed:,} only."
+        )
+    if clipped:
+        bounds = f"between {floors[1]:.2g} and {1 - floors[0]:.4g}"
+        if not floors[1]:
+            bounds = f"below {1 - floors[0]:.4g}"
+        if len(floors) > 2:
+            bounds = f"above {floors[0]:.2g}" + " for the reference" * (not floors[1])
+        texts.append(
+            f"In {clipped:,} of the rows the propensity was clipped, to lie {bounds}. "
+            "That limits their weights; the estimate is still about them too."
+        )
+    return texts
+
+
+def unmatched(sample: Sample, counts: Floats) -> Floats:
+    """Give the shares of three populations that have almost no counterparts.
+
+    They are all rows, the treated and the reference arm. A row has none if an arm that
+    it is compared with is less likely there than `propensity_floors` allows.
+    """
+    swapped = np.array([counts[1:].sum(), counts[0]])
+    floor, *others = (
+        propensity_floors(n, on_treated)[0]
+        for n, on_treated in ((counts, False), (counts, True), (swapped, True))
+    )
+
+    def flags(rows: ScoreColumns) -> Floats:
+        m, treated = rows.columns["unclipped"], rows.columns["arm"] > 0
+        members = np.array([treated | True, treated, ~treated]) & rows.columns["kept"]
+        alone = m.min(axis=1) < floor, m[:, 0] < others[0], 1 - m[:, 0] < others[1]
+        return np.vstack([members & alone, members]).T
+
+    alone, members = np.split(sample.mean(flags), 2)
+    return alone / members
+
+
+def warning(shares: Floats, arms: Arms, on_treated: bool) -> list[Note]:
+    """Warn of poor overlap, from the `unmatched` shares, and say what can be had."""
+    everyone, treated, reference = shares > _UNMATCHED
+    if not (treated if on_treated else everyone):
+        return []
+    two = len(arms.labels) == 2
+    whom, other = "the rows", "the other arm" if two else "some other arm"
+    if on_treated:
+        whom, other = "the treated rows", f"the arm {arms.labels[0]}"
+    remedy = "the effect on the rows that overlap: use trim=0.1"
+    if not two:
+        remedy = remedy.replace("0.1", f"{0.2 / len(arms.labels):.2g}")
+    if arms.role == "treatment" and not treated:
+        remedy = 'the effect on the treated: use estimand="att"'
+    elif arms.role == "treatment" and two:
+        if not reference:
+            remedy += (
+                f'. They also support that on {arms.labels[0]}: use estimand="att" '
+                "with the arms swapped"
+            )
+        remedy += ". plr gives an overlap-weighted effect"
+    text = (
+        f"Overlap is poor: {shares[int(on_treated)]:.0%} of {whom} have almost no "
+        f"counterparts in {other}. For them the estimate extrapolates the outcome's "
+        f"model, and its interval may be too narrow. The data better support {remedy}."
+    )
+    return [Note(text, warning=True)]
