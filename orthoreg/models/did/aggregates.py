@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.design import Factor
 from orthoreg.inference.covariance import sum_by
 from orthoreg.inference.gmm import aggregate
@@ -20,6 +20,7 @@ from orthoreg.saved import record
 
 MAX_CELLS = 2000  # beyond so many, their own covariance is not kept
 FEW_TREATED = 10  # effective clusters, below which an effect's variance is moderated
+_DF_PER_LEAD = 6  # that the test of pre-trends asks for
 
 
 @record("did_effects")
@@ -87,34 +88,52 @@ class Cells:
         gaps = weights * (effects[cells] - coef[position])
         gaps = sparse.csr_array((gaps, (position, cells)), shape)
         treated = mix @ self._treated[1] + gaps @ fractions
+
         shares = (mix @ self._treated[0]).tocoo()
-        squares = np.bincount(shares.row, shares.data**2)
-        count = squares**2 / np.bincount(shares.row, shares.data**4)
-        of_contrast = mix @ self._membership
+        squares, fourths = (np.bincount(shares.row, x) for x in _powers(shares.data))
+        count, of_contrast = squares**2 / fourths, mix @ self._membership
+        # A few treated clusters tell little of their own variance, so part is borrowed.
         paired = (of_contrast @ self._paired > 0.5) & (count > 1.99)
         own = np.where(paired, 1, np.clip((count - 1) / (FEW_TREATED - 1), 0, 1))
-        factors = inflation(shares.data, squares[shares.row], 0.0, self.correction)
-        extra = sparse.csr_array((factors - 1, (shares.row, shares.col)), shares.shape)
-        treated = (treated + treated * extra).toarray()
+        shares.data = (
+            inflation(shares.data, squares[shares.row], 0, self.correction) - 1
+        )
+        treated = (treated + treated * shares.tocsr()).tocoo()
         influence = mix @ self._untreated[1]
-        influence += np.sqrt(own)[:, None] * treated
+        influence[treated.row, treated.col] += np.sqrt(own)[treated.row] * treated.data
         cov = influence @ influence.T
         if (own < 1).any():
             lent = sparse.csr_array(mix * np.sqrt(1 - own)[:, None])
             cov += (lent @ self._borrowed @ lent.T).toarray()
+        df = self._df(of_contrast, squares, count, own < 1)
+        return Effects(
+            pd.DataFrame({"coef": coef, "df": df, "treated": count}), cov
+        ), influence
 
-        # Satterthwaite's degrees of freedom, were all clusters equally noisy.
-        other = np.square(of_contrast @ self._untreated[0])
-        rest = other.sum(axis=1)
-        spare = of_contrast @ np.array([one.df for one in self.contrasts])
-        df_other = np.clip(rest**2 / np.einsum("ij,ij->i", other, other) - 1, 1, spare)
-        df_own = np.where(
-            own < 1, np.minimum(count - 1 + spare, FEW_TREATED - 1), count - 1
+    def _df(
+        self,
+        of_contrast: sparse.csr_array,
+        squares: Floats,
+        count: Floats,
+        borrows: Bools,
+    ) -> Floats:
+        """Give Satterthwaite's degrees of freedom, were all clusters equally noisy.
+
+        The treated clusters' shares have these `squares` and this effective `count`.
+        """
+        clusters = len(self.cluster.levels)
+        pieces = np.array_split(self._untreated[0], clusters // 2048 + 1, axis=1)
+        rest, fourths = sum(
+            np.array([x.sum(axis=1) for x in _powers(of_contrast @ piece)])
+            for piece in pieces
         )
-        df = (squares + rest) ** 2 / (squares**2 / df_own + rest**2 / df_other)
-        df = np.minimum(df, len(self.cluster.levels) - 1)
-        frame = pd.DataFrame({"coef": coef, "df": df, "treated": count})
-        return Effects(frame, cov), influence
+        spare = of_contrast @ np.array([one.df for one in self.contrasts])
+        df_rest = np.clip(rest**2 / fourths - 1, 1, spare)
+        df_own = np.where(
+            borrows, np.minimum(count - 1 + spare, FEW_TREATED - 1), count - 1
+        )
+        df = (squares + rest) ** 2 / (squares**2 / df_own + rest**2 / df_rest)
+        return np.minimum(df, clusters - 1)
 
     @cached_property
     def _period(self) -> Ints:
@@ -241,21 +260,27 @@ class Cells:
         return (np.maximum(squares, 0) * df.sum() / squares.sum() + 2) / (df + 2)
 
 
+def _powers(shares: Floats) -> tuple[Floats, Floats]:
+    """Give the squares and the fourth powers."""
+    return (squares := shares**2), squares**2
+
+
 def pretrend_test(events: Effects) -> tuple[float, int, float] | None:
     """Give Hotelling's test that the leads are zero, as F and its degrees of freedom.
 
     Few clusters cannot estimate the covariance of many leads, so neighbouring ones are
-    then averaged.
+    then averaged, in runs that have about as many treated clusters each.
     """
     leads = np.flatnonzero(events.frame["key"] < 0)
     if not len(leads):
         return None
-    df = events.frame["df"].to_numpy()[leads]
-    runs = np.array_split(leads, int(np.clip(np.median(df) // 3, 1, len(leads))))
-    mix = np.array([np.isin(np.arange(len(events.cov)), run) for run in runs]) * 1.0
-    precision, rank = inverse(mix @ events.cov @ mix.T)
+    coef, df, size = events.frame[["coef", "df", "treated"]].to_numpy()[leads].T
+    df, runs = np.average(df, weights=size), np.arange(len(leads))
+    if (most := max(df // _DF_PER_LEAD, 1)) < len(leads):
+        runs = (size.cumsum() - size / 2) / size.sum() * most // 1
+    mix = (runs == np.unique(runs)[:, None]) * size
+    precision, rank = inverse(mix @ events.cov[leads][:, leads] @ mix.T)
     if not rank:
         return None
-    coef, df = mix @ events.frame["coef"].to_numpy(), max(1 / np.mean(1 / df), rank)
-    spare = df - rank + 1
-    return float(coef @ precision @ coef * spare / (df * rank)), rank, float(spare)
+    wald, spare = coef @ mix.T @ precision @ mix @ coef, df - rank + 1
+    return float(wald * spare / (df * rank)), rank, float(spare)

@@ -365,8 +365,8 @@ class DidGMM(CrossFitGMM):
             folds = labels[cohorts.first]
             if (split := np.bincount(unit, labels != folds[unit]) > 0).any():
                 raise DataError(
-                    f"The folds split the rows of {cohorts.named(split)}. did holds out "
-                    "whole units: give all the rows of a unit the same label."
+                    f"The folds split the rows of {cohorts.named(split)}. did holds "
+                    "out whole units: give all of a unit's rows the same label."
                 )
         estimand: Any = copy.copy(self._estimand.with_moment(moment))
         estimand.cohorts = cohorts
