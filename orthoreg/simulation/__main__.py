@@ -9,6 +9,7 @@ from orthoreg.simulation import (
     experiments,
     holdout,
     placebo,
+    shapes,
     sizes,
     streams,
     theorems,
@@ -18,6 +19,7 @@ from orthoreg.simulation import (
 # A study is a module with configure(parser) and run(options).
 STUDIES = {
     "validity": validity,
+    "shapes": shapes,
     "sizes": sizes,
     "applied": applied,
     "holdout": holdout,

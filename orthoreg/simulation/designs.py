@@ -22,7 +22,7 @@ NOISES: dict[str, Callable[[np.random.Generator, int], Floats]] = {
     "t5": lambda rng, n: rng.standard_t(5, n) * np.sqrt(3 / 5),
     "gaussian": lambda rng, n: rng.standard_normal(n),
 }
-_CONFOUNDING: dict[str, Callable[[Floats], Floats]] = {
+CONFOUNDING: dict[str, Callable[[Floats], Floats]] = {
     "linear": lambda x: x[:6].sum(axis=0) / 2,
     "wiggly": lambda x: np.sin(2 * x[:6]).sum(axis=0) + x[0] * x[1] / 2,
     "skewed": lambda x: np.exp(0.8 * x[0]) + x[1],
@@ -134,7 +134,7 @@ def grid_data(
     >>> grid_data("wiggly", "uniform", n=500).shape
     (500, 12)
     """
-    _check("confounding", confounding, _CONFOUNDING)
+    _check("confounding", confounding, CONFOUNDING)
     _check("noise", noise, {**NOISES, "binary": None})
     if n < 1 or p < 6 or not (clusters is None or 1 <= clusters <= n):
         raise OrthoregError(
@@ -153,7 +153,7 @@ def grid_data(
         return shared + np.sqrt(1 - _CLUSTER_SHARE) * law(rng, n)
 
     x = np.array([draw(NOISES["gaussian"]) for _ in range(p)])
-    h = _CONFOUNDING[confounding](x)
+    h = CONFOUNDING[confounding](x)
     if noise == "binary":
         d = 1.0 * (rng.random(n) < special.expit(h - 1))
     else:

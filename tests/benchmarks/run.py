@@ -15,6 +15,7 @@ from pathlib import Path
 
 CASES = {
     "peers": ["speed", "error"],
+    "default": ["nonlinear", "overhead", "million", "real_error"],
     "targets": ["small", "imports", "juice", "scaling", "memory", "absorb"],
     "streams": ["stream_speed", "stream_memory"],
 }
