@@ -4,7 +4,8 @@ cohorts     units by periods, and which units each cell compares
 nuisances   the untreated trend and each cohort's propensity
 score       the cells' doubly robust effects, and their influence by cluster
 aggregates  means of the cells, their covariance, and the test of pre-trends
-model       `did`, and the estimand that ties these together
+estimand    those steps in the engine's terms, and the summary
+model       `did`, whose fit runs on a row per unit
 results     `aggregate`, `test_pretrends` and the plot
 adoption    plr's warning of staggered adoption
 """

@@ -28,7 +28,8 @@ _DF_PER_LEAD = 6  # that the test of pre-trends asks for
 class Effects:
     """Some means of cells."""
 
-    # By name: coef, df, the effective number of treated clusters, and a key to sort by.
+    # By name: coef, df, the effective number of `treated` clusters, whether the
+    # variance `borrows` from the untreated, and the event time or other `key`.
     frame: pd.DataFrame
     cov: Floats
 
@@ -102,12 +103,15 @@ class Cells:
         influence = mix @ self._untreated[1]
         influence[treated.row, treated.col] += np.sqrt(own)[treated.row] * treated.data
         cov = influence @ influence.T
-        if (own < 1).any():
+        if (borrows := own < 1 - 1e-9).any():
             lent = sparse.csr_array(mix * np.sqrt(1 - own)[:, None])
             cov += (lent @ self._borrowed @ lent.T).toarray()
-        df = self._df(of_contrast, squares, count, own < 1)
+        df = self._df(of_contrast, squares, count, borrows)
         return Effects(
-            pd.DataFrame({"coef": coef, "df": df, "treated": count}), cov
+            pd.DataFrame(
+                {"coef": coef, "df": df, "treated": count, "borrows": borrows}
+            ),
+            cov,
         ), influence
 
     def _df(
@@ -272,7 +276,9 @@ def pretrend_test(events: Effects) -> tuple[float, int, float] | None:
     then averaged, in runs that have about as many treated clusters each.
     """
     leads = np.flatnonzero(events.frame["key"] < 0)
-    if not len(leads):
+    # An outcome without noise leaves leads that are rounding error.
+    rounding = 1e-10 * events.frame["coef"].abs().max()
+    if not (np.sqrt(np.diag(events.cov)[leads]) > rounding).any():
         return None
     coef, df, size = events.frame[["coef", "df", "treated"]].to_numpy()[leads].T
     df, runs = np.average(df, weights=size), np.arange(len(leads))
@@ -280,7 +286,5 @@ def pretrend_test(events: Effects) -> tuple[float, int, float] | None:
         runs = (size.cumsum() - size / 2) / size.sum() * most // 1
     mix = (runs == np.unique(runs)[:, None]) * size
     precision, rank = inverse(mix @ events.cov[leads][:, leads] @ mix.T)
-    if not rank:
-        return None
     wald, spare = coef @ mix.T @ precision @ mix @ coef, df - rank + 1
     return float(wald * spare / (df * rank)), rank, float(spare)

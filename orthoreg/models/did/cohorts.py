@@ -77,7 +77,7 @@ class Cohorts:
                 f"for {self.named(always)}. It must be 0 until a unit adopts."
             )
         text = (
-            f"{name} is 1 in every period for {self.named(always)}. With no period "
+            f"{name} is 1 in every row of {self.named(always)}. With no period "
             "before adoption, such units are left out."
         )
         kept = rows.take(np.flatnonzero(~always[unit.codes]))
@@ -98,8 +98,8 @@ class Cohorts:
         if self.comparisons:
             return
         why = (
-            "no two other clusters are seen untreated both just before and after "
-            "they adopt. did needs units that adopt later or never, in two clusters"
+            "did needs other units, in at least two clusters, that are still untreated "
+            "when these adopt"
         )
         if self.control == "never" and ever.all():
             why = 'every unit adopts. With control="not_yet", later adopters serve'

@@ -18,9 +18,14 @@ from orthoreg.design import Design
 from orthoreg.models.did.cohorts import Cohorts, Comparison
 from orthoreg.models.doubly_robust import calibrated, propensity_floors
 
-# The least from which a learner is asked for a trend, and for each arm of a propensity.
-TREND_UNITS, PROPENSITY_UNITS, CLUSTERS = 60, 25, 5
+TREND_UNITS = 60  # the fewest from which a learner is asked for a trend
+PROPENSITY_UNITS, CLUSTERS = 25, 5  # and for a propensity, in each arm
 _LOGIT_UNITS = 10  # the same for a logit without splitting
+
+
+def rows_of(fit: CrossFit) -> Design:
+    """Give a split's rows, which are in memory."""
+    return fit.data.blocks.reduce(lambda block: block)
 
 
 @dataclass
@@ -95,7 +100,9 @@ class FirstStage:
             cohorts, found = self.cohorts, None
             arms = cohorts.members(cohort), cohorts.untreated(cohort)
             seen = cohorts.seen[cohort - 1]
-            if all(self._enough(arm & seen, PROPENSITY_UNITS) for arm in arms):
+            if all(
+                self._enough(arm & seen, PROPENSITY_UNITS, CLUSTERS) for arm in arms
+            ):
                 rows = np.flatnonzero(arms[0] | arms[1])
                 found = self._adoption(cohort, rows, seen[rows])
                 weights = cohorts.units.weights
@@ -112,13 +119,13 @@ class FirstStage:
         found[rows] = self._learn(nuisance, design, rows, members[rows], used)[:, 0]
         return found
 
-    def _enough(self, used: Bools, units: int) -> bool:
+    def _enough(self, used: Bools, units: int, clusters: int = 0) -> bool:
         """Tell whether a learner has enough of some units to train on in every fold."""
-        design, layout = self.fit.data.blocks.reduce(lambda x: x), self.fit.split.layout
+        design, layout = rows_of(self.fit), self.fit.split.layout
         training = layout.training @ np.bincount(design.cells, used, layout.n_cells)
-        clusters = np.count_nonzero(np.bincount(design.clusters[0].codes, used))
+        spread = np.count_nonzero(np.bincount(design.clusters[0].codes, used))
         return (
-            used.sum() >= units and training.min() >= units / 2 and clusters >= CLUSTERS
+            used.sum() >= units and training.min() >= units / 2 and spread >= clusters
         )
 
     def _learn(
@@ -130,7 +137,7 @@ class FirstStage:
         used: Bools,
     ) -> Floats:
         """Predict `targets` for some `rows`, training on those that are `used`."""
-        design = replace(design, cells=self.fit.data.blocks.reduce(lambda x: x.cells))
+        design = replace(design, cells=rows_of(self.fit).cells)
         data = Dataset.of(design if rows is None else design.take(rows))
         weight = None if used.all() else lambda _: 1.0 * used
         nuisance = replace(nuisance, target=lambda _: targets, weight=weight)
@@ -138,4 +145,4 @@ class FirstStage:
         own = replace(self.fit.with_data(data), projected=np.arange(0), bounds=None)
         own = own.learn(nuisance)
         self.fit = replace(self.fit, fitted=own.fitted)
-        return own.data.blocks.reduce(lambda block: block.columns[nuisance.key])
+        return rows_of(own).columns[nuisance.key]

@@ -20,6 +20,7 @@ from orthoreg.models.did.aggregates import (
 from orthoreg.notes import Note
 from orthoreg.results import Fit, OrthoResults, OrthoResultsWrapper, make_results, plots
 from orthoreg.results.base import NoRowsError, check_alpha
+from orthoreg.results.fit import NamesOnly
 from orthoreg.saved import record
 
 _MEANINGS = {
@@ -32,15 +33,17 @@ _MEANINGS = {
 }
 
 
-def with_effects(fit: Fit, effects: Effects, meaning: str, errors: str) -> Fit:
+def with_effects(fit: Fit, effects: Effects, meaning: str) -> Fit:
     """Make some `effects` a fit's parameters, and say what they are."""
     frame, texts = effects.frame, [meaning]
     low, high = frame["df"].min(), frame["df"].max()
+    errors = f"Standard errors are clustered by {fit.cov_kwds['groups']}"
+    errors += " (CR3 jackknife)" * (fit.cov_type == "CR3")
     if fit.use_t:
         span = " to ".join(dict.fromkeys([f"{low:.0f}", f"{high:.0f}"]))
         errors += f", with t on {span} effective degrees of freedom"
     texts.append(f"{errors}.")
-    if few := int((frame["treated"] < FEW_TREATED - 1e-6).sum()):
+    if few := int(frame["borrows"].sum()):
         which = "The effect rests" if len(frame) == 1 else f"{few} of the effects rest"
         texts.append(
             f"{which} on fewer than {FEW_TREATED} treated clusters, in effect. Their "
@@ -93,9 +96,8 @@ class DidResults(OrthoResults):
         kept = {key: x for key, x in fit.sections.items() if isinstance(x, Effects)}
         kept["first_stage"] = replace(fit.sections["first_stage"], title="")
         warned = tuple(note for note in fit.notes if note.warning)
-        errors = fit.cov_kwds["description"].split(", with t on")[0]
         fit = replace(fit, sections=kept, notes=warned)
-        fit = with_effects(fit, fit.sections[by], _MEANINGS[by], errors)
+        fit = with_effects(fit, fit.sections[by], _MEANINGS[by])
         return make_results(fit, kind=DidResults)
 
     def test_pretrends(self) -> ContrastResults:
@@ -146,11 +148,20 @@ class DidResults(OrthoResults):
         label = f"Effect, with its own {level} interval"
         axes.errorbar(table.index[rest], coef[rest], bars, fmt="o", label=label)
         axes.plot(-1, 0, "o", color="C0", mfc="white", label="Reference period")
+        # The band of an effect with few clusters can be wide enough to hide the rest.
+        reach, (bottom, top) = 3 * (upper - lower).median(), axes.get_ylim()
+        if reach > 0:
+            axes.set_ylim(max(bottom, coef.min() - reach), min(top, coef.max() + reach))
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.set_xlabel("Periods since adoption")
         axes.set_ylabel(f"Effect on {plots._plain(self._fit.names.outcome)}")
         axes.legend(frameon=False)
         return figure
+
+    @property
+    def first_stage_models(self) -> dict[str, list[Any]]:
+        """The fitted learners, if any; see `OrthoResults`."""
+        return super().first_stage_models if self._fit.predictors else {}
 
     @property
     def _dfs(self) -> Any:
@@ -180,6 +191,8 @@ class DidResults(OrthoResults):
     def _need_detail(self, what: str) -> Any:
         if what != "folds":
             raise _refusal(what)
+        if isinstance(self.model, NamesOnly):
+            raise NoRowsError("An aggregate has no folds. Ask the fit that it is from.")
         return super()._need_detail(what)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
@@ -189,6 +202,14 @@ class DidResults(OrthoResults):
     def effect(self, *args: Any, **kwargs: Any) -> Any:
         """Not supported: use `aggregate`."""
         raise _refusal("effect")
+
+    def effect_curve(self, *args: Any, **kwargs: Any) -> Any:
+        """Not supported: use `aggregate`."""
+        raise _refusal("effect_curve")
+
+    def scenario(self, *args: Any, **kwargs: Any) -> Any:
+        """Not supported: `did` has no model of the outcome's level."""
+        raise _refusal("scenario")
 
 
 def _refusal(what: str) -> NoRowsError:
