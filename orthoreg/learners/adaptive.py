@@ -138,7 +138,7 @@ class Fitter:
         self.table = Table.of(Features.of(sample, columns, task.n_arms), sample)
         weights = np.ones(sample.nobs) if sample.weights is None else sample.weights
         self.unit, self.cells = float(weights.mean()), sample.cells
-        self.weights = weights / self.unit
+        self.weights, self.clusters = weights / self.unit, sample.clusters
         # The rows in the last target's rarer class, if its fit separates the classes.
         self.separated = 0
         self._last: Growth | None = None
@@ -180,7 +180,7 @@ class Fitter:
             centre[0], scale[0] = limits[0], limits[1] - limits[0]
         scaled = partial(_scaled, centre, scale, logit, offset)
         target, start, given = scaled(values)
-        ridge, k = GroupRidge(target, start, weights, self.cells, logit), len(given)
+        ridge, k = GroupRidge(target, start, weights, self.clusters, logit), len(given)
         ridge.add(given, FIXED, 1.0)
         growth = Growth(self.table, ridge, task.demean and self._within)
         basis, self._last = growth.grow(self._last), growth

@@ -27,13 +27,20 @@ class GroupRidge:
     """A fit that grows. The target is standardised, and the weights' mean is one."""
 
     def __init__(
-        self, target: Floats, offset: Floats, weights: Floats, cells: Ints, logit: bool
+        self,
+        target: Floats,
+        offset: Floats,
+        weights: Floats,
+        clusters: Ints | None,
+        logit: bool,
     ) -> None:
         self.target, self.offset, self.weights = target, offset, weights
         self.logit, self.values = logit, np.empty((0, len(target)))  # a row per column
         self.gram, self.group = np.empty((0, 0)), np.empty(0, dtype=int)
         self.size, self.penalty, self.coef = np.empty((3, 0))
-        self._cells = np.unique(cells)[:, None] == cells
+        self.clusters = None
+        if clusters is not None:
+            self.clusters = np.unique(clusters, return_inverse=True)[1]
         self._room, self.curvature = self.values, weights
 
     @property
@@ -115,7 +122,6 @@ class GroupRidge:
             for name in ("group", "size", "penalty", "coef", "strength"):
                 setattr(self, name, getattr(self, name)[keep])
         self._linearise()
-        self._by_cell = self._cells * self.residual
         return keep
 
     def _linearise(self) -> None:
@@ -125,24 +131,22 @@ class GroupRidge:
     def _factor(self) -> Floats:
         return np.linalg.cholesky(self.gram + np.diag(self.penalty))
 
-    def tests(self, values: Floats) -> tuple[Floats, float]:
-        """Give each new column a quick χ² statistic, robust to unequal variances.
-
-        Also gives their design effect: how far the scores differ between cells, which
-        hold whole clusters, beyond what independent rows would explain.
-        """
+    def tests(self, values: Floats) -> Floats:
+        """Give each new column a quick χ² statistic, from what the fit leaves."""
         centre = values @ self.curvature / self.curvature.sum()
         values = values - centre[:, None]
-        by_cell = values @ self._by_cell.T
-        variance = np.square(values, out=values) @ self.residual**2 + 1e-9
-        n_cells = by_cell.shape[1]
-        df, effect = (
-            len(values) * (n_cells - 1),
-            np.mean(by_cell.var(axis=1) / variance),
-        )
-        total = effect * n_cells**2 * len(values)
-        clear = special.chdtrc(df, total) < 0.005
-        return by_cell.sum(axis=1) ** 2 / variance, total / df if clear else 1.0
+        return (values @ self.residual) ** 2 / (self._variances(values) + 1e-9)
+
+    def _variances(self, values: Floats) -> Floats:
+        """Give the scores' variances, robust to unequal variances and to clusters."""
+        variances = np.square(values) @ self.residual**2
+        if self.clusters is None or not len(values):
+            return variances
+        shares = np.bincount(self.clusters, self.curvature) / self.curvature.sum()
+        sums = np.array([np.bincount(self.clusters, x * self.residual) for x in values])
+        # Uncentred, no statistic could exceed the number of clusters.
+        sums -= sums.sum(axis=1, keepdims=True) * shares
+        return np.maximum(variances, (sums**2).sum(axis=1))
 
     def beyond(self, values: Floats) -> tuple[Floats, Floats]:
         """Regress new columns on the old; also give the residuals' Gram matrix."""
@@ -163,13 +167,8 @@ class GroupRidge:
         some = np.flatnonzero(gains() > bars / 2)
         score, gram, bars = score[some], gram[np.ix_(some, some)], bars[some]
         rest = values[some] - coef.T[some] @ self.values
-        # The bar rises with unequal variances, and with clusters, which show as
-        # variance between the cells.
-        between = len(self._cells) * (rest @ self._by_cell.T).var(axis=1)
-        np.square(rest, out=rest)
-        usual, robust = self.noise * (rest @ self.curvature), rest @ self.residual**2
-        variance = np.maximum(usual, robust)
-        raised = bars * np.where(between > 3 * variance, between, variance) / usual
+        usual = self.noise * (np.square(rest) @ self.curvature)
+        raised = bars * np.maximum(self._variances(rest) / usual, 1.0)
         chosen = []
         while (gain := np.where(gains() > raised, gains() - bars, 0.0)).any():
             chosen.append(some[i := largest(gain)])

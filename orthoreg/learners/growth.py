@@ -61,12 +61,6 @@ class Growth(TermFit):
         self._fit()
         return replace(self.table.basis, terms=tuple(self.terms[self.n_given :]))
 
-    def _effect(self, term: Term) -> float:
-        """Guess a term's design effect, between its features' least and any's most."""
-        most = max(self.effects.values(), default=1.0)
-        least = min((self.effects.get(atom[0], most) for atom in term), default=1.0)
-        return float(np.sqrt(least * most))
-
     def _add_curves(self) -> None:
         """Add the splines, and the products of splines, that their tests ask for."""
         present = set(self.terms)
@@ -80,10 +74,7 @@ class Growth(TermFit):
         if self.within is not None:  # all in one pass over the rows
             self._columns([term for *_, tested in curves for term in tested])
         for terms, sizes, tested in curves:
-            statistics, effect = self.ridge.tests(self._columns(tested))
-            sums = statistics.cumsum() / effect
-            if len(terms[0]) == 1:
-                self.effects[terms[0][0][0]] = effect
+            sums = self.ridge.tests(self._columns(tested)).cumsum()
             chance = special.chdtrc(np.arange(1, len(sums) + 1), sums).min()
             familiar = all(atom[0] in active for atom in terms[0])
             if chance < (0.01 if familiar else 0.03 / self.n_features):
@@ -211,7 +202,7 @@ class Growth(TermFit):
         alone = np.maximum(bonferroni(self.n_features), 14 * n_steps)
         bars = np.where([len(term) == 1 for term in terms], alone, bar + n_steps)
         columns = self._columns(terms)
-        chosen = self.ridge.select(columns, bars * list(map(self._effect, terms)))
+        chosen = self.ridge.select(columns, bars)
         groups = self.ridge.next_group + np.arange(len(chosen))
         self._add([terms[i] for i in chosen], groups, values=columns[chosen])
         return bool(chosen)
@@ -234,10 +225,12 @@ class Growth(TermFit):
             present = set(self.terms)
             terms = {_times(parents[i], line(j)): scores[i, j] for i, j in pairs}
             terms = {term: x for term, x in terms.items() if term not in present}
-            total = sum(x / self._effect(term) for term, x in terms.items())
-            chance = special.chdtrc(len(terms), total)
-            if 2 * len(terms) > max(len(pairs), 6) and chance < level:
-                self._add(list(terms), self.ridge.next_group)
+            bar = special.chdtri(len(terms), level)
+            if 2 * len(terms) > max(len(pairs), 6) and sum(terms.values()) > bar:
+                values = self._columns(list(terms))
+                # The screening ignored clusters.
+                if np.minimum(self.ridge.tests(values), 7).sum() > bar:
+                    self._add(list(terms), self.ridge.next_group, values=values)
 
 
 def _roughness(term: Term) -> int:

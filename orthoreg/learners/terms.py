@@ -53,8 +53,6 @@ class TermFit:
         self.n_columns = len(table.basis.features.columns)
         self.n_controls = len(table.basis.features.scale)
         self.lines: list[Term] = [(line(j),) for j in range(self.n_features)]
-        # Per feature, how much clusters inflate the variance of its spline's scores.
-        self.effects: dict[int, float] = {}
         self._add([(), *self.lines[self.n_controls :]], FIXED)
         self._add(self.lines[: self.n_controls], LINEAR)
 
@@ -158,7 +156,7 @@ class TermFit:
             values = self.table.z[: self.n_columns] * (slope - slope.mean())
             direction = self.table.basis.indices[j - p]
             used = direction[: self.n_columns] != 0
-            free = np.flatnonzero(used | (ridge.tests(values)[0] > 8))
+            free = np.flatnonzero(used | (ridge.tests(values) > 8))
             gram, score = ridge.beyond(values[free])[1], values[free] @ ridge.residual
             step = np.linalg.solve(gram + 20 * ridge.noise * np.eye(len(free)), score)
             if step @ score > (len(free) + 6) * ridge.noise:

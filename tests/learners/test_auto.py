@@ -162,6 +162,18 @@ def test_fixed_effects_with_few_rows_each():
     assert np.mean((y - results.predict(data)) ** 2) < 0.75  # 2/3 is left of the noise
 
 
+def test_noise_shared_within_clusters_is_not_taken_for_a_shape():
+    gains = []
+    for seed in range(4):
+        data = grid_data("linear", "gaussian", clusters=50, seed=seed)
+        model = orthoreg.plr(FORMULA, data, cluster="cluster")
+        default, lasso = (
+            model.fit(learner=x).resid_treatment.d for x in ("auto", "lasso")
+        )
+        gains.append(1 - default.var() / lasso.var())
+    assert np.mean(gains) < 0.03
+
+
 def test_more_controls_than_rows():
     assert near(fit(draw(n=400, p=600)))
 
