@@ -113,7 +113,12 @@ def find_cells(head: Design) -> Cells | None:
             cells = np.zeros(head.nobs, dtype=np.int64)
             for control in chosen:
                 cells = _cross(cells, controls[control])
-            if cells.max() >= MIN_CELLS and _agreement(cells, values) >= _NEARLY_ALWAYS:
+            # One large cell can hold most pairs: d:x is zero wherever x is.
+            rest = cells != np.bincount(cells).argmax()
+            if cells.max() >= MIN_CELLS and all(
+                _agreement(cells[rows], values[rows]) >= _NEARLY_ALWAYS
+                for rows in (slice(None), rest)
+            ):
                 return Cells(name, tuple(chosen), constant_within(cells, head.outcome))
     return None
 
