@@ -98,7 +98,9 @@ def trial(seed: int, design: str, misfit: bool) -> dict[str, float]:
 
     def fit(moment: str) -> Any:
         with warnings.catch_warnings(action="ignore", category=OrthoregWarning):
-            return model.fit(moment=moment, seed=seed, progress=False, **chosen.fit)
+            return model.fit(
+                learner="lasso", moment=moment, seed=seed, progress=False, **chosen.fit
+            )
 
     def covers(results: Any) -> float:
         lower, upper = getattr(results, chosen.interval)().to_numpy().T

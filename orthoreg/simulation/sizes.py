@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> None:
 def trial(seed: int, clusters: int, noise: str, **design: Any) -> pd.DataFrame:
     """Give the p-value of each test whose null holds in this draw."""
     data = grid_data("linear", noise, clusters=clusters or None, **design, seed=seed)
-    results, _ = study.quiet_fit(data, seed=seed)
+    results, _ = study.quiet_fit(data, learner="lasso", seed=seed)
     pvalues = {"dependence": results.test_dependence().pvalue.iloc[0]}
     if noise == "gaussian":
         pvalues.update(results.test_normality().loc["d"].pvalue.items())

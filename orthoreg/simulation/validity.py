@@ -1,4 +1,4 @@
-"""Measure the default fit's error, coverage and warnings on the validity grid."""
+"""Measure the automatic choice of moment when a named learner fits well or badly."""
 
 import argparse
 from typing import Any

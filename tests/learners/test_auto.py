@@ -12,7 +12,7 @@ from orthoreg.learners import adaptive
 from orthoreg.learners.auto import Auto
 from orthoreg.learners.base import Block, Task
 from orthoreg.learners.layout import Layout
-from orthoreg.simulation import grid_data
+from orthoreg.simulation import grid_data, shapes
 
 pytestmark = pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
 FORMULA = "y ~ treat(d) + nuisance(...)"
@@ -233,3 +233,11 @@ def test_dask_gives_the_same_numbers_from_a_subsample(monkeypatch):
 def test_401k_agrees_with_the_flexible_literature(real_data):
     case, frame = real_data("401k")
     assert 8300 < orthoreg.plr(case["formula"], frame).fit().params.iloc[0] < 9600
+
+
+def test_the_study_compares_with_the_true_nuisances():
+    for shape in shapes.DESIGNS:
+        data, h = shapes._draw(0, shape, "gaussian", 4000, grid=False)
+        assert (data.d - 0.8 * h).var() == pytest.approx(1, abs=0.1)
+    found = shapes.trial(0, shape="skewed", noise="t5", n=1000, grid=True)
+    assert abs(found["error"] - found["oracle_error"]) < found["std_err"]
