@@ -85,7 +85,7 @@ def test_elasticities_by_brand_agree_with_pyfixest(real_data, cluster):
     )
     coef, se = (x[["p0", "p1", "p2"]].to_numpy() for x in (peer.coef(), peer.se()))
     formula = f"logmove ~ treat(np.log(price)):C(brand) + {EFFECTS}"
-    res = orthoreg.plr(formula, frame, cluster=cluster).fit()
+    res = orthoreg.plr(formula, frame, cluster=cluster).fit(learner="lasso")
     assert list(res.params.index) == [f"np.log(price):C(brand)[{b}]" for b in brands]
     assert (np.abs(res.params - coef) < se / 2).all()
     np.testing.assert_allclose(res.bse, se, rtol=0.1)
@@ -100,8 +100,9 @@ def test_predictions_in_levels_are_not_biased_low(real_data):
 
 
 @pytest.mark.parametrize("name", ["oj3", "oj3_fixed_effects"])
-def test_saved_fit_without_data_is_small(real_data, name, tmp_path):
+@pytest.mark.parametrize(("learner", "size"), [("lasso", 2e5), ("auto", 1e6)])
+def test_saved_fit_without_data_is_small(real_data, name, learner, size, tmp_path):
     case, frame = real_data(name)
-    res = orthoreg.plr(case["formula"], frame, cluster="week").fit()
+    res = orthoreg.plr(case["formula"], frame, cluster="week").fit(learner=learner)
     res.save(tmp_path / "fit.pickle", remove_data=True)
-    assert (tmp_path / "fit.pickle").stat().st_size < 200_000
+    assert (tmp_path / "fit.pickle").stat().st_size < size

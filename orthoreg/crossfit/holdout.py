@@ -28,6 +28,7 @@ from orthoreg.notes import Note, listing
 FEW_ROWS = 200  # out-of-fold errors are then too noisy to show what leverage costs
 _JOINT_WIDTH = 100  # beyond so many controls, leverage is measured one at a time
 _MAX_PROJECTED = 500
+_MANY_LEVELS = 30
 _DUMMY_ADVICE = "If they are dummies, put the variable that they code in absorb()."
 
 
@@ -50,15 +51,20 @@ def _matters(levels: int, share: float) -> bool:
 
 def _too_many_to_shrink(levels: int, nobs: int) -> bool:
     """Shrinking dummies can bias an estimate by levels / sqrt(nobs) standard errors."""
-    return levels >= 2000 or (levels >= 30 and levels**2 >= 2 * nobs)
+    return levels >= 2000 or (levels >= _MANY_LEVELS and levels**2 >= 2 * nobs)
 
 
 def review_categories(
-    data: Dataset, splits: Sequence[Split], shrinks: bool, can_absorb: bool
+    data: Dataset,
+    splits: Sequence[Split],
+    shrinks: bool,
+    interacts: bool,
+    can_absorb: bool,
 ) -> tuple[list[str], list[Note]]:
     """Name the categorical controls to absorb, as their dummies cannot be fitted.
 
-    `shrinks` says that the learner would not fit many dummies in full.
+    `shrinks` says that the learner would not fit many dummies in full, and `interacts`
+    that it would look for their products.
     """
     factors, nobs = data.template.categories, data.nobs
     if not factors:
@@ -74,6 +80,7 @@ def review_categories(
 
     tables = [split.data.blocks.reduce(count, add_each) for split in splits]
     moved, notes = [], []
+    n_factors = len({f.name for f in (*factors, *data.template.absorbed)})
     for j, name in enumerate(factor.name for factor in factors):
         plain = name in data.template.absorbable
         if name in data.names.absorbed or (plain and spanned[j]):
@@ -97,6 +104,9 @@ def review_categories(
                 f"{name} has {total:,} levels, and a learner that shrinks so many "
                 "dummies leaves confounding behind."
             )
+        elif interacts and total >= _MANY_LEVELS and n_factors > 1:
+            # Its products with another factor would use up the treatment's variation.
+            why = f"{name} has {total:,} levels, and stands beside other categories."
         if why and plain and can_absorb:
             moved.append(name)
             notes.append(Note(f"{why} It was absorbed as a fixed effect."))

@@ -196,6 +196,7 @@ def prepare(
     elif options.flexible:
         data, options = _keep_cells_whole(data, rule, options)
     shrinks = options.built_in and options.names != {"ols"}
+    interacts = shrinks and "auto" in options.names
     while True:
         count, data = data.nobs, informative(data)
         given -= count - data.nobs  # the model has told of those rows
@@ -208,7 +209,9 @@ def prepare(
             )
         _check_counts(data)
         splits = tuple(rule.split(data, repeat) for repeat in range(n_rep))
-        moved, notes = holdout.review_categories(data, splits, shrinks, can_absorb)
+        moved, notes = holdout.review_categories(
+            data, splits, shrinks, interacts, can_absorb
+        )
         data = data.noting(*notes)
         if not moved:
             break

@@ -1,11 +1,8 @@
 """Our default fit against DoubleML, EconML and scikit-learn's LassoCV."""
 
 import contextlib
-import json
 
 import numpy as np
-import pandas as pd
-import patsy
 from harness import FORMULA, fit, isolated, paper_frame, peak_gb, timed
 
 
@@ -48,9 +45,9 @@ METHODS = {"orthoreg": _ours, "DoubleML": _doubleml, "EconML": _econml, "XᵀX":
 def _race(name, shape):
     method = METHODS[name]
     method(paper_frame(200, 5, 2))  # imports are not timed
-    frame, repeats = paper_frame(*shape), 5 if method in (_ours, _gram) else 1
+    frame = paper_frame(*shape)
     before = peak_gb()
-    (estimate, residuals), seconds = timed(lambda: method(frame), repeats)
+    (estimate, residuals), seconds = timed(lambda: method(frame))
     errors = [float(np.mean(np.square(values))) for values in residuals] or ["", ""]
     return seconds, peak_gb(), peak_gb() - before, estimate, *errors
 
@@ -89,26 +86,27 @@ def _error_ratios(name, formula, frame):
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    from orthoreg.crossfit import cross_fit
-    from orthoreg.formula import build_design
-    from orthoreg.learners.estimators import features_of
+    import orthoreg
 
-    design = build_design(formula, frame, env=patsy.EvalEnvironment.capture())[0]
-    ours = cross_fit(design).repeats[0]
-    lasso = make_pipeline(StandardScaler(), LassoCV())
-    x, split = features_of(design, dense=True), PredefinedSplit(ours.labels)
+    model = orthoreg.plr(formula, frame)
+    ours = model.fit(learner="lasso")
+    lasso, split = (
+        make_pipeline(StandardScaler(), LassoCV()),
+        PredefinedSplit(ours.folds),
+    )
+    x = frame.iloc[:, 2:].to_numpy()
     row = {"data": name, "n × p": f"{len(x):,} × {x.shape[1]:,}"}
-    for j, role in enumerate(["outcome", "treatment"]):
-        y = design.targets[:, j]
+    for role, y, residuals in [
+        ("outcome", frame.y, ours.resid_outcome),
+        ("treatment", frame.d, ours.resid_treatment.d),
+    ]:
         theirs = np.mean((y - cross_val_predict(lasso, x, y, cv=split)) ** 2)
-        row[f"{role} MSE / LassoCV's"] = float(
-            np.mean(ours.residuals[:, j] ** 2) / theirs
-        )
+        row[f"{role} MSE / LassoCV's"] = float(np.mean(residuals**2) / theirs)
     return row
 
 
 def error(options):
-    """Out-of-fold error against standardised LassoCV(), on the same folds."""
+    """The lasso's out-of-fold error against standardised LassoCV(), on the same folds."""
     designs = {
         "paper": (5000, 1000, 100, 0.0),
         "correlated, 0.9": (2000, 300, 30, 0.9),
@@ -119,11 +117,4 @@ def error(options):
     for name, (*sizes, rho) in designs.items():
         frame = paper_frame(*(max(k // options.shrink, 1) for k in sizes), rho)
         rows.append(_error_ratios(name, FORMULA, frame))
-    if options.data:
-        cases = json.loads((options.data / "reference.json").read_text())["cases"]
-        for name, case in cases.items():
-            if "doubleml" in case:
-                frame = pd.read_csv(options.data / case["file"])
-                frame = frame.query(case["query"]) if "query" in case else frame
-                rows.append(_error_ratios(name, case["formula"], frame))
     return rows

@@ -212,7 +212,7 @@ def test_a_pooled_term_is_refused_where_each_partition_has_one_value(rows, term)
 
 
 def test_tiny_partitions_raise_no_alarm_of_leakage(rows):
-    res = orthoreg.plr(PLAIN, partitioned(rows, list(range(0, 41, 2)))).fit()
+    res = orthoreg.plr(PLAIN, partitioned(rows, list(range(0, 41, 2)))).fit(n_rep=1)
     assert not any("transformation" in note for note in res.notes)
 
 

@@ -27,7 +27,7 @@ from orthoreg.results.sections import MomentComparison, Section
 _MAX_ADDED_ERROR = 0.12
 _DISAGREE = 0.01  # the level at which a Hausman test is worth a warning
 _FIRST = "The first-order moment is used"
-_BETTER_FIT = 'richer controls or another learner, such as "auto" or "stack"'
+_BETTER_FIT = "richer controls or another learner (see compare_learners)"
 _BY_GROUP = f"{_BETTER_FIT}; for noise that differs by group, moment=Stein(by=...)"
 _BEND = f"a transform or a square of the treatment, {_BETTER_FIT}"
 
