@@ -14,6 +14,7 @@ from orthoreg.formula.coding import Levels
 from orthoreg.formula.columns import Table, clean
 from orthoreg.formula.expressions import Expression
 from orthoreg.formula.roles import factors_of
+from orthoreg.inference.factored import Factored
 from orthoreg.inference.intervals import simultaneous_critical_value
 from orthoreg.notes import Note, listing
 from orthoreg.results import prediction, support
@@ -112,16 +113,19 @@ def trace(
     )
 
 
-def critical_value(fit: Fit, matrix: Any, alpha: float, df: float | None) -> float:
+def critical_value(fit: Fit, matrix: Any, alpha: float, df: float | None) -> Any:
     """Give the quantile of the largest |t| on the curve, or Šidák's bound on it."""
-    if (count := matrix.shape[0]) <= _MAX_DRAWN:
+    count, read = matrix.shape[0], abs(matrix) > 0
+    each, rank = -np.expm1(np.log1p(-alpha) / count), np.count_nonzero(read.sum(axis=0))
+    if isinstance(fit.cov, Factored) and rank >= count > 1:
+        # Each point is a level, whose standard error rests on few rows.
+        return stats.t.isf(each / 2, 1 / (read @ (1 / fit.cov.df)))
+    if count <= _MAX_DRAWN:
         draws = max(_DRAWS, int(np.ceil(10 / alpha)))
         return simultaneous_critical_value(fit.cov_of(matrix), alpha, df, draws, 0)
-    each = -np.expm1(np.log1p(-alpha) / count)
     # Scheffé's bound is the smaller one for a fine grid on a few effects.
-    rank, df = np.count_nonzero(abs(matrix).sum(axis=0)), df or 1e9
-    scheffe = np.sqrt(rank * stats.f.isf(alpha, rank, df))
-    return min(stats.t.isf(each / 2, df), scheffe)
+    scheffe = np.sqrt(rank * stats.f.isf(alpha, rank, df or 1e9))
+    return min(stats.t.isf(each / 2, df or 1e9), scheffe)
 
 
 def _with_plain_categories(encoder: Encoder) -> Encoder:

@@ -232,7 +232,8 @@ def plot_coefficients(
         ]
     terms = [term for term in rows["term"].unique() if term]
     labels = rows["level"] if len(terms) == 1 else rows.index
-    title = terms[0] if len(terms) == 1 else ""
+    title = terms[0].replace("np.", "") if len(terms) == 1 else ""
+    title += "; and the other terms" * bool(title and (rows["term"] == "").any())
     tables = {label: table.loc[rows.index] for label, table in tables.items()}
     return _draw(tables, list(labels), title, f"Estimate and {level}interval")
 
@@ -296,6 +297,11 @@ def _dots(tables: Tables, labels: list[Any]) -> tuple[Any, Any]:
     ]
     axes.set_yticks(range(count), texts, fontsize=min(10, 60 * pitch))
     axes.set_ylim(count - 0.5, -0.5)
+    every = pd.concat(tables.values())
+    if count > 30 and not absent.all():  # a few long intervals may run off the chart
+        shown = [0, every["ci_lower"].quantile(0.03), every["ci_upper"].quantile(0.97)]
+        ends = pd.Series([*shown, *every["coef"]]).agg(["min", "max"]).to_numpy()
+        axes.set_xlim(ends + 0.05 * (ends - ends[::-1]))
     axes.grid(color="0.92", linewidth=0.6)
     axes.set_axisbelow(True)
     axes.tick_params(labeltop=count > 30)

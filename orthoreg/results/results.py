@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import IO, Any
 
+import numpy as np
 import pandas as pd
 from statsmodels.base.model import LikelihoodResultsWrapper
 from statsmodels.base.wrapper import populate_wrapper
@@ -254,10 +255,10 @@ class OrthoResults(RecordedResults):
     ) -> pd.DataFrame:
         """Total the outcome, and revenue, under two settings of the treatments.
 
-        The interval allows for the sampling error of the effects, by the delta method.
-        It is for the change in the expected total. It does not allow for chance in
-        future outcomes, for error in the part that the controls predict, or for a
-        formula of the wrong shape.
+        The interval is for the change in the expected total, by the delta method. It
+        allows for the sampling error of the effects and, approximately, of each row's
+        share of the total. It does not allow for chance in future outcomes, for omitted
+        confounders, or for a formula of the wrong shape.
 
         Parameters
         ----------
@@ -327,7 +328,7 @@ class OrthoResults(RecordedResults):
         table, matrix, notes = curves.trace(self._fit, over, values, treatment, at)
         warn(notes)
         uniform = curves.critical_value(self._fit, matrix, alpha, self._df)
-        return _with_interval(table, max(uniform, least))
+        return _with_interval(table, np.maximum(uniform, least))
 
     def plot_effect(
         self, over: str, values: Any = None, *, alpha: float = 0.05, **options: Any
@@ -412,7 +413,7 @@ class OrthoResults(RecordedResults):
         return plots.convergence(trace, self._critical_value(0.05))
 
 
-def _with_interval(table: pd.DataFrame, critical: float) -> pd.DataFrame:
+def _with_interval(table: pd.DataFrame, critical: Any) -> pd.DataFrame:
     effect, half = table["effect"].to_numpy(), critical * table["std_err"].to_numpy()
     return table.assign(ci_lower=effect - half, ci_upper=effect + half)
 

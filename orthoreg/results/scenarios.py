@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,14 @@ from orthoreg.notes import Note
 from orthoreg.results import prediction, unseen
 from orthoreg.results.fit import Fit
 from orthoreg.results.prediction import LARGEST_LOG, LOGS, UNKNOWN, left_out
-from orthoreg.results.support import beyond_range
+from orthoreg.results.support import beyond_range, level_in
 
 _NAMED_AS_LOG = re.compile(r"^(log|ln)|[\W_](log|ln)($|[\W_])", re.IGNORECASE)
 _COLUMNS = ["before", "after", "change", "ci_lower", "ci_upper"]
 _INTERVAL = (
-    "The interval allows for the sampling error of the effects. It does not allow for "
-    "chance in future outcomes, for error in the part that the controls predict, or "
-    "for a formula of the wrong shape."
+    "The interval allows for the sampling error of the effects and, approximately, of "
+    "each row's share of the total. It does not allow for chance in future outcomes, "
+    "for omitted confounders, or for a formula of the wrong shape."
 )
 
 # From the index to the outcome's mean, and that function's derivative.
@@ -61,15 +61,20 @@ def compare(
     index = np.array([start, start + fit.effect_of(change)])
     mean, rate, remarks = _mean(fit, levels, start)
     surprise = _surprise(fit, old)
-    slopes = surprise, surprise + change  # of each index in the effects
+    slopes = surprise, surprise + change
     noise = np.array([fit.variance_of(matrix) for matrix in slopes])
     known = ~np.isnan(index + noise).any(axis=0)
-    # One wild effect, in an exponent, would swamp the total of all the others.
-    wild = rate**2 * noise[1] > 1
-    known &= ~wild if 2 * wild.sum() < known.sum() else True
-    notes += remarks + left_out(int((~known).sum()), len(before), UNKNOWN, "totals")
+    with np.errstate(over="ignore"):
+        means, rates = mean(index)
+    # In an exponent, one effect that is barely known can swamp all the others.
+    wild = known & (rate**2 * noise[1] > 1)
+    swamps = np.abs(means[1] - means[0])[wild].sum() > 0.01 * means[0, known].sum()
+    if swamps and 2 * wild.sum() < known.sum():
+        known &= ~wild
     if not known.any():
         raise DataError(f"There is no row to total over: {UNKNOWN}.")
+    why = UNKNOWN + level_in(encoder, old, int(known.argmin()), ", as for ")
+    notes += remarks + left_out(int((~known).sum()), len(before), why, "totals")
 
     factors = {"outcome": np.ones((2, old.nobs))}
     if price is not None:
@@ -89,12 +94,10 @@ def compare(
     summing = sparse.csr_array(
         (counts[at], (groups[at], rows)), (len(labels), old.nobs)
     )
+    weights = np.ones(old.nobs) if fit.link == "identity" else rates[0]
+    totals = _Totals(fit, summing, slopes, noise, weights, rate)
     with np.errstate(all="ignore"):
-        means, rates = mean(index)
-        tables = [
-            _totals(fit, summing, x * means, x * rates, slopes, rate * noise, critical)
-            for x in factors.values()
-        ]
+        tables = [totals.of(x * means, x * rates, critical) for x in factors.values()]
     values = np.stack(tables, axis=1).reshape(-1, len(_COLUMNS))
     names = labels.loc[labels.index.repeat(len(factors))]
     keys = [*(column for _, column in names.items()), [*factors] * len(labels)]
@@ -102,45 +105,66 @@ def compare(
     return table, [*notes, Note(_INTERVAL)]
 
 
-def _totals(
-    fit: Fit,
-    summing: Any,
-    means: Floats,
-    rates: Floats,
-    slopes: tuple[Any, Any],
-    bends: Floats,
-    critical: float,
-) -> Floats:
-    """Sum by group. Each argument but `summing` is a pair, for before and after.
+@dataclass(frozen=True)
+class _Totals:
+    """Sums by group, and their errors. A pair is for before and for after."""
 
-    `rates` are the means' derivatives in the index. `bends` is the variance of the
-    index, times the ratio of the second derivative to the first; zero unless that is
-    constant, as it is for exp.
-    """
-    before, after = totals = np.array([summing @ x for x in means])
-    gradients = [
-        sparse.diags_array(np.nan_to_num(1 / total)) @ (summing * np.nan_to_num(x)) @ u
-        for total, x, u in zip(totals, rates, slopes, strict=True)
-    ]
-    ratio, error = after / before, np.sqrt(fit.variance_of(gradients[1] - gradients[0]))
-    if fit.link == "identity" and not bends.any():
-        change = (after - before) / np.abs(before)
-        half = critical * error * np.abs(ratio)
-        values = np.array([before, after, change, change - half, change + half])
-    else:
-        # By Jensen's inequality, noise in an effect raises the mean of its exp. Over
-        # thousands of effects the noise averages out, and that bias does not.
-        old, new = (
-            (summing @ (x * bend) / total - fit.variance_of(gradient)) / 2
-            for total, x, bend, gradient in zip(
-                totals, rates, bends, gradients, strict=True
-            )
-        )
-        matters = bends.any() & (np.abs(new - old) > error / 4)
-        ratio = ratio * np.exp(np.where(matters, old - new, 0.0))
-        ends = ratio * np.exp(critical * error * [[0], [-1], [1]]) - 1
-        values = np.array([before, before * ratio, *ends])
-    return np.where(summing.sum(axis=1) > 0, values, np.nan).T
+    fit: Fit
+    summing: Any  # (groups, rows)
+    slopes: tuple[Any, Any]  # of the rows' indexes in the effects
+    noise: Floats  # a pair of the variances that the effects give those indexes
+    weights: Floats  # each row's precision, up to a constant
+    rate: float  # c if the mean is exp(c·index), or else 0
+
+    def of(self, means: Floats, rates: Floats, critical: float) -> Floats:
+        """Give the table, from pairs of the rows' means and their derivatives."""
+        summing, variance_of = self.summing, self.fit.variance_of
+        before, after = totals = np.array([summing @ x for x in means])
+        # The derivatives of each log total in the rows' indexes, and in the effects.
+        shares = [
+            sparse.diags_array(np.nan_to_num(1 / total)) @ summing.multiply(x).tocsr()
+            for total, x in zip(totals, rates, strict=True)
+        ]
+        gradients = [x @ slope for x, slope in zip(shares, self.slopes, strict=True)]
+        variance = variance_of(gradients[1] - gradients[0])
+        error = np.sqrt(variance + self._baseline_variance(shares[1] - shares[0]))
+        ratio, ends = after / before, critical * error * [[0], [-1], [1]]
+        if self.fit.link == "identity" and not self.rate:
+            changes = (after - before) / np.abs(before) + ends * np.abs(ratio)
+        else:
+            bias = self._bias(shares[1], 1) - self._bias(shares[0], 0)
+            ratio = ratio * np.exp(np.where(np.abs(bias) > error / 4, -bias, 0.0))
+            after, changes = before * ratio, ratio * np.exp(ends) - 1
+        return np.where(summing.sum(axis=1) > 0, [before, after, *changes], np.nan).T
+
+    def _bias(self, shares: Any, side: int) -> Any:
+        """Give the bias of a log total, by Jensen's inequality.
+
+        Noise in an effect raises the mean of its exp. Over thousands of effects the
+        noise averages out, and this does not.
+        """
+        if not self.rate:
+            return 0.0
+        each = np.minimum(self.rate * self.noise[side], 1 / self.rate)
+        return (shares @ each - self.fit.variance_of(shares @ self.slopes[side])) / 2
+
+    def _baseline_variance(self, shift: Any) -> Floats:
+        """Approximate what error in q̂(x) adds, where `shift` moves the rows' shares.
+
+        In least squares with k effects, θ̂′u has k times the variance of the mean index.
+        The part of the shift that follows u is no function of x, and is left out.
+        """
+        counts, surprise = self.summing.sum(axis=0), self.slopes[0]
+        mass = counts * self.weights
+        used = mass > 0
+        mass = np.where(used, mass / mass[used].sum(), 0.0)
+        k = max(np.count_nonzero(abs(surprise).T @ mass), 1)
+        unit = mass[used] @ self.noise[0, used] / k
+        along = surprise @ np.nan_to_num(self.fit.params)
+        spread = (self.summing > 0) @ (mass * along**2)
+        followed = np.nan_to_num((shift @ along) ** 2 / spread)
+        whole = shift**2 @ np.where(used, 1 / mass, 0.0)
+        return unit * np.maximum(whole - followed, 0.0)
 
 
 def _mean(fit: Fit, levels: Any, index: Floats) -> tuple[Mean, float, list[Note]]:

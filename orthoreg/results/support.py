@@ -134,13 +134,9 @@ def beyond_range(fit: Fit, *designs: Design) -> list[Note]:
         excess = np.maximum(limits[0, codes] - values, values - limits[1, codes])
         if not (outside := excess > 0).any():
             continue
-        worst, where = np.nanargmax(excess), ""
-        if name in by_level:
-            place = zip(keys, np.unravel_index(codes[worst], shape, "F"), strict=True)
-            where = " for " + ", ".join(
-                setting(encoder, x, encoder.codings[x].levels[i])  # type: ignore[union-attr]
-                for x, i in place
-            )
+        worst = int(np.nanargmax(excess))
+        which, row = divmod(worst, designs[0].nobs)
+        where = level_in(encoder, designs[which], row, " for ") * (name in by_level)
         count = int(outside.reshape(len(designs), -1).any(axis=0).sum())
         low, high = ends[:, codes[worst]]
         text = (
@@ -181,6 +177,13 @@ def label_of(encoder: Encoder, factor: str) -> Any:
     return e.variables[0] if re.match(r"$|C\(_column0[,)]", e.code or "") else factor
 
 
-def setting(encoder: Encoder, factor: str, level: Any) -> str:
-    """Write one level of a factor."""
-    return f"{label_of(encoder, factor)} = {diagnose.show(level)}"
+def level_in(encoder: Encoder, design: Design, row: int, lead: str) -> str:
+    """Write a row's level after `lead`, or nothing if effects are not by level."""
+    codings: Any = encoder.codings
+    found = {
+        x: codings[x].levels[design.variables[x][row]] for x in _levels(encoder)[0]
+    }
+    text = ", ".join(
+        f"{label_of(encoder, x)} {diagnose.show(v)}" for x, v in found.items()
+    )
+    return text and lead + text

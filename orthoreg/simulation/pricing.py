@@ -6,6 +6,7 @@ import pandas as pd
 PRICE_EFFECT = -2.0
 ELASTICITIES = {"budget": -3.2, "classic": -2.6, "premium": -2.0}
 CROSS_ELASTICITY = 0.4
+CATEGORIES = {"drinks": -2.8, "snacks": -2.0, "cleaning": -1.4, "pets": -0.8}
 
 
 def pricing_data(n: int = 2000, seed: int = 0) -> pd.DataFrame:
@@ -85,3 +86,47 @@ def scanner_data(stores: int = 40, weeks: int = 60, seed: int = 0) -> pd.DataFra
     )
     columns = {"logmove": logmove, "price": price, "feat": 1 * feat, "deal": 1 * deal}
     return pd.DataFrame({k: v.ravel() for k, v in columns.items()}, index).reset_index()
+
+
+def catalogue_data(products: int = 500, weeks: int = 52, seed: int = 0) -> pd.DataFrame:
+    """Simulate weekly counts of units sold, for a catalogue with known elasticities.
+
+    The elasticities average −2.8 (drinks), −2.0 (snacks), −1.4 (cleaning) and −0.8
+    (pets), with a standard deviation of 0.4 in each. Promotions cut the price and raise
+    demand, and the season raises both.
+
+    Parameters
+    ----------
+    products, weeks : int
+        The size of the panel.
+    seed : int
+        The random seed.
+
+    Returns
+    -------
+    DataFrame
+        A row per ``sku`` and ``week``: ``category``, ``price``, ``promo`` and
+        ``units``; and the truth, in ``elasticity`` and in ``expected`` units.
+    """
+    rng = np.random.default_rng(seed)
+    sku, week = np.divmod(np.arange(products * weeks), weeks)
+    category = np.arange(products) % len(CATEGORIES)
+    elasticity = rng.normal(np.array([*CATEGORIES.values()])[category], 0.4)[sku]
+    usual, popularity = rng.lognormal([1, 3], [0.4, 0.6], (products, 2))[sku].T
+    season, promo = rng.normal(size=weeks)[week], rng.random(len(sku)) < 0.15
+    noise = rng.normal(0, rng.uniform(0.05, 0.15, products)[sku])
+    price = (usual * np.exp(0.03 * season - 0.15 * promo + noise)).round(2)
+    lift = np.exp(0.2 * season + 0.4 * promo)
+    expected = popularity * lift * (price / usual) ** elasticity
+    return pd.DataFrame(
+        {
+            "sku": sku + 1,
+            "week": week + 1,
+            "category": np.array([*CATEGORIES])[category[sku]],
+            "price": price,
+            "promo": 1 * promo,
+            "units": rng.poisson(expected * rng.gamma(20, 1 / 20, len(sku))),
+            "elasticity": elasticity,
+            "expected": expected,
+        }
+    )

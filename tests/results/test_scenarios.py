@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,7 +8,7 @@ import statsmodels.formula.api as smf
 
 import orthoreg
 from orthoreg import OrthoregError, OrthoregWarning
-from orthoreg.simulation import scanner_data
+from orthoreg.simulation import catalogue_data, scanner_data
 
 REST = "nuisance(C(brand), feat) + absorb(store, week)"
 BY_BRAND = "treat(np.log(price)):C(brand)"
@@ -55,7 +57,7 @@ def test_totals_are_those_of_predict_in_levels(sales, log):
 @pytest.mark.parametrize(
     ("outcome", "family"),
     [
-        ("units", sm.families.Gaussian()),
+        ("logmove", sm.families.Gaussian()),
         ("units", sm.families.Poisson()),
         ("high", sm.families.Binomial()),
         ("high", sm.families.Binomial(sm.families.links.Probit())),
@@ -72,13 +74,11 @@ def test_change_and_interval_are_the_delta_method_of_a_glm(sales, outcome, famil
 
     def change(params):
         before, after = (peer.model.predict(params, x).sum() for x in (old, new))
-        # In a linear model the interval takes the total before as known.
-        linear = isinstance(family, sm.families.Gaussian)
-        return (after - before) / (sales[outcome].sum() if linear else before)
+        return after / before - 1
 
     gradient = sm.tools.numdiff.approx_fprime(peer.params.to_numpy(), change)
     error = np.sqrt(gradient @ peer.cov_params() @ gradient)
-    row = res.scenario(sales, dearer(sales)).loc["outcome"]
+    row = res.scenario(sales, dearer(sales), levels=False).loc["outcome"]
     assert row["change"] == pytest.approx(change(peer.params), rel=1e-5)
     assert row["ci_upper"] - row["ci_lower"] == pytest.approx(3.92 * error, rel=0.15)
 
@@ -187,10 +187,46 @@ def test_price_far_outside_the_range_warns(sales, treatment, family):
 def test_range_is_the_levels_own(sales, res):
     row = sales[:1].assign(price=sales["price"].max())
     res.predict(row.assign(brand="premium"))
-    with pytest.warns(OrthoregWarning, match="for brand = 'budget'"):
+    with pytest.warns(OrthoregWarning, match="for brand 'budget'"):
         res.predict(row.assign(brand="budget"))
 
 
 def test_zero_is_near_the_smallest_dose(frame):
     frame["d"] = frame["d"].rank(pct=True)
     fit(frame, "y", "treat(d)", "nuisance(x1)").effect({"d": 0}, {"d": 1})
+
+
+@pytest.fixture(scope="module")
+def catalogue():
+    data = catalogue_data(3000, 12)
+    data.loc[data["sku"] == 7, "price"] = 2.0
+    noise = np.random.default_rng(0).normal(0, 0.3, len(data))
+    data["units"] = data["expected"] * np.exp(noise)
+    formula = (
+        "np.log(units) ~ treat(np.log(price)):C(sku) + nuisance(promo) + absorb(week)"
+    )
+    with warnings.catch_warnings(action="ignore"):
+        return data, orthoreg.plr(formula, data).fit(learner="ols", folds=1)
+
+
+def test_noise_in_thousands_of_effects_does_not_inflate_the_total(catalogue):
+    data, res = catalogue
+    after = dearer(data, 0.8)
+    with pytest.warns(OrthoregWarning, match="left out.*as for sku 7"):
+        row = res.scenario(data, after).loc["outcome"]
+    truth = np.average(0.8 ** data["elasticity"], weights=data["expected"]) - 1
+    plain = res.predict(after, levels=True).sum() / res.predict(data, levels=True).sum()
+    assert row["ci_lower"] < truth < row["ci_upper"] < plain - 1
+
+
+def test_level_without_an_effect_spoils_no_other(catalogue):
+    data, res = catalogue
+    rows = data.query("sku in (6, 7)")
+    assert list(res.effect(rows, dearer(rows))["std_err"].isna()) == list(
+        rows["sku"] == 7
+    )
+    after = rows.assign(price=rows["price"] * np.where(rows["sku"] == 6, 1.1, 1))
+    table = res.scenario(rows, after, by="sku")
+    np.testing.assert_allclose(table["change"], [1.1 ** res.params.iloc[5] - 1, 0])
+    band = res.effect_curve("sku")[["ci_lower", "ci_upper"]]
+    np.testing.assert_allclose(band, res.simultaneous_conf_int(), rtol=0.01, atol=0.01)
