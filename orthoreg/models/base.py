@@ -101,7 +101,8 @@ class CrossFitGMM(GMM):
             Drives the folds and every unseeded learner.
         cov_type : {"HC0", "HC1", "cluster", "CR3", "HAC"}, optional
             By default HC1, or clustered if the model has ``cluster``. ``"CR3"`` is
-            the cluster jackknife, for few clusters.
+            the cluster jackknife, for few clusters. It is the default for a family
+            with one way of clusters and several folds.
         cov_kwds : dict, optional
             For ``"cluster"``: ``groups``, ``use_correction`` and ``df_correction``.
             For ``"HAC"``: ``maxlags``, ``kernel`` and ``use_correction``.

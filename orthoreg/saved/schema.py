@@ -100,6 +100,10 @@ KEYS = {
     "learner_view": "columns varying effects bounds",
     "predictor_part": "models loadings view",
     "predictor": "parts effects common names",
+    # Families
+    "index_predictor": "last steps shift params",
+    "margins": "found",
+    "family_results": "model fit detail removed",
     # Samples and moments
     "in_memory": "rows",
     "rows": (

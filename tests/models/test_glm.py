@@ -156,6 +156,14 @@ def test_the_jackknife_is_near_refitting_without_each_cluster(rows):
     assert results.bse["d"] == pytest.approx(expected, rel=0.04)
 
 
+def test_cross_fitted_clusters_get_the_jackknife_by_default(rows):
+    model = plr(COUNTS, rows, family="poisson", cluster="week")
+    default, plain = (model.fit(learner="ols", cov_type=x) for x in (None, "cluster"))
+    assert (default.cov_type, plain.cov_type) == ("CR3", "cluster")
+    assert default.bse["d"] > plain.bse["d"]
+    assert model.fit(**TEXTBOOK).cov_type == "cluster"
+
+
 def test_hac_errors_are_statsmodels(rows):
     options = {"cov_type": "HAC", "cov_kwds": {"maxlags": 4}}
     ours = plr(COUNTS, rows, family="poisson").fit(**TEXTBOOK, **options)

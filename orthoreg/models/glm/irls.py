@@ -138,6 +138,7 @@ class Iterate:
     deviance: float
     # The steps' share in g(X), as in IndexPredictor.
     steps: tuple[tuple[Predictor, Floats], ...] = ()
+    labels: tuple[str, ...] = ()  # of the outcome's learner in each of those steps
     # The last change in the index, as a weighted root mean square, and the largest
     # that a learner's step made through θ. Under separation only the first shrinks.
     moved: float = np.inf
@@ -199,8 +200,10 @@ class Iterate:
 
         state = state._with(state.blocks.map(proposed, left))
         state, length = state._search(lambda b, t: (1 - t) * b.columns[SHIFT])
-        steps = [(step, (1 - length) * x) for step, x in self.steps if length < 1]
-        steps.append((state.predictor, length * np.append(1.0, -params)))
+        last, kept = state.fit.fitted[VARIABLES], len(self.steps) * (length < 1)
+        steps = [(step, (1 - length) * x) for step, x in self.steps[:kept]]
+        steps.append((last.predictor, length * np.append(1.0, -params)))
+        state = replace(state, labels=(*self.labels[:kept], last.labels[0]))
         change = length * (params - self.params)
         swing = state.blocks.reduce(
             lambda block: np.abs(block.columns[U] @ change).max(initial=0.0), max
@@ -226,9 +229,11 @@ class Iterate:
         return inverse(gram[1:, 1:])[0] @ gram[1:, 0]
 
     @property
-    def predictor(self) -> Predictor:
-        """The last step's fit."""
-        return self.fit.fitted[VARIABLES].predictor
+    def label(self) -> str:
+        """The learners that have a fair share in the index."""
+        shares = (loadings[0] for _, loadings in self.steps)
+        used = [x for x, share in zip(self.labels, shares, strict=True) if share > 0.2]
+        return "+".join(dict.fromkeys("+".join(used or self.labels[-1:]).split("+")))
 
     def index_predictor(self) -> IndexPredictor:
         """Put the steps together."""
@@ -268,7 +273,7 @@ class Iterate:
         scale, length, least = self.scale, 0.0, self.deviance * (1 + 1e-12)
         for trial in 0.5 ** np.arange(30 if descends else 8):
             if (deviance := self._deviance(trial)) <= least:
-                length, least = trial, deviance
+                length, least = float(trial), deviance
             if length and (descends or length > trial):
                 break
 

@@ -11,6 +11,7 @@ from orthoreg._typing import Floats
 from orthoreg.crossfit.checks import variation_notes
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import VARIABLES, CrossFit, FittedNuisance
+from orthoreg.crossfit.folds import Split
 from orthoreg.design import Design
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import Encoder
@@ -40,6 +41,7 @@ from orthoreg.results import Fit
 # Changes in the index at which to stop. Newton's next would be about their square.
 _EXACT, _LINEAR, _FLEXIBLE, _SOLVED = 1e-5, 0.03, 0.1, 1e-7
 _LINEAR_STEPS, _FLEXIBLE_STEPS = 40, 4
+_JACKKNIFED = 200_000  # clusters × effects², up to which the jackknife is quick
 
 
 def estimand_for(family: Any) -> Estimand:
@@ -77,12 +79,23 @@ class Generalised(Estimand):
     def prepare(self, data: Dataset) -> Dataset:
         """Check the outcome's range."""
         family, name = self.family, data.names.outcome
-        data.blocks.reduce(lambda block: [check_outcome(family, block.outcome, name)])
+        checked = data.blocks.map(lambda b: check_outcome(family, b.outcome, name))
+        checked.reduce(lambda _: 0)  # Dask is lazy
         return margins.remembering_level(data, family)
 
     def informative(self, data: Dataset) -> Dataset:
         """Drop the absorbed levels that have one outcome only."""
         return separation.without_constant_levels(data, self.family)
+
+    def default_cov_type(self, split: Split) -> str | None:
+        """Prefer the cluster jackknife, except for the textbook estimator.
+
+        The working weights give a few clusters much leverage, and the plain sandwich
+        is then too small.
+        """
+        ways, k = split.data.template.clusters, len(self.names.treatments)
+        small = len(ways) == 1 and len(ways[0].levels) * k * k <= _JACKKNIFED
+        return "CR3" if small and split.layout.k > 1 else None
 
     def cross_fit(self, fit: CrossFit) -> CrossFit:
         """Learn g and γ by reweighted least squares, then solve the score."""
@@ -129,10 +142,10 @@ class Generalised(Estimand):
             if settled := state.moved < tolerance and state.swing < 0.5:
                 break
         for _ in range(0 if linear else _FLEXIBLE_STEPS):
-            state = state.learn(None)
-            if state.moved < _FLEXIBLE:
+            learnt = state.learn(None)
+            state = learnt.solve(_FLEXIBLE, limit=1)
+            if max(learnt.moved, state.moved) < _FLEXIBLE:
                 break
-            state = state.solve(_FLEXIBLE)
         return state, settled
 
     def _finish(self, state: Iterate, notes: tuple[Note, ...]) -> CrossFit:
@@ -157,7 +170,7 @@ class Generalised(Estimand):
         last = fit.fitted[VARIABLES]
         whole = FittedNuisance(
             state.index_predictor(),  # type: ignore[arg-type]
-            last.labels,
+            (state.label, *last.labels[1:]),
             blocks.map(errors, last.sums),
             (*notes, *remarks, *last.notes),
         )
@@ -169,14 +182,15 @@ class Generalised(Estimand):
         So the partially linear model's covariances all apply.
         """
         u = block.columns[NET]
-        return Residuals(
+        rows = Residuals(
             block.columns["v"],
             u,
             u[:, :0],
             columns={"mean": block.columns["mean"]},
             absorbed=tuple(f.codes for f in block.absorbed if f.slope is None),
-            **sampling(block) | {"weights": weights(block)},
+            **sampling(block),
         )
+        return replace(rows, weights=weights(block))
 
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
         """Add the family, and the marginal effects."""
@@ -231,10 +245,10 @@ def _incidental_bias(state: Iterate) -> tuple[Any, tuple[Note, ...]]:
     size = np.linalg.norm
     root = np.linalg.cholesky(gram / dispersion).T
     errors = size(root @ bias) / np.sqrt(len(bias))  # in standard errors
-    share = size(root @ bias) / max(size(root @ state.params), 1e-300)
+    share = size(root @ bias) / (size(root @ state.params) + 1e-300)
     fact = (
         f"The levels of {listing(state.fit.data.names.absorbed)} have few rows or "
-        f"events each, which biases the effects by about {share:.0%}"
+        f"events each, which inflates the effects by about {share:.0%} of their size"
     )
     if state.fit.split.layout.k == 1:
         text = f"{fact}. With more than one fold, that is corrected."

@@ -159,7 +159,7 @@ class FamilyResults(OrthoResults):
             text = (
                 "As in statsmodels, each column is moved alone, and in all rows. Here "
                 "a treatment has several columns or a modifier, so these are not its "
-                "effects. Compare predict() at two values of it."
+                "effects. Use scenario() or effect_curve()."
             )
             notes.append(Note(text, warning=True))
             warn(notes)

@@ -81,7 +81,7 @@ def without_constant_levels(data: Dataset, family: Family) -> Dataset:
     )
     if not data.nobs:
         raise DataError(f"{where}, which leaves no rows. Absorb coarser effects.")
-    low, high = data.blocks.reduce(lambda b: _range(b.treatment), np.maximum)
+    low, high = _widest(data, lambda block: _range(block.treatment))
     if (flat := -low == high).any():
         raise IdentificationError(
             f"{where}. Without those separated rows, "
@@ -93,6 +93,10 @@ def without_constant_levels(data: Dataset, family: Family) -> Dataset:
         "nothing of the effects, and were dropped."
     )
     return data.noting(Note(text))
+
+
+def _widest(data: Dataset, ranges: Callable[[Design], Floats]) -> Floats:
+    return data.blocks.reduce(ranges, lambda a, b: np.maximum(a, b))
 
 
 def _range(columns: Floats, rows: Bools | bool = True) -> Floats:
@@ -125,7 +129,7 @@ def check_columns(data: Dataset, family: Family) -> tuple[Note, ...]:
             found.append(np.hstack(parts))
         return np.array(found)
 
-    above, below = data.blocks.reduce(ranges, np.maximum)
+    above, below = _widest(data, ranges)
     # Either the first kind's least value is the second kind's largest, or the reverse.
     apart = (above + below[::-1] <= 0).any(axis=0)
     apart &= np.maximum(above, below).sum(axis=0) > 0
@@ -148,11 +152,11 @@ def check_columns(data: Dataset, family: Family) -> tuple[Note, ...]:
     # A reference level has no column of its own.
     counts = _constant_levels(data, family, _categories)
     for factor, n in zip(_categories(data.template), counts, strict=True):
-        if n.any():
+        if len(constant := np.flatnonzero(n)):
             term = next(t for t in names.control_terms if t.name == factor.name)
             own = set(names.controls[term.start : term.stop])
             rows = {name: x for name, x in rows.items() if name not in own}
-            rows |= {f"{term.name}[{factor.levels[j]}]": n[j] for j in n.nonzero()[0]}
+            rows |= {f"{term.name}[{factor.levels[j]}]": n[j] for j in constant}
     return _about_controls(data, family, rows)
 
 
