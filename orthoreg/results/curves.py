@@ -39,6 +39,10 @@ def trace(
     moved = _treatment(original, encoder, over, treatment, over in levels)
     terms = [t for t in encoder.roles.treatments if moved in encoder.reads([t])]
     needed, grid = encoder.reads(terms), _grid(over, values, levels, seen)
+    if not isinstance(at, Mapping | None):
+        raise OrthoregError(
+            'at takes a dict, such as {"age": 40}. For points, use values=.'
+        )
     given = {_column(original, encoder, x, "at"): v for x, v in (at or {}).items()}
     if idle := [x for x in given if x == over or x not in needed]:
         raise OrthoregError(
@@ -56,7 +60,8 @@ def trace(
     if single:
         plain = {e.name: Expression(e.name, (("unit",),))}
         encoder = replace(encoder, expressions=encoder.expressions | plain)
-    held, columns = {}, {over: grid}
+    held: dict[Any, Any] = {}
+    columns = {over: grid}
     for name in encoder.reads(encoder.roles.treatments):
         if name not in (over, ("unit",)):
             value = given[name] if name in given else _usual(name, levels, seen)

@@ -26,6 +26,7 @@ _ZERO = {"color": "0.3", "linewidth": 0.8, "zorder": 1}
 # A name's term, up to the first [ outside parentheses, its levels, and the rest.
 _LEVEL = re.compile(r"((?:[^\[(]|\((?:[^()]|\([^()]*\))*\))+)\[(.*)\]([^\]]*)", re.S)
 _BASIS = re.compile(r"\b(bs|cr|cc|te)\(|Poly")
+_IN_TIME = r"(?i) by (?:event|cohort|period|cell|year|quarter|month|week|day|date)\b"
 
 Tables = Mapping[Any, pd.DataFrame]  # by label, each with the columns in _ENDS
 
@@ -176,7 +177,7 @@ def plot_coefficients(
         One less the confidence level. A table brings its own.
     sort : bool, optional
         Whether to order the effects by size. By default the levels of a term are,
-        unless `params` gives an order.
+        unless they are periods of time, or `params` gives an order.
 
     Returns
     -------
@@ -209,16 +210,11 @@ def plot_coefficients(
             table, label = table[["coef"]].reindex(columns=_ENDS), f"{prefix}Unshrunk"
         tables[label] = table[_ENDS]
     every = dict.fromkeys(name for table in tables.values() for name in table.index)
-    names = (
-        [params]
-        if isinstance(params, str)
-        else ours or every
-        if params is None
-        else params
-    )
+    names = [params] if isinstance(params, str) else params
+    names = list(dict.fromkeys((ours or every) if names is None else names))
     for name in (name for name in names if name not in every):
         position(list(every), name)
-    rows = _labelled(list(dict.fromkeys(names)))
+    rows = _labelled(names)
     if len(rows) > _MAX_ROWS:  # a pooled effect does not belong among the levels'
         rows = rows[rows["term"] == rows["term"].mode()[0]]
     tables = {label: table.reindex(rows.index) for label, table in tables.items()}
@@ -226,14 +222,15 @@ def plot_coefficients(
     if sort:
         rows = rows.iloc[np.argsort(size.to_numpy(), kind="stable")]
     elif sort is None and params is None:
-        plain = (rows["term"] == "") & (len(rows) <= 12)
-        rows = rows.iloc[
-            np.lexsort([size.mask(plain, 0), pd.factorize(rows["term"])[0]])
-        ]
+        term = rows["term"]
+        kept = ((term == "") & (len(rows) <= 30)) | term.str.contains(_IN_TIME)
+        rows = rows.iloc[np.lexsort([size.mask(kept, 0), pd.factorize(term)[0]])]
     terms = [term for term in rows["term"].unique() if term]
     labels = rows["level"] if len(terms) == 1 else rows.index
     title = terms[0].replace("np.", "") if len(terms) == 1 else ""
     title += "; and the other terms" * bool(title and (rows["term"] == "").any())
+    if others := len(names) - len(rows):
+        title += f" ({others:,} other effects are not shown)"
     tables = {label: table.loc[rows.index] for label, table in tables.items()}
     return _draw(tables, list(labels), title, f"Estimate and {level}interval")
 
@@ -282,7 +279,8 @@ def _dots(tables: Tables, labels: list[Any]) -> tuple[Any, Any]:
     ]
     for label, table in tables.items():
         estimate, *ends = table.to_numpy(float).T
-        y, style = np.arange(count), {"markersize": min(6, 30 * pitch), "fmt": "o"}
+        y: Any = np.arange(count)
+        style = {"markersize": min(6, 30 * pitch), "fmt": "o"}
         if label in whole:
             y = y + 0.7 * ((whole.index(label) + 0.5) / len(whole) - 0.5)
         else:

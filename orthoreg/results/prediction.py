@@ -92,7 +92,7 @@ def effect(
     if average:
         if not (known := ~np.isnan(fit.effect_of(change))).any():
             raise DataError("There is no complete row to average the effect over.")
-        notes += left_out(np.count_nonzero(~known), len(index), UNKNOWN, "average")
+        notes += left_out(int((~known).sum()), len(index), UNKNOWN, "average")
         change = (change.T @ (known / known.sum()))[None]
         index, positions = pd.Index(["average"]), np.array([0])
     values = np.full((len(index), 2), np.nan)

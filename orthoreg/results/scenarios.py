@@ -19,7 +19,12 @@ from orthoreg.notes import Note
 from orthoreg.results import prediction, unseen
 from orthoreg.results.fit import Fit
 from orthoreg.results.prediction import LARGEST_LOG, LOGS, UNKNOWN, left_out
-from orthoreg.results.support import beyond_range, level_in
+from orthoreg.results.support import (
+    beyond_range,
+    level_in,
+    logarithm_of,
+    treatment_columns,
+)
 
 _NAMED_AS_LOG = re.compile(r"^(log|ln)|[\W_](log|ln)($|[\W_])", re.IGNORECASE)
 _COLUMNS = ["before", "after", "change", "ci_lower", "ci_upper"]
@@ -40,8 +45,8 @@ def compare(
     encoder = prediction._encoder(fit)
     if VARIABLES not in fit.predictors or encoder.formula is None:
         raise OrthoregError(
-            "scenario needs a formula, and a model with a known link: plr or OrthoSGD. "
-            "effect() gives the change in each row."
+            "scenario is for plr and OrthoSGD, with a formula and a known link. Here, "
+            "use effect() for the change in each row."
         )
     frames = before, after = prediction._frame(before), prediction._frame(after)
     groups, labels = _groups(before, by)
@@ -172,12 +177,14 @@ def _mean(fit: Fit, levels: Any, index: Floats) -> tuple[Mean, float, list[Note]
     encoder, name, notes = prediction._encoder(fit), fit.names.outcome, []
     transform, outcome = encoder.outcome_transform, encoder.expressions[name]
     if levels is None and transform == "identity":
-        small = not (np.abs(index) > LARGEST_LOG / 4).any()
-        levels = small and fit.link == "identity"
-        if levels := levels and bool(_NAMED_AS_LOG.search(str(outcome.variables[0]))):
+        small = fit.link == "identity" and not (np.abs(index) > LARGEST_LOG / 4).any()
+        levels = small and bool(_NAMED_AS_LOG.search(str(outcome.variables[0])))
+        logged = any(logarithm_of(encoder, x) for x in treatment_columns(encoder))
+        if levels or (small and logged):
+            reading = "natural logs, from its name" if levels else "amounts, not logs"
             text = (
-                f"From its name, {name} is taken to hold natural logs, and the totals "
-                "undo them. Confirm that with levels=True, or pass levels=False."
+                f"{name} is taken to hold {reading}. Pass levels=True if it holds logs "
+                "that the totals should undo, or levels=False to total it as it is."
             )
             notes.append(Note(text, warning=True))
     elif levels is None:
@@ -196,7 +203,12 @@ def _mean(fit: Fit, levels: Any, index: Floats) -> tuple[Mean, float, list[Note]
             "levels=True is for a logged outcome. With family=, scenario already "
             "totals the outcome's mean."
         )
-    prediction.in_levels(fit, pd.Series(index))  # refuses what is no log
+    if fit.retransformation is None or (np.abs(index) > LARGEST_LOG).any():
+        raise OrthoregError(
+            f"scenario cannot undo a log in {name}: that needs a real log, and the "
+            "smearing factor, which a stream does not keep. Fit the outcome itself by "
+            "Poisson, or pass levels=False to total it as it is written."
+        )
     scale, added = LOGS[str(transform)]
 
     def mean(x: Floats) -> tuple[Floats, Floats]:

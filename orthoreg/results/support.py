@@ -72,7 +72,7 @@ def recorded(fit: Fit, data: Dataset) -> Fit:
         np.arange(count) if count <= len(_SPREAD) else (_SPREAD * count).astype(int)
     )
 
-    def summarise(block: Design) -> dict[Any, tuple[Floats, ...]]:
+    def summarise(block: Design) -> dict[Any, Any]:
         at = wanted - (block.ranks[0] if block.nobs else 0)
         at, found = at[(at >= 0) & (at < block.nobs)], {}
         for name in names:
@@ -91,7 +91,7 @@ def recorded(fit: Fit, data: Dataset) -> Fit:
         return found
 
     def merge(a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, Any]:
-        how = np.minimum, np.add, np.append
+        how: Any = np.minimum, np.add, np.append
         return {
             x: [f(*two) for f, *two in zip(how, a[x], b[x], strict=True)] for x in a
         }

@@ -9,6 +9,7 @@ import pandas as pd
 from orthoreg._typing import Floats, Ints
 from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Design
+from orthoreg.errors import DataError
 from orthoreg.formula import Encoder, diagnose
 from orthoreg.formula.coding import absorbed_key
 from orthoreg.formula.roles import factors_of
@@ -25,7 +26,11 @@ def encode(fit: Fit, frame: pd.DataFrame) -> tuple[Design, Floats, list[Note]]:
     in a level that the fit dropped are left out.
     """
     encoder, shift = prediction._encoder(fit), np.zeros(len(frame))
-    design = _widened(encoder, frame).encode_new(frame)
+    try:
+        design = _widened(encoder, frame).encode_new(frame)
+    except DataError as error:
+        hint = " A scenario takes new levels only in absorb()."
+        raise DataError(f"{error}{hint * ('unseen level' in str(error))}") from None
     notes = prediction.left_out(
         len(frame) - design.nobs, len(frame), "a value is missing", "totals"
     )
@@ -93,7 +98,7 @@ def _families(levels: pd.Index, fitted: pd.Index) -> Ints:
 
 
 def _recoded(design: Design, name: str, codes: Ints, levels: Any = None) -> Design:
-    changes = {"codes": codes} | ({} if levels is None else {"levels": levels})
+    changes: Any = {"codes": codes} | ({} if levels is None else {"levels": levels})
     absorbed = (replace(f, **changes) if f.name == name else f for f in design.absorbed)
     return replace(design, absorbed=tuple(absorbed))
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -144,3 +146,19 @@ def test_dask_gives_the_same_curve(data):
     highest = data.query("brand == 'b'")["price"].max()
     with pytest.warns(OrthoregWarning, match=f"to {highest:.5g}"):
         results[1].predict(data[:1].assign(brand="b", price=50))
+
+
+def test_file_in_the_first_format_needs_values():
+    res = sm.load(Path(__file__).parents[1] / "saved" / "format-1" / "panel.pickle")
+    with pytest.raises(OrthoregError, match=r"older files.*values="):
+        res.effect_curve("price")
+    found = res.effect_curve("price", [2.0])["effect"].item()
+    assert found == pytest.approx(res.params.iloc[0])
+
+
+def test_average_effect_of_irm_has_a_curve(data):
+    data = data.assign(d=np.where(data["price"] > 1, 5, 2))
+    formula = "np.log(units) ~ treat(d) * income + nuisance(x)"
+    res = orthoreg.irm(formula, data).fit(learner="ols")
+    peer = res.effect({"d": 2, "income": 40}, {"d": 5, "income": 40})
+    np.testing.assert_allclose(res.effect_curve("income", [40]), peer)

@@ -111,6 +111,13 @@ def test_names_are_split_into_a_title_and_labels(res, name, title, label):
     assert (figure.get_suptitle(), labels_of(figure)[0]) == (title, label)
 
 
+def test_periods_keep_their_order(res):
+    ends = {"coef": [2, 1], "ci_lower": 0, "ci_upper": 3}
+    table = pd.DataFrame(ends, ["event[-2]", "event[0]"])
+    assert labels_of(orthoreg.plot_coefficients(table)) == ["-2", "0"]
+    assert labels_of(orthoreg.plot_coefficients(table, sort=True)) == ["0", "-2"]
+
+
 def test_effect_plot_draws_the_curve_and_its_band(res, frame):
     res = orthoreg.plr("y ~ treat(d) * x3 + nuisance(x1, x2)", frame).fit(learner="ols")
     curve, axes = (

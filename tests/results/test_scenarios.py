@@ -142,6 +142,8 @@ def test_column_of_logs_is_not_added_up_in_silence(sales):
     )
     plain = res.scenario(sales, after, levels=False)
     assert plain["before"].item() == pytest.approx(sales["logmove"].sum())
+    with pytest.warns(OrthoregWarning, match="q is taken to hold amounts"):
+        fit(sales.assign(q=sales["logmove"]), "q").scenario(sales, after)
     with pytest.raises(OrthoregError, match="cannot undo"):
         fit(sales, "np.sqrt(units)").scenario(sales, after)
 
