@@ -12,8 +12,11 @@ def main() -> None:
     """Print the formula, the summary and the true effect."""
     argparse.ArgumentParser("python -m orthoreg", description=__doc__).parse_args()
     print(f"Formula: {FORMULA}\n")
-    print(orthoreg.plr(FORMULA, pricing_data()).fit().summary())
-    print(f"\nTrue effect of price (theta): {PRICE_EFFECT}")
+    model = orthoreg.plr(FORMULA, pricing_data(curved=True))
+    print(model.fit().summary())
+    linear = model.fit(learner="ols", folds=1, moment="first").params["price"]
+    print(f"\nThe confounding is not linear. Ordinary least squares gives {linear:.2f}.")
+    print(f"True effect of price (theta): {PRICE_EFFECT}")
 
 
 if __name__ == "__main__":

@@ -133,7 +133,9 @@ def test_nothing_prints_while_fitting(frame, capfd):
 def test_module_prints_formula_summary_and_truth():
     printed = subprocess.check_output([sys.executable, "-m", "orthoreg"], text=True)
     assert PRICING in printed
-    assert str(orthoreg.plr(PRICING, pricing_data()).fit().summary()) in printed
+    assert (
+        str(orthoreg.plr(PRICING, pricing_data(curved=True)).fit().summary()) in printed
+    )
     assert printed.endswith("-2.0\n")
 
 

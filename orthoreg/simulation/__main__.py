@@ -1,32 +1,29 @@
 """Run a Monte Carlo study: ``python -m orthoreg.simulation STUDY``."""
 
 import argparse
+import importlib
 from collections.abc import Sequence
 
 from orthoreg.errors import OrthoregError
-from orthoreg.simulation import (
-    applied,
-    experiments,
-    holdout,
-    placebo,
-    shapes,
-    sizes,
-    streams,
-    theorems,
-    validity,
-)
 
 # A study is a module with configure(parser) and run(options).
 STUDIES = {
-    "validity": validity,
-    "shapes": shapes,
-    "sizes": sizes,
-    "applied": applied,
-    "holdout": holdout,
-    "placebo": placebo,
-    "experiments": experiments,
-    "theorems": theorems,
-    "streams": streams,
+    name: importlib.import_module(f"orthoreg.simulation.{name}")
+    for name in (
+        "validity",
+        "shapes",
+        "holdout",
+        "sizes",
+        "applied",
+        "placebo",
+        "families",
+        "catalogue",
+        "demand",
+        "staggered",
+        "experiments",
+        "theorems",
+        "streams",
+    )
 }
 
 

@@ -9,7 +9,7 @@ CROSS_ELASTICITY = 0.4
 CATEGORIES = {"drinks": -2.8, "snacks": -2.0, "cleaning": -1.4, "pets": -0.8}
 
 
-def pricing_data(n: int = 2000, seed: int = 0) -> pd.DataFrame:
+def pricing_data(n: int = 2000, seed: int = 0, *, curved: bool = False) -> pd.DataFrame:
     """Simulate demand for one product, whose price rises when demand is high.
 
     The true effect of ``price`` on ``demand`` is −2. Prices carry random discounts,
@@ -21,6 +21,8 @@ def pricing_data(n: int = 2000, seed: int = 0) -> pd.DataFrame:
         The number of rows.
     seed : int
         The random seed.
+    curved : bool
+        Make the confounding nonlinear: the product sells best at middle incomes.
 
     Returns
     -------
@@ -32,6 +34,7 @@ def pricing_data(n: int = 2000, seed: int = 0) -> pd.DataFrame:
     income, rival = rng.normal(50, 10, n), rng.normal(12, 1.5, n)
     holiday = rng.random(n) < 0.1
     appeal = np.array([0, 1, 3, 1.5])[season] + 0.08 * (income - 50) + 2 * holiday
+    appeal += curved * 3 * np.exp(-(((income - 50) / 10) ** 2))
     discount = rng.choice([0, 0.5, 2, 4], n, p=[0.65, 0.2, 0.1, 0.05])
     price = (8 + 0.7 * appeal + 0.3 * rival - discount + rng.normal(0, 0.3, n)).round(2)
     demand = 50 + PRICE_EFFECT * price + 4 * appeal + rival + rng.normal(0, 2, n)

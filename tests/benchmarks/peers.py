@@ -106,7 +106,7 @@ def _error_ratios(name, formula, frame):
 
 
 def error(options):
-    """The lasso's out-of-fold error against standardised LassoCV(), on the same folds."""
+    """The lasso's out-of-fold error over a standardised LassoCV()'s, same folds."""
     designs = {
         "paper": (5000, 1000, 100, 0.0),
         "correlated, 0.9": (2000, 300, 30, 0.9),

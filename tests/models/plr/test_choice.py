@@ -124,7 +124,7 @@ def test_a_visibly_poor_first_stage_warns_even_with_gaussian_noise():
     res, _, (warning,) = fit(grid_data("wiggly", "gaussian"))
     assert res.moment == "first"
     assert "still predict the residuals" in warning
-    assert '"stack"' in warning
+    assert "compare_learners" in warning
 
 
 def test_noise_that_is_not_gaussian_only_because_it_varies_does_not_switch():
@@ -140,7 +140,7 @@ def test_skew_from_an_underfitted_first_stage_warns_and_does_not_switch(noise):
     res, _, (warning,) = fit(grid_data("skewed", noise))
     assert res.moment == "first"
     assert misses(res) > 5
-    assert '"stack"' in warning
+    assert "compare_learners" in warning
 
 
 def test_a_disagreement_gives_its_reason_and_remedy_once():
