@@ -1,7 +1,4 @@
-"""Propensities that are safe to divide by, and the effect on the treated.
-
-`irm` and `did` share these. Calibration is a sum over blocks; the rest reads arrays.
-"""
+"""Propensities that a doubly robust score can safely divide by, for `irm` and `did`."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +8,8 @@ from scipy import special
 
 from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks, InMemory
+
+_GRID = special.expit(np.linspace(-15, 5, 1000))
 
 
 @dataclass(frozen=True)
@@ -102,30 +101,21 @@ def propensity_floors(counts: Floats, on_treated: bool) -> Floats:
     return np.full(len(counts), root / np.sum(counts))
 
 
-def clipped_for_treated(propensity: Floats, treated: Floats) -> Floats:
-    """Keep propensities away from 1, for `effect_on_treated`."""
-    counts = np.bincount(treated.astype(int), minlength=2).astype(float)
-    return np.minimum(propensity, 1 - propensity_floors(counts, on_treated=True)[0])
+def tail_floor(blocks: Blocks[tuple[Floats, Floats, Floats]]) -> float:
+    """Give the least propensity that an arm's own rows bear out.
 
-
-def effect_on_treated(
-    residual: Floats,
-    treated: Floats,
-    propensity: Floats,
-    weights: Floats | None = None,
-) -> tuple[float, Floats]:
-    """Give the doubly robust effect on the treated, and its influence rows.
-
-    With the `residual` r = Y − μ₀(X), it is the treated rows' mean of r less the other
-    rows' mean, weighted by the odds m / (1 − m). Each is a ratio, so its influence is
-    centred on itself. The estimate's error is about the weighted mean of the rows.
+    That is the arm's least share among all rows up to some propensity, once they hold
+    one of its rows. So its k least likely rows stand in for no more rows than lie that
+    far out, however sure the learner is. The blocks are as in `Calibration.fit`.
     """
-    weights = np.ones(len(treated)) if weights is None else weights
-    estimate, influence = 0.0, np.zeros(len(treated))
-    odds = np.where(treated, 0.0, propensity) / np.where(treated, 1.0, 1 - propensity)
-    for sign, own in ((1, 1.0 * treated), (-1, odds)):
-        own = own / np.average(own, weights=weights)
-        mean = np.average(own * residual, weights=weights)
-        estimate += sign * mean
-        influence += sign * own * (residual - mean)
-    return float(estimate), influence
+
+    def sums(block: tuple[Floats, Floats, Floats]) -> Floats:
+        propensity, member, weights = block
+        bins = np.searchsorted(_GRID, propensity)
+        size = len(_GRID) + 1
+        return np.array([np.bincount(bins, weights * x, size) for x in (member, 1)])
+
+    own, everyone = blocks.reduce(sums).cumsum(axis=1)
+    shares = own[own > 0] / everyone[own > 0]
+    # Weights within four times the arm's mean do no harm, and are left alone.
+    return float(min(shares.min(), shares[-1] / 4))

@@ -3,6 +3,7 @@ import pytest
 import statsmodels.api as sm
 from scipy.special import expit, logit
 
+from orthoreg.blocks import InMemory
 from orthoreg.models import doubly_robust as dr
 
 
@@ -33,14 +34,9 @@ def test_calibration_flattens_noise_and_survives_separation(rows):
     assert np.abs(found - treated).max() < 0.01
 
 
-def test_influence_rows_are_the_derivative_in_each_weight(rows):
-    index, treated, rng = rows
-    residual, weights = 3 + index + treated, rng.uniform(1, 3, len(index))
-    propensity = dr.clipped_for_treated(expit(index / 2), treated)
-    estimate, influence = dr.effect_on_treated(residual, treated, propensity, weights)
-    for row in (treated.argmax(), treated.argmin()):
-        moved = weights + 1e-3 * (np.arange(len(index)) == row)
-        change = (
-            dr.effect_on_treated(residual, treated, propensity, moved)[0] - estimate
-        )
-        assert change / 1e-3 == pytest.approx(influence[row] / weights.sum(), rel=1e-4)
+def test_a_lone_row_stands_in_for_no_more_rows_than_lie_beyond_it():
+    # The learner is sure that the first 20 rows are untreated, and the tenth is not.
+    propensity = np.r_[np.geomspace(1e-5, 1e-3, 20), np.full(980, 0.5)]
+    treated = np.r_[np.arange(20) == 9, np.arange(980) % 2]
+    floor = dr.tail_floor(InMemory((propensity, treated, np.ones(1000))))
+    assert floor == pytest.approx(1 / 20)

@@ -52,9 +52,8 @@ def irm(
     estimand : {"ate", "att"}
         The average effect over all rows, or over the treated.
     clip : float, optional
-        Keep propensities between `clip` and 1 − `clip`. By default the bounds are such
-        that no row has more than about 1 / √n of its arm's weight, with n the rows of
-        the smallest arm.
+        Keep propensities between `clip` and 1 − `clip`. By default the bounds follow
+        the arms' sizes and their rows' most extreme propensities.
     trim : float
         Leave out the rows with a propensity above 1 − `trim` or, unless the estimand
         is ``"att"``, below `trim`. The estimate is then about the other rows only.

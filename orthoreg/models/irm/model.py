@@ -9,7 +9,7 @@ import pandas as pd
 from statsmodels.genmod.families import Binomial
 
 from orthoreg._typing import Bools, Floats, Ints
-from orthoreg.blocks import InMemory
+from orthoreg.blocks import Blocks, InMemory
 from orthoreg.crossfit.checks import Findings, misfit_notes
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import CrossFit, Nuisance
@@ -21,7 +21,7 @@ from orthoreg.inference.covariance import automatic_lags, with_unknown
 from orthoreg.inference.gmm import Estimate, find
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.learners import BUILT_IN
-from orthoreg.models.doubly_robust import Calibration, propensity_floors
+from orthoreg.models.doubly_robust import Calibration, propensity_floors, tail_floor
 from orthoreg.models.estimand import (
     Estimand,
     Repeat,
@@ -198,49 +198,44 @@ class Interactive(Estimand):
             )
 
     def sample(self, fit: CrossFit, findings: Findings) -> Sample:
-        """Calibrate the propensities, and collect the score rows."""
-        data, calibrations = fit.data, []
+        """Calibrate and bound the propensities, and collect the score rows."""
+        blocks = fit.data.blocks
         # Without folds the propensities are a logit's own, and so already calibrated.
-        if self.calibrate and fit.split.layout.k > 1:
-            for arm in range(self.size == 2, self.size):
-                pairs = data.blocks.map(partial(self._predicted_and_observed, arm))
-                calibrations.append(Calibration.fit(pairs, self.counts.sum()))
-        rows = data.blocks.map(partial(self._score_rows, calibrations)).keep()
-        return sample_of(rows, self.names, data.sizes)
+        calibrate = self.calibrate and fit.split.layout.k > 1
 
-    def _predicted_and_observed(self, arm: int, block: Design) -> Any:
+        def beside_arm(m: Blocks[Floats], arm: int) -> Blocks[Any]:
+            return blocks.map(partial(self._with_membership, arm), m)
+
+        m = blocks.map(lambda block: block.columns[PROPENSITY])
+        calibrations = [
+            Calibration.fit(beside_arm(m, arm), self.counts.sum())
+            for arm in range(self.size == 2, self.size)
+            if calibrate
+        ]
+        m = m.map(partial(_of_every_arm, calibrations)).keep()
+        floors = propensity_floors(self.counts, self.moment.on_treated)
+        if self.clip is not None:
+            floors = np.full(self.size, max(self.clip, 1e-12))
+        elif calibrate:
+            for arm in np.flatnonzero(floors).tolist():
+                floors[arm] = max(floors[arm], tail_floor(beside_arm(m, arm)))
+        rows = blocks.map(partial(self._score_rows, floors), m).keep()
+        return sample_of(rows, self.names, fit.data.sizes)
+
+    def _with_membership(self, arm: int, block: Design, m: Floats) -> Any:
         weights = np.ones(block.nobs) if block.weights is None else block.weights
-        predicted = block.columns[PROPENSITY][:, arm - self.size]
-        return predicted, 1.0 * (self._arm(block) == arm), weights
+        return m[:, arm - self.size], 1.0 * (self._arm(block) == arm), weights
 
-    @property
-    def floors(self) -> Floats:
-        """The least propensity of each arm."""
-        if self.clip is None:
-            return propensity_floors(self.counts, self.estimand == "att")
-        return np.full(self.size, max(self.clip, 1e-12))
-
-    def _score_rows(
-        self, calibrations: list[Calibration], block: Design
-    ) -> ScoreColumns:
-        arm, m = self._arm(block), block.columns[PROPENSITY]
-        if calibrations:
-            m = np.column_stack([f(x) for f, x in zip(calibrations, m.T, strict=True)])
-        if self.size == 2:
-            m = np.hstack([1 - m, m])
-        else:
-            m = (m + 1e-12) / (m + 1e-12).sum(axis=1, keepdims=True)
-        divisors, floors = m[:, :1] if self.estimand == "att" else m, self.floors
-        means, observed = [block.columns[OUTCOME]], [block.outcome]
+    def _score_rows(self, floors: Floats, block: Design, m: Floats) -> ScoreColumns:
+        arm, columns = self._arm(block), block.columns
+        means, observed = [columns[OUTCOME]], [block.outcome]
         if self.names.instruments:
             known = np.ones((2, block.nobs, 1)) * (self.takers > 0)[:, None, None]
-            means += [
-                np.hstack(
-                    [block.columns.get(f"{UPTAKE} {a}", known[a]) for a in (0, 1)]
-                )
-            ]
-            observed += [block.treatment[:, 0]]
+            uptake = [columns.get(f"{UPTAKE} {a}", known[a]) for a in (0, 1)]
+            means.append(np.hstack(uptake))
+            observed.append(block.treatment[:, 0])
         by_arm = np.stack(means, axis=1)  # (n, outcome and uptake, arms)
+        divisors = m[:, :1] if self.moment.on_treated else m
         columns = {
             "arm": arm,
             "means": by_arm,
@@ -282,7 +277,7 @@ class Interactive(Estimand):
         section = overlap.Overlap(self.treatment, table, histogram, balance)
         kind = "LATE" if self.names.instruments else self.estimand.upper()
         fact = "Estimand", kind + ", trimmed" * bool(table["trimmed"].any())
-        texts = self._in_words() + overlap.changes(table, self.floors, self.trim)
+        texts = self._in_words() + overlap.changes(table, self.trim)
         fit = replace(
             fit,
             left=tuple(fact if old[0] == "Moment" else old for old in fit.left),
@@ -322,6 +317,15 @@ class Interactive(Estimand):
                 f"Compliance is one-sided: all rows with {labels[known]} have {taken}."
             ]
         return texts
+
+
+def _of_every_arm(calibrations: list[Calibration], m: Floats) -> Floats:
+    """Give propensities that add up to one, from those that were modelled."""
+    if calibrations:
+        m = np.column_stack([f(x) for f, x in zip(calibrations, m.T, strict=True)])
+    if m.shape[1] == 1:
+        return np.hstack([1 - m, m])
+    return (m + 1e-12) / (m + 1e-12).sum(axis=1, keepdims=True)
 
 
 def _with_support(fit: Fit, effective: Floats, sample: Sample) -> Fit:

@@ -156,7 +156,7 @@ def balance(
     return table.droplevel("arm") if len(labels) == 2 else table
 
 
-def changes(table: pd.DataFrame, floors: Floats, trim: float) -> list[str]:
+def changes(table: pd.DataFrame, trim: float) -> list[str]:
     """Say what was trimmed and clipped, given the table of `by_arm`."""
     texts, (rows, clipped, trimmed) = [], table[["rows", "clipped", "trimmed"]].sum()
     if trimmed:
@@ -165,14 +165,9 @@ def changes(table: pd.DataFrame, floors: Floats, trim: float) -> list[str]:
             f"propensities, so the estimate is about the other {rows - trimmed:,} only."
         )
     if clipped:
-        bounds = f"between {floors[1]:.2g} and {1 - floors[0]:.4g}"
-        if not floors[1]:
-            bounds = f"below {1 - floors[0]:.4g}"
-        if len(floors) > 2:
-            bounds = f"above {floors[0]:.2g}" + " for the reference" * (not floors[1])
         texts.append(
-            f"In {clipped:,} of the rows the propensity was clipped, to lie {bounds}. "
-            "That limits their weights; the estimate is still about them too."
+            f"In {clipped:,} of the rows the propensity was clipped, to the range "
+            "shown. That limits their weights; the estimate is still about them too."
         )
     return texts
 
