@@ -133,6 +133,7 @@ class Prepared:
     splits: tuple[Split, ...]
     options: Options  # with errors clustered by the treatment's cells, if need be
     levels: Ints  # per absorbed effect, its free levels
+    can_absorb: bool  # the model can, and so can project controls out too
 
     def absorbed_df(self, clustered: bool) -> int:
         """Count the effects as pyfixest does, with the constant; 0 if there are none.
@@ -171,6 +172,8 @@ class Prepared:
             notes += checks.interpolation_notes(training, len(found.strongest))
         if split.layout.k > 1:
             fit, remarks = _guard(fit, options)
+            if len(fit.projected) and not self.can_absorb:  # only the bounds apply
+                fit, remarks = replace(fit, projected=np.arange(0)), remarks[:-1]
             notes += remarks
         if repeat == 0 and options.built_in and options.names != {"ols"}:
             penalised = np.setdiff1d(found.strongest, fit.projected)
@@ -228,7 +231,7 @@ def prepare(
         data.level_counts(lambda b: b.absorbed), data.template.absorbed, strict=True
     )
     levels = [np.count_nonzero(n) - (factor.slope is None) for n, factor in counts]
-    return Prepared(data, splits, options, np.array(levels, dtype=int))
+    return Prepared(data, splits, options, np.array(levels, dtype=int), can_absorb)
 
 
 def _check_counts(data: Dataset) -> None:
