@@ -175,7 +175,7 @@ def analyse(
         value,
         value_ci,
         pd.DataFrame(rows, index, ["cf_y", "cf_d", "change", "lower", "upper"]),
-        _notes(fit, null, bool(rows)),
+        _notes(fit, null, bool(rows), expose is not estimate_exposure),
         _scenario=scenario,
         _null=null,
         _alpha=alpha,
@@ -200,12 +200,17 @@ def _check(fit: Fit, scenario: tuple[float, float, float], null: float) -> None:
         raise OrthoregError(f"null must be a finite number, not {null!r}.")
 
 
-def _notes(fit: Fit, null: float, benchmarked: bool) -> list[str]:
+def _notes(fit: Fit, null: float, benchmarked: bool, weighted: bool) -> list[str]:
     notes = [
         "RV, the robustness value, is the share of the residual variance of both the "
         "outcome and the treatment that an omitted confounder must explain to move the "
         f"estimate to {null:.12g}. RV (CI) moves the confidence bound there."
     ]
+    if weighted:
+        notes.append(
+            "Here the treatment's share, cf_d, is that of the variance of the inverse "
+            "propensity weights which would be lost by leaving the confounder out."
+        )
     if fit.moment != "first":
         notes.append(
             "These bounds are for the first-order estimate, not for the fit's "

@@ -1,6 +1,7 @@
 """What users read of irm: its results, its warnings and its refusals."""
 
 import io
+import re
 
 import numpy as np
 import pandas as pd
@@ -93,6 +94,27 @@ def test_poor_overlap_warns_and_names_an_estimand_that_does_not(data):
     with pytest.warns(OrthoregWarning, match="Overlap is poor.*trim=0.1"):
         orthoreg.irm(FORMULA, both, estimand="att").fit()
     assert not orthoreg.irm(FORMULA, both, trim=0.1).fit().warnings
+
+
+def test_labels_that_sort_the_untreated_last_are_pointed_out(data):
+    text = data.assign(d=np.where(data["d"], "treated", "untreated"))
+    remedy = "C(d, Treatment('untreated'))"
+    with pytest.warns(OrthoregWarning, match=re.escape(remedy)):
+        orthoreg.irm(FORMULA, text, estimand="att").fit(learner="ols")
+    chosen, plain = (
+        orthoreg.irm(formula, rows, estimand="att").fit(learner="ols").params
+        for formula, rows in (
+            (FORMULA.replace("(d)", f"({remedy})"), text),
+            (FORMULA, data),
+        )
+    )
+    assert_allclose(chosen, plain)
+
+
+def test_an_extreme_control_does_not_move_the_estimate(res, data):
+    wild = orthoreg.irm(FORMULA, data.assign(v=np.r_[1e4, data["v"].iloc[1:]])).fit()
+    assert_allclose(wild.params, res.params, atol=0.03)
+    assert not any("all rows, with no penalty" in note for note in wild.notes)
 
 
 def test_a_group_with_one_treated_row_has_no_standard_error(data):

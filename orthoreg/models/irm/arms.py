@@ -1,6 +1,7 @@
 """Read a treatment's columns as arms, and its modifiers as a basis for the effects."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +17,14 @@ from orthoreg.formula.coding import Levels
 from orthoreg.formula.encoder import few_values
 from orthoreg.formula.matrices import CodedTerm, factor_width
 from orthoreg.formula.roles import factors_of
-from orthoreg.notes import listing
+from orthoreg.notes import Note, listing
 from orthoreg.saved import record
 
 MAX_EFFECTS = 200
+_UNTREATED = re.compile(
+    r"control|placebo|comparison|wait.?list|usual|un(treated|exposed)|no(ne?|t)?(\b|_)",
+    re.IGNORECASE,
+)
 # One column of a factor: its name, whether its coding has full rank, and which column.
 Column = tuple[str, bool, int]
 
@@ -126,6 +131,24 @@ def check_formula(encoder: Encoder) -> None:
             "The treatment and the instrument need the same modifiers, as in "
             "treat(d):C(g) + instrument(z):C(g)."
         )
+
+
+def reference_notes(encoder: Encoder, on_treated: bool) -> list[Note]:
+    """Tell of labels whose sorted order makes the untreated the treated."""
+    for factor in factors_of(encoder.roles.unmodified(encoder.roles.treatments)):
+        coding, expression = encoder.codings[factor], encoder.expressions[factor]
+        if not isinstance(coding, Levels) or "," in factor:  # C(d, ...) has chosen
+            continue
+        found = [x for x in coding.levels if _UNTREATED.match(str(x))]
+        if found and (reference := coding.levels[0]) not in found:
+            text = (
+                f"The reference is {reference!r}, the first label, so {found[0]!r} "
+                "counts as a treatment. To compare with it instead, write "
+                f"treat(C({expression.variables[0]}, Treatment({found[0]!r})))."
+            )
+            # The effect on the treated is then about other rows, not just negated.
+            return [Note(text, warning=on_treated)]
+    return []
 
 
 def effect_arms(encoder: Encoder) -> Ints:

@@ -285,7 +285,10 @@ class Interactive(Estimand):
             notes=(*map(Note, texts), *fit.notes),
         )
         shares = overlap.unmatched(sample, self.counts)
-        fit = fit.extended(*overlap.warning(shares, self.assignment, moment.on_treated))
+        fit = fit.extended(
+            *overlap.warning(shares, self.assignment, moment.on_treated),
+            *arms.reference_notes(self.encoder, moment.on_treated),
+        )
         conditions = cast(Regressions, solution.estimate.conditions)
         if self.names.instruments:
             fit = _with_compliance(fit, solution.estimate, conditions, sample)
@@ -299,6 +302,7 @@ class Interactive(Estimand):
             self.assignment.labels,
         )
         name, whom = "average treatment effect (ATE)", "all rows"
+        whom += " that trim keeps" * bool(self.trim)
         if self.names.instruments:
             name = "local average treatment effect (LATE)"
             whom = "the compliers, whose treatment the instrument changes"
@@ -330,8 +334,8 @@ def _of_every_arm(calibrations: list[Calibration], m: Floats) -> Floats:
 
 def _with_support(fit: Fit, effective: Floats, sample: Sample) -> Fit:
     """Warn if few rows or clusters of some arm decide an effect."""
-    fit = fit.extended(*strength.few_units(sample, effective))
-    if not (alone := effective <= _ONE_UNIT).any():
+    fit = fit.extended(*strength.few_units(sample, effective[0]))
+    if not (alone := effective[1] <= _ONE_UNIT).any():
         return fit
     text = (
         f"In one arm, the effect of {sample.named(alone)} rests on a single row or "
@@ -345,10 +349,10 @@ def _with_compliance(
 ) -> Fit:
     """Add the instrument's effect on the treatment, and its t² as the F."""
     noise = np.diag(sample.cov(lambda rows: estimate.leverage(rows) - 1))
-    columns = {
-        "effective_f": 1 / np.maximum(noise, np.finfo(float).eps),
-        "compliers": np.abs(np.diag(conditions.linear()[1])),
-    }
+    columns = {"effective_f": 1 / np.maximum(noise, np.finfo(float).eps)}
+    slope = conditions.linear()[1]
+    if np.count_nonzero(np.abs(slope) > 1e-12) == len(slope):  # one effect, or groups
+        columns["compliers"] = np.abs(np.diag(slope))
     table = pd.DataFrame(columns, list(fit.names.treatments))
     headings = {"effective_f": "effective F", "compliers": "share of compliers"}
     section = sections.Section(table, "Instrument strength", headings, tuple(headings))

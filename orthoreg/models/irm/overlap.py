@@ -57,11 +57,13 @@ class Overlap:
         places = np.arange(len(worst))
         for name, marker, colour in (("before", "o", "0.55"), ("after", "D", "C2")):
             label = f"{name.capitalize()} weighting"
-            right.plot(worst[name], places, marker, color=colour, label=label)
+            right.plot(
+                worst[name], places, marker, color=colour, label=label, clip_on=False
+            )
         right.axvline(0.1, color="0.5", linewidth=0.8, linestyle="dashed")
         right.set_yticks(places, map(plots._plain, worst.index))
         right.set(title="Balance", xlabel="Absolute standardised difference")
-        right.set(xlim=(0, None), ylim=(len(worst) - 0.5, -0.5))
+        right.set(xlim=(0, None), ylim=(max(len(worst), 1) - 0.5, -0.5))
         right.legend(loc="lower right")
         return figure
 

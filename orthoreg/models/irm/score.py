@@ -179,11 +179,15 @@ class Regressions(Conditions):
         return found
 
     def effective_units(self, sample: Sample) -> Floats:
-        """Give Kish's count of the rows or clusters behind each effect's weaker arm."""
+        """Give Kish's count of the rows or clusters behind each effect's weaker arm.
+
+        The first row counts by their weights in the effect, the second by leverage.
+        """
 
         def leverage(rows: ScoreColumns) -> Floats:
             parts = self._representers(rows, self.moment.weights)[1:]
-            return np.hstack(parts * (rows.columns["basis"] @ self.inverses[1:]))
+            slopes = rows.columns["basis"] @ self.inverses[1:]
+            return np.hstack([*np.abs(parts), *(parts * slopes)])
 
         total = sample.mean(leverage) * sample.weight
         if counts := sample.covariance.n_clusters:
@@ -192,7 +196,7 @@ class Regressions(Conditions):
         else:
             shares = lambda rows: rows.weighted(leverage(rows))  # noqa: E731
             squares = np.diag(meat(sample.blocks, shares, Covariance()))
-        return (total**2 / squares).reshape(2, -1).min(axis=0)
+        return (total**2 / squares).reshape(2, 2, -1).min(axis=1)
 
     def exposure(self, sample: Sample) -> Exposure:
         """Estimate the ingredients of `sensitivity`, on this sample or another.
