@@ -52,9 +52,11 @@ def test_it_warns_on_dask():
     assert warns(dd.from_pandas(frame(1 * (YEAR >= DATES)), 3))
 
 
-@pytest.mark.parametrize("effects", [TWO_WAY, "absorb(state, region:year)"])
+@pytest.mark.parametrize(
+    "effects", [TWO_WAY, "absorb(state, region:year)", "absorb(state, year, age)"]
+)
 def test_one_date_of_adoption_is_no_alarm_even_with_gaps(effects):
-    data = frame((YEAR >= 5) & (STATE < 20))
+    data = frame((YEAR >= 5) & (STATE >= 40)).assign(age=YEAR + STATE % 7)
     assert not warns(data, effects)
     assert not warns(data.sample(frac=0.7, random_state=0), effects)
 

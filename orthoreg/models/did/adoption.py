@@ -1,11 +1,11 @@
 """The warning that two-way fixed effects meet staggered adoption."""
 
+import operator
 from functools import partial
-from itertools import permutations
 
 import numpy as np
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks, InMemory
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.design import Design, Factor
@@ -16,29 +16,18 @@ _LASTING = 0.9  # of the units that switch must stay on; a few laws are repealed
 
 
 def adoption_notes(data: Dataset) -> list[Note]:
-    """Warn if units take up a two-valued treatment for good, at different dates."""
+    """Warn if units take up a two-valued treatment for good, at different dates.
+
+    Any two fixed effects may be the unit and the time.
+    """
     factors, names = _effects(data.template), data.names
-    if len(factors) < 2:
-        return []
     for j in np.flatnonzero(names.discrete)[:_MAX_TREATMENTS].tolist():
-        values = data.blocks.map(lambda block, j=j: block.treatment[:, j])
-        high = values.reduce(partial(np.max, initial=-np.inf), max)
-        for pair in permutations(range(len(factors)), 2):
-            unit, time = (factors[i] for i in pair)
-            if not _could_be_time(time, unit, data.template):
-                continue
-            # The first rows rule most pairs out, so that few need a whole pass.
-            if _spells(InMemory(data.head), j, high, pair) is None:
-                continue
-            spells = _spells(data.blocks, j, high, pair)
-            if (
-                spells is not None
-                and data.blocks.reduce(
-                    partial(_out_of_step, pair, *spells), np.logical_or
-                )
-                .all(axis=0)
-                .any()
-            ):
+        for u, unit in enumerate(factors):
+            times = [t for t, x in enumerate(factors) if t != u and len(x.levels) > 2]
+            found = [_timing(data, j, (u, t)) for t in times]
+            # One date in calendar time is many dates in age.
+            if "staggered" in found and "at once" not in found:
+                time = factors[times[found.index("staggered")]]
                 text = (
                     f"{names.treatments[j]} is adopted at different dates (staggered "
                     f"adoption). With effects for {unit.name} and {time.name}, earlier "
@@ -57,43 +46,44 @@ def _effects(block: Design) -> list[Factor]:
     return list(levels.values())[:_MAX_FACTORS]
 
 
-def _could_be_time(time: Factor, unit: Factor, template: Design) -> bool:
-    if template.panel and unit.name in (x := template.panel[1].name, f"C({x})"):
-        return False
-    return len(time.levels) > 2
+def _timing(data: Dataset, j: int, pair: tuple[int, int]) -> str | None:
+    """Tell whether adoption is "staggered" or "at once", by a unit and a time."""
+    # The first rows rule most pairs out, so that few need a pass over all.
+    if _spells(InMemory(data.head), j, pair) is None:
+        return None
+    if (spells := _spells(data.blocks, j, pair)) is None:
+        return None
+    sides: Bools = data.blocks.reduce(partial(_sides, pair, *spells), operator.or_)
+    if sides.all(axis=0).any():
+        return "staggered"
+    last, first = spells[:, spells[0] >= 0]
+    return "at once" if len(last) and (last < first).all() else None
 
 
-def _spells(
-    blocks: Blocks[Design], j: int, high: float, pair: tuple[int, ...]
-) -> Ints | None:
+def _spells(blocks: Blocks[Design], j: int, pair: tuple[int, int]) -> Ints | None:
     """Give each unit's last untreated and first treated period, or −1 and −1.
 
     That is for the units that switch on for good. If too few do, it is None.
     """
+    low = blocks.reduce(lambda b: b.treatment[:, j].min(initial=np.inf), min)
 
     def ends(block: Design) -> Floats:
         unit, time = (_effects(block)[i] for i in pair)
-        on, found = (
-            block.treatment[:, j] == high,
-            np.full(2 * len(unit.levels), -np.inf),
-        )
-        np.maximum.at(
-            found, 2 * unit.codes.astype(int) + on, (1.0 - 2 * on) * time.codes
-        )
-        return found
+        on, size = block.treatment[:, j] > low, len(unit.levels)
+        found = np.full(2 * size, -np.inf)
+        np.maximum.at(found, unit.codes + size * on, (1.0 - 2 * on) * time.codes)
+        return found.reshape(2, size)
 
-    last, first = spells = blocks.reduce(ends, np.maximum).reshape(-1, 2).T * [
-        [1],
-        [-1],
-    ]
-    switches = np.isfinite(spells).all(axis=0)
+    largest: Floats = blocks.reduce(ends, lambda a, b: np.maximum(a, b))
+    last, first = largest[0], -largest[1]
+    switches = np.isfinite(largest).all(axis=0)
     lasting = switches & (last <= first)
     if lasting.sum() < _LASTING * switches.sum():
         return None
-    return np.where(lasting, spells, -1).astype(int)
+    return np.where(lasting, [last, first], -1).astype(int)
 
 
-def _out_of_step(pair: tuple[int, ...], last: Ints, first: Ints, block: Design) -> Ints:
+def _sides(pair: tuple[int, int], last: Ints, first: Ints, block: Design) -> Bools:
     """Mark the periods in which some adopter is still untreated, and some treated."""
     unit, time = (_effects(block)[i] for i in pair)
     last, first, t = last[unit.codes], first[unit.codes], time.codes

@@ -127,10 +127,8 @@ class Cells:
         """
         clusters = len(self.cluster.levels)
         pieces = np.array_split(self._untreated[0], clusters // 2048 + 1, axis=1)
-        rest, fourths = sum(
-            np.array([x.sum(axis=1) for x in _powers(of_contrast @ piece)])
-            for piece in pieces
-        )
+        sums = [[x.sum(axis=1) for x in _powers(of_contrast @ part)] for part in pieces]
+        rest, fourths = np.sum(sums, axis=0)
         spare = of_contrast @ np.array([one.df for one in self.contrasts])
         df_rest = np.clip(rest**2 / fourths - 1, 1, spare)
         df_own = np.where(

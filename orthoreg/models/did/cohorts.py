@@ -163,7 +163,8 @@ class Cohorts:
         cohorts = np.unique(self.adopts[self.dated]).tolist()
         _check_size(len(clusters), len(cohorts) * (len(self.periods) - 1), "cells")
         for g in cohorts:
-            members, alike = self.members(g), {}
+            members = self.members(g)
+            alike: dict[bytes, tuple[Bools, list[int]]] = {}
             for t in np.delete(np.arange(len(self.periods)), g - 1).tolist():
                 both = self.seen[t] & self.seen[g - 1]
                 used = both & (members | self.untreated(max(t, g)))
@@ -203,8 +204,8 @@ class Cohorts:
         n, design = len(self.adopts), self.rows.take(self.first)
         change = self.rows.outcome[self._latest(len(self.periods))] - design.outcome
         targets = np.array([change, self.adopts < self.adopts.max()]).T
-        places = {"positions": np.arange(n), "n_given": n}
-        return replace(design, targets=targets, panel=(), **places)
+        design = replace(design, positions=np.arange(n), n_given=n)
+        return replace(design, targets=targets, panel=())
 
     def before(self, cohort: int) -> Design:
         """Give `units` with the controls of the period before a cohort adopts."""

@@ -102,7 +102,8 @@ class Staggered(Estimand):
 
     def cross_fit(self, fit: CrossFit) -> CrossFit:
         """Predict each cohort's untreated trend and odds."""
-        first, columns = FirstStage(fit, self.cohorts), {}
+        first = FirstStage(fit, self.cohorts)
+        columns: dict[str, Floats] = {}
         for j, cells in enumerate(self.cohorts.comparisons if self.learns else ()):
             trend, odds = first.trend(cells.cohort), first.odds(cells)
             found = {f"trend {cells.cohort}": trend, f"odds {j}": odds}

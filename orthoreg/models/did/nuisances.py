@@ -80,7 +80,8 @@ class FirstStage:
     def _trend(self, cohort: int) -> Floats:
         """Predict each period's untreated outcome, up to a level for each unit."""
         cohorts = self.cohorts
-        steps, alike = np.diff(cohorts.outcomes, axis=0), {}
+        steps = np.diff(cohorts.outcomes, axis=0)
+        alike: dict[bytes, tuple[Bools, list[int]]] = {}
         for s, step in enumerate(steps):
             used = cohorts.untreated(max(s + 1, cohort)) & ~np.isnan(step)
             alike.setdefault(used.tobytes(), (used, []))[1].append(s)
@@ -124,7 +125,7 @@ class FirstStage:
         design, layout = rows_of(self.fit), self.fit.split.layout
         training = layout.training @ np.bincount(design.cells, used, layout.n_cells)
         spread = np.count_nonzero(np.bincount(design.clusters[0].codes, used))
-        return (
+        return bool(
             used.sum() >= units and training.min() >= units / 2 and spread >= clusters
         )
 
