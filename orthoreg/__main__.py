@@ -15,7 +15,9 @@ def main() -> None:
     model = orthoreg.plr(FORMULA, pricing_data(curved=True))
     print(model.fit().summary())
     linear = model.fit(learner="ols", folds=1, moment="first").params["price"]
-    print(f"\nThe confounding is not linear. Ordinary least squares gives {linear:.2f}.")
+    print(
+        f"\nThe confounding is not linear. Ordinary least squares gives {linear:.2f}."
+    )
     print(f"True effect of price (theta): {PRICE_EFFECT}")
 
 

@@ -1,7 +1,9 @@
 """Folds, fixed effects and the engine that cross-fits a model's nuisances.
 
-dataset, memory, distributed    the rows, as blocks, in memory or on Dask
-folds, holdout                  which rows train which model, and what that can harm
+dataset                         the rows, as blocks
+folds                           which rows train which model
+categories, cells, safeguard    where those folds would do harm, and the remedies
 absorb, contrasts, checks       what is done to the columns before a learner sees them
+prepare                         the order of those steps
 engine, predictor               out-of-fold predictions, and those for new rows
 """

@@ -1,6 +1,6 @@
 """Project out fixed effects, without dummies, on all the rows.
 
-The few controls that cross-fitting would extrapolate (see `holdout`) go the same way.
+The few controls that cross-fitting would extrapolate (see `safeguard`) go the same way.
 """
 
 from dataclasses import dataclass, replace

@@ -19,6 +19,7 @@ MIN_CELLS = 20  # with fewer, the controls simply determine the treatment
 _MAX_DEPTH = 4
 _SHORTLIST = 10
 _NEARLY_ALWAYS = 0.98
+_NEARLY_ALL = 0.9  # of the variance
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Cells:
 
     treatment: str
     controls: tuple[str, ...]
+    exact: bool  # otherwise a little of its variation is within the cells
     duplicates: bool  # the outcome is constant in them too
 
     @property
@@ -93,44 +95,82 @@ def constant_within(cells: Ints, values: Floats) -> bool:
     return _pairs(_cross(cells, values)) >= _NEARLY_ALWAYS * _pairs(cells)
 
 
-def find_cells(head: Design) -> Cells | None:
-    """Look for controls whose combinations fix a treatment or an instrument."""
-    names = head.names
-    targets = list(zip(names.targets[1:], head.targets.T[1:], strict=True))
-    controls = None
+def has_ties(head: Design, in_treatment: bool) -> bool:
+    """Tell cheaply whether there can be cells: some control repeats its values.
+
+    With `in_treatment`, so must a treatment or an instrument.
+    """
+
+    def repeats(columns: Floats) -> bool:
+        return bool((np.diff(np.sort(columns, axis=0), axis=0) == 0).any())
+
+    if in_treatment and not repeats(head.targets[:2000, 1:]):
+        return False
+    return bool(head.categories) or repeats(head.dense[:500])
+
+
+def find_cells(rows: Design, nearly: bool) -> Cells | None:
+    """Look for controls whose combinations fix, or `nearly` fix, a treatment.
+
+    Instruments count as treatments.
+    """
+    targets = list(zip(rows.names.targets[1:], rows.targets.T[1:], strict=True))
+    coded = ((name, _repeats(column)) for name, column in _controls(rows).items())
+    controls = {name: codes for name, codes in coded if codes is not None}
     for name, column in dict([*targets[:2], targets[-1]]).items():
-        if (values := _repeats(column)) is None:
+        if (values := _repeats(column)) is None and not nearly:
             continue
-        if controls is None:
-            coded = ((x, _repeats(own)) for x, own in _controls(head).items())
-            controls = {x: codes for x, codes in coded if codes is not None}
+        candidates = [_search(controls, column)]
         # Every control that is constant beside a many-valued treatment is a candidate.
-        many = values.max() >= MIN_CELLS
-        fixed = [
-            x for x, own in controls.items() if many and constant_within(values, own)
-        ]
-        for chosen in (_search(controls, values), fixed):
-            cells = np.zeros(head.nobs, dtype=np.int64)
+        if values is not None and values.max() >= MIN_CELLS:
+            candidates += [
+                [x for x in controls if constant_within(values, controls[x])]
+            ]
+        near = None
+        for chosen in candidates:
+            cells = np.zeros(rows.nobs, dtype=np.int64)
             for control in chosen:
                 cells = _cross(cells, controls[control])
+            if cells.max() < MIN_CELLS:
+                continue
             # One large cell can hold most pairs: d:x is zero wherever x is.
             rest = cells != np.bincount(cells).argmax()
-            if cells.max() >= MIN_CELLS and all(
-                _agreement(cells[rows], values[rows]) >= _NEARLY_ALWAYS
-                for rows in (slice(None), rest)
-            ):
-                return Cells(name, tuple(chosen), constant_within(cells, head.outcome))
+            exact = values is not None and all(
+                _agreement(cells[some], values[some]) >= _NEARLY_ALWAYS
+                for some in (slice(None), rest)
+            )
+            found = Cells(
+                name, tuple(chosen), exact, constant_within(cells, rows.outcome)
+            )
+            if exact:
+                return found
+            if nearly and _between(cells, column) >= _NEARLY_ALL:
+                near = found
+        if near:
+            return near
     return None
 
 
-def _search(controls: dict[str, Ints], values: Ints) -> list[str]:
+def _between(cells: Ints, values: Floats) -> float:
+    """Give the share of the variance that lies between cells, beyond chance."""
+    counts, values = np.bincount(cells), values - values.mean()
+    if len(counts) > 0.6 * len(values) or not values.any():  # too few share a cell
+        return 0.0
+    values = values / np.abs(values).max()
+    within = values @ values - (np.bincount(cells, values) ** 2 / counts).sum()
+    return 1 - within / (len(values) - len(counts)) / values.var(ddof=1)
+
+
+def _search(controls: dict[str, Ints], values: Floats) -> list[str]:
     """Cross controls one by one, each time the one that best predicts the values."""
     cells, best = np.zeros(len(values), dtype=np.int64), 0.0
     chosen: list[str] = []
     shortlist = list(controls)
-    while shortlist and best < _NEARLY_ALWAYS and len(chosen) < _MAX_DEPTH:
-        score = {x: _agreement(_cross(cells, controls[x]), values) for x in shortlist}
+    while shortlist and best < 0.99 and len(chosen) < _MAX_DEPTH:
+        score = {x: _between(_cross(cells, controls[x]), values) for x in shortlist}
         name, *shortlist = sorted(score, key=lambda x: -round(score[x], 9))[:_SHORTLIST]
+        if best >= _NEARLY_ALL and score[name] < best + 0.01:
+            break
         cells, best = _cross(cells, controls[name]), score[name]
         chosen.append(name)
     return chosen

@@ -14,6 +14,7 @@ from orthoreg.design import Design, Factor, Names
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import Encoder, align, factor, time_order
 from orthoreg.inference.gmm import Request
+from orthoreg.learners.base import in_subsample
 from orthoreg.notes import Note, listing
 
 _HEAD_ROWS = 20_000
@@ -57,6 +58,15 @@ class Dataset:
             return block.take(slice(int(np.searchsorted(block.ranks, _HEAD_ROWS))))
 
         return self.blocks.first(self.n_leading).reduce(some, concatenate)
+
+    def runs(self) -> Design:
+        """Gather as many rows as `head`, in runs from all over the data."""
+        share = _HEAD_ROWS / self.nobs
+
+        def some(block: Design) -> Design:
+            return block.take(np.flatnonzero(in_subsample(block.ranks // 100, share)))
+
+        return self.head if share >= 1 else self.blocks.reduce(some, concatenate)
 
     def map(self, function: Callable[[Design], Design]) -> "Dataset":
         """Change every block in a way that keeps its rows."""

@@ -107,7 +107,7 @@ class CrossFit:
     track: Callable[[Iterable[Any], int], Iterable[Any]]
     net_outcome: bool = False  # see `contrasts.choose`
     # The controls that are fitted on all rows, and the range to which raw values are
-    # clipped; see `holdout`.
+    # clipped; see `safeguard`.
     projected: Ints = field(default_factory=lambda: np.empty(0, dtype=int))
     bounds: Floats | None = None
     fitted: Mapping[str, FittedNuisance] = field(default_factory=dict)

@@ -30,11 +30,6 @@ class Split:
     layout: Layout
     description: str  # at most 22 characters
 
-    @property
-    def head_folds(self) -> Ints:
-        """The folds of the first rows."""
-        return self.layout.fold_of_cell[self.data.head.cells]
-
 
 @dataclass(frozen=True)
 class FoldRule:

@@ -10,17 +10,19 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit import cells, checks, holdout
+from orthoreg._typing import Ints
+from orthoreg.crossfit import categories, cells, checks
 from orthoreg.crossfit.absorb import are_nested
 from orthoreg.crossfit.dataset import Dataset
-from orthoreg.crossfit.engine import CrossFit, error_sums
+from orthoreg.crossfit.engine import CrossFit
 from orthoreg.crossfit.folds import FoldRule, Split, is_count, read_folds
+from orthoreg.crossfit.safeguard import Safeguard, trends
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.inference.covariance import CovarianceOptions, read_options
 from orthoreg.learners import BUILT_IN
 from orthoreg.learners.base import Learner
-from orthoreg.learners.covariances import training_covariances, whole_covariances
+from orthoreg.learners.covariances import training_covariances
+from orthoreg.learners.estimators import FoldByFold
 from orthoreg.learners.linear import Linear
 from orthoreg.learners.shuffle import derive
 from orthoreg.notes import Note, listing
@@ -133,7 +135,7 @@ class Prepared:
     splits: tuple[Split, ...]
     options: Options  # with errors clustered by the treatment's cells, if need be
     levels: Ints  # per absorbed effect, its free levels
-    can_absorb: bool  # the model can, and so can project controls out too
+    safeguard: Safeguard
 
     def absorbed_df(self, clustered: bool) -> int:
         """Count the effects as pyfixest does, with the constant; 0 if there are none.
@@ -171,13 +173,11 @@ class Prepared:
             training = training_covariances(task)
             notes += checks.interpolation_notes(training, len(found.strongest))
         if split.layout.k > 1:
-            fit, remarks = _guard(fit, options)
-            if len(fit.projected) and not self.can_absorb:  # only the bounds apply
-                fit, remarks = replace(fit, projected=np.arange(0)), remarks[:-1]
+            fit, remarks = self.safeguard.apply(fit)
             notes += remarks
         if repeat == 0 and options.built_in and options.names != {"ols"}:
             penalised = np.setdiff1d(found.strongest, fit.projected)
-            notes += holdout.dummy_notes(self.data, penalised)
+            notes += categories.dummy_notes(self.data, penalised)
         return fit, replace(found, notes=(*found.notes, *notes))
 
 
@@ -194,7 +194,7 @@ def prepare(
     n_rep = options.n_rep or _automatic_repeats(data, folds, options)
     rule, data = read_folds(folds, data, n_rep, options.seed, in_time)
     if options.flexible and in_time and rule.k is not None:
-        trend = data.blocks.reduce(partial(holdout.trends, k=min(rule.k, given)))
+        trend = data.blocks.reduce(partial(trends, k=min(rule.k, given)))
         rule = replace(rule, interleaved=bool(trend))
     elif options.flexible:
         data, options = _keep_cells_whole(data, rule, options)
@@ -212,13 +212,13 @@ def prepare(
             )
         _check_counts(data)
         splits = tuple(rule.split(data, repeat) for repeat in range(n_rep))
-        moved, notes = holdout.review_categories(
+        moved, products, notes = categories.review_categories(
             data, splits, shrinks, interacts, can_absorb
         )
         data = data.noting(*notes)
         if not moved:
             break
-        data = data.map(partial(holdout.absorbing, moved))
+        data = data.map(partial(categories.absorbing, moved))
     if data.nobs < given:
         text = (
             f"{given - data.nobs:,} singleton rows, each alone in a level of "
@@ -226,12 +226,21 @@ def prepare(
         )
         data = data.noting(Note(text))
     if rule.k is None:
-        data = data.noting(*holdout.split_cluster_notes(splits[0]))
+        data = data.noting(*categories.split_cluster_notes(splits[0]))
     counts = zip(
         data.level_counts(lambda b: b.absorbed), data.template.absorbed, strict=True
     )
+    safeguard = Safeguard(
+        options.names,
+        options.built_in,
+        options.flexible,
+        random=is_count(folds),
+        interleaved=rule.interleaved,
+        products=products,
+        projects=can_absorb,
+    )
     levels = [np.count_nonzero(n) - (factor.slope is None) for n, factor in counts]
-    return Prepared(data, splits, options, np.array(levels, dtype=int), can_absorb)
+    return Prepared(data, splits, options, np.array(levels, dtype=int), safeguard)
 
 
 def _check_counts(data: Dataset) -> None:
@@ -252,19 +261,24 @@ def _keep_cells_whole(
     data: Dataset, rule: FoldRule, options: Options
 ) -> tuple[Dataset, Options]:
     """Cluster by the cells in which the treatment is set; see `cells`."""
-    head = data.head
-    if (found := cells.find_cells(head)) is None:
+    trees = any(isinstance(x, FoldByFold) for x in options.learners.values())
+    if not cells.has_ties(data.head, in_treatment=not trees):
         return data, options
+    head = data.runs()
+    if (found := cells.find_cells(head, nearly=trees)) is None:
+        return data, options
+    if not found.exact:  # what varies within the cells then identifies the effect
+        return data, replace(options, per_cell=options.built_in or rule.k is not None)
     keys = found.keys(head)
     if any(cells.constant_within(keys, way.codes) for way in head.clusters):
-        trees = options.names <= {"forest", "boosting", "stack"}
-        return data, replace(options, per_cell=trees)
+        return data, replace(options, per_cell=trees and options.built_in)
     fact = f"{found.treatment} is set per cell of {listing(found.controls)}"
     if rule.k is None or len(head.clusters) == 2:
-        if rule.k is None and cells.constant_within(
-            keys, rule.split(data, 0).head_folds
-        ):
-            return data, options
+        if rule.k is None:
+            split = rule.split(data, 0)
+            folds = split.layout.fold_of_cell[split.data.runs().cells]
+            if cells.constant_within(keys, folds):
+                return data, options
         text = (
             f"{fact}, and the folds split those cells, so a flexible learner can learn "
             "it by heart and bias the estimate. Pass the cells as cluster=, with the "
@@ -281,76 +295,3 @@ def _keep_cells_whole(
         options.covariance.kind == "cluster"
     )
     return found.cluster(data).noting(Note(f"{text}.")), options
-
-
-def _guard(fit: CrossFit, options: Options) -> tuple[CrossFit, list[Note]]:
-    """Fit on all rows the controls that the folds would extrapolate; see `holdout`."""
-    data, notes = fit.data, []
-    categorical = {factor.name for factor in data.template.categories}
-
-    def widened(columns: Ints, bounded: bool = True) -> CrossFit | None:
-        columns = holdout.with_their_terms(data.names, columns, categorical)
-        columns = np.union1d(fit.projected, columns)
-        if not options.built_in or not holdout.can_project(len(columns), data.nobs):
-            return None
-        bounds = holdout.shared_range(fit.split, columns) if bounded else fit.bounds
-        return replace(fit, projected=columns, bounds=bounds)
-
-    if data.nobs <= holdout.FEW_ROWS and is_count(options.folds):
-        every = widened(fit.variables.columns, bounded=options.flexible)
-        if every and holdout.has_extreme_row(fit.variables.task.subsample(data.nobs)):
-            fit = every
-    for _ in range(3):  # what is left can show further leverage
-        task, columns = fit.variables.task, fit.variables.columns
-        both = whole_covariances(task), training_covariances(task), len(columns)
-        unfitted = columns[holdout.unfitted_controls(*both)]
-        leveraged = columns[holdout.high_leverage_controls(*both)]
-        if len(unfitted):
-            if (other := widened(unfitted)) is None:
-                names = [data.names.controls[j] for j in unfitted]
-                notes.append(holdout.never_fitted(names))
-                break
-        elif (
-            not len(leveraged)
-            or (other := widened(leveraged)) is None
-            or not ("stack" in options.names or _predicts_better(other, fit))
-        ):
-            break
-        fit = other
-    if options.names & {"forest", "boosting"}:
-        ranged = holdout.held_out_in_ranges(fit.split)
-        if options.covariance.kind == "HAC":
-            trends = data.blocks.reduce(partial(holdout.trends, k=fit.split.layout.k))
-            ranged = np.union1d(ranged, trends).astype(int)
-        fit = (widened(ranged, bounded=False) if len(ranged) else None) or fit
-    if len(fit.projected):
-        terms = [
-            term.name
-            for term in data.names.control_terms
-            if ((term.start <= fit.projected) & (fit.projected < term.stop)).any()
-        ]
-        notes.append(
-            Note(
-                "The folds hold out a range or an extreme value of "
-                f"{listing(terms, 4)}, so the linear part of that was fitted on all "
-                "rows, with no penalty."
-            )
-        )
-    return fit, notes
-
-
-def _predicts_better(other: CrossFit, fit: CrossFit) -> bool:
-    """Tell whether projecting more controls cuts a linear fit's error by enough.
-
-    The bias is at most the lost share of the error times sqrt(n) standard errors.
-    """
-    first = next(iter(fit.learners.values()))
-    learner = first if isinstance(first, Linear) else BUILT_IN["lasso"]
-
-    def error(one: CrossFit) -> Floats:
-        task = one.variables.task
-        fitted = learner.fit(task, range(len(task.targets))).predictions
-        return task.blocks.map(error_sums, fitted).reduce(lambda sums: sums[-1])
-
-    nobs, added = fit.data.nobs, len(other.projected) - len(fit.projected)
-    return bool((error(fit) > error(other) * (1 + nobs**-0.5 + 2 * added / nobs)).any())

@@ -48,7 +48,7 @@ from orthoreg.formula.rows import (
 )
 from orthoreg.notes import Note, listing
 
-MAX_REPEATED = 5e7  # numbers in a design whose rows frequency weights repeat
+MAX_REPEATED = 2e7  # numbers in a design whose rows frequency weights repeat
 
 
 def build_design(

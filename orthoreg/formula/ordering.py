@@ -22,6 +22,7 @@ _TIME_NAME = re.compile(
     r"s?([\W_].*|id|no|num)?",
     re.I,
 )
+_UNITS = ("year|yr", "quarter|qtr", "month", "week|wk", "day", "hour")
 # pandas guesses none of these.
 _FORMATS = ("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%d-%m-%y", "%d-%b-%y", "%b-%y")
 # By column: its possible readings as numbers, and whether it is a date.
@@ -43,6 +44,7 @@ def time_order(
     times: _Times = {x.name: ([1.0 * x.codes[first]], True) for x in design.panel[1:]}
     times = times or _times(frame, None if data is None else kept)
     dates, distinct = _distinct_times(times)
+    distinct = distinct or _calendar(times)
     if dates and not distinct:
         cause = f"{listing(dates)} has repeated dates, as a panel does"
         remedy = "For a panel, cluster by unit or by date."
@@ -53,12 +55,37 @@ def time_order(
         order, names = np.argsort(ways[0], kind="stable"), listing(list(distinct))
         complete = not any(np.isnan(way).any() for way in ways)
         if complete and all(_rises(way[order]) for way in ways):
+            order = np.argsort(np.argsort(order)[copies], kind="stable")
+            # A date such as that of the last update need not be the series' own.
+            given, dated = map(_persistence, (design.targets, design.targets[order]))
+            if given > dated + 3 / np.sqrt(design.nobs):
+                text = (
+                    f"The rows are not in the order of {names}, but are more "
+                    "autocorrelated as they stand. HAC errors take them as they stand."
+                )
+                return None, [Note(text)]
             note = Note(f"The rows were put in the order of {names} for HAC errors.")
-            return np.argsort(np.argsort(order)[copies], kind="stable"), [note]
+            return order, [note]
         cause = f"the dates in {names} are missing, ambiguous or in different orders"
         remedy = "Sort the rows by time, and keep one date column, with pd.to_datetime."
     text = f"HAC errors take the rows as one series in time order, but {cause}."
     return None, [Note(f"{text} {remedy}", warning=True)]
+
+
+def _persistence(columns: Floats) -> float:
+    """Give the columns' largest autocorrelation at one lag."""
+    x = columns - columns.mean(axis=0)
+    x /= np.maximum(np.abs(x).max(axis=0), 1e-300)
+    return float(((x[1:] * x[:-1]).sum(0) / np.maximum((x**2).sum(0), 1)).max())
+
+
+def _calendar(times: _Times) -> dict[str, list[Floats]]:
+    """Join a year and its parts, held in columns of their own, if they never repeat."""
+    parts = [x for unit in _UNITS for x in times if re.fullmatch(unit, x, re.I)]
+    if len(parts) < 2:
+        return {}
+    key = pd.DataFrame({x: times[x][0][0] for x in parts}).groupby(parts).ngroup()
+    return {" and ".join(parts): [key.to_numpy(float)]} if key.is_unique else {}
 
 
 def neighbour_notes(
@@ -165,16 +192,19 @@ def _is_sorted(values: pd.Series) -> bool:
     return bool(expected > 3 and fewer < expected / 10)
 
 
-def _is_counter(values: Floats) -> bool:
-    """Tell whether values are distinct whole numbers with about even steps."""
+def _is_counter(values: Floats, whole: bool = True) -> bool:
+    """Tell whether values are distinct, `whole` numbers with about even steps."""
     steps = np.diff(np.sort(values))
-    whole = len(steps) >= 10 and bool((values % 1 == 0).all())
-    return whole and bool(0 < np.median(steps) <= 3 * steps.min())
+    if len(steps) < 10 or (whole and not (values % 1 == 0).all()):
+        return False
+    return bool(0 < np.median(steps) <= 3 * steps.min())
 
 
 def _distinct_times(times: _Times) -> tuple[list[str], dict[str, list[Floats]]]:
     """Name the dates and the numbered periods, and give those that never repeat."""
-    dates = {x: w for x, (w, is_date) in times.items() if is_date or _is_counter(w[0])}
+    dates = {
+        x: w for x, (w, is_date) in times.items() if is_date or _is_counter(w[0], False)
+    }
     return list(dates), {
         x: w for x, w in dates.items() if pd.Index(w[0]).dropna().is_unique
     }

@@ -10,8 +10,8 @@ import pandas as pd
 
 from orthoreg.blocks import InMemory
 from orthoreg.crossfit.dataset import Source
-from orthoreg.crossfit.holdout import FEW_ROWS
 from orthoreg.crossfit.prepare import Options, Prepared, Progress, prepare
+from orthoreg.crossfit.safeguard import FEW_ROWS
 from orthoreg.inference.covariance import Covariance, small_sample_correction
 from orthoreg.inference.sample import Sample
 from orthoreg.models.estimand import Estimand, Repeat, Solution

@@ -99,3 +99,67 @@ def test_a_first_stage_worse_than_the_mean_warns_and_keeps_first_order(frame):
         res = model.fit(learner=DecisionTreeRegressor())
     assert res.moment == "first"
     assert any("d worse than the mean" in str(w.message) for w in caught)
+
+
+def series(seed=0):
+    rng, t = np.random.default_rng(seed), np.arange(520)
+    data = pd.DataFrame(rng.normal(size=(520, 50))).add_prefix("q")
+    trend = 0.01 * t + np.sin(t / 60)
+    d = trend + rng.normal(size=520)
+    return data.assign(
+        t=t, year=t // 52, d=d, y=-2 * d + 3 * trend + rng.normal(size=520)
+    )
+
+
+@pytest.mark.parametrize("learner", ["auto", "lasso"])
+@pytest.mark.parametrize("controls", ["bs(t, df=8), ... - year", "C(year) * t"])
+def test_a_trend_is_not_shrunk_beside_other_terms(learner, controls):
+    model = orthoreg.plr(f"y ~ treat(d) + nuisance({controls})", series())
+    ours = model.fit(learner=learner, cov_type="HAC").params["d"]
+    assert ours == pytest.approx(
+        model.fit(learner="ols", folds=1).params["d"], abs=0.05
+    )
+
+
+def test_a_row_that_is_wild_in_several_controls(frame):
+    other = np.random.default_rng(1).normal(size=(1000, 3))
+    other[0] = 99999
+    data = frame.join(pd.DataFrame(other).add_prefix("q"))
+    res = orthoreg.plr("y ~ treat(d) + nuisance(...)", data).fit(learner="ridge")
+    assert res.params["d"] == pytest.approx(-1.5, abs=2.5 * res.bse["d"])
+    assert res.bse["d"] == pytest.approx(1000**-0.5, rel=0.15)
+
+
+def test_cells_are_found_though_the_first_rows_are_untreated(cells, monkeypatch):
+    monkeypatch.setattr("orthoreg.crossfit.dataset._HEAD_ROWS", 450)
+    data = cells.assign(d=cells.d * (cells.year > 4)).sort_values(["year", "cell"])
+    res = orthoreg.plr("y ~ treat(d) + nuisance(x, region, year)", data).fit()
+    assert res.cov_type == "cluster"
+
+
+def test_trees_find_the_effect_of_a_treatment_that_is_nearly_set_per_cell(cells):
+    jitter = 0.1 * np.random.default_rng(1).normal(size=1000)
+    data = cells.assign(d=cells.d + jitter, y=cells.y + jitter)
+    model = orthoreg.plr("y ~ treat(d) + nuisance(x, region, year)", data)
+    res = model.fit(learner=HistGradientBoostingRegressor(min_samples_leaf=5), folds=3)
+    assert res.params["d"] == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.filterwarnings("ignore:.*worse than the mean")
+@pytest.mark.parametrize("time", ["year and month", "decimal", "unrelated"])
+def test_hac_finds_the_order_of_a_series(time):
+    data, rows = series()[["y", "d", "q0"]], np.arange(520)
+    dated = {
+        "year and month": data.assign(year=rows // 12, month=rows % 12).sort_values(
+            "month"
+        ),
+        "decimal": data.assign(time=1970 + rows / 12).sample(frac=1, random_state=0),
+        "unrelated": data.assign(updated=pd.to_datetime(rows * 77 % 521, unit="D")),
+    }
+    found, expected = (
+        orthoreg.plr("y ~ treat(d) + nuisance(q0)", x).fit(
+            learner="ols", cov_type="HAC"
+        )
+        for x in (dated[time], data)
+    )
+    np.testing.assert_allclose(found.bse, expected.bse)

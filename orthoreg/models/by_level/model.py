@@ -10,7 +10,7 @@ import numpy as np
 from statsmodels.genmod.families import Poisson
 
 from orthoreg._typing import Bools, Floats
-from orthoreg.crossfit import holdout
+from orthoreg.crossfit import categories
 from orthoreg.crossfit.absorb import are_nested
 from orthoreg.crossfit.checks import Findings
 from orthoreg.crossfit.dataset import Dataset, Source
@@ -282,7 +282,9 @@ class ByLevel(Estimand):
 
 def _absorbing(names: list[str], block: Design) -> Design:
     """Absorb some categorical controls, unless absorb() has them by that name."""
-    return holdout.absorbing([x for x in names if x not in block.names.absorbed], block)
+    return categories.absorbing(
+        [x for x in names if x not in block.names.absorbed], block
+    )
 
 
 def _without(positions: list[int], block: Design) -> Design:

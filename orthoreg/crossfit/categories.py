@@ -1,8 +1,7 @@
-"""Where cross-fitting itself does harm, and what is done about it.
+"""Categorical controls whose dummies cross-fitting cannot fit.
 
-A held-out row is predicted badly when the training rows do not surround it: they lack
-its level of a category, its range of a trend, or its extreme value. The remedy is to
-fit those few terms on all the rows, as fixed effects are.
+A dummy is never fitted if its rows are held out together, and many small ones are
+shrunk too far. Either way its confounding would stay in the residuals.
 """
 
 from collections.abc import Sequence
@@ -11,25 +10,18 @@ from functools import partial
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import lapack
 
-from orthoreg._typing import Bools, Floats, Ints
+from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import add_each
 from orthoreg.crossfit.absorb import are_nested
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.folds import Split
-from orthoreg.design import Design, Factor, Names
-from orthoreg.learners.base import Block
-from orthoreg.learners.covariances import FoldCovariances
+from orthoreg.design import Design, Factor
 from orthoreg.learners.layout import Layout
-from orthoreg.learners.shuffle import permute
 from orthoreg.notes import Note, listing
 
-FEW_ROWS = 200  # out-of-fold errors are then too noisy to show what leverage costs
-_JOINT_WIDTH = 100  # beyond so many controls, leverage is measured one at a time
-_MAX_PROJECTED = 500
 _MANY_LEVELS = 30
-_DUMMY_ADVICE = "If they are dummies, put the variable that they code in absorb()."
+DUMMY_ADVICE = "If they are dummies, put the variable that they code in absorb()."
 
 
 def _by_cell(factors: Sequence[Factor], n_cells: int, block: Design) -> list[Ints]:
@@ -44,7 +36,7 @@ def _unseen(table: Ints, layout: Layout) -> Ints:
     return (table * ~trained[:, layout.fold_of_cell]).sum(axis=1)
 
 
-def _matters(levels: int, share: float) -> bool:
+def matters(levels: int, share: float) -> bool:
     """Tell whether unfitted levels, on this share of the rows, can bias an estimate."""
     return share >= 0.1 or (levels >= 5 and share >= 0.02)
 
@@ -60,15 +52,17 @@ def review_categories(
     shrinks: bool,
     interacts: bool,
     can_absorb: bool,
-) -> tuple[list[str], list[Note]]:
-    """Name the categorical controls to absorb, as their dummies cannot be fitted.
+) -> tuple[list[str], list[str], list[Note]]:
+    """Name the categorical controls whose dummies cross-fitting cannot fit.
+
+    First come those to absorb, and then products, which are fitted on all rows.
 
     `shrinks` says that the learner would not fit many dummies in full, and `interacts`
     that it would look for their products.
     """
     factors, nobs = data.template.categories, data.nobs
     if not factors:
-        return [], []
+        return [], [], []
     nested = are_nested(
         data, lambda b: [(e, f) for f in b.categories for e in b.absorbed]
     )
@@ -79,7 +73,7 @@ def review_categories(
         return _by_cell(block.categories, layout.n_cells, block)
 
     tables = [split.data.blocks.reduce(count, add_each) for split in splits]
-    moved, notes = [], []
+    moved, products, notes = [], [], []
     n_factors = len({f.name for f in (*factors, *data.template.absorbed)})
     for j, name in enumerate(factor.name for factor in factors):
         plain = name in data.template.absorbable
@@ -94,7 +88,7 @@ def review_categories(
                 f"Every level of {name} lies within one fold, so its dummies could "
                 "never be fitted."
             )
-        elif _matters(lost, share):
+        elif matters(lost, share):
             why = (
                 f"The folds hold out {lost:,} of the {total:,} levels of {name} whole "
                 f"({share:.0%} of the rows), so their dummies could not be fitted."
@@ -110,14 +104,18 @@ def review_categories(
         if why and plain and can_absorb:
             moved.append(name)
             notes.append(Note(f"{why} It was absorbed as a fixed effect."))
-        elif _matters(lost, share) and not can_absorb:
+        elif matters(lost, share) and can_absorb:
+            products.append(name)
+        elif matters(lost, share):
             text = f"{why} The estimate may be biased: use coarser categories."
             notes.append(Note(text, warning=True))
         elif shrinks and _too_many_to_shrink(total, nobs // 4):
             advice = "absorb()" if plain and can_absorb else 'learner="ols"'
             text = f"The learner shrinks the terms for the {total:,} levels of {name}"
             notes.append(Note(f"{text}; {advice} would fit them in full."))
-    return moved, [note for note in notes if not moved or "was absorbed" in note.text]
+    # Absorbing changes the rows and so the folds, and the rest is reviewed again.
+    notes = [note for note in notes if not moved or "was absorbed" in note.text]
+    return moved, products, notes
 
 
 def absorbing(moved: Sequence[str], block: Design) -> Design:
@@ -179,7 +177,7 @@ def dummy_notes(data: Dataset, varying: Ints) -> list[Note]:
             shown = listing([names.controls[j] for j in columns[run]], 4)
             text = (
                 f"The learner shrinks {len(run):,} controls ({shown}) that each mark a "
-                f"few rows, which may leave confounding behind. {_DUMMY_ADVICE}"
+                f"few rows, which may leave confounding behind. {DUMMY_ADVICE}"
             )
             notes.append(Note(text, warning=True))
     return notes
@@ -192,136 +190,3 @@ def _overlap(columns: Ints, block: Design) -> tuple[sparse.csr_array, Floats]:
         parts.append(sparse.csc_array(block.sparse[:, columns[columns >= d] - d]))
     values = sparse.hstack(parts, "csc")
     return sparse.csr_array(values.T @ values), values.sum(axis=0)
-
-
-def unfitted_controls(
-    whole: FoldCovariances, training: FoldCovariances, p: int
-) -> Bools:
-    """Mark the controls that vary in one fold only, if there are enough to matter."""
-    flat = (training.scale[:, :p] == 0) & (training.count[:, None] >= 2)
-    unfitted = flat.any(axis=0) & (whole.scale[0, :p] > 0)
-    columns = np.flatnonzero(unfitted)
-    usual = training.mean[flat[:, columns].argmax(axis=0), columns]
-    gap = (whole.mean[0, columns] - usual) ** 2
-    # For a dummy, this is the share of rows on which it is not its usual value.
-    share = float((gap / (gap + whole.scale[0, columns] ** 2)).sum())
-    return unfitted & _matters(len(columns), share)
-
-
-def never_fitted(names: Sequence[str]) -> Note:
-    """Warn of unfitted controls that cannot be fitted on all the rows either."""
-    return Note(
-        f"{len(names):,} controls ({listing(names, 4)}) are constant in the training "
-        "rows of the fold where they vary, so they are never fitted and the estimate "
-        f"may be biased. {_DUMMY_ADVICE}",
-        warning=True,
-    )
-
-
-def high_leverage_controls(
-    whole: FoldCovariances, training: FoldCovariances, p: int
-) -> Bools:
-    """Mark the controls whose coefficient rests on a single fold.
-
-    Leaving that fold out multiplies the coefficient's variance by far more than the
-    loss of its rows explains.
-    """
-    folds = np.flatnonzero(training.count >= 2).tolist()
-    # A rare dummy is merely left unfitted. It cannot give a wild prediction.
-    columns = np.flatnonzero((training.scale[folds, :p] > 0).all(axis=0))
-    marked = np.zeros(p, dtype=bool)
-    if not len(columns):
-        return marked
-    inflation = (whole.scale[0, columns] / training.scale[folds][:, columns]) ** 2
-    if 1 < len(columns) <= min(_JOINT_WIDTH, training.count[folds].min() / 3):
-        matrix = whole.correlation(0, columns)
-        _, order, rank, _ = lapack.dpstrf(matrix, tol=1e-12, lower=1)
-        independent = np.sort(order[:rank] - 1)
-        each = [training.correlation(fold, columns[independent]) for fold in folds]
-        each.append(matrix[np.ix_(independent, independent)])
-        factors = np.linalg.inv(each + 1e-14 * np.eye(rank)).diagonal(axis1=1, axis2=2)
-        inflation[:, independent] *= np.abs(factors[:-1]) / factors[-1]
-    marked[columns] = inflation.max(axis=0) > 2.5
-    return marked
-
-
-def has_extreme_row(block: Block) -> bool:
-    """Tell whether a small sample has a row of high leverage.
-
-    That is three times the mean, or twice and above a half, and enough to matter
-    beside a standard error. A row with a dummy of its own does not count.
-    """
-    x = block.dense - block.dense.mean(axis=0)
-    x = x[:, x.any(axis=0)] / np.linalg.norm(x[:, x.any(axis=0)], axis=0)
-    axes, sizes, _ = np.linalg.svd(x, full_matrices=False)
-    leverage = (axes[:, sizes > 1e-7] ** 2).sum(axis=1) + 1 / block.nobs
-    largest = leverage[leverage < 1 - 1e-9].max(initial=0.0)
-    held_out = largest / (1 - largest)
-    extreme = largest > min(3 * leverage.mean(), max(2 * leverage.mean(), 0.5))
-    return bool(extreme and held_out > 0.1 * block.nobs**0.5)
-
-
-def with_their_terms(names: Names, columns: Ints, categorical: set[str]) -> Ints:
-    """Add the other columns of the numeric terms that read the same variables."""
-    marked = np.zeros(len(names.controls), dtype=bool)
-    marked[columns] = True
-    terms = [t for t in names.control_terms if t.name not in categorical]
-    variables = {t.variables for t in terms if marked[t.start : t.stop].any()} - {()}
-    for term in terms:
-        marked[term.start : term.stop] |= term.variables in variables
-    return np.flatnonzero(marked)
-
-
-def can_project(count: int, nobs: int) -> bool:
-    """Tell whether so many controls can be fitted on all rows without a penalty."""
-    return count <= min(nobs / 3, _MAX_PROJECTED)
-
-
-def shared_range(split: Split, columns: Ints) -> Floats:
-    """Give per control the range that every fold trains on; open but for `columns`."""
-    layout = split.layout
-
-    def ends(block: Design) -> Floats:
-        values, found = block.control_columns(columns), []
-        for training in layout.training:
-            some = values[training[block.cells]]
-            found.append(
-                [(sign * some).max(axis=0, initial=-np.inf) for sign in (-1, 1)]
-            )
-        return np.array(found)
-
-    each = np.max(split.data.blocks.reduce(lambda block: [ends(block)]), axis=0)
-    low, high = np.where(np.isfinite(each), each, np.inf).min(axis=0)
-    bounds = np.full((2, len(split.data.names.controls)), np.inf) * [[-1], [1]]
-    bounds[:, columns] = np.minimum(-low, high), np.maximum(-low, high)
-    return bounds
-
-
-def trends(design: Design, k: int) -> list[int]:
-    """Find the controls of which `k` contiguous folds would hold out whole ranges."""
-    fold, found = np.arange(design.nobs) * k // design.nobs, []
-    for j, column in enumerate(design.dense.T):
-        column = column - column.mean()
-        between = (np.bincount(fold, column) ** 2 / np.bincount(fold)).sum()
-        if between > 0.5 * (column @ column) > 0:
-            found.append(j)
-    return found
-
-
-def held_out_in_ranges(split: Split) -> Ints:
-    """Find the controls whose neighbouring values lie in the same fold.
-
-    A trend or a cluster's own characteristic does. Trees cannot continue a slope
-    across such a gap.
-    """
-    head, layout = split.data.head, split.layout
-    shuffled = permute(np.arange(head.nobs), head.nobs, 0)  # breaks ties at random
-    folds = split.head_folds[shuffled]
-    ways = np.array(np.divmod(folds, layout.k)[2 - layout.ways :])
-    found = []
-    for j, column in enumerate(head.dense.T):
-        ordered = ways[:, np.argsort(column[shuffled], kind="stable")]
-        together = (ordered[:, 1:] == ordered[:, :-1]).mean(axis=1).max()
-        if np.ptp(column) and together > 0.5 + 0.4 / layout.k:
-            found.append(j)
-    return np.array(found, dtype=int)

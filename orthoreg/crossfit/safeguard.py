@@ -1,0 +1,289 @@
+"""Controls that cross-fitting would extrapolate.
+
+A held-out row is predicted badly when the training rows do not surround it: they lack
+its range of a trend, or its extreme value. The remedy is to fit those few terms on all
+the rows, as fixed effects are, and to clip their values for the learners that are not
+linear.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from scipy.linalg import lapack
+
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.crossfit.categories import DUMMY_ADVICE, matters
+from orthoreg.crossfit.engine import CrossFit, error_sums
+from orthoreg.crossfit.folds import Split
+from orthoreg.design import Design, Names
+from orthoreg.learners import BUILT_IN
+from orthoreg.learners.base import Block
+from orthoreg.learners.covariances import (
+    FoldCovariances,
+    training_covariances,
+    whole_covariances,
+)
+from orthoreg.learners.linear import Linear
+from orthoreg.learners.shuffle import permute
+from orthoreg.notes import Note, listing
+
+FEW_ROWS = 200  # out-of-fold errors are then too noisy to show what leverage costs
+_JOINT_WIDTH = 100  # beyond so many controls, leverage is measured one at a time
+_MAX_PROJECTED = 500
+
+
+@dataclass(frozen=True)
+class Safeguard:
+    """What decides which controls of a split are fitted on all rows."""
+
+    learners: set[str]  # their names
+    built_in: bool  # a caller's own estimator gets every control as it is
+    flexible: bool
+    random: bool  # the folds are ours, and not given
+    interleaved: bool
+    products: Sequence[str]  # terms such as C(year):x whose levels are held out whole
+    projects: bool  # otherwise the model's nuisances can only be clipped
+
+    def apply(self, fit: CrossFit) -> tuple[CrossFit, list[Note]]:
+        """Find those controls, and say which they are."""
+        data, notes = fit.data, []
+        if data.nobs <= FEW_ROWS and self.random:
+            every = self._with(fit, fit.variables.columns, clipped=self.flexible)
+            if every and _has_extreme_row(fit.variables.task.subsample(data.nobs)):
+                fit = every
+        if self.products:
+            columns = _columns_of_products(data.names, self.products)
+            if (other := self._with(fit, columns)) is None:
+                notes.append(_never_fitted([data.names.controls[j] for j in columns]))
+            fit = other or fit
+        if self.interleaved:  # a penalty on a trend leaves confounding behind
+            found = data.blocks.reduce(partial(trends, k=fit.split.layout.k))
+            wider = np.union1d(found, _columns_beside(data.names, found)).astype(int)
+            fit = self._with(fit, wider) or self._with(fit, np.array(found)) or fit
+        for _ in range(3):  # what is left can show further leverage
+            task, columns = fit.variables.task, fit.variables.columns
+            both = whole_covariances(task), training_covariances(task), len(columns)
+            if len(unfitted := columns[_unfitted_controls(*both)]):
+                if (
+                    other := self._with(fit, unfitted, clipped=True)
+                ) is None and not notes:
+                    notes.append(
+                        _never_fitted([data.names.controls[j] for j in unfitted])
+                    )
+            else:
+                other = self._with(
+                    fit, columns[_high_leverage_controls(*both)], clipped=True
+                )
+                # The stack's splines run wild even where its lasso does not.
+                if (
+                    other
+                    and "stack" not in self.learners
+                    and not _predicts_better(other, fit)
+                ):
+                    break
+            if other is None:
+                break
+            fit = other
+        if self.learners & {"forest", "boosting"}:
+            fit = self._with(fit, _held_out_in_ranges(fit.split)) or fit
+        if not self.projects:
+            return replace(fit, projected=fit.projected[:0]) if len(
+                fit.projected
+            ) else fit, notes
+        if len(projected := fit.projected):
+            terms = data.names.control_terms
+            names = [
+                t.name
+                for t in terms
+                if np.isin(range(t.start, t.stop), projected).any()
+            ]
+            text = (
+                "The folds hold out a range or an extreme value of "
+                f"{listing(names, 4)}, so the linear part of that was fitted on all "
+                "rows, with no penalty."
+            )
+            notes.append(Note(text))
+        return fit, notes
+
+    def _with(
+        self, fit: CrossFit, columns: Ints, clipped: bool = False
+    ) -> CrossFit | None:
+        """Project more controls, if there are any and they are few enough."""
+        data = fit.data
+        if not (self.built_in and len(columns)):
+            return None
+        categorical = {factor.name for factor in data.template.categories}
+        columns = _with_their_terms(data.names, columns, categorical)
+        columns = np.union1d(fit.projected, columns)
+        if len(columns) > min(data.nobs / 3, _MAX_PROJECTED):
+            return None
+        bounds = _shared_range(fit.split, columns) if clipped else fit.bounds
+        return replace(fit, projected=columns, bounds=bounds)
+
+
+def _predicts_better(other: CrossFit, fit: CrossFit) -> bool:
+    """Tell whether projecting more controls cuts a linear fit's error by enough.
+
+    The bias is at most the lost share of the error times sqrt(n) standard errors.
+    """
+    first = next(iter(fit.learners.values()))
+    learner = first if isinstance(first, Linear) else BUILT_IN["lasso"]
+
+    def error(one: CrossFit) -> Floats:
+        task = one.variables.task
+        fitted = learner.fit(task, range(len(task.targets))).predictions
+        return task.blocks.map(error_sums, fitted).reduce(lambda sums: sums[-1])
+
+    nobs, added = fit.data.nobs, len(other.projected) - len(fit.projected)
+    return bool((error(fit) > error(other) * (1 + nobs**-0.5 + 2 * added / nobs)).any())
+
+
+def _unfitted_controls(
+    whole: FoldCovariances, training: FoldCovariances, p: int
+) -> Bools:
+    """Mark the controls that vary in one fold only, if there are enough to matter."""
+    flat = (training.scale[:, :p] == 0) & (training.count[:, None] >= 2)
+    unfitted = flat.any(axis=0) & (whole.scale[0, :p] > 0)
+    columns = np.flatnonzero(unfitted)
+    usual = training.mean[flat[:, columns].argmax(axis=0), columns]
+    gap = (whole.mean[0, columns] - usual) ** 2
+    # For a dummy, this is the share of rows on which it is not its usual value.
+    share = float((gap / (gap + whole.scale[0, columns] ** 2)).sum())
+    return unfitted & matters(len(columns), share)
+
+
+def _never_fitted(names: Sequence[str]) -> Note:
+    """Warn of unfitted controls that cannot be fitted on all the rows either."""
+    return Note(
+        f"{len(names):,} controls ({listing(names, 4)}) are constant in the training "
+        "rows of the fold where they vary, so they are never fitted and the estimate "
+        f"may be biased. {DUMMY_ADVICE}",
+        warning=True,
+    )
+
+
+def _high_leverage_controls(
+    whole: FoldCovariances, training: FoldCovariances, p: int
+) -> Bools:
+    """Mark the controls whose coefficient rests on a single fold.
+
+    Leaving that fold out multiplies the coefficient's variance by far more than the
+    loss of its rows explains.
+    """
+    folds = np.flatnonzero(training.count >= 2).tolist()
+    # A rare dummy is merely left unfitted. It cannot give a wild prediction.
+    columns = np.flatnonzero((training.scale[folds, :p] > 0).all(axis=0))
+    marked = np.zeros(p, dtype=bool)
+    if not len(columns):
+        return marked
+    inflation = (whole.scale[0, columns] / training.scale[folds][:, columns]) ** 2
+    if 1 < len(columns) <= min(_JOINT_WIDTH, training.count[folds].min() / 3):
+        matrix = whole.correlation(0, columns)
+        _, order, rank, _ = lapack.dpstrf(matrix, tol=1e-12, lower=1)
+        independent = np.sort(order[:rank] - 1)
+        each = [training.correlation(fold, columns[independent]) for fold in folds]
+        each.append(matrix[np.ix_(independent, independent)])
+        factors = np.linalg.inv(each + 1e-14 * np.eye(rank)).diagonal(axis1=1, axis2=2)
+        # One row that is wild in several controls makes them collinear, and so
+        # shows in each alone but not in this ratio.
+        inflation[:, independent] *= np.maximum(factors[:-1] / factors[-1], 1.0)
+    marked[columns] = inflation.max(axis=0) > 2.5
+    return marked
+
+
+def _has_extreme_row(block: Block) -> bool:
+    """Tell whether a small sample has a row of high leverage.
+
+    That is three times the mean, or twice and above a half, and enough to matter
+    beside a standard error. A row with a dummy of its own does not count.
+    """
+    x = block.dense - block.dense.mean(axis=0)
+    x = x[:, x.any(axis=0)] / np.linalg.norm(x[:, x.any(axis=0)], axis=0)
+    axes, sizes, _ = np.linalg.svd(x, full_matrices=False)
+    leverage = (axes[:, sizes > 1e-7] ** 2).sum(axis=1) + 1 / block.nobs
+    largest = leverage[leverage < 1 - 1e-9].max(initial=0.0)
+    held_out = largest / (1 - largest)
+    extreme = largest > min(3 * leverage.mean(), max(2 * leverage.mean(), 0.5))
+    return bool(extreme and held_out > 0.1 * block.nobs**0.5)
+
+
+def _with_their_terms(names: Names, columns: Ints, categorical: set[str]) -> Ints:
+    """Add the other columns of the numeric terms that read the same variables."""
+    marked = np.zeros(len(names.controls), dtype=bool)
+    marked[columns] = True
+    terms = [t for t in names.control_terms if t.name not in categorical]
+    variables = {t.variables for t in terms if marked[t.start : t.stop].any()} - {()}
+    for term in terms:
+        marked[term.start : term.stop] |= term.variables in variables
+    return np.flatnonzero(marked)
+
+
+def _columns_of_products(names: Names, products: Sequence[str]) -> Ints:
+    """Give the columns of some terms, and of the other terms in the same variables."""
+    terms = names.control_terms
+    read = {x for term in terms if term.name in products for x in term.variables}
+    own = [t for t in terms if t.name not in names.absorbed and t.variables]
+    spans = [range(t.start, t.stop) for t in own if read.issuperset(t.variables)]
+    return np.array([j for span in spans for j in span], dtype=int)
+
+
+def _columns_beside(names: Names, columns: Sequence[int]) -> Ints:
+    """Give the columns of the products that some columns' variables enter."""
+    terms = names.control_terms
+    own = [t for t in terms if np.isin(range(t.start, t.stop), columns).any()]
+    read = {x for term in own for x in term.variables}
+    return _columns_of_products(
+        names, [t.name for t in terms if read & set(t.variables)]
+    )
+
+
+def _shared_range(split: Split, columns: Ints) -> Floats:
+    """Give per control the range that every fold trains on; open but for `columns`."""
+    layout = split.layout
+
+    def ends(block: Design) -> Floats:
+        values, found = block.control_columns(columns), []
+        for training in layout.training:
+            some = values[training[block.cells]]
+            found.append(
+                [(sign * some).max(axis=0, initial=-np.inf) for sign in (-1, 1)]
+            )
+        return np.array(found)
+
+    each = np.max(split.data.blocks.reduce(lambda block: [ends(block)]), axis=0)
+    low, high = np.where(np.isfinite(each), each, np.inf).min(axis=0)
+    bounds = np.full((2, len(split.data.names.controls)), np.inf) * [[-1], [1]]
+    bounds[:, columns] = np.minimum(-low, high), np.maximum(-low, high)
+    return bounds
+
+
+def trends(design: Design, k: int) -> list[int]:
+    """Find the controls of which `k` contiguous folds would hold out whole ranges."""
+    fold, found = np.arange(design.nobs) * k // design.nobs, []
+    for j, column in enumerate(design.dense.T):
+        column = column - column.mean()
+        between = (np.bincount(fold, column) ** 2 / np.bincount(fold)).sum()
+        if between > 0.5 * (column @ column) > 0:
+            found.append(j)
+    return found
+
+
+def _held_out_in_ranges(split: Split) -> Ints:
+    """Find the controls whose neighbouring values lie in the same fold.
+
+    A trend or a cluster's own characteristic does. Trees cannot continue a slope
+    across such a gap.
+    """
+    head, layout = split.data.runs(), split.layout
+    shuffled = permute(np.arange(head.nobs), head.nobs, 0)  # breaks ties at random
+    folds = layout.fold_of_cell[head.cells[shuffled]]
+    ways = np.array(np.divmod(folds, layout.k)[2 - layout.ways :])
+    found = []
+    for j, column in enumerate(head.dense.T):
+        ordered = ways[:, np.argsort(column[shuffled], kind="stable")]
+        together = (ordered[:, 1:] == ordered[:, :-1]).mean(axis=1).max()
+        if np.ptp(column) and together > 0.5 + 0.4 / layout.k:
+            found.append(j)
+    return np.array(found, dtype=int)
