@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from scipy import sparse
 from scipy.special import expit
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsRegressor
@@ -273,7 +274,11 @@ SEPARATED = {
     ),
     "with levels": ("yes ~ treat(d) + absorb(g)", "1 * (d > g / 9)", "d and the other"),
     "the reference": ("count ~ treat(arm)", "count * (arm != 'a')", r"arm\[T.b\]"),
-    "a group": ("count ~ treat(d):C(b) + absorb(b)", "count * b", r"d:C\(b\)\[0\]"),
+    "a group": (
+        "count ~ treat(I(d * b)) + absorb(b)",
+        "count * (1 - b)",
+        "is constant",
+    ),
 }
 
 
@@ -338,6 +343,22 @@ def test_few_events_are_warned_of(rows):
     model = plr(COUNTS, rows.assign(count=rows.index < 4), family="binomial")
     with pytest.warns(OrthoregWarning, match="only 4 events"):
         model.fit(learner="lasso")
+    controls = np.random.default_rng(0).normal(size=(200, 50))
+    wide = orthoreg.OrthoGMM(rows.yes[:200], rows.d[:200], controls, family="binomial")
+    with pytest.warns(OrthoregWarning) as caught:
+        wide.fit(learner="ols")
+    assert "events for 50 controls" in str(caught[0].message)
+
+
+def test_rare_controls_that_separate_do_not_stop_the_fit(rows):
+    rare = sparse.random(len(rows), 60, 0.002, format="csr", random_state=0)
+    fits = [
+        orthoreg.OrthoGMM(rows["count"], rows.d, x, family="poisson").fit(
+            learner="lasso"
+        )
+        for x in (rare, None)
+    ]
+    assert abs(fits[0].params - fits[1].params).max() < fits[1].bse.min()
 
 
 @pytest.mark.parametrize(

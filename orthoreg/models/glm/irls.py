@@ -140,7 +140,7 @@ class Iterate:
     steps: tuple[tuple[Predictor, Floats], ...] = ()
     labels: tuple[str, ...] = ()  # of the outcome's learner in each of those steps
     # The last change in the index, as a weighted root mean square, and the largest
-    # that a learner's step made through θ. Under separation only the first shrinks.
+    # that it made through θ. Under separation only the first shrinks.
     moved: float = np.inf
     swing: float = np.inf
 
@@ -204,12 +204,7 @@ class Iterate:
         steps = [(step, (1 - length) * x) for step, x in self.steps[:kept]]
         steps.append((last.predictor, length * np.append(1.0, -params)))
         state = replace(state, labels=(*self.labels[:kept], last.labels[0]))
-        change = length * (params - self.params)
-        swing = state.blocks.reduce(
-            lambda block: np.abs(block.columns[U] @ change).max(initial=0.0), max
-        )
-        found = {"steps": tuple(steps), "swing": swing / self.scale.unit}
-        return replace(state, params=self.params + change, **found)
+        return replace(state, steps=tuple(steps))._add(length * (params - self.params))
 
     def solve(self, tolerance: float, limit: int = 60) -> Self:
         """Solve the scores of θ and the effects, holding the learners' part fixed.
@@ -260,7 +255,14 @@ class Iterate:
         state, length = self._with(self.blocks.map(proposed, left))._search(shift, True)
         *earlier, (last, loadings) = self.steps
         steps = (*earlier, (last, loadings - np.append(0.0, length * change)))
-        return replace(state, params=self.params + length * change, steps=steps)
+        return replace(state, steps=steps)._add(length * change)
+
+    def _add(self, change: Floats) -> Self:
+        """Record a change in θ."""
+        swing = self.blocks.reduce(
+            lambda block: np.abs(block.columns[U] @ change).max(initial=0.0), max
+        )
+        return replace(self, params=self.params + change, swing=swing / self.scale.unit)
 
     def _search(
         self, shift: Callable[[Design, float], Floats], descends: bool = False

@@ -106,7 +106,7 @@ class Generalised(Estimand):
                 'regressor, or use learner="auto".'
             )
         notes = separation.check_columns(fit.data, self.family)
-        notes += separation.few_events(fit.data, self.family)
+        notes += separation.few_events(fit, self.family)
         state, settled = self.iterate(Iterate.start(fit, self.family))
         state = state.solve(_SOLVED)
         if state.blocks.reduce(state.scale.overshoots, max):
@@ -115,7 +115,8 @@ class Generalised(Estimand):
                 "some rows leave the family's range. Use the log or logit link."
             )
         notes += separation.check_fit(state)
-        if not state.moved <= _SOLVED:
+        # The slope of a control that separates may go on growing, without harm.
+        if not (state.moved <= _SOLVED or max(state.moved, state.swing) < 1e-3):
             raise DataError(
                 f"The fit did not converge: the effect of "
                 f"{listing(self.names.treatments)} was still moving. Look for extreme "

@@ -6,6 +6,7 @@ no harm for a level or a control, whose rows merely say nothing of the effects.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from statsmodels.genmod.families import Binomial, Family, Gaussian
@@ -13,6 +14,7 @@ from statsmodels.genmod.families import Binomial, Family, Gaussian
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import add_each
 from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.engine import CrossFit
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.linalg import inverse
@@ -150,7 +152,7 @@ def check_columns(data: Dataset, family: Family) -> tuple[Note, ...]:
     controls = [names.controls[j] for j in columns]
     rows = dict(zip(controls, data.blocks.reduce(beyond), strict=True))
     # A reference level has no column of its own.
-    counts = _constant_levels(data, family, _categories)
+    counts: list[Any] = _constant_levels(data, family, _categories)
     for factor, n in zip(_categories(data.template), counts, strict=True):
         if len(constant := np.flatnonzero(n)):
             term = next(t for t in names.control_terms if t.name == factor.name)
@@ -193,14 +195,22 @@ def _events(data: Dataset, family: Family) -> float:
     return data.blocks.reduce(counts).min()
 
 
-def few_events(data: Dataset, family: Family) -> tuple[Note, ...]:
-    """Warn if the rarer outcome is too rare for the sandwich."""
-    if (count := _events(data, family)) >= min(_FEW_EVENTS, data.nobs):
-        return ()
-    text = (
-        f"{data.names.outcome} has only {count:.0f} events, so the estimate is "
-        "unreliable and its interval may be far too narrow."
+def few_events(fit: CrossFit, family: Family) -> tuple[Note, ...]:
+    """Warn if the rarer outcome is too rare for the sandwich, or for no penalty."""
+    data, count = fit.data, _events(fit.data, family)
+    text, p = (
+        f"{data.names.outcome} has only {count:,.0f} events",
+        len(data.names.controls),
     )
+    unpenalised = fit.learners["outcome"].name == "ols" and fit.split.layout.k > 1
+    if count < min(_FEW_EVENTS, data.nobs):
+        text += (
+            ", so the estimate is unreliable and its interval may be far too narrow."
+        )
+    elif unpenalised and count < 3 * p:
+        text += f' for {p:,} controls, so "ols" overfits. Use learner="lasso".'
+    else:
+        return ()
     return (Note(text, warning=True),)
 
 
@@ -224,8 +234,11 @@ def check_fit(state: Iterate) -> tuple[Note, ...]:
     scale, names = state.scale, state.fit.data.names
     usual = scale.family.weights(np.array([scale.average]))[0]
 
+    # In rows that a control separates, the treatment's weighted fit can be anything.
+    width = _widest(state.fit.data, lambda block: _range(block.treatment)).sum(axis=0)
+
     def grams(block: Design) -> Floats:
-        u = block.columns[NET]
+        u = np.clip(block.columns[NET], -width, width)
         return np.array([u.T * weights(block) @ u, usual * u.T * prior(block) @ u])
 
     information, flat = state.blocks.reduce(grams)
@@ -236,7 +249,7 @@ def check_fit(state: Iterate) -> tuple[Note, ...]:
         return ()
 
     def spread(block: Design) -> Floats:
-        u = block.columns[NET]
+        u = np.clip(block.columns[NET], -width, width)
         each = (u @ variance * u).sum(axis=1) / scale.unit**2
         above, below = _inside(scale.family, block.outcome)
         faint = ~(above & below) & (block.columns[WEIGHT] < usual)
