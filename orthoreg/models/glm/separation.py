@@ -6,7 +6,6 @@ no harm for a level or a control, whose rows merely say nothing of the effects.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 from statsmodels.genmod.families import Binomial, Family, Gaussian
@@ -145,14 +144,14 @@ def check_columns(data: Dataset, family: Family) -> tuple[Note, ...]:
     low, high = np.minimum(above, below)[:, k + columns] * [[-1], [1]]
 
     def beyond(block: Design) -> Ints:
-        each = (block.control_columns(j[None]) for j in columns)
+        each = (block.control_columns(j) for j in columns[:, None])
         ends = zip(each, low, high, strict=True)
         return np.array([np.sum((x < a) | (x > b)) for x, a, b in ends])
 
     controls = [names.controls[j] for j in columns]
     rows = dict(zip(controls, data.blocks.reduce(beyond), strict=True))
     # A reference level has no column of its own.
-    counts: list[Any] = _constant_levels(data, family, _categories)
+    counts = _constant_levels(data, family, _categories)
     for factor, n in zip(_categories(data.template), counts, strict=True):
         if len(constant := np.flatnonzero(n)):
             term = next(t for t in names.control_terms if t.name == factor.name)
