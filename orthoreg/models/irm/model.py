@@ -242,7 +242,7 @@ class Interactive(Estimand):
             "residuals": np.transpose(observed) - by_arm[np.arange(len(arm)), :, arm],
             "unclipped": m,
             "propensity": np.clip(m, floors, 1 - floors.sum() + floors),
-            "kept": (divisors >= self.trim).all(axis=1),
+            "kept": divisors.min(axis=1) >= self.trim,
             "basis": arms.basis(self.encoder, block),
         }
         return ScoreColumns(columns, **sampling(block))

@@ -111,7 +111,7 @@ def by_arm(
         sums, add_each
     )
     effective = total**2 / squares
-    ends = sample.blocks.reduce(extremes, np.maximum)
+    ends = np.max(sample.blocks.reduce(lambda rows: [extremes(rows)]), axis=0)
     frame = pd.DataFrame(
         {
             "rows": count,

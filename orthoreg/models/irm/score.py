@@ -163,7 +163,7 @@ class Regressions(Conditions):
 
         def losses(params: Floats) -> Floats:
             (own,) = sample.cluster_sums(
-                lambda rows: np.hstack(self._normal_equations(rows, params))
+                lambda rows: np.hstack([*self._normal_equations(rows, params)])
             )
             return np.einsum("gpij,gpj->gi", without, own.reshape(-1, 3, k))
 
