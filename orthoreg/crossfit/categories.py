@@ -21,7 +21,9 @@ from orthoreg.learners.layout import Layout
 from orthoreg.notes import Note, listing
 
 _MANY_LEVELS = 30
-DUMMY_ADVICE = "If they are dummies, put the variable that they code in absorb()."
+DUMMY_ADVICE = (
+    "If they are dummies, merge their levels, or in plr put their variable in absorb()."
+)
 
 
 def _by_cell(factors: Sequence[Factor], n_cells: int, block: Design) -> list[Ints]:

@@ -73,6 +73,13 @@ class Dataset:
         blocks, template = self.blocks.map(function), function(self.template)
         return replace(self, blocks=blocks, template=template)
 
+    def keeping(self, part: Callable[[Design], Design]) -> tuple["Dataset", "Dataset"]:
+        """Give the rows, and a small `part` of them that their next pass will keep."""
+        kept = self.map(part)
+        kept = replace(kept, blocks=kept.blocks.keep())
+        blocks = self.blocks.map(lambda block, _: block, kept.blocks)
+        return replace(self, blocks=blocks), kept
+
     def noting(self, *notes: Note) -> "Dataset":
         """Add notes."""
         return replace(self, notes=(*self.notes, *notes)) if notes else self

@@ -104,7 +104,7 @@ def _deal(k: int, places: Ints) -> Ints:
     return (turn % k * parts + turn // k)[places % len(turn)]
 
 
-def strata(discrete: Floats, highest: Floats) -> Ints:
+def _strata(discrete: Floats, highest: Floats) -> Ints:
     """Number each row by its first discrete treatment that is on, or 0 for none."""
     on = discrete == highest
     return np.where(on.any(axis=1), on.argmax(axis=1) + 1, 0)
@@ -117,7 +117,7 @@ def _discrete(block: Design) -> Floats:
 def _by_stratum(data: Dataset, k: int, seed: int, repeat: int) -> Dataset:
     columns = data.blocks.map(_discrete).keep()
     highest = columns.reduce(lambda x: x.max(axis=0, initial=-np.inf), np.maximum)
-    codes, size = columns.map(lambda x: strata(x, highest)), len(highest) + 1
+    codes, size = columns.map(lambda x: _strata(x, highest)), len(highest) + 1
     counts = np.array(codes.reduce(lambda x: [np.bincount(x, minlength=size)]))
     totals = counts.sum(axis=0).tolist()
 
@@ -236,7 +236,7 @@ def _split(splitter: Any, design: Design, state: int | None) -> Ints:
     if design.clusters and ("Group" in kind.__name__ or foreign):
         groups = design.clusters[0].codes
     if any(design.names.discrete):
-        levels = strata(_discrete(design), _discrete(design).max(axis=0))
+        levels = _strata(_discrete(design), _discrete(design).max(axis=0))
     try:
         pairs = list(splitter.split(design.dense, levels, groups))
     except ValueError as error:

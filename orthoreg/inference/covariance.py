@@ -21,7 +21,7 @@ KERNELS = {
     "bartlett": sandwich_covariance.weights_bartlett,
     "uniform": sandwich_covariance.weights_uniform,
 }
-# Independent rows give 1/2; see _two_way.
+# Independent rows give 1/2; see two_way.
 _TWO_WAY_FLOOR = 0.25
 _UNIFORM_FLOOR = 0.1  # as a share of the Bartlett kernel's variance
 _KEYWORDS = {
@@ -80,7 +80,7 @@ def meat(blocks: Blocks, scores: Scores, covariance: Covariance) -> Floats:
     """Estimate the covariance of the sum over rows of mean-zero `scores`."""
     if covariance.kind == "cluster":
         grams = [s.T @ s for s in cluster_sums(blocks, scores)]
-        total = grams[0] if len(grams) == 1 else _two_way(*grams)
+        total = grams[0] if len(grams) == 1 else two_way(*grams)
     else:
         total = blocks.reduce(
             lambda rows: _gram(scores(rows), rows, covariance), operator.add
@@ -166,7 +166,7 @@ def hac(values: Floats, maxlags: int, kernel: str) -> Floats:
     return sandwich_covariance.S_hac_simple(values, maxlags, KERNELS[kernel])
 
 
-def _two_way(first: Floats, second: Floats, both: Floats) -> Floats:
+def two_way(first: Floats, second: Floats, both: Floats) -> Floats:
     """Give first + second − both, kept above a share of first + second.
 
     The difference can be negative by chance. The usual repair, an eigenvalue of

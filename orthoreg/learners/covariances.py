@@ -268,6 +268,8 @@ def regress(whole: FoldCovariances, columns: Ints, t: int) -> tuple[Floats, Floa
     if not size:
         return left, coef
     factor, order, rank, _ = lapack.dpstrf(matrix[:size, :size].T, tol=1e-12, lower=1)
+    if not rank:
+        return left, coef
     order, factor = order[:rank] - 1, factor[:rank, :rank]
     half = solve_triangular(
         factor, matrix[order, size:], lower=True, check_finite=False

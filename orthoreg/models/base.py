@@ -53,7 +53,7 @@ class CrossFitGMM(GMM):
         env, data = EvalEnvironment.capture(eval_env, reference=2), as_frame(data)
         source: Source
         if hasattr(data, "__dask_graph__") and hasattr(data, "columns"):
-            from orthoreg.distributed import open_frame
+            from orthoreg.crossfit.distributed import open_frame
 
             source = open_frame(formula, data, env=env, **options)
         else:

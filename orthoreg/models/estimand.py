@@ -85,6 +85,7 @@ class Repeat:
     fit: CrossFit
     findings: Findings
     sample: Sample
+    seen: Dataset  # the rows without their controls, which need not be read again
 
 
 def nearest_repeat(each: Floats, params: Floats, cov: Floats) -> int:

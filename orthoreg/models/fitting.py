@@ -12,8 +12,10 @@ from orthoreg.blocks import InMemory
 from orthoreg.crossfit.dataset import Source
 from orthoreg.crossfit.prepare import Options, Prepared, Progress, prepare
 from orthoreg.crossfit.safeguard import FEW_ROWS
+from orthoreg.design import Design
 from orthoreg.inference.covariance import Covariance, small_sample_correction
 from orthoreg.inference.sample import Sample
+from orthoreg.models.did.adoption import adoption_notes
 from orthoreg.models.estimand import Estimand, Repeat, Solution
 from orthoreg.notes import Note, listing
 from orthoreg.results import Detail, Fit, sections, support
@@ -69,6 +71,8 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
         *prepared.data.notes,
     ]
     notes += [*used.findings.notes, *(n for one in fitted.values() for n in one.notes)]
+    if "absorb" in estimand.markers:
+        notes += adoption_notes(used.seen)
     record = Fit(
         names,
         solution.params,
@@ -95,7 +99,7 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
         **solution.sections,
         first_stage=sections.first_stage(tables[solution.repeat]),
     )
-    record = support.recorded(estimand.report(record, solution, used), used.fit.data)
+    record = support.recorded(estimand.report(record, solution, used), used.seen)
     return record, _detail(solution, used)
 
 
@@ -116,10 +120,14 @@ def cross_fit(
         for number in progress.track(numbers, len(numbers)):
             crossed, findings = prepared.start(number, progress)
             crossed = estimand.cross_fit(crossed)
-            repeats.append(
-                Repeat(crossed, findings, estimand.sample(crossed, findings))
-            )
+            data, seen = crossed.data.keeping(_without_controls)
+            sample = estimand.sample(crossed.with_data(data), findings)
+            repeats.append(Repeat(crossed, findings, sample, seen))
     return prepared, repeats
+
+
+def _without_controls(block: Design) -> Design:
+    return replace(block, dense=np.empty((block.nobs, 0)), sparse=None, columns={})
 
 
 def _covariance(estimand: Estimand, prepared: Prepared, first: Repeat) -> Covariance:

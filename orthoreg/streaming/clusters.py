@@ -12,7 +12,7 @@ from scipy import stats
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Factor
 from orthoreg.errors import DataError
-from orthoreg.inference.covariance import _two_way, pair, sum_by
+from orthoreg.inference.covariance import pair, sum_by, two_way
 from orthoreg.saved import record
 
 _MOST_SUMS = 2**26  # half a gigabyte
@@ -127,7 +127,7 @@ def clustered_meat(scores: list[Floats], by_row: Floats) -> Floats:
     may be as many as the rows. The errors are then a little too large, if anything.
     """
     grams, fewest = [s.T @ s for s in scores], min(map(len, scores))
-    meat = grams[0] if len(grams) == 1 else _two_way(grams[0], grams[1], by_row)
+    meat = grams[0] if len(grams) == 1 else two_way(grams[0], grams[1], by_row)
     return meat * (fewest / (fewest - 1) if fewest > 1 else np.nan)
 
 

@@ -356,7 +356,7 @@ def test_large_frequencies_are_shared_among_fewer_copies(build, shop, monkeypatc
 
 def test_partitions_repeat_rows_as_the_whole_does(build, shop):
     dd = pytest.importorskip("dask.dataframe")
-    from orthoreg.distributed.scan import scan
+    from orthoreg.crossfit.distributed.scan import scan
 
     shop = shop.assign(n=shop.age % 4, w=shop.income**100)[
         ["sales", "price", "income", "n", "w"]

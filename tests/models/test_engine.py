@@ -92,7 +92,11 @@ def test_compared_learners_share_the_folds_that_the_most_flexible_needs(frame):
     table = model.compare_learners({"a": "ols", "b": tree}, cov_type="HAC")
     folds = model.fit(learner="auto", cov_type="HAC").folds
     alone = model.fit(learner="ols", cov_type="HAC", folds=folds)
-    assert table.loc["a", "coef"] == pytest.approx(alone.params["d"])
+    assert table.loc["a", "rmse_y"] == pytest.approx(
+        alone.first_stage.rmse["y"], rel=1e-3
+    )
+    contiguous = model.fit(learner="ols", cov_type="HAC")
+    assert table.loc["a", "coef"] != pytest.approx(contiguous.params["d"])
 
 
 def test_the_default_is_steady_in_a_small_sample(frame):

@@ -16,7 +16,6 @@ from orthoreg.design import Design
 from orthoreg.inference import normality, strength
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.learners.base import in_subsample
-from orthoreg.models.did.adoption import adoption_notes
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sample_of, sampling
 from orthoreg.models.plr.estimation import estimate
 from orthoreg.models.plr.moments import First
@@ -106,7 +105,6 @@ class PartiallyLinear(Estimand):
         fit = fit.extended(
             *variation_notes(sample.names, repeat.findings, np.diag(products)),
             *strength.thin_support(sample, products),
-            *adoption_notes(repeat.fit.data),
         )
         if sample.names.instruments:
             table = strength.instrument_strength(sample, products)

@@ -9,10 +9,8 @@ import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit.folds import strata
-from orthoreg.design import Design
-from orthoreg.distributed.states import with_states
-from orthoreg.distributed.tasks import dask, each, merged, unsupported
+from orthoreg.crossfit.distributed.states import with_states
+from orthoreg.crossfit.distributed.tasks import dask, each, merged, unsupported
 from orthoreg.errors import DataError
 from orthoreg.formula import diagnose
 from orthoreg.formula.build import limit_copies, uncollapsed_size, without_counters
@@ -38,8 +36,7 @@ class Scan:
     """All that later passes need to treat a partition as part of the whole."""
 
     encoder: Encoder
-    counts: Ints  # rows kept, by partition and by stratum of the folds
-    highest: Floats  # each discrete treatment's upper value
+    sizes: tuple[int, ...]  # rows kept, by partition
     clusters: pd.Index | None  # sorted labels
     n_missing: int
     notes: tuple[Note, ...]
@@ -77,7 +74,9 @@ def union(first: pd.Index | None, second: pd.Index | None) -> pd.Index | None:
     return both.take(sort_order(both))
 
 
-def scan(plan: BoundFormula, partitions: list[Any], has_level_path: bool) -> Scan:
+def scan(
+    plan: BoundFormula, partitions: list[Any], has_level_path: bool = False
+) -> Scan:
     """Learn the coding, and count the rows."""
     for expression in plan.expressions.values():
         if expression.lagged:
@@ -101,19 +100,15 @@ def scan(plan: BoundFormula, partitions: list[Any], has_level_path: bool) -> Sca
 
     largest = partitions[int(np.argmax(seen.sizes))]
     found = each(partial(_census, encoder), [largest])[0].compute()
-    counts, highest = np.array(seen.sizes)[:, None], np.empty(0)
     values = found.values
     if found.cells or any(len(distinct) < 3 for distinct in values):
         census = dask.compute(*each(partial(_census, encoder), partitions))
         encoder = reduce(Encoder.with_cells, (one.cells for one in census), encoder)
         columns = zip(*(one.values for one in census), strict=True)
         values = [np.unique(np.concatenate(column)) for column in columns]
-        if discrete := [j for j, distinct in enumerate(values) if len(distinct) == 2]:
-            highest = np.array([values[j][1] for j in discrete])
-            counts = np.array([one.by_stratum(discrete, highest) for one in census])
     encoder = encoder.with_discrete(values)
     notes = [*plan.notes, *notes]
-    return Scan(encoder, counts, highest, seen.clusters, seen.n_missing, tuple(notes))
+    return Scan(encoder, seen.sizes, seen.clusters, seen.n_missing, tuple(notes))
 
 
 def _reads_other_rows(name: str) -> Exception:
@@ -157,26 +152,10 @@ class _Census:
 
     cells: dict[Any, Ints]
     values: list[Floats]
-    patterns: Floats  # the distinct rows of the treatments, others being zeroed
-    counts: Ints
-
-    def by_stratum(self, discrete: list[int], highest: Floats) -> Ints:
-        stratum = strata(self.patterns[:, discrete], highest)
-        return np.bincount(stratum, self.counts, len(discrete) + 1).astype(np.int64)
-
-
-def _count(
-    encoder: Encoder, frame: pd.DataFrame, controls: bool
-) -> tuple[Design, _Census]:
-    rows = encoder.select(frame)
-    cells = encoder.cells_of(rows)
-    design = encoder.with_cells(cells).assemble(rows, controls=controls)
-    values = few_values(design.treatment)
-    few = design.treatment * [len(distinct) < 3 for distinct in values]
-    counts = pd.DataFrame(few).value_counts()
-    patterns = counts.index.to_frame().to_numpy(float)
-    return design, _Census(cells, values, patterns, counts.to_numpy())
 
 
 def _census(encoder: Encoder, frame: pd.DataFrame) -> _Census:
-    return _count(encoder, frame, controls=False)[1]
+    rows = encoder.select(frame)
+    cells = encoder.cells_of(rows)
+    design = encoder.with_cells(cells).assemble(rows, controls=False)
+    return _Census(cells, few_values(design.treatment))

@@ -4,6 +4,6 @@ One pass fixes the coding, one sums the Gram matrices, and one leaves the residu
 on the workers. The client sees counts, labels and sums, and never a row.
 """
 
-from orthoreg.distributed.source import DaskSource, open_frame
+from orthoreg.crossfit.distributed.source import DaskSource, open_frame
 
 __all__ = ["DaskSource", "open_frame"]

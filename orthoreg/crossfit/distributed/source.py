@@ -11,10 +11,10 @@ from dask.dataframe.utils import make_meta
 from patsy import EvalEnvironment
 
 from orthoreg.crossfit.dataset import Dataset, requested
+from orthoreg.crossfit.distributed.scan import Scan, scan, union
+from orthoreg.crossfit.distributed.tasks import Partitions, each, unsupported
 from orthoreg.crossfit.folds import is_count
 from orthoreg.design import Design, Factor
-from orthoreg.distributed.scan import Scan, scan, union
-from orthoreg.distributed.tasks import Partitions, each, unsupported
 from orthoreg.errors import DataError
 from orthoreg.formula import Encoder, align, diagnose, factor
 from orthoreg.formula.build import resolve, row_labels
@@ -95,13 +95,13 @@ class DaskSource:
     @property
     def nobs(self) -> int:
         """The number of rows kept."""
-        return int(self.scan.counts.sum())
+        return sum(self.scan.sizes)
 
     def read(self, requests: Sequence[Request], options: Any) -> tuple[Dataset, Any]:
         """Give the rows with the requested columns, and the `folds` for them."""
         _refuse_options(requests, options)
         encoder, frames = self.encoder, Partitions(self.partitions)
-        sizes = tuple(self.scan.counts.sum(axis=1).tolist())
+        sizes = self.scan.sizes
         if requests:
             # Dask may partition a filtered frame in another way for other columns.
             columns = [*self.columns, *(request.source for request in requests)]

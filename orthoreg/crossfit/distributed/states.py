@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.distributed.tasks import dask, each, merged, unsupported
+from orthoreg.crossfit.distributed.tasks import dask, each, merged, unsupported
 from orthoreg.errors import DataError, FormulaError
 from orthoreg.formula.evaluate import pending_arguments
 from orthoreg.formula.rows import BoundFormula, complete_rows
