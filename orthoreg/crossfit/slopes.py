@@ -6,7 +6,6 @@ effects, such as weeks, are solved by conjugate gradients on what the own ones l
 them (the Schur complement). *Dense* columns follow by the Frisch-Waugh theorem.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -56,23 +55,23 @@ class Regression:
     dense_slopes: Floats  # (p, levels): their own slopes on the treatment
     equations: "Equations"
 
-    def respond(self, values: Callable[..., tuple[Ints, Floats]], count: int) -> Any:
+    def respond(self, changes: Blocks[tuple[Ints, Floats]], count: int) -> Any:
         """Give the estimates' response to `count` changes in the outcome at once.
 
-        `values` gives, for a block's terms, the change that each row belongs to and
-        its weight times that change. The answer is the slopes' response with all else
+        `changes` gives the change that each row belongs to, and the row's weight times
+        its size. The answer is the slopes' response with all else
         held fixed, what the other regressors add to it, and the dense coefficients'.
         """
 
         def sums(terms: Terms, changes: tuple[Ints, Floats]) -> tuple[Any, ...]:
             which, size = changes
-            by_change = _dummies([Factor("", which, np.arange(count), size)]).T  # type: ignore[arg-type]
+            by_change = _dummies([Factor("", which, np.arange(count), size)]).T
             own = _packed(by_change @ _dummies(terms.own))
             shared = (by_change @ _dummies(terms.shared, len(which))).toarray()
             shared -= _unpacked(own @ self.equations.cross)
             return _unpacked(own[:, -k:]), shared, by_change @ terms.dense
 
-        k, changes = len(self.scale), values(self.terms)
+        k = len(self.scale)
         own, shared, dense = self.terms.map(sums, changes).reduce(tuple, add_each)
         size = np.hypot(*(np.linalg.norm(x, axis=1) for x in (own, shared)))
         effects = self.equations.solve_shared(shared, 1e-9 * size)
@@ -225,7 +224,7 @@ def _products(block: Terms) -> tuple[Any, Any, tuple[str, ...]]:
 def _moments(block: Terms) -> tuple[float, Floats, Floats]:
     z = [*block.dense.T, block.outcome]
     sums = np.array([(block.weights @ x, block.weights @ x**2) for x in z])
-    return float(block.weights.sum()), *sums.T
+    return float(block.weights.sum()), sums[:, 0], sums[:, 1]
 
 
 def _packed(matrix: Any) -> Any:

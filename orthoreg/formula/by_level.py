@@ -5,6 +5,8 @@ the price in one column, and the level as a code.
 """
 
 import math
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +25,7 @@ from orthoreg.formula.matrices import (
     factor_width,
     width,
 )
+from orthoreg.formula.roles import Term
 
 DENSE_LEVELS = 300  # up to here, a design has a column per level
 _MAX_POOLED = 50  # columns of the other treatments
@@ -31,27 +34,25 @@ _LARGE = 1e8  # numbers in the columns of one term
 
 @dataclass(frozen=True)
 class LevelTerm:
-    """A treatment of one column, times the dummies of a control's levels."""
+    """A treatment of one column, times the dummies of levels with own constants."""
 
     block: CodedTerm
     effects: slice  # its place among the effects
     treatment: CodedTerm  # the column that the dummies multiply
-    control: CodedTerm  # the levels, as a term of the controls
+    constants: str  # the absorbed effect, or else the control, that has these levels
     levels: dict[str, pd.Index]  # by factor; in the effects, the first varies fastest
     pooled: tuple[CodedTerm, ...]  # the other treatments
 
     def codes(self, design: Design) -> Ints:
         """Give each row's level, as a position among the term's effects."""
-        found = next(f for f in design.categories if f.name == self.control.name)
-        if len(self.levels) == 1:
-            return found.codes
-        each = dict(zip(self.control.term, found.levels.codes, strict=True))
+        first, *rest = codes = [design.variables[name] for name in self.levels]
         shape = tuple(map(len, self.levels.values()))
-        cells = np.ravel_multi_index([each[x] for x in self.levels], shape, order="F")
-        return cells[found.codes]
+        return np.ravel_multi_index(codes, shape, order="F") if rest else first
 
 
-def find_level_term(layout: CodedTerms, codings: Codings) -> LevelTerm | None:
+def find_level_term(
+    layout: CodedTerms, codings: Codings, absorbed: Sequence[Term]
+) -> LevelTerm | None:
     """Give the widest treatment term, if it alone has an effect per level."""
     block = max(layout.treatments, key=lambda term: term.width)
     at = layout.treatments.index(block)
@@ -64,9 +65,12 @@ def find_level_term(layout: CodedTerms, codings: Codings) -> LevelTerm | None:
         if full and isinstance(coding := codings[name], Levels) and not coding.contrasts
     }
     rest = tuple(part for part in block.products[0] if part[0] not in levels)
-    controls = [b for b in layout.dense + layout.sparse if set(b.term) == set(levels)]
+    constants = [term for term in absorbed if _bare(term) == _bare(levels)]
+    constants += [
+        b.term for b in layout.dense + layout.sparse if {*b.term} == {*levels}
+    ]
     single = rest and math.prod(factor_width(codings[x], y) for x, y in rest) == 1
-    if not (single and controls) or any(set(levels) <= set(b.term) for b in pooled):
+    if not (single and constants) or any(set(levels) <= set(b.term) for b in pooled):
         return None
     names = tuple(name for name, _ in rest)
     labelled = tuple(name for name in names if name in block.categorical)
@@ -75,10 +79,14 @@ def find_level_term(layout: CodedTerms, codings: Codings) -> LevelTerm | None:
         block,
         slice(start, start + block.width),
         CodedTerm(names, (rest,), 1, labelled),
-        controls[0],
+        ":".join(constants[0]),
         levels,
         pooled,
     )
+
+
+def _bare(factors: Iterable[str]) -> set[str]:
+    return {re.sub(r"^C\((\w+|Q\([^()]*\))\)$", r"\1", name) for name in factors}
 
 
 def too_wide(block: CodedTerm, nobs: int) -> bool:

@@ -70,7 +70,7 @@ class Encoder(BoundFormula):
     @cached_property
     def level_term(self) -> LevelTerm | None:
         """The treatment term that has an effect per level, if there is just one."""
-        return find_level_term(self.layout, self.codings)
+        return find_level_term(self.layout, self.codings, self.roles.absorbed)
 
     @property
     def _treatments(self) -> tuple[CodedTerm, ...]:
@@ -235,8 +235,6 @@ class Encoder(BoundFormula):
         else:
             targets = builder.dense(self._treatments, 1, width(layout.instruments))
         blocks = layout.dense + layout.sparse if controls else ()
-        if self.by_level and self.level_term and not controls:
-            blocks = (self.level_term.control,)
         matrix = builder.sparse(layout.sparse) if controls and layout.sparse else None
         weights = rows.frequencies
         if rows.weights is not None:

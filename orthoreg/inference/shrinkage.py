@@ -18,11 +18,13 @@ def shrink(
     categories: Ints,
     cov_times: Callable[[Floats], Floats],
     alpha: float,
+    slack: float,
 ) -> tuple[Floats, Floats]:
     """Give the shrunk estimates and their intervals' half-widths.
 
     `cov_times` multiplies columns by the estimates' covariance. An error that a
-    category's estimates share passes to its mean, and is not shrunk away.
+    category's estimates share passes to its mean, and is not shrunk away. The
+    `variances` may be too large by the share `slack`.
     """
     rows, spread = np.arange(len(estimates)), float(np.median(variances))
     for _ in range(8):
@@ -50,6 +52,10 @@ def shrink(
     lost = 1 - kept
     error = kept**2 * variances + lost**2 * of_mean + 2 * kept * lost * with_mean
     error = np.maximum(error, kept**2 * variances / 4)
+    # Too small a spread would give far too narrow intervals. So they add its standard
+    # error, and what overstated variances may have taken from it.
+    precision = 1 / (errors + spread)
+    spread += (np.sqrt(2 * len(errors)) + slack * precision @ errors) / precision.sum()
     critical = critical_value(lost**2 * spread * room / error, kurtosis, alpha)
     return means + kept * (estimates - means), critical * np.sqrt(error)
 
@@ -73,7 +79,7 @@ def critical_value(ratio: Floats, kurtosis: float, alpha: float) -> Floats:
     Z is standard normal, and b any bias with E[b²] = `ratio` and at most this kurtosis.
     The worst b² takes two values, so a search over the higher one finds it.
     """
-    grid = np.linspace(*np.log1p([ratio.min(), ratio.max()]), 40)
+    grid = np.linspace(np.log1p(ratio.min()), np.log1p(ratio.max()), 40)
     mean = np.expm1(grid)[:, None] + 1e-12
     high = mean + np.geomspace(1e-3 * mean[:, 0], (mean[:, 0] + 30) / alpha, 160).T
     low = np.maximum(mean - (kurtosis - 1) * mean**2 / (high - mean), 0.0)

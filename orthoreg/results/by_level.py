@@ -55,7 +55,7 @@ class LevelResults(OrthoResults):
     robust_conf_int = _needs_columns("robust_conf_int")
     sensitivity = _needs_columns("sensitivity")
     test_normality = _needs_columns("test_normality")
-    weights = None  # type: ignore[assignment]
+    weights = None
 
     @property
     def fittedvalues(self) -> pd.Series | None:

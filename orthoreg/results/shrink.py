@@ -54,9 +54,10 @@ def shrunk_table(
             whole[at] = columns
             return fit.cov.times(whole)[at]
 
-        found = shrinkage.shrink(
-            coef[at], std_err[at] ** 2, categories, cov_times, alpha
-        )
+        # Errors that allow for leverage are large by about this share.
+        slack = 1.5 / np.median(fit.cov.df[at]) if isinstance(fit.cov, Factored) else 0
+        numbers = coef[at], std_err[at] ** 2, categories
+        found = shrinkage.shrink(*numbers, cov_times, alpha, slack)
         shrunk[at], half[at] = found[0], found[1] * critical / stats.norm.isf(alpha / 2)
     ends = {"shrunk": shrunk, "ci_lower": shrunk - half, "ci_upper": shrunk + half}
     return table[["coef", "std_err"]].assign(**ends)

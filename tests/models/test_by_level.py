@@ -62,6 +62,7 @@ def assert_alike(results, peer, errors=0.06):
     ("ours", "theirs"),
     [
         (SLOPES, DUMMIES),
+        ("y ~ treat(d:C(sku)) + nuisance(x) + absorb(sku, week)", DUMMIES),
         ("y ~ treat(d):C(sku)", "y ~ d:C(sku) + C(sku)"),
         (f"{SLOPES} + treat(w)", f"{DUMMIES} + w"),
         (f"{SLOPES} + absorb(sku[w])", f"{DUMMIES} + w:C(sku)"),
@@ -191,7 +192,8 @@ def test_levels_that_show_nothing_are_nan_and_the_others_stand(
     assert np.isnan(results.f_test("d:C(sku)[0] = 0, d:C(sku)[5] = 0").pvalue)
     fixed = data[data.sku == 0]
     assert results.predict(fixed).notna().all()
-    assert results.predict(fixed.assign(d=0.0)).isna().all()
+    with pytest.warns(OrthoregWarning, match="outside the range seen"):
+        assert results.predict(fixed.assign(d=0.0)).isna().all()
     with warnings.catch_warnings(action="ignore"):  # it is singular
         peer = smf.ols(DUMMIES, data).fit()
     gaps = ((results.params - peer.params) / results.bse).dropna()
@@ -234,6 +236,13 @@ def test_a_flexible_learner_is_fitted_once_and_not_once_per_level():
     results = orthoreg.plr(SLOPES, panel(products=25)).fit(learner=LinearRegression())
     assert list(results.first_stage_models) == ["y", "d"]
     assert len(results.params) == 25
+
+
+def test_differences_from_a_reference_level_stay_with_the_lasso():
+    model = orthoreg.plr("y ~ treat(d) * C(sku) + nuisance(x)", panel(22, 60))
+    results = model.fit()
+    pd.testing.assert_series_equal(results.params, model.fit(learner="lasso").params)
+    assert any("stayed with the lasso" in note for note in results.notes)
 
 
 @pytest.mark.usefixtures("small")
@@ -302,7 +311,7 @@ def test_a_saved_catalogue_is_small_and_whole(large):
     ("terms", "remedy"),
     [
         ("treat(price) * C(sku)", r"Write treat\(price\):C\(sku\)"),
-        ("treat(price:C(sku)) + absorb(sku)", r"Write treat\(price\):C\(sku\)"),
+        ("treat(price:C(sku)) + absorb(week)", r"Write treat\(price\):C\(sku\)"),
         ("treat(price, x1):C(sku)", "Only one treatment"),
         ("treat(price):C(sku) + instrument(x1):C(sku)", "With instrument"),
     ],

@@ -67,7 +67,7 @@ class Sandwich:
             random = (pd.util.hash_array(unit.astype(np.int64)) >> 1).astype(np.int64)
             return random // 2 % draws, scores * (1 - random % 2 * 2)
 
-        direct, rest, coef = fit.respond(lambda t: t.map(changes, self.designs), draws)
+        direct, rest, coef = fit.respond(fit.terms.map(changes, self.designs), draws)
         rows = fit.terms.map(self._scores, self.designs.map(units), self.designs)
         parts = [self._sums(rows, j, bool(ways)) for j in range(1 + self.n_pooled)]
         variance, squares, alone = np.hstack([part[0] for part in parts])
@@ -92,7 +92,7 @@ class Sandwich:
         return Factored.of(own, factor, 1 / np.maximum(squares, 1 / self.nobs))
 
     def _scores(self, terms: Terms, units: Ints, design: Design) -> "_Scores":
-        *others, treatment = (factor.slope for factor in terms.own)
+        *others, treatment = (np.asarray(factor.slope) for factor in terms.own)
         inverse = self.regression.gram_inverse[:, : self.n_pooled]
         norms = np.append(1.0, np.diag(inverse))
         directions = np.column_stack([treatment, terms.dense @ inverse])

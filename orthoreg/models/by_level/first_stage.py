@@ -67,7 +67,7 @@ class LevelFit:
     def start(cls, fit: CrossFit, term: LevelTerm, poisson: bool) -> "LevelFit":
         """Sort the absorbed effects, and describe the levels."""
         data, absorbed = fit.data, fit.data.template.absorbed
-        level = data.names.absorbed.index(term.control.name)
+        level = [factor.name for factor in absorbed].index(term.constants)
 
         def nested(a: int, b: int) -> bool:
             sizes = len(absorbed[a].levels), len(absorbed[b].levels)
@@ -95,8 +95,8 @@ class LevelFit:
         means, squares = totals / np.maximum(rows, 1)
         spread = np.sqrt(np.maximum(squares - means**2, 0))
         levels = tuple(own), tuple(shared), counts, means, spread
-        rest = fit.variables.columns, fit.variables.absorber, float(rows.sum())
-        return cls(fit, term, poisson, *levels, *rest)
+        pooled = fit.variables.columns, fit.variables.absorber, float(rows.sum())
+        return cls(fit, term, poisson, *levels, *pooled)
 
     def run(self) -> tuple["LevelFit", Solved]:
         """Give the fit with its learners, and the last regression."""
@@ -146,7 +146,7 @@ class LevelFit:
             slopes = [*slopes, block.treatment[:, 0]]
             own = [block.absorbed[a] for a in self.own]
             return Terms(
-                (*own, *(Factor("", codes, levels, x) for x in slopes)),  # type: ignore[arg-type]
+                (*own, *(Factor("", codes, levels, x) for x in slopes)),
                 tuple(block.absorbed[a] for a in self.shared),
                 np.hstack([block.treatment[:, 1:], dense]),
                 outcome - known,
@@ -160,7 +160,7 @@ class LevelFit:
         if not self.poisson:
             found = regress(blocks.map(terms, added))
             return Solved(found, blocks.map(fitted, found.terms), found.identified)
-        index = index or self._first_index()
+        index = self._first_index() if index is None else index
         largest = np.log(blocks.reduce(lambda b: b.outcome.max(initial=0.0), max))
 
         def bounded(block: Design, left: Terms, index: Floats) -> Floats:
@@ -187,6 +187,23 @@ class LevelFit:
             f"The fit did not converge in {_MAX_STEPS} steps. Look for extreme values "
             "of the treatment and the controls."
         )
+
+    def least_variance(self, solved: Solved) -> Floats:
+        """Give the model's own variance for a level of few events, and 0 for others.
+
+        The sandwich of two or three events can be far too small.
+        """
+        k = len(self.means)
+
+        def sums(block: Design) -> Floats:
+            rows = 1.0 if block.frequencies is None else block.frequencies
+            y = block.outcome * (1.0 if block.weights is None else block.weights)
+            each = y, y**2 / rows, rows * (y == 0)
+            return np.array([np.bincount(self.term.codes(block), x, k) for x in each])
+
+        total, squares, zeros = self.fit.data.blocks.reduce(sums)
+        few = (self.counts > 0) & (self.counts < np.minimum(zeros, _OWN_ROWS))
+        return few * squares / np.where(few, total, 1.0) * solved.regression.scale**2
 
     def _first_index(self) -> Blocks[Floats]:
         """Start from means halfway between each outcome and its level's average."""

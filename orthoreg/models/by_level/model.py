@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,6 @@ from statsmodels.genmod.families import Poisson
 
 from orthoreg._typing import Bools, Floats
 from orthoreg.crossfit import categories
-from orthoreg.crossfit.absorb import are_nested
 from orthoreg.crossfit.checks import Findings
 from orthoreg.crossfit.dataset import Dataset, Source
 from orthoreg.crossfit.engine import VARIABLES, CrossFit
@@ -23,6 +23,7 @@ from orthoreg.formula.by_level import DENSE_LEVELS
 from orthoreg.inference.factored import Factored
 from orthoreg.inference.gmm import Estimate
 from orthoreg.inference.sample import Residuals, Sample
+from orthoreg.learners import BUILT_IN
 from orthoreg.learners.linear import Linear
 from orthoreg.models import fitting
 from orthoreg.models.by_level.errors import Sandwich
@@ -52,12 +53,42 @@ def fit(
     linear = all(isinstance(one, Linear) for one in options.learners.values())
     many = term and term.block.width > FLEXIBLE_LEVELS and not linear
     if obstacle or not (encoder.by_level or many):
-        dense = estimand.with_moment(moment)
         try:
-            return *fitting.fit(dense, source, options), dense.results
-        except IdentificationError:
-            if obstacle:  # otherwise the levels that are identified can still stand
-                raise
+            return _with_columns(estimand.with_moment(moment), source, options)
+        except IdentificationError as error:
+            # The levels that the data do show can still stand.
+            with suppress(OrthoregError):
+                if not obstacle:
+                    return _with_slopes(estimand, source, options)
+            raise error from None
+    return _with_slopes(estimand, source, options)
+
+
+def _with_columns(
+    estimand: Estimand, source: Source, options: Options
+) -> tuple[Fit, Detail, Any]:
+    block = max(source.encoder.layout.treatments, key=lambda term: term.width)
+    varying = 0 < len(block.categorical) < len(block.term)
+    notes = []
+    if varying and block.width > FLEXIBLE_LEVELS and "auto" in options.names:
+        learners = {
+            role: BUILT_IN["lasso"] if one.name == "auto" else one
+            for role, one in options.learners.items()
+        }
+        options = replace(options, learners=learners)
+        text = (
+            f"Each of the {block.width:,} columns of {block.name} needs a first stage "
+            "of its own here, so the default learner stayed with the lasso. If the "
+            'controls may act nonlinearly, compare with learner="boosting".'
+        )
+        notes.append(Note(text))
+    found, detail = fitting.fit(estimand, source, options)
+    return found.extended(*notes), detail, estimand.results
+
+
+def _with_slopes(
+    estimand: Estimand, source: Source, options: Options
+) -> tuple[Fit, Detail, Any]:
     found, detail = fitting.fit(ByLevel(estimand, options), source, options)
     sample = Sample(*(getattr(detail.sample, field.name) for field in fields(Sample)))
     return found, replace(detail, sample=sample), LevelResults
@@ -111,24 +142,16 @@ class ByLevel(Estimand):
         """Hold the treatment in one column, and absorb the levels."""
         if self.dense:
             data = data.map(self._one_column)
-        data, level = self.pooled.prepare(data), self.term.control
-        names = [
-            block.name
-            for block in self.encoder.layout.dense + self.encoder.layout.sparse
-            if set(block.term) <= set(level.term)
-        ]
-        data = data.map(partial(_absorbing, names))
-        at = data.names.absorbed.index(level.name)
-        absorbed = data.template.absorbed
-        alike = [
-            j
-            for j, other in enumerate(absorbed)
-            if other.slope is None
-            and other.name not in names
-            and len(other.levels) == len(absorbed[at].levels)
-            and are_nested(data, lambda b, j=j: [(b.absorbed[at], b.absorbed[j])])[0]
-        ]
-        return data.map(partial(_without, alike))
+        layout, levels = self.encoder.layout, set(self.term.levels)
+        names = [b.name for b in layout.dense + layout.sparse if {*b.term} <= levels]
+        return self.pooled.prepare(data).map(partial(self._absorbing, names))
+
+    def _absorbing(self, names: list[str], block: Design) -> Design:
+        """Absorb the levels, and mark the controls that this spans as absorbed."""
+        if self.term.constants not in block.names.absorbed:
+            block = categories.absorbing([self.term.constants], block)
+        absorbed = tuple(dict.fromkeys([*block.names.absorbed, *names]))
+        return replace(block, names=replace(block.names, absorbed=absorbed))
 
     def _one_column(self, block: Design) -> Design:
         t, effects = block.treatment, self.term.effects
@@ -146,7 +169,7 @@ class ByLevel(Estimand):
         pooled = steps.fit.data.names.treatments[1:]
         lost = ~solved.regression.coef_identified[: len(pooled)]
         if lost.any() or not solved.identified.any():
-            names = listing(np.array(pooled)[lost]) if lost.any() else "any level"
+            names = listing([*np.array(pooled)[lost]]) if lost.any() else "any level"
             raise IdentificationError(
                 f"The data cannot show the effect of {names}: beside "
                 f"{self.term.block.name}, the controls and fixed effects leave it no "
@@ -195,10 +218,13 @@ class ByLevel(Estimand):
             found, data = sample.fit.solved.regression, sample.fit.data
             pooled = len(params) - len(found.scale)
             how = sample.covariance, data.nobs, self._jackknifed(sample.fit)
-            cov = Sandwich(found, data.blocks, pooled, *how).cov()
-            covs.append(cov.take(np.argsort(self.order)))
-        own = np.array([cov.diagonal() for cov in covs])
+            sandwich = Sandwich(found, data.blocks, pooled, *how)
+            covs.append(sandwich.cov().take(np.argsort(self.order)))
+        own = np.array([one.diagonal() for one in covs])
         variance = np.median(own + (each - params) ** 2, axis=0)
+        if self.poisson and self._jackknifed(first := samples[0].fit):
+            least, at = first.steps.least_variance(first.solved), self.term.effects
+            variance[at] = np.maximum(variance[at], least)
         variance[~(own > 0).all(axis=0) & (variance != 0)] = np.nan
         with np.errstate(invalid="ignore"):
             distance = np.nansum((each - params) ** 2 / variance, axis=1)
@@ -249,7 +275,7 @@ class ByLevel(Estimand):
         crossed: Any = repeat.fit
         params, k = solution.params[self.order], self.term.block.width
         predictor = crossed.steps.predictor(crossed.solved, params[:k], params[k:])
-        left, level = dict(fit.left), self.term.control.name
+        left, level = dict(fit.left), self.term.constants
         text = f"Each level of {level} has its own constant; the learners are shared."
         if crossed.steps.differ:
             text += " The controls matter more in some levels, which is allowed for."
@@ -278,17 +304,3 @@ class ByLevel(Estimand):
         known = np.nan_to_num(solution.estimate.params)
         smearing = retransformation(repeat.sample, known, self.encoder)
         return replace(fit, retransformation=smearing)
-
-
-def _absorbing(names: list[str], block: Design) -> Design:
-    """Absorb some categorical controls, unless absorb() has them by that name."""
-    return categories.absorbing(
-        [x for x in names if x not in block.names.absorbed], block
-    )
-
-
-def _without(positions: list[int], block: Design) -> Design:
-    """Drop absorbed effects that repeat the levels under another name."""
-    kept = tuple(f for j, f in enumerate(block.absorbed) if j not in positions)
-    names = replace(block.names, absorbed=tuple(factor.name for factor in kept))
-    return replace(block, names=names, absorbed=kept)
