@@ -6,11 +6,13 @@ effects, such as weeks, are solved by conjugate gradients on what the own ones l
 them (the Schur complement). *Dense* columns follow by the Frisch-Waugh theorem.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from orthoreg._typing import Bools, Floats, Ints
@@ -65,11 +67,15 @@ class Regression:
 
         def sums(terms: Terms, changes: tuple[Ints, Floats]) -> tuple[Any, ...]:
             which, size = changes
-            by_change = _dummies([Factor("", which, np.arange(count), size)]).T
-            own = _packed(by_change @ _dummies(terms.own))
-            shared = (by_change @ _dummies(terms.shared, len(which))).toarray()
-            shared -= _unpacked(own @ self.equations.cross)
-            return _unpacked(own[:, -k:]), shared, by_change @ terms.dense
+            change = [Factor("", which, pd.RangeIndex(count))]
+            own = _cross(change, terms.own, size)
+            shared = _dense(_cross(change, terms.shared, size))
+            dense = [np.bincount(which, size * x, count) for x in terms.dense.T]
+            return (
+                _dense(own[:, -k:]),
+                shared - _dense(own @ self.equations.cross),
+                np.reshape(dense, (-1, count)).T,
+            )
 
         k = len(self.scale)
         own, shared, dense = self.terms.map(sums, changes).reduce(tuple, add_each)
@@ -119,7 +125,7 @@ def regress(terms: Blocks[Terms]) -> Regression:
     cross, gram, names = terms.reduce(
         _products, lambda a, b: (a[0] + b[0], a[1] + b[1], a[2])
     )
-    equations, k = Equations(names, _packed(cross), gram), len(scale)
+    equations, k = Equations(names, cross, gram), len(scale)
     weight, totals, squares = terms.reduce(_moments, add_each)
     centre, rng = totals / weight, np.random.default_rng(0)
     size = np.sqrt(np.maximum(squares - totals * centre, _ROUNDING * squares))[:-1]
@@ -202,23 +208,28 @@ def _values(factor: Factor) -> Any:
     return 1.0 if factor.slope is None else factor.slope
 
 
-def _dummies(factors: Any, nobs: int = 0) -> sparse.csr_array:
-    """Give a column per level of some factors with slopes."""
-    if not factors:
-        return sparse.csr_array((nobs, 0))
-    starts = np.cumsum([0, *(len(factor.levels) for factor in factors)])
-    where = np.column_stack([f.codes for f in factors]) + starts[:-1]
-    values = np.column_stack([factor.slope for factor in factors])
-    parts = values.ravel(), where.ravel(), np.arange(len(where) + 1) * len(factors)
-    return sparse.csr_array(parts, shape=(len(where), starts[-1]))
+def _cross(left: Sequence[Factor], right: Sequence[Factor], weights: Floats) -> Any:
+    """Multiply two sets of factors' columns; sparsely, if few of their levels meet."""
+    shape = tuple(sum(len(f.levels) for f in factors) for factors in (left, right))
+    if not (left and right):
+        return np.zeros(shape)
+    dense = np.prod(shape) <= 5 * len(weights) * len(left) * len(right)
+
+    def table(a: Factor, b: Factor) -> Any:
+        values, size = weights * _values(a) * _values(b), (len(a.levels), len(b.levels))
+        if not dense:
+            return sparse.csr_array((values, (a.codes, b.codes)), size)
+        cells = a.codes * np.int64(size[1]) + b.codes
+        return np.bincount(cells, values, size[0] * size[1]).reshape(size)
+
+    tables = [[table(a, b) for b in right] for a in left]
+    return np.block(tables) if dense else sparse.block_array(tables, format="csr")
 
 
 def _products(block: Terms) -> tuple[Any, Any, tuple[str, ...]]:
-    weighted = [replace(f, slope=f.slope * block.weights) for f in block.shared]
-    nobs = len(block.outcome)
-    right = sparse.csr_array(_dummies(weighted, nobs).T)
-    cross, gram = (right @ _dummies(x, nobs) for x in (block.own, block.shared))
-    return sparse.csr_array(cross.T), gram, tuple(f.name for f in block.shared)
+    own, shared, weights = block.own, block.shared, block.weights
+    gram = sparse.csr_array(_cross(shared, shared, weights))
+    return _cross(own, shared, weights), gram, tuple(f.name for f in shared)
 
 
 def _moments(block: Terms) -> tuple[float, Floats, Floats]:
@@ -227,10 +238,5 @@ def _moments(block: Terms) -> tuple[float, Floats, Floats]:
     return float(block.weights.sum()), sums[:, 0], sums[:, 1]
 
 
-def _packed(matrix: Any) -> Any:
-    """Use a dense array where its products are quicker."""
-    return matrix.toarray() if 10 * matrix.nnz > np.prod(matrix.shape) else matrix
-
-
-def _unpacked(matrix: Any) -> Floats:
+def _dense(matrix: Any) -> Floats:
     return matrix.toarray() if sparse.issparse(matrix) else matrix

@@ -89,6 +89,25 @@ def test_the_textbook_fit_is_weighted_least_squares(ours, theirs):
 
 
 @pytest.mark.usefixtures("small")
+def test_effects_that_three_products_share_widen_their_errors():
+    data = panel(products=45, weeks=20).eval("cell = sku // 3 * 100 + week")
+    data = data[data.duplicated("cell", keep=False)]
+    results = orthoreg.plr(SLOPES.replace("week", "cell"), data).fit(**TEXTBOOK)
+    peer = smf.ols(DUMMIES.replace("week", "cell"), data).fit(cov_type="HC1")
+    assert_alike(results, peer, 0.1)
+
+
+@pytest.mark.usefixtures("small")
+def test_a_level_with_one_sale_gets_at_least_the_poisson_error():
+    data = panel(weeks=60)
+    own = data[data.sku == 3]
+    data.loc[own.index, "units"] = 1 * (own.d == own.d.quantile(0.5, "lower"))
+    results = orthoreg.plr("units ~ treat(d):C(sku)", data, family="poisson").fit()
+    peer = smf.poisson("units ~ d", data.loc[own.index]).fit(disp=0)
+    assert results.bse["d:C(sku)[3]"] == pytest.approx(peer.bse["d"], rel=1e-3)
+
+
+@pytest.mark.usefixtures("small")
 def test_clustered_covariances_are_the_sandwich():
     data = panel(weeks=32, stores=2)
     results = orthoreg.plr(f"{SLOPES} + treat(w)", data, cluster="week").fit(**TEXTBOOK)

@@ -118,11 +118,11 @@ class Sandwich:
         def total(levels: Ints, values: Floats, counts: Floats | float = 1.0) -> Floats:
             score, share, other = values.T
             share = share / counts
-            matters = share > 1e-12
-            leverage = matters * (share + other / np.where(matters, share * counts, 1))
-            alone = (share > _ONE) | (leverage > 1 - 1e-6)
+            leverage = share + other / np.maximum(share * counts, 1e-300)
+            # A row that another regressor fits exactly has no share, and does no harm.
+            alone = (share > _ONE) | ((leverage > 1 - 1e-6) & (share > 0.01))
             if self.jackknifed:
-                score = score / np.where(alone, 1.0, 1 - leverage)
+                score = score / (1 - np.minimum(leverage, _ONE))
             columns = score**2 / counts, share**2 * counts, alone
             return np.array([np.bincount(levels, x, k) for x in columns], dtype=float)
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 
 from orthoreg._typing import Bools, Floats, Ints
@@ -137,7 +138,7 @@ class LevelFit:
 
     def _solve(self, further: Further, index: Blocks[Floats] | None = None) -> Solved:
         blocks, k = self.fit.data.blocks, len(self.means)
-        levels = np.arange(k)
+        levels = pd.RangeIndex(k)
 
         def terms(block: Design, added: tuple, index: Floats | None = None) -> Terms:
             dense, slopes, known = added

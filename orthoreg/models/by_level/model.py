@@ -278,7 +278,7 @@ class ByLevel(Estimand):
         left, level = dict(fit.left), self.term.constants
         text = f"Each level of {level} has its own constant; the learners are shared."
         if crossed.steps.differ:
-            text += " The controls matter more in some levels, which is allowed for."
+            text += " The controls are allowed to matter more in some levels."
         if self._jackknifed(crossed):
             name = "CR3" if repeat.sample.covariance.n_clusters else "HC3"
             said = fit.cov_kwds["description"]
