@@ -89,6 +89,7 @@ def test_the_textbook_fit_is_weighted_least_squares(ours, theirs):
 
 
 @pytest.mark.usefixtures("small")
+@pytest.mark.filterwarnings("ignore:The design matrix is rank-deficient")
 def test_effects_that_three_products_share_widen_their_errors():
     data = panel(products=45, weeks=20).eval("cell = sku // 3 * 100 + week")
     data = data[data.duplicated("cell", keep=False)]
