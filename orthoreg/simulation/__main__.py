@@ -16,6 +16,7 @@ STUDIES = {
         "sizes",
         "applied",
         "placebo",
+        "average_effects",
         "families",
         "catalogue",
         "demand",

@@ -115,7 +115,7 @@ def trial(seed: int, design: str, misfit: bool) -> dict[str, float]:
         same = default.moment == moment
         found[f"{moment} covers"] = covers(default if same else fit(moment))
     found["uses stein"] = default.moment == "stein"
-    found["warns"] = any(note.warning for note in default._fit.notes)
+    found["warns"] = bool(default.warnings)
     return found
 
 

@@ -166,7 +166,7 @@ def trial(seed: int, case: str, n: int) -> dict[str, Any]:
         "error": results.params["x0"] - design.theta[0],
         "std_err": results.bse["x0"],
         "covers": low <= design.theta[0] <= high,
-        "warned": any(note.warning for note in results._fit.notes),
+        "warned": bool(results.warnings),
         "batch_error": batch - design.theta[0],
     }
 

@@ -23,8 +23,8 @@ def quiet_fit(data: pd.DataFrame, **options: Any) -> tuple[Any, bool]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", OrthoregWarning)
         results = model.fit(progress=False, **options)
-    # Read from the notes, as threads would see each other's caught warnings.
-    return results, any(note.warning for note in results._fit.notes)
+    # Threads would see each other's caught warnings.
+    return results, bool(results.warnings)
 
 
 def count(text: str) -> int:

@@ -17,6 +17,8 @@ CASES = {
     "peers": ["speed", "error"],
     "default": ["nonlinear", "overhead", "million", "real_error"],
     "targets": ["small", "imports", "juice", "scaling", "memory", "absorb"],
+    "families": ["poisson"],
+    "staggered": ["staggered"],
     "streams": ["stream_speed", "stream_memory"],
 }
 THREADS = ["OMP", "OPENBLAS", "MKL", "NUMBA", "RAYON"]

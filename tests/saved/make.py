@@ -142,6 +142,23 @@ def share(x):
 share.__patsy_stateful_transform__ = Share
 
 
+def newer_fits():
+    data = rows(600)
+    data["checker"] = np.sign(np.sin(9 * data.x * data.w)) + data.price + data.z
+    data["treated"] = data.x / 2 + np.sin(7.7 * data.index**1.5) > 0
+    data["year"], store = data.index // 40, data.index % 40
+    data["law"] = data.year >= np.array([4, 9, 99, 99])[store % 4]
+    controls = "nuisance(x, w)"
+    yield "default", orthoreg.plr(f"checker ~ treat(price) + {controls}", data).fit()
+    model = orthoreg.plr(f"{LOG} + {controls} + absorb(store)", data)
+    yield "default_absorbed", model.fit()
+    model = orthoreg.plr(f"units ~ treat(price) + {controls}", data, family="poisson")
+    yield "family", model.fit()
+    yield "by_level", orthoreg.plr(f"{LOG}:C(store) + {controls}", data).fit()
+    yield "irm", orthoreg.irm(f"units ~ treat(treated) + {controls}", data).fit()
+    yield "did", orthoreg.did("units ~ treat(law)", data, panel=("store", "year")).fit()
+
+
 def fits():
     data = rows(240)
 
@@ -190,6 +207,8 @@ def fits():
         weights="price",
     )
     yield "varying", model.fit()
+    if saved.FORMAT_VERSION > 1:
+        yield from newer_fits()
     yield "arrays", OrthoGMM(data.units, data[["price"]], data[["x", "w"]]).fit()
     yield "subclass", Subclass.from_formula(f"{LOG} + nuisance(x)", data).fit()
 
@@ -225,6 +244,8 @@ READINGS = {
     "sensitivity": lambda results: results.sensitivity().bounds,
     "momcond": lambda results: results.model.momcond(0.9 * results.params)[:3],
     "predict": predictions,
+    "aggregate": lambda results: results.aggregate("event").params,
+    "margins": lambda results: results.get_margeff().margeff_se,
 }
 
 

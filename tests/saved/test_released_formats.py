@@ -69,7 +69,8 @@ def opened(case):
 
 def check(results, expected, names):
     # A checkpoint learns again, in single precision.
-    rtol = 1e-3 if expected["kind"] == "checkpoint" else 1e-5
+    relearnt = 1e-3 if np.__version__ >= "2" else 1e-2  # numpy 1 rounds otherwise
+    rtol = relearnt if expected["kind"] == "checkpoint" else 1e-5
     for name in set(names) & set(expected["numbers"]):
         found, numbers = MAKER["read"](results, name), expected["numbers"][name]
         np.testing.assert_allclose(found, numbers, rtol=rtol, err_msg=name)
@@ -93,8 +94,8 @@ def test_estimates_residuals_and_summary_are_as_they_were(case):
 def test_predictions_and_moments_are_as_they_were(case):
     results, expected = opened(case)
     need_its_versions(expected)
-    assert "predict" in expected["numbers"]
-    check(results, expected, ["momcond", "predict"])
+    assert {"predict", "aggregate"} & set(expected["numbers"])
+    check(results, expected, ["momcond", "predict", "aggregate", "margins"])
     saved_anew = pickle.loads(pickle.dumps(results))
     check(saved_anew, expected, ["params", "bse", "resid", "momcond", "predict"])
 
@@ -103,7 +104,9 @@ def test_predictions_and_moments_are_as_they_were(case):
 def test_plain_values_are_as_they_were(folder):
     values = pickle.loads(content(folder / "values"))
     for found, value in zip(values, MAKER["values"](), strict=True):
-        if isinstance(value, pd.Index | pd.DataFrame):
+        if isinstance(value, pd.DatetimeIndex):  # a zone's library depends on pandas
+            assert list(map(str, found)) == list(map(str, value))
+        elif isinstance(value, pd.Index | pd.DataFrame):
             assert found.equals(value)
         elif sparse.issparse(value):
             np.testing.assert_array_equal(found.toarray(), value.toarray())
