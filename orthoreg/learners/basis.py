@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -151,10 +151,15 @@ def make_spline(ordered: Floats) -> Spline | None:
     """Build the spline of a sorted feature, unless it has too few values."""
     n = len(ordered)
     some = ordered[np.linspace(0, n - 1, min(n, 300)).astype(int)]
+    return _spline(some.tobytes(), int(np.clip(n ** (1 / 3) + 4, 6, 22)))
+
+
+@lru_cache(256)  # a fit's nuisances and repeats have the same controls
+def _spline(quantiles: bytes, count: int) -> Spline | None:
+    some = np.frombuffer(quantiles)
     warp = _choose_warp(some)
     u = _warped(some, warp)
     knots, first = np.unique(u, return_index=True)
-    count = int(np.clip(n ** (1 / 3) + 4, 6, 22))
     if len(knots) > count:  # mostly evenly spaced, as errors are largest in the tails
         place = 0.3 * first / first[-1] + 0.7 * (knots - u[0]) / (u[-1] - u[0])
         knots = knots[place.searchsorted(np.linspace(0, 1, count) - 1e-9)]

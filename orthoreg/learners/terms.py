@@ -7,7 +7,17 @@ import numpy as np
 from scipy import special
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.learners.basis import LINE, Atom, Basis, Table, Term, evaluate, largest
+from orthoreg.learners.basis import (
+    ABOVE,
+    BELOW,
+    LINE,
+    Atom,
+    Basis,
+    Table,
+    Term,
+    evaluate,
+    largest,
+)
 from orthoreg.learners.evidence import FIXED, LINEAR, GroupRidge
 
 _MAX_INDICES = 6
@@ -93,7 +103,8 @@ class TermFit:
     def _move_cut(self, j: int, cut: float) -> bool:
         """Move a cut to its best place nearby, given the coefficients."""
         ridge, table, one = self.ridge, self.table, self.table.sorted[j]
-        own = [i for i, t in enumerate(self.terms) if _with_cut(t, j, cut, np.inf) != t]
+        steps = {(j, ABOVE, cut), (j, BELOW, cut)}
+        own = [i for i, term in enumerate(self.terms) if not steps.isdisjoint(term)]
 
         def terms(new: float) -> list[Term]:
             return [_with_cut(self.terms[i], j, cut, new) for i in own]

@@ -201,7 +201,7 @@ def test_an_instrument_and_two_treatments():
     [
         "y ~ treat(both) + nuisance(group, post, x)",
         "y ~ treat(above) + nuisance(x)",
-        "y ~ treat(law) + nuisance(C(state), C(year), x)",
+        "y ~ treat(law) + nuisance(C(state), year, x)",
         "y ~ treat(I(x * post)) + nuisance(x, post)",
     ],
 )
