@@ -202,6 +202,54 @@ def test_the_same_panel_in_other_forms_gives_the_same_fit(data, res):
     assert other.nobs == len(data)
 
 
+def monthly(year):
+    return pd.date_range("2019-12-31", periods=12, freq="ME")[year - year.min()]
+
+
+def weekdaily(year):
+    return pd.bdate_range("2020-01-02", periods=12)[year - year.min()]
+
+
+@pytest.mark.parametrize("clock", [np.asarray, monthly, weekdaily])
+def test_event_time_counts_a_period_that_no_unit_has(data, clock):
+    first = adoption(data).min()
+    one = data[~(adoption(data) > first)].assign(year=lambda x: clock(x["year"]))
+    whole = did(PLAIN, one).fit()
+    holed = did(PLAIN, one[data["year"][one.index] != first + 1]).fit()
+    expected = whole.aggregate("event").params.drop("event[1]")
+    pd.testing.assert_series_equal(holed.aggregate("event").params, expected)
+    assert "absent periods too" in " ".join(holed.notes)
+    assert "skips" not in " ".join(whole.notes)
+
+
+def test_months_coded_as_numbers_are_consecutive(data):
+    months = monthly(data["year"])
+    coded = did(PLAIN, data.assign(year=100 * months.year + months.month)).fit()
+    expected = did(PLAIN, data).fit().aggregate("event").params
+    pd.testing.assert_series_equal(coded.aggregate("event").params, expected)
+    assert "only the times in the data" in " ".join(coded.notes)
+
+
+def test_labels_the_wrong_way_round_get_a_remedy_that_works(data):
+    named = data.assign(status=np.where(data["law"], "after", "before"))
+    with pytest.raises(OrthoregError, match=r"treat\(status == 'after'\)"):
+        did("y ~ treat(status)", named)
+    fixed = did("y ~ treat(status == 'after')", named).fit()
+    assert fixed.params.iloc[0] == pytest.approx(did(PLAIN, data).fit().params["law"])
+
+
+def test_a_date_of_zero_for_never_is_warned_of(data):
+    dated = data.assign(date=adoption(data).fillna(0))
+    with pytest.warns(OrthoregWarning, match="stands for never"):
+        did("y ~ treat(year >= date)", dated).fit()
+
+
+def test_a_control_seen_only_at_the_start_is_named_as_the_cause(data):
+    start = data.assign(x1=data["x1"].where(data["year"] == data["year"].min()))
+    with pytest.raises(OrthoregError, match=r"missing values in x1.*every row"):
+        did(FULL, start)
+
+
 def test_folds_keep_units_whole_and_can_be_given_by_row(data, res):
     assert (res.folds.groupby(data["unit"]).nunique() == 1).all()
     again = did(FULL, data).fit(learner="lasso", folds=res.folds)

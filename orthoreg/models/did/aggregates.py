@@ -57,9 +57,9 @@ class Cells:
     def tables(self) -> tuple[dict[str, Effects], Floats]:
         """Give every aggregate, and the overall effect's influence by cluster."""
         g, t, labels = self._cohort, self._period, self.cohorts.labels
-        after, n = t >= g, len(labels)
+        after, n, clock = t >= g, len(labels), self.cohorts.clock
         ways = {
-            "event": (t - g, True, str),
+            "event": (clock[t] - clock[g], True, str),
             "cohort": (g, after, labels.__getitem__),
             "period": (t, after, labels.__getitem__),
             "cell": (g * n + t, True, lambda x: f"{labels[x // n]}, {labels[x % n]}"),

@@ -13,6 +13,7 @@ from orthoreg.formula.diagnose import show, some
 from orthoreg.notes import Note, listing
 
 _MAX_SIZE = 2e8  # units times periods, and units times cells
+_MAX_SKIP = 5  # periods; a longer jump may be a code's, as from 201912 to 202001
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,13 @@ class Cohorts:
         adopts = np.where(on, period, shape[0]).min(axis=0)
         last = np.where(off, period, -1).max(axis=0)
         self = cls(rows, control, at, adopts, last)
+        if (last > adopts).any() and not (on[1:] & np.cumsum(off, 0, bool)[:-1]).any():
+            raise DataError(
+                f"{name} goes from 1 to 0 for {self.named(last > adopts)}, and never "
+                "from 0 to 1. did needs a treatment that is 1 from adoption on, and of "
+                "two labels it takes the later in order as 1. If it is the wrong way "
+                "round, say which is treated, as in treat(status == 'after')."
+            )
         if (last > adopts).any():
             raise DataError(
                 f"{name} switches off again for {self.named(last > adopts)}. did needs "
@@ -75,13 +83,25 @@ class Cohorts:
             raise IdentificationError(
                 f"No unit is seen both before and after adoption: {name} is always 1 "
                 f"for {self.named(always)}. It must be 0 until a unit adopts."
+                + self._dropped()
             )
         text = (
             f"{name} is 1 in every row of {self.named(always)}. With no period "
             "before adoption, such units are left out."
         )
-        kept = rows.take(np.flatnonzero(~always[unit.codes]))
-        return cls.of(replace(kept, notes=(*rows.notes, Note(text))), control)
+        if suspect := bool(always.mean() > 0.25 and (adopts < shape[0]).all()):
+            text += (
+                " No unit is 0 in every row. If a date of adoption such as 0 stands "
+                f"for never, make {name} 0 for those units."
+            )
+        kept, note = rows.take(np.flatnonzero(~always[unit.codes])), Note(text, suspect)
+        return cls.of(replace(kept, notes=(*rows.notes, note)), control)
+
+    def _dropped(self) -> str:
+        """Recall the incomplete rows, whose loss may be why nothing can be compared."""
+        texts = [x.text for x in self.rows.notes if "missing values" in x.text]
+        remedy = "A control is needed in every row: repeat a unit's earlier value."
+        return f" {texts[0]} {remedy}" if texts else ""
 
     def _check_comparisons(self) -> None:
         name, ever = self.rows.names.treatments[0], self.adopts < len(self.periods)
@@ -94,7 +114,9 @@ class Cohorts:
                 "Cluster by the unit, or by something coarser."
             )
         if not ever.any():
-            raise IdentificationError(f"{name} is 0 in every row, so no unit adopts.")
+            raise IdentificationError(
+                f"{name} is 0 in every row, so no unit adopts.{self._dropped()}"
+            )
         if self.comparisons:
             return
         why = (
@@ -107,6 +129,7 @@ class Cohorts:
             why = "none of them has a row in the period just before it adopts"
         raise IdentificationError(
             f"There is no comparison group for {self.named(ever)}: {why}."
+            + self._dropped()
         )
 
     def named(self, units: Bools) -> str:
@@ -124,6 +147,24 @@ class Cohorts:
         """The periods as text. Dates at midnight show no time."""
         numeric = self.periods.dtype.kind == "f"
         return list(map(show, self.periods) if numeric else self.periods.astype(str))
+
+    @cached_property
+    def _gaps(self) -> Floats:
+        """The distances between the times, in periods; a weekend counts for none."""
+        times = self.periods
+        if isinstance(times, pd.DatetimeIndex) and times.day_of_week.max() < 5:
+            days = times.tz_localize(None).to_numpy("datetime64[D]")
+            if (gaps := np.busday_count(days[:-1], days[1:])).min() == 1:
+                return 1.0 * gaps
+        gaps = np.diff(times if times.dtype.kind in "iuf" else times.astype(np.int64))
+        return gaps / gaps[gaps < 1.2 * gaps.min()].mean()  # months differ in length
+
+    @cached_property
+    def clock(self) -> Ints:
+        """Each period's place in time, which counts absent periods if it is clear."""
+        whole = self._gaps.round()
+        clear = np.abs(self._gaps - whole).max() < 0.2 and whole.max() <= _MAX_SKIP
+        return np.cumsum([0, *(whole if clear else np.ones_like(whole))]).astype(int)
 
     @cached_property
     def seen(self) -> Bools:
@@ -228,6 +269,14 @@ class Cohorts:
             texts.append(
                 "A gap in the rows hides the date of adoption for "
                 f"{self.named(undated)}. Their later changes are not used."
+            )
+        if self._gaps[t := self._gaps.argmax()] > 1.2:
+            counted = self.clock[-1] >= len(self.periods)
+            what = "the absent periods too" if counted else "only the times in the data"
+            texts.append(
+                f"{rows.panel[1].name} skips from {self.labels[t]} to "
+                f"{self.labels[t + 1]}. Event time counts {what}, and a unit is taken "
+                "to adopt when it is first seen treated."
             )
         left = self.seen & self.dated
         left &= np.arange(len(self.periods))[:, None] >= self.adopts

@@ -96,7 +96,8 @@ class Staggered(Estimand):
         if len(names.treatments) > 1 or names.varying:
             raise OrthoregError(
                 f"did takes one treatment of 0 and 1, not {listing(names.treatments)}. "
-                "For effects by group, fit each group with subset=."
+                "For effects by group, fit each group with subset=. For a group from "
+                "some date on, write treat(group:post)."
             )
         return super().bind(encoder)
 
