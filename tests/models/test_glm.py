@@ -394,3 +394,27 @@ def test_results_refuse_what_has_no_meaning(rows):
     curved = plr("count ~ treat(d, I(d**2))", rows, family="poisson").fit(**TEXTBOOK)
     with pytest.warns(OrthoregWarning, match="moved alone"):
         curved.get_margeff()
+
+
+@pytest.mark.parametrize("options", [TEXTBOOK, {"learner": "lasso"}])
+@pytest.mark.parametrize(("count", "words"), [(1, "1 row,"), (4, "4 rows,")])
+def test_a_code_among_the_counts_is_named(rows, options, count, words):
+    coded = rows.assign(count=rows["count"].mask(rows.index < count, 99999))
+    with pytest.warns(OrthoregWarning) as caught:
+        plr(COUNTS, coded, family="poisson").fit(**options)
+    assert any(f"count is 99,999 in {words}" in str(x.message) for x in caught)
+    rest = plr(COUNTS, coded, family="poisson", subset=coded["count"] < 99999)
+    assert not rest.fit(**options).warnings
+
+
+def test_an_amount_with_two_values_is_not_wild(rows):
+    fees = rows.assign(count=500 * rows.yes)
+    assert not plr(COUNTS, fees, family="poisson").fit(**TEXTBOOK).warnings
+
+
+def test_an_exposure_without_its_log_is_refused(rows):
+    towns = rows.assign(people=1000 * rows["size"])
+    with pytest.raises(DataError, match=r"offset\(np.log"):
+        plr(f"{COUNTS} + offset(people)", towns, family="poisson").fit()
+    logged = plr(f"{COUNTS} + offset(np.log(people))", towns, family="poisson")
+    assert logged.fit(**TEXTBOOK).params["d"] == pytest.approx(0.4, abs=0.1)

@@ -21,7 +21,7 @@ from orthoreg.learners import BUILT_IN
 from orthoreg.learners.families import check_outcome, read_family
 from orthoreg.learners.linear import Linear
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sampling
-from orthoreg.models.glm import margins, separation
+from orthoreg.models.glm import inputs, margins, separation
 from orthoreg.models.glm.irls import (
     INDEX,
     NET,
@@ -77,10 +77,12 @@ class Generalised(Estimand):
         return super().bind(encoder)
 
     def prepare(self, data: Dataset) -> Dataset:
-        """Check the outcome's range."""
+        """Check the outcome's range and the offset's."""
         family, name = self.family, data.names.outcome
         checked = data.blocks.map(lambda b: check_outcome(family, b.outcome, name))
         checked.reduce(lambda _: 0)  # Dask is lazy
+        inputs.check_offset(data, family)
+        data = inputs.noting_wild_outcome(data, family)
         return margins.remembering_level(data, family)
 
     def informative(self, data: Dataset) -> Dataset:
