@@ -27,6 +27,7 @@ from orthoreg.models import fitting
 from orthoreg.models.estimand import Estimand
 from orthoreg.notes import listing, warn
 from orthoreg.results import Detail, Fit, OrthoResultsWrapper, make_results
+from orthoreg.results.by_level import with_columns
 from orthoreg.results.fit import labelled
 from orthoreg.saved import record
 
@@ -196,8 +197,8 @@ class CrossFitGMM(GMM):
                 "momcond needs a fit's residuals in memory. Call it on results.model, "
                 "before remove_data() and not for a Dask frame."
             )
-        if not isinstance(detail.first_cov, np.ndarray):
-            raise OrthoregError("momcond needs a column for each effect. See resid.")
+        if not isinstance(detail.first_cov, np.ndarray):  # an effect for each level
+            detail = with_columns(detail, "momcond")
         rows, sample = detail.sample.blocks.rows, detail.sample
         values = detail.conditions.values(rows, np.ravel(params).astype(float))
         return rows.weighted(values) * (len(values) / sample.weight)
@@ -270,6 +271,10 @@ class CrossFitGMM(GMM):
         """Give a fit its own copy of the model."""
         model, sample = copy.copy(self), detail.sample
         rows = () if detail.targets is None else (detail.targets, detail.index)
+        design = self._source and self._source.design
+        same = design and design.names.targets == sample.names.targets
+        if not rows and design and same and design.nobs == sample.nobs:
+            rows = design.targets, design.index
         model._label(self.formula, sample.nobs, sample.names, *rows)
         model._detail, model._options = detail, options
         model.nmoms, model.nobs_moms = len(detail.weight_matrix), sample.nobs
@@ -316,8 +321,11 @@ class CrossFitGMM(GMM):
                 )
         kept = [t for t in terms if not set(controls) & {t.name, *t.variables}]
         source = replace(source, design=source.design.with_terms(kept))
+        return self._sample(source, self._options, repeat)
+
+    def _sample(self, source: Source, options: Options, repeat: int) -> Sample:
         estimand = self._estimand.with_moment("first")
-        return fitting.cross_fit(estimand, source, self._options, repeat)[1][0].sample
+        return fitting.cross_fit(estimand, source, options, repeat)[1][0].sample
 
 
 def refuse_unknown(

@@ -111,7 +111,7 @@ def cross_fit(
     data, can_absorb = estimand.prepare(data), "absorb" in estimand.markers
     prepared = prepare(data, folds, options, can_absorb, estimand.informative)
     cov_type, cov_kwds, use_t = options.cov_arguments
-    if cov_type is None and not cov_kwds:
+    if cov_type is None and not cov_kwds and prepared.options.clustered:
         chosen = estimand.default_cov_type(prepared.splits[0]), None, use_t
         options = replace(prepared.options, cov_arguments=chosen)
         prepared = replace(prepared, options=options)

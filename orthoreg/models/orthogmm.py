@@ -2,15 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 from patsy import EvalEnvironment
 
-from orthoreg.crossfit.dataset import MemorySource
+from orthoreg.crossfit.dataset import MemorySource, Source
 from orthoreg.crossfit.prepare import Options
 from orthoreg.formula import design_from_arrays
+from orthoreg.inference.sample import Sample
+from orthoreg.models import fitting
 from orthoreg.models.base import CrossFitGMM, refuse_unknown
 from orthoreg.models.by_level import model as by_level
 from orthoreg.models.glm.model import estimand_for
 from orthoreg.results import Detail, Fit
+from orthoreg.results.by_level import dense
 from orthoreg.saved import record
 
 
@@ -136,3 +140,9 @@ class OrthoGMM(CrossFitGMM):
     def _estimate(self, options: Options, moment: Any) -> tuple[Fit, Detail, Any]:
         source = self._need_source("Fitting")
         return by_level.fit(self._estimand, source, options, moment)
+
+    def _sample(self, source: Source, options: Options, repeat: int) -> Sample:
+        if self._detail is None or isinstance(self._detail.first_cov, np.ndarray):
+            return super()._sample(source, options, repeat)
+        estimand = by_level.ByLevel(self._estimand, options)
+        return dense(fitting.cross_fit(estimand, source, options, repeat)[1][0].sample)

@@ -1,6 +1,7 @@
 """Results with a slope per level, whose covariance is not held as a matrix."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,13 @@ from orthoreg.crossfit.predictor import Predictor
 from orthoreg.design import Design
 from orthoreg.errors import OrthoregError
 from orthoreg.formula.by_level import DENSE_LEVELS
+from orthoreg.inference.gmm import Conditions
+from orthoreg.inference.normality import test_residuals as shapes_of
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.results.base import check_alpha
+from orthoreg.results.fit import Detail
 from orthoreg.results.results import OrthoResults
+from orthoreg.results.sections import Gaussianity, MomentComparison
 
 
 @saved.record("level_predictor")
@@ -32,30 +38,87 @@ class LevelPredictor(Predictor):
         return super().predict(design, extra) @ self.loadings[:, None]
 
 
-def _needs_columns(name: str) -> Any:
-    def refuse(self: Any, *args: Any, **kwargs: Any) -> Any:
-        raise OrthoregError(
-            f"{name} needs a column for each effect, and this fit has none. It has "
-            f'them with learner="lasso", if there are at most {DENSE_LEVELS} levels '
-            "and the data show the effect of each."
-        )
+class _Partialled(Conditions):
+    def values(self, rows: Residuals, params: Floats) -> Floats:
+        return rows.error(params)[:, None] * rows.treatment
 
-    refuse.__doc__ = "Not supported without a column for each effect."
-    return refuse
+
+def dense(sample: Sample) -> Sample:
+    """Give the sparse treatments of a fit by level a column each."""
+    blocks = sample.blocks.map(lambda x: replace(x, treatment=x.treatment.toarray()))
+    return replace(sample, blocks=blocks)
+
+
+def with_columns(detail: Detail, what: str) -> Detail:
+    """Restate a fit by level with a column for each effect, if they are few."""
+    k = len(detail.first_params)
+    if (
+        k > DENSE_LEVELS
+        or k * detail.sample.nobs > 1e8
+        or np.isnan(detail.first_params).any()
+    ):
+        raise _no_columns(what)
+    changes: Any = {
+        "conditions": _Partialled(),
+        "first_cov": np.array(detail.first_cov),
+    }
+    return replace(detail, sample=dense(detail.sample), **changes)
+
+
+def _no_columns(what: str) -> OrthoregError:
+    return OrthoregError(
+        f"{what} needs a column for each effect. That takes a fit without a family, of "
+        f"at most {DENSE_LEVELS} levels and 100 million rows times levels, in which "
+        "the data show the effect of each. Use subset=."
+    )
+
+
+def _on_columns(name: str) -> Any:
+    """Run a method that needs a column for each effect, on such a copy of the fit."""
+
+    @wraps(getattr(OrthoResults, name))
+    def method(self: "LevelResults", *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._with_columns(name), name)(*args, **kwargs)
+
+    return method
 
 
 @saved.record("level_results")
 class LevelResults(OrthoResults):
     """Results of a treatment with an effect for each of many levels."""
 
-    calc_cov_params = _needs_columns("calc_cov_params")
-    compare_moments = _needs_columns("compare_moments")
-    get_margeff = _needs_columns("get_margeff")
-    plot_diagnostics = _needs_columns("plot_diagnostics")
-    robust_conf_int = _needs_columns("robust_conf_int")
-    sensitivity = _needs_columns("sensitivity")
-    test_normality = _needs_columns("test_normality")
+    compare_moments = _on_columns("compare_moments")
+    plot_diagnostics = _on_columns("plot_diagnostics")
+    sensitivity = _on_columns("sensitivity")
+    test_normality = _on_columns("test_normality")
     weights = None
+
+    def calc_cov_params(self, *args: Any, **kwargs: Any) -> Any:
+        """Not supported: use `cov_params`."""
+        raise OrthoregError("With an effect for each of many levels, use cov_params().")
+
+    def robust_conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Not supported: use `conf_int`."""
+        raise OrthoregError("With an effect for each of many levels, use conf_int().")
+
+    def get_margeff(self, *args: Any, **kwargs: Any) -> Any:
+        """Not supported: use `scenario`."""
+        raise OrthoregError("With an effect for each of many levels, use scenario().")
+
+    def _with_columns(self, what: str) -> OrthoResults:
+        fit, params = self._fit, self._fit.params
+        if len(params) > DENSE_LEVELS or fit.link != "identity":
+            raise _no_columns(what)
+        detail = with_columns(self._need_detail(what), what)
+        levels = [["first"], fit.names.treatments]
+        index = pd.MultiIndex.from_product(levels, names=["moment", "parameter"])
+        table = pd.DataFrame({"coef": params, "std_err": self.bse}, index)
+        table = table.assign(se_ratio=1.0, hausman_pvalue=1.0, identified=True)
+        fit = replace(fit, cov=detail.first_cov).extended(
+            moments=MomentComparison(table, "first", None),
+            gaussianity=Gaussianity(shapes_of(detail.sample, params)),
+        )
+        return OrthoResults(self.model, fit, detail)
 
     @property
     def fittedvalues(self) -> pd.Series | None:

@@ -18,6 +18,7 @@ CASES = {
     "default": ["nonlinear", "overhead", "million", "real_error"],
     "targets": ["small", "imports", "juice", "scaling", "memory", "absorb"],
     "families": ["poisson"],
+    "catalogue": ["catalogue_speed", "catalogue_pyfixest"],
     "staggered": ["staggered"],
     "streams": ["stream_speed", "stream_memory"],
 }

@@ -349,8 +349,9 @@ def test_options_that_need_dense_columns_are_refused():
             model.fit(**options)
     with pytest.raises(OrthoregError, match='other than "poisson"'):
         orthoreg.plr(SLOPES, data.assign(y=data.y > 0), family="binomial").fit()
+    counts = orthoreg.plr(SLOPES, data.assign(y=data.units), family="poisson")
     with pytest.raises(OrthoregError, match="needs a column for each effect"):
-        model.fit().sensitivity()
+        counts.fit().sensitivity()
 
 
 @pytest.mark.parametrize("limit", [5, 300])
@@ -363,3 +364,21 @@ def test_the_cheese_retailers_equal_least_squares(real_data, monkeypatch, limit)
     theirs = "np.log(VOLUME) ~ np.log(PRICE):RETAILER + RETAILER + DISP"
     assert_alike(results, smf.ols(theirs, data).fit(cov_type="HC1"), 0.03)
     assert len(str(results.summary()).splitlines()) < 70
+
+
+def test_a_few_dozen_levels_keep_the_methods_of_a_fit_with_columns(frame):
+    model = orthoreg.plr(
+        "y ~ treat(d):C(g) + nuisance(x1, x2)", frame.assign(g=frame.index % 22)
+    )
+    with warnings.catch_warnings(action="ignore"):
+        ours, dense = model.fit(), model.fit(learner="lasso")
+    found = ours.sensitivity(0.2, 0.2, benchmark="x1")
+    u = ours.resid_treatment.sparse.to_dense().to_numpy()
+    reach = 0.2 / 0.8**0.5 * np.sqrt(np.mean(ours.resid**2) / np.mean(u**2, axis=0))
+    np.testing.assert_allclose(found.bounds.upper - ours.params, reach, rtol=0.01)
+    assert found.benchmarks.cf_y.mean() > 0.5
+    assert ours.test_normality().index.equals(dense.test_normality().index)
+    np.testing.assert_allclose(ours.compare_moments().coef, ours.params)
+    assert ours.model.momcond(ours.params).shape == ours.model.exog.shape == (1000, 22)
+    assert np.abs(ours.model.momcond(ours.params).mean(axis=0)).max() < 1e-3
+    assert len(ours.plot_diagnostics().axes) == 4

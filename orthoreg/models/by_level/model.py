@@ -280,7 +280,7 @@ class ByLevel(Estimand):
         if crossed.steps.differ:
             text += " The controls are allowed to matter more in some levels."
         if self._jackknifed(crossed):
-            name = "CR3" if repeat.sample.covariance.n_clusters else "HC3"
+            name = ("HC3", "CR3", "cluster")[len(repeat.sample.covariance.n_clusters)]
             said = fit.cov_kwds["description"]
             how = re.sub(r" \((HC1|CR3 jackknife)\)", "", said)
             how += f", allowing for leverage within each level ({name})"
