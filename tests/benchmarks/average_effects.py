@@ -3,7 +3,8 @@
     python tests/benchmarks/average_effects.py FOLDER
 
 orthoreg gets no option but the estimand. The peer is DoubleML with LightGBM's defaults,
-on the same instances in the same run. Seconds are CPU time, from the frame to the fit.
+on the same instances in the same run. Seconds are CPU time on one thread, from the
+frame to the fit.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from harness import print_table
+from threadpoolctl import threadpool_limits
 
 import orthoreg
 
@@ -33,7 +35,7 @@ def doubleml(frame, estimand):
 
     np.random.seed(0)  # noqa: NPY002  (its folds come from the global generator)
     frame = pd.get_dummies(frame, drop_first=True, dtype=float)
-    learners = LGBMRegressor(verbose=-1), LGBMClassifier(verbose=-1)
+    learners = [x(verbose=-1, n_jobs=1) for x in (LGBMRegressor, LGBMClassifier)]
     if estimand == "late":
         data = dml.DoubleMLData(frame, "y", "d", z_cols="z")
         subgroups = {"always_takers": False, "never_takers": True}
@@ -124,6 +126,7 @@ def main():
     warnings.simplefilter("ignore")
     methods = {"orthoreg": ours} | ({} if options.no_peer else {"DoubleML": doubleml})
     measure([next(ihdp(options.folder))], methods)  # imports are not timed
+    threadpool_limits(1)
     every = {}
     for name in options.only:
         cases = list(sets[name](options.folder))
