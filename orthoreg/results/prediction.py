@@ -45,8 +45,8 @@ def predict(fit: Fit, exog: Any, controls: Any) -> pd.Series:
     """Give q̂(x) + θ′(t − ĝ(x)) for new rows; NaN where a value is missing."""
     if VARIABLES not in fit.predictors:
         raise OrthoregError(
-            "A stream with a loss of your own cannot predict, since its link is not "
-            "known. effect() gives changes in the index."
+            "This fit cannot predict. For a stream with a loss of your own, the link "
+            "is not known. effect() gives changes in the index."
         )
     design, index = _encode(fit, exog, controls, with_controls=True)
     values = np.full(len(index), np.nan)
@@ -54,7 +54,14 @@ def predict(fit: Fit, exog: Any, controls: Any) -> pd.Series:
         with np.errstate(over="ignore"):
             mean = link_of(fit.link).inverse(fit.linear_predictor(design))
         values[design.positions] = mean
-    for note in beyond_range(fit, design):
+    notes = beyond_range(fit, design)
+    if len(index) and not design.nobs and _encoder(fit).lags:
+        text = (
+            "Every prediction is NaN. lag() reads the rows that are passed, so pass "
+            "the earlier periods too."
+        )
+        notes = [Note(text, warning=True)]
+    for note in notes:
         warnings.warn(note.text, OrthoregWarning, stacklevel=3)
     return pd.Series(values, index)
 

@@ -115,3 +115,28 @@ def test_warnings_are_the_notes_that_were_raised(frame):
         res = orthoreg.plr(PLAIN, frame, cluster=frame.index % 8).fit(learner="ols")
     assert res.warnings == [str(w.message) for w in caught]
     assert set(res.warnings) < set(res.notes)
+
+
+def test_a_family_on_counted_rows_is_the_fit_of_the_repeated_rows(frame):
+    short = frame.assign(y=frame.y > 0, f=1 + frame.index % 4)[:300]
+    found = orthoreg.plr(PLAIN, short, family="binomial", freq_weights="f").fit()
+    long = orthoreg.plr(
+        PLAIN, short.loc[short.index.repeat(short.f)], family="binomial"
+    )
+    pd.testing.assert_frame_equal(found.summary_frame(), long.fit().summary_frame())
+    assert found.cov_type == "HC1"
+
+
+def test_predicting_without_the_lagged_rows_warns(frame):
+    data = frame.assign(unit=frame.index // 10, t=frame.index % 10)
+    model = orthoreg.plr(
+        "y ~ treat(d) + nuisance(x1, x2, lag(x1, 1))", data, panel=("unit", "t")
+    )
+    with pytest.warns(orthoreg.OrthoregWarning, match="earlier periods"):
+        assert model.fit(learner="ols").predict(data[data.t == 9]).isna().all()
+
+
+def test_irm_warns_if_the_ineligible_would_count_as_treated(frame):
+    data = frame.assign(d=np.where(frame.index % 2, "eligible", "ineligible"))
+    with pytest.warns(orthoreg.OrthoregWarning, match="'ineligible' counts as a treat"):
+        orthoreg.irm(PLAIN, data, estimand="att").fit(learner="ols")

@@ -139,7 +139,13 @@ def reference_notes(encoder: Encoder, on_treated: bool) -> list[Note]:
         coding, expression = encoder.codings[factor], encoder.expressions[factor]
         if not isinstance(coding, Levels) or "," in factor:  # C(d, ...) has chosen
             continue
-        found = [x for x in coding.levels if _UNTREATED.match(str(x))]
+        first = re.escape(str(coding.levels[0]))
+        negated = re.compile(rf"(in|un|non|not?|dis)[\W_]?{first}", re.IGNORECASE)
+        found = [
+            x
+            for x in coding.levels
+            if _UNTREATED.match(str(x)) or negated.match(str(x))
+        ]
         if found and (reference := coding.levels[0]) not in found:
             text = (
                 f"The reference is {reference!r}, the first label, so {found[0]!r} "
