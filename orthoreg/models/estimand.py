@@ -127,8 +127,8 @@ class Estimand:
         used = {
             "absorb": encoder.names.absorbed,
             "instrument": encoder.names.instruments,
+            "offset": encoder.roles.offsets,
         }
-        used["offset"] = encoder.roles.offsets
         for marker in (m for m in used if used[m] and m not in self.markers):
             raise OrthoregError(f"This model does not take {marker}(). Remove it.")
         bound = copy.copy(self)
