@@ -77,6 +77,11 @@ def check_variables(
     for j in np.flatnonzero(whole.scale[0, p:] == 0).tolist():
         if total is None or total[j] == 0:
             text = f"The {_role(names, j)} is constant in all {data.nobs:,} rows."
+            if dropped := data.template.n_missing:
+                text += (
+                    f" {dropped:,} others were dropped for missing values: leave out "
+                    "any control that is recorded only for some values of it."
+                )
             raise _refusal(j, text)
         raise _refusal(
             j,

@@ -145,8 +145,11 @@ def explain(shapes: Sequence[Shape]) -> Note:
     treatments = [shape for shape in shapes if shape.name != STRUCTURAL]
     rejected = [shape for shape in treatments if shape.overall[2] < 0.05]
     names = listing([shape.name for shape in rejected or treatments], 3)
-    finding = "is not" if rejected else "looks"
-    return Note(f"The residual of {names} {finding} Gaussian (5% level).")
+    several = len(rejected or treatments) > 1
+    finding = (("looks", "look"), ("is not", "are not"))[bool(rejected)][several]
+    return Note(
+        f"The residual{'s' * several} of {names} {finding} Gaussian (5% level)."
+    )
 
 
 def _chi2(statistic: float, df: int) -> tuple[float, float]:

@@ -18,7 +18,7 @@ from orthoreg.blocks import Blocks, add_each
 from orthoreg.learners.adaptive import Adaptive, Fitter, Subsample, own_arm
 from orthoreg.learners.base import Block, FoldModels, Learned, Task
 from orthoreg.learners.basis import LINE
-from orthoreg.learners.linear import Linear
+from orthoreg.learners.linear import Linear, in_order
 from orthoreg.learners.screening import screen
 from orthoreg.notes import Note, listing
 from orthoreg.saved import record
@@ -105,10 +105,11 @@ class AutoFit:
     models: AutoFolds
     column: int
     fold: int
+    columns: tuple[str, ...] = ()
 
     def predict(self, controls: Any) -> Floats:
-        """Predict from an array with a column per control."""
-        dense = np.asarray(controls, dtype=float)
+        """Predict from an array or a frame with a column per control."""
+        dense = in_order(controls, self.columns)
         ranks = np.arange(len(dense))
         block = Block(dense, None, dense[:, :0], None, 0 * ranks, ranks)
         return self.models.predict(block, self.fold)[:, self.column]
@@ -343,6 +344,7 @@ def _gains(
             axis=0
         )
         gain = 1 - errors[1, 1] / errors[0, 0]
-        gains.append(f"{gain:.{0 if gain > 0.1 else 1}%} for {task.targets[j]}")
+        if gain >= 0.0005:  # the outcome may gain only net of the treatments
+            gains.append(f"{gain:.{0 if gain > 0.1 else 1}%} for {task.targets[j]}")
     text = f"Beyond the lasso, out-of-fold squared error fell by {listing(gains)}."
     return [Note(text)] if gains else []

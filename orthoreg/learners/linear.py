@@ -10,9 +10,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from statsmodels.genmod.families import links
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.errors import DataError
 from orthoreg.learners.base import Block, Learned, Task, one_at_a_time
 from orthoreg.learners.covariances import (
     FoldCovariances,
@@ -26,10 +28,23 @@ from orthoreg.learners.grams import centre_sparse
 from orthoreg.learners.layout import Layout
 from orthoreg.learners.penalty import coefficients
 from orthoreg.linalg import inverse
+from orthoreg.notes import listing
 from orthoreg.saved import record
 
 # Under separation an unpenalised index grows without end. exp(-20) is as good as 0.
 _LARGEST_LOG_ODDS = 20.0
+
+
+def in_order(controls: Any, names: tuple[str, ...]) -> Floats:
+    """Give an array of the controls. A frame's columns are picked by name."""
+    if names and isinstance(controls, pd.DataFrame):
+        if absent := [name for name in names if name not in controls]:
+            raise DataError(
+                f"The frame lacks {listing(absent)}. Pass the columns of "
+                "control_names, as a frame or an array."
+            )
+        controls = controls[list(names)]
+    return np.asarray(controls, dtype=float)
 
 
 @dataclass(frozen=True)
@@ -39,10 +54,11 @@ class LinearFit:
     coef_: Floats
     intercept_: float
     link: str = "Identity"  # a class in statsmodels' links
+    columns: tuple[str, ...] = ()
 
     def predict(self, controls: Any) -> Floats:
-        """Predict from an array with a column per control."""
-        index = np.asarray(controls, dtype=float) @ self.coef_ + self.intercept_
+        """Predict from an array or a frame with a column per control."""
+        index = in_order(controls, self.columns) @ self.coef_ + self.intercept_
         return _mean(self.link, index)
 
 

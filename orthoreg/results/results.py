@@ -13,6 +13,8 @@ from statsmodels.base.wrapper import populate_wrapper
 from orthoreg import saved
 from orthoreg.errors import OrthoregError
 from orthoreg.inference.intervals import anderson_rubin, simultaneous_critical_value
+from orthoreg.learners.auto import AutoFit
+from orthoreg.learners.linear import LinearFit
 from orthoreg.notes import warn
 from orthoreg.results import curves, plots, prediction, scenarios
 from orthoreg.results.base import RecordedResults, check_alpha
@@ -54,7 +56,13 @@ class OrthoResults(RecordedResults):
         predictors = [p for p in self._fit.predictors.values() if hasattr(p, "by_fold")]
         if not predictors:
             raise OrthoregError("A stream has no folds, and so no fold models.")
-        return {name: x for p in predictors for name, x in p.by_fold().items()}
+
+        def named(model: Any) -> Any:
+            ours = isinstance(model, LinearFit | AutoFit)
+            return replace(model, columns=self._fit.names.controls) if ours else model
+
+        found = {name: x for p in predictors for name, x in p.by_fold().items()}
+        return {name: list(map(named, models)) for name, models in found.items()}
 
     @property
     def control_names(self) -> list[str]:

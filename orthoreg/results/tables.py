@@ -145,7 +145,9 @@ class Summary(summary.Summary):
         self.tables = list(tables)
         numbered = [f"[{i}] {note}" for i, note in enumerate(notes, 1)]
         # A note is one line here, so each format can break it in its own way.
-        self.add_extra_txt(["Notes:", *(" ".join(n.splitlines()) for n in numbered)])
+        self.add_extra_txt(
+            ["Notes:" * bool(notes), *(" ".join(n.splitlines()) for n in numbered)]
+        )
 
     def _notes(self) -> list[str]:
         return (self.extra_txt or "").splitlines()

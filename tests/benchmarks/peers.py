@@ -47,7 +47,7 @@ def _race(name, shape):
     method(paper_frame(200, 5, 2))  # imports are not timed
     frame = paper_frame(*shape)
     before = peak_gb()
-    (estimate, residuals), seconds = timed(lambda: method(frame))
+    (estimate, residuals), seconds = timed(lambda: method(frame), 3)
     errors = [float(np.mean(np.square(values))) for values in residuals] or ["", ""]
     return seconds, peak_gb(), peak_gb() - before, estimate, *errors
 
@@ -57,11 +57,7 @@ def speed(options):
     rows = []
     for n, p, s in [(5000, 1000, 100), (200_000, 100, 20)]:
         shape = (n // options.shrink, p // options.shrink, max(s // options.shrink, 1))
-        # The methods take turns, so that a busy spell on the machine hits them all.
-        rounds = [
-            {name: isolated(_race, name, shape) for name in METHODS} for _ in "123"
-        ]
-        measured = {name: min(one[name] for one in rounds) for name in METHODS}
+        measured = {name: isolated(_race, name, shape) for name in METHODS}
         for name, figures in measured.items():
             seconds, peak, added, estimate, outcome, treatment = figures
             rows.append(

@@ -3,7 +3,7 @@
     python tests/benchmarks/run.py speed
     python tests/benchmarks/run.py all --data ../shared/data
 
-The peers come from ``pip install doubleml econml pyfixest``.
+The peers come from ``pip install doubleml econml pyfixest lightgbm``.
 """
 
 import argparse

@@ -140,3 +140,12 @@ def test_irm_warns_if_the_ineligible_would_count_as_treated(frame):
     data = frame.assign(d=np.where(frame.index % 2, "eligible", "ineligible"))
     with pytest.warns(orthoreg.OrthoregWarning, match="'ineligible' counts as a treat"):
         orthoreg.irm(PLAIN, data, estimand="att").fit(learner="ols")
+
+
+@pytest.mark.parametrize("learner", ["lasso", "auto"])
+def test_fold_models_pick_a_frames_columns_by_name(frame, learner):
+    data = frame.assign(d=frame.d + np.sin(2 * frame.x3))
+    res = orthoreg.plr(PLAIN, data).fit(learner=learner, moment="first")
+    held = res.folds == 2
+    predicted = res.first_stage_models["d"][2].predict(data[held].iloc[:, ::-1])
+    np.testing.assert_allclose(data.d[held] - predicted, res.resid_treatment.d[held])

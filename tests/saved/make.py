@@ -230,7 +230,7 @@ def checkpoints():
 
 
 def predictions(results):
-    new = rows(240)[:3]
+    new = rows(240)[:3].assign(treated=[True, False, True])
     if results.model.formula is None:
         return results.predict(new[["price"]], controls=new[["x", "w"]])
     return results.predict(new)

@@ -84,8 +84,10 @@ def test_estimates_residuals_and_summary_are_as_they_were(case):
         names.append("predict")
     check(results, expected, names)
     summary = str(results.summary())
-    assert all(name in summary for name in results.params.index)
-    assert f"{results.params.iloc[0]:.4f}" in summary
+    # The summary of many effects shows only the extremes.
+    shown = results.params.nsmallest(1) if case.stem == "by_level" else results.params
+    assert all(name.split(":")[-1] in summary for name in shown.index)
+    assert f"{shown.iloc[0]:.4f}" in summary
     if expected["kind"] == "results":
         assert results.notes == expected["notes"]
 
