@@ -39,13 +39,15 @@ def main(gigabytes=8.0):
     ):
         client.run(lambda: orthoreg.__version__)  # so that no timing holds an import
         _, reading = timed(lambda: data.map_partitions(len).compute())
-        calm, seconds = timed(lambda: orthoreg.plr(FORMULA, data).fit())
+        calm, seconds = timed(lambda: orthoreg.plr(FORMULA, data).fit(learner="lasso"))
         workers = client.run(peak_gb)
         restart = threading.Timer(
             0.6 * seconds, client.restart_workers, [[min(workers)]]
         )
         restart.start()
-        disturbed, longer = timed(lambda: orthoreg.plr(FORMULA, data).fit())
+        disturbed, longer = timed(
+            lambda: orthoreg.plr(FORMULA, data).fit(learner="lasso")
+        )
         restarted = min(workers) not in client.scheduler_info()["workers"]
         restart.join()
     gap = np.abs(disturbed.summary_frame() - calm.summary_frame()).to_numpy().max()
