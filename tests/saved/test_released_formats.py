@@ -61,6 +61,8 @@ def opened(case):
     if expected["kind"] == "checkpoint":
         need_its_versions(expected)
         model = orthoreg.OrthoSGD.load(io.BytesIO(content(case)))
+        if case.stem == "warming_labels" and np.__version__ < "2":
+            pytest.skip("its rows tie with those held only in numpy 2's last digits")
         return MAKER["resumed"](model), expected
     if case.stem == "subclass":  # the model itself is a foreign pickle
         need_its_versions(expected)
@@ -106,8 +108,14 @@ def test_predictions_and_moments_are_as_they_were(case):
 def test_plain_values_are_as_they_were(folder):
     values = pickle.loads(content(folder / "values"))
     for found, value in zip(values, MAKER["values"](), strict=True):
-        if isinstance(value, pd.DatetimeIndex):  # a zone's library depends on pandas
+        # A zone's library and a date's resolution depend on pandas.
+        if isinstance(value, pd.DatetimeIndex):
             assert list(map(str, found)) == list(map(str, value))
+        elif isinstance(value, pd.MultiIndex):
+            assert found.names == value.names
+            assert found.to_frame().map(str).values.tolist() == [
+                list(map(str, labels)) for labels in value
+            ]
         elif isinstance(value, pd.Index | pd.DataFrame):
             assert found.equals(value)
         elif sparse.issparse(value):
