@@ -88,6 +88,8 @@ class Safeguard:
             fit = other
         if self.learners & {"forest", "boosting"}:
             fit = self._with(fit, _held_out_in_ranges(fit.split)) or fit
+        if "stack" in self.learners and self.projects and not self.random:
+            fit = _linear_only_in_ranges(fit)
         if not self.projects:
             return replace(fit, projected=fit.projected[:0]) if len(
                 fit.projected
@@ -121,6 +123,20 @@ class Safeguard:
             return None
         bounds = _shared_range(fit.split, columns) if clipped else fit.bounds
         return replace(fit, projected=columns, bounds=bounds)
+
+
+def _linear_only_in_ranges(fit: CrossFit) -> CrossFit:
+    """Hide from the learner the projected controls of which folds hold out ranges.
+
+    Clipping each column is not enough for the stack: the columns of a spline still
+    meet in combinations that its training rows lack.
+    """
+    if fit.bounds is None or not len(fit.projected):
+        return fit
+    ranges = np.intersect1d(fit.projected, _held_out_in_ranges(fit.split))
+    bounds = fit.bounds.copy()
+    bounds[:, ranges] = 0.0
+    return replace(fit, bounds=bounds)
 
 
 def _predicts_better(other: CrossFit, fit: CrossFit) -> bool:

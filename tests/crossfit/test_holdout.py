@@ -22,6 +22,13 @@ def test_the_estimate_is_near_that_of_least_squares(design, learner):
     assert ours["error"] == pytest.approx(ols["error"], abs=0.03) and not ours["warns"]
 
 
+@pytest.mark.parametrize("seed", [1, 7, 9, 59])
+def test_the_stack_does_not_extrapolate_into_given_folds(seed):
+    design = "given folds on a sorted file"
+    ours, ols = (trial(seed, design, name) for name in ("stack", "OLS"))
+    assert ours["error"] == pytest.approx(ols["error"], abs=0.03) and not ours["warns"]
+
+
 @pytest.mark.parametrize(
     ("design", "learner"),
     [
