@@ -14,7 +14,6 @@ from orthoreg.errors import OrthoregWarning
 from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.simulation import study
 from orthoreg.simulation.designs import EFFECT, NOISES
-from orthoreg.simulation.runner import monte_carlo
 
 _SIDE = 50  # units, and periods
 _ROWS = _SIDE**2
@@ -77,11 +76,7 @@ def run(options: argparse.Namespace) -> None:
         for name, design in DESIGNS.items()
         if design.admits_higher_order
     ]
-    runs = monte_carlo(
-        trial, options.runs, cells, seed=options.seed, n_jobs=options.jobs
-    )
-    if options.csv:
-        runs.to_csv(options.csv, index=False)
+    runs = study.simulate(trial, cells, options)
     shares = runs.drop(columns="run").groupby(["misfit", "design"], sort=False).mean()
     table = shares.map("{:.3f}".format).replace("nan", "").reset_index()
     table.insert(0, "First stage", np.where(table.pop("misfit"), "misfit", "right"))

@@ -13,7 +13,6 @@ from scipy.special import expit
 from orthoreg.errors import OrthoregWarning
 from orthoreg.models.irm import irm
 from orthoreg.simulation import study
-from orthoreg.simulation.runner import monte_carlo
 
 _CONTROLS = "nuisance(x1, x2, x3, x4)"
 _PER_CLUSTER = 20
@@ -62,11 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     """Print the table."""
     cells = [{"design": name, "learner": options.learner} for name in options.designs]
-    runs = monte_carlo(
-        trial, options.runs, cells, seed=options.seed, n_jobs=options.jobs
-    )
-    if options.csv:
-        runs.to_csv(options.csv, index=False)
+    runs = study.simulate(trial, cells, options)
     by_design = runs.groupby("design", sort=False)
     columns = {
         "Truth": by_design["truth"].mean(),

@@ -10,7 +10,6 @@ from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregWarning
 from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.simulation import study
-from orthoreg.simulation.runner import monte_carlo
 
 _PRODUCTS, _CATEGORIES, _SPREAD = 400, 8, 0.4
 DESIGNS = (
@@ -35,11 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     """Print the table."""
     cells = [{"design": name} for name in DESIGNS]
-    runs = monte_carlo(
-        trial, options.runs, cells, seed=options.seed, n_jobs=options.jobs
-    )
-    if options.csv:
-        runs.to_csv(options.csv, index=False)
+    runs = study.simulate(trial, cells, options)
     table = runs.drop(columns="run").groupby("design", sort=False).mean()
     errors = [name for name in table if "RMSE" in name]
     table[errors] = np.sqrt(table[errors])

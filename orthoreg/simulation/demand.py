@@ -12,7 +12,6 @@ from orthoreg.errors import OrthoregWarning
 from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.simulation import study
 from orthoreg.simulation.pricing import catalogue_data
-from orthoreg.simulation.runner import monte_carlo
 
 _STORES, _WEEKS = 50, 40
 _BY_INCOME = "treat(np.log(price)) * bs(income, df=4)"
@@ -37,11 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     """Print the table."""
     cells = [{"design": name, "learner": options.learner} for name in options.designs]
-    runs = monte_carlo(
-        trial, options.runs, cells, seed=options.seed, n_jobs=options.jobs
-    )
-    if options.csv:
-        runs.to_csv(options.csv, index=False)
+    runs = study.simulate(trial, cells, options)
     table = runs.drop(columns=["run", "learner"]).groupby("design", sort=False).mean()
     print(study.markdown(table.map(lambda x: f"{x:.3f}" * (x == x)).reset_index()))
 

@@ -12,7 +12,6 @@ from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregWarning
 from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.simulation import study
-from orthoreg.simulation.runner import monte_carlo
 
 EFFECT = 0.5
 _STORES, _WEEKS = 80, 60
@@ -29,11 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     """Print the table."""
     cells = [{"case": case, "learner": options.learner} for case in options.cases]
-    runs = monte_carlo(
-        trial, options.runs, cells, seed=options.seed, n_jobs=options.jobs
-    )
-    if options.csv:
-        runs.to_csv(options.csv, index=False)
+    runs = study.simulate(trial, cells, options)
     columns = {
         "Bias": ("error", "mean"),
         "Spread": ("error", "std"),

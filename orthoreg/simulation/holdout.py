@@ -13,7 +13,6 @@ from statsmodels.datasets import statecrime
 from orthoreg.errors import OrthoregWarning
 from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.simulation import study
-from orthoreg.simulation.runner import monte_carlo
 
 # A design gives its controls, their frame with d and the confounder g, and options.
 Drawn = tuple[str, pd.DataFrame, dict[str, Any]]
@@ -100,10 +99,6 @@ def run(options: argparse.Namespace) -> None:
     """Print each learner's coverage beside that of least squares on all rows."""
     learners = ["OLS", *options.learners]
     cells = [{"design": d, "learner": name} for d in DESIGNS for name in learners]
-    runs = monte_carlo(
-        trial, options.runs, cells, seed=options.seed, n_jobs=options.jobs
-    )
-    if options.csv:
-        runs.to_csv(options.csv, index=False)
+    runs = study.simulate(trial, cells, options)
     table = runs.pivot_table("covers", "design", "learner", sort=False)[learners]
     print(study.markdown(table.map("{:.2f}".format).reset_index()))

@@ -10,7 +10,6 @@ from scipy import signal
 from orthoreg.errors import OrthoregWarning
 from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.simulation import study
-from orthoreg.simulation.runner import monte_carlo
 
 _STATES, _YEARS, _PERSISTENCE = 50, 20, 0.8
 _FORMULA = "y ~ treat(law) + nuisance(x) + absorb(state, year)"
@@ -25,11 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     """Print the table."""
     cells = [{"treated": n, "learner": options.learner} for n in (5, 10, 25)]
-    runs = monte_carlo(
-        trial, options.runs, cells, seed=options.seed, n_jobs=options.jobs
-    )
-    if options.csv:
-        runs.to_csv(options.csv, index=False)
+    runs = study.simulate(trial, cells, options)
     rates = runs.groupby(["treated", "cov_type"], sort=False)[
         ["rejects", "warns"]
     ].mean()

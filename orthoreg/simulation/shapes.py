@@ -12,7 +12,6 @@ from scipy import special
 from orthoreg._typing import Floats
 from orthoreg.simulation import study
 from orthoreg.simulation.designs import CONFOUNDING, EFFECT, NOISES, grid_data
-from orthoreg.simulation.runner import monte_carlo
 
 _Draw = Callable[[np.random.Generator, int], tuple[Floats, Floats]]
 
@@ -82,11 +81,7 @@ def run(options: argparse.Namespace) -> None:
         {"shape": shape, "noise": noise, "n": options.rows, "grid": not options.designs}
         for shape, noise in cells
     ]
-    runs = monte_carlo(
-        trial, options.runs, settings, seed=options.seed, n_jobs=options.jobs
-    )
-    if options.csv:
-        runs.to_csv(options.csv, index=False)
+    runs = study.simulate(trial, settings, options)
     print(study.markdown(summarise(runs)))
 
 

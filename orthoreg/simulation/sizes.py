@@ -7,7 +7,6 @@ import pandas as pd
 
 from orthoreg.simulation import study
 from orthoreg.simulation.designs import NOISES, grid_data
-from orthoreg.simulation.runner import monte_carlo
 
 _LEVEL = 0.05
 _CELLS: list[dict[str, Any]] = [
@@ -30,11 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     """Print the table."""
-    runs = monte_carlo(
-        trial, options.runs, _CELLS, seed=options.seed, n_jobs=options.jobs
-    )
-    if options.csv:
-        runs.to_csv(options.csv, index=False)
+    runs = study.simulate(trial, _CELLS, options)
     rates = (
         runs.assign(rejects=runs.pvalue < _LEVEL)
         .groupby(["clusters", "p", "noise", "test"], sort=False)

@@ -11,7 +11,6 @@ from scipy import signal, special
 from orthoreg.errors import OrthoregWarning
 from orthoreg.models.did.model import did
 from orthoreg.simulation import study
-from orthoreg.simulation.runner import monte_carlo
 
 # The sizes of the cohorts among 50 states, and the spread of their noise's log scale.
 _STATES = {
@@ -35,11 +34,7 @@ def run(options: argparse.Namespace) -> None:
     cells = cells * (options.only != "states")
     if options.only != "curved":
         cells += [{"design": name, "learner": "auto"} for name in _STATES]
-    runs = monte_carlo(
-        trial, options.runs, cells, seed=options.seed, n_jobs=options.jobs
-    )
-    if options.csv:
-        runs.to_csv(options.csv, index=False)
+    runs = study.simulate(trial, cells, options)
     means = runs.drop(columns="run").groupby(["design", "learner"], sort=False).mean()
     print(study.markdown(means.map("{:.3f}".format).reset_index()))
 

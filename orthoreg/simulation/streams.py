@@ -13,7 +13,6 @@ from scipy.special import expit
 from orthoreg.errors import OrthoregWarning
 from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.simulation import study
-from orthoreg.simulation.runner import monte_carlo
 from orthoreg.streaming import OrthoSGD
 from orthoreg.streaming.selection import choose_basis
 from orthoreg.streaming.stream import WARM_UP
@@ -133,10 +132,7 @@ def run(options: argparse.Namespace) -> None:
     """Print the table."""
     names = [name for given in options.cases for name in _GROUPS.get(given, [given])]
     cells = [{"case": name, "n": options.rows} for name in dict.fromkeys(names)]
-    common = {"seed": options.seed, "n_jobs": options.jobs}
-    runs = monte_carlo(trial, options.runs, cells, **common)
-    if options.csv:
-        runs.to_csv(options.csv, index=False)
+    runs = study.simulate(trial, cells, options)
     print(study.markdown(summarise(runs)))
 
 

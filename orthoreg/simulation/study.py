@@ -2,6 +2,7 @@
 
 import argparse
 import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 
 from orthoreg.errors import OrthoregWarning
 from orthoreg.models.orthogmm import OrthoGMM
+from orthoreg.simulation.runner import monte_carlo
 
 Z_95 = 1.959964
 
@@ -44,6 +46,20 @@ def add_options(
     parser.add_argument("--seed", type=count, default=0)
     parser.add_argument("--jobs", type=int, default=-1, help="default: every core")
     parser.add_argument("--csv", type=Path, help="also write every run to this file")
+
+
+def simulate(
+    trial: Callable[..., Any],
+    cells: Iterable[Mapping[str, Any]],
+    options: argparse.Namespace,
+) -> pd.DataFrame:
+    """Run a trial in every cell, as the options of `add_options` ask."""
+    runs = monte_carlo(
+        trial, options.runs, cells, seed=options.seed, n_jobs=options.jobs
+    )
+    if options.csv:
+        runs.to_csv(options.csv, index=False)
+    return runs
 
 
 def markdown(table: pd.DataFrame) -> str:
