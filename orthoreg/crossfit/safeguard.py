@@ -88,12 +88,12 @@ class Safeguard:
             fit = other
         if self.learners & {"forest", "boosting"}:
             fit = self._with(fit, _held_out_in_ranges(fit.split)) or fit
-        if "stack" in self.learners and self.projects and not self.random:
-            fit = _linear_only_in_ranges(fit)
         if not self.projects:
-            return replace(fit, projected=fit.projected[:0]) if len(
-                fit.projected
-            ) else fit, notes
+            if len(fit.projected):
+                fit = replace(fit, projected=fit.projected[:0])
+            return fit, notes
+        if "stack" in self.learners and not self.random:
+            fit = _linear_only_in_ranges(fit)
         if len(projected := fit.projected):
             terms = data.names.control_terms
             names = [

@@ -49,9 +49,11 @@ def open_frame(
     named = [("cluster", way) for way in ways]
     named += [("weights", weights), ("freq_weights", freq_weights)]
     for what, name in named:
-        if not isinstance(name, str | None) or len(set(ways)) not in {1, 2} & {
-            len(ways)
-        }:
+        if (
+            not isinstance(name, str | None)
+            or len(set(ways)) < len(ways)
+            or len(ways) not in (1, 2)
+        ):
             remedy = "Give a column name, or for cluster= two different ones."
             raise unsupported(f"{what}= as values", remedy)
     skip = ()
