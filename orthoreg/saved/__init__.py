@@ -28,7 +28,7 @@ import numpy as np
 from orthoreg.errors import OrthoregError, OrthoregWarning
 from orthoreg.saved import migrations, rows, schema, values
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORDS: dict[str, Any] = {}
 _NAMES: dict[type, str] = {}
 _Class = TypeVar("_Class", bound=type)

@@ -9,6 +9,7 @@ import decimal
 import json
 import lzma
 import pickle
+import runpy
 import sys
 import uuid
 import warnings
@@ -287,6 +288,10 @@ def main():
         write(folder, name, results, kind="results")
     for name, model in checkpoints():
         write(folder, name, model, kind="checkpoint")
+    for path in sorted(folder.parent.glob("cases_*.py")):
+        for name, value in runpy.run_path(str(path))["cases"](rows):
+            kind = "checkpoint" if isinstance(value, OrthoSGD) else "results"
+            write(folder, name, value, kind=kind)
 
 
 if __name__ == "__main__":

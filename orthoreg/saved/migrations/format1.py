@@ -1,68 +1,29 @@
-"""From each saved format to the next, on plain data.
+"""From format 1 to format 2."""
 
-A step takes one record's node, a dict of its keys with its kind under "$", and gives
-the node of the next format, which may be of another kind. The nodes inside it have
-been migrated already. Steps name no class, so they never need to change.
-
-A renamed field needs no step (see `schema`), and nor does a new key with a default.
-"""
-
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Node: TypeAlias = dict[str, Any]
-Step: TypeAlias = Callable[[Node], Any]
-_STEPS: dict[tuple[int, str], Step] = {}
+from orthoreg.saved.migrations.nodes import (
+    Node,
+    array_node,
+    as_dict,
+    dict_node,
+    read_array,
+    step,
+    tuple_node,
+)
 
 
-def upgrade(version: int, state: Any) -> Any:
-    """Turn plain data of format `version` into that of the next."""
-    if isinstance(state, list):
-        return [upgrade(version, item) for item in state]
-    if not isinstance(state, dict):
-        return state
-    node = {key: upgrade(version, part) for key, part in state.items()}
-    step = _STEPS.get((version, node["$"]))
-    return step(node) if step else node
-
-
-def _step(version: int, kind: str) -> Callable[[Step], Step]:
-    """Register the step that takes the record `kind` out of format `version`."""
-    return lambda step: _STEPS.setdefault((version, kind), step)
-
-
-def _as_dict(node: Node) -> dict[Any, Any]:
-    return dict(zip(node["keys"], node["values"], strict=True))
-
-
-def _dict(**items: Any) -> Node:
-    return {"$": "dict", "keys": list(items), "values": list(items.values())}
-
-
-def _tuple(*items: Any) -> Node:
-    return {"$": "tuple", "items": list(items)}
-
-
-def _read(node: Node) -> Any:
-    return np.frombuffer(node["data"], node["dtype"]).reshape(node["shape"]["items"])
-
-
-def _array(values: Any) -> Node:
-    layout = {"dtype": values.dtype.str, "shape": _tuple(*values.shape)}
-    return {"$": "array", "data": values.tobytes(), **layout}
-
-
-@_step(1, "fit")
+@step(1, "fit")
 def _fit(node: Node) -> Node:
     """Format 1 had a key for each of the partially linear model's tables."""
 
     def section(key: str, title: str = "", *unitless: str, **headings: str) -> Any:
         layout = {
             "title": title,
-            "headings": _dict(**headings),
-            "statistics": _tuple(*unitless),
+            "headings": dict_node(**headings),
+            "statistics": tuple_node(*unitless),
         }
         return (frame := node.pop(key)) and {"$": "section", "frame": frame, **layout}
 
@@ -87,45 +48,49 @@ def _fit(node: Node) -> Node:
     }
     if predictor and predictor["$"] == "predictor":
         d, z = (node["names"][key]["items"] for key in ("treatments", "instruments"))
-        predictor["names"] = _tuple(node["names"]["outcome"], *d, *z)
+        predictor["names"] = tuple_node(node["names"]["outcome"], *d, *z)
     return node | {
-        "sections": _dict(**{name: one for name, one in sections.items() if one}),
-        "predictors": _dict(variables=predictor) if predictor else _dict(),
+        "sections": dict_node(**{name: one for name, one in sections.items() if one}),
+        "predictors": dict_node(variables=predictor) if predictor else dict_node(),
     }
 
 
-@_step(1, "absorbed_effects")
+@step(1, "absorbed_effects")
 def _absorbed_effects(node: Node) -> Node:
     """Format 1 had no centre, and no projected controls."""
-    c = len(_read(node["values"]))
+    c = len(read_array(node["values"]))
     empty = {
         "centre": np.zeros(c),
         "projected": np.zeros(0, int),
         "origin": np.zeros(0),
     }
     empty["slopes"] = np.zeros((c, 0))
-    return node | {key: _array(values) for key, values in empty.items()}
+    return node | {key: array_node(values) for key, values in empty.items()}
 
 
-@_step(1, "predictor")
+@step(1, "predictor")
 def _predictor(node: Node) -> Node:
     """Format 1 kept the linear learners' mean over folds, which becomes one fold."""
     line = node["linear"]
     view: Node = {"$": "learner_view"}
-    folds: Node = {key: _array(_read(line[key])[None]) for key in ("coef", "intercept")}
+    folds: Node = {
+        key: array_node(read_array(line[key])[None]) for key in ("coef", "intercept")
+    }
     folds |= {
         "$": "linear_folds",
         "centre": line["centre"],
-        "used": _array(np.zeros(1, int)),
+        "used": array_node(np.zeros(1, int)),
     }
-    identity = _array(np.eye(len(_read(line["coef"]))))
+    identity = array_node(np.eye(len(read_array(line["coef"]))))
     parts = [{"$": "predictor_part", "models": folds, "loadings": identity}]
     if features := node["features"]:
-        centre = _array(_read(features["centre"])[_read(features["varying"])])
+        centre = array_node(
+            read_array(features["centre"])[read_array(features["varying"])]
+        )
         view |= {key: features[key] for key in ("columns", "varying")}
         view["effects"] = features["effects"] | {"centre": centre}
     for old in node["estimators"]["items"]:
-        loadings = _array(_read(old.pop("loadings"))[None])
+        loadings = array_node(read_array(old.pop("loadings"))[None])
         models = old | {"$": "fold_estimators", "varying": view.get("varying")}
         parts.append(
             {
@@ -135,15 +100,15 @@ def _predictor(node: Node) -> Node:
                 "view": view,
             }
         )
-    return {"$": "predictor", "parts": _tuple(*parts), "effects": node["effects"]}
+    return {"$": "predictor", "parts": tuple_node(*parts), "effects": node["effects"]}
 
 
-@_step(1, "memorized")
+@step(1, "memorized")
 def _memorized(node: Node) -> Node:
     """Format 1 kept the private attributes of patsy's ``cr``, ``cc`` and ``te``."""
     if not isinstance(node["function"], str):  # a caller's own transform
         return node
-    attributes = _as_dict(node["attributes"])
+    attributes = as_dict(node["attributes"])
     constraints = attributes["_constraints"]
     if node["function"] == "te":
         return {"$": "tensor_product", "constraints": constraints}
@@ -151,7 +116,7 @@ def _memorized(node: Node) -> Node:
     return {"$": "cubic_spline", "constraints": constraints, **spline}
 
 
-@_step(1, "stream_warm_up")
+@step(1, "stream_warm_up")
 def _stream_warm_up(node: Node) -> Node:
     """Format 1 kept the plan as a dict."""
-    return node | {"plan": {"$": "plan", **_as_dict(node["plan"])}}
+    return node | {"plan": {"$": "plan", **as_dict(node["plan"])}}

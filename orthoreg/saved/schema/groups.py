@@ -1,0 +1,6 @@
+"""The keys of the saved records: groups."""
+
+KEYS: dict[str, str] = {
+    "group": ("keys slope"),
+    "group_key": ("name source level part zone origin step length"),
+}

@@ -1,0 +1,27 @@
+"""The keys of the saved records: predictors."""
+
+KEYS: dict[str, str] = {
+    "linear_folds": ("centre coef intercept used link"),
+    "side_by_side": ("columns"),
+    "curve": ("column mean scale spline sizes"),
+    "splines": ("curves pairs coef"),
+    "trees": ("edges ensembles mean scale"),
+    "line": ("centre coef intercept"),
+    "smooth": ("line columns splines"),
+    "auto_folds": ("lasso members blend width"),
+    "auto_blend": ("shares slopes limits"),
+    "auto_member": ("adaptive base"),
+    "auto_adaptive": ("basis coef trees bounds logit centre scale"),
+    "auto_basis": ("features indices splines terms"),
+    "auto_features": ("columns low high centre scale n_arms"),
+    "auto_spline": ("warp knots weights sizes"),
+    "auto_trees": ("features cuts leaves"),
+    "stack": ("members mean scale"),
+    "constant": ("value"),
+    "probability": ("classifier low high"),
+    "by_name": ("estimator columns"),
+    "fold_estimators": ("models dense what varying bounds"),
+    "learner_view": ("columns varying effects bounds"),
+    "predictor_part": ("models loadings view"),
+    "predictor": ("parts effects common names"),
+}
