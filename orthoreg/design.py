@@ -126,6 +126,16 @@ class Design:
         return self.targets[:, 1 + len(self.names.treatments) :]
 
     @property
+    def row_weights(self) -> Floats:
+        """The weights, or ones if there are none."""
+        return np.ones(self.nobs) if self.weights is None else self.weights
+
+    @property
+    def counts(self) -> Floats:
+        """The frequency weights, or ones if there are none."""
+        return np.ones(self.nobs) if self.frequencies is None else self.frequencies
+
+    @property
     def labels(self) -> list[Factor]:
         """The categorical controls that have no numeric factor."""
         return [f for f in self.categories if f.name in self.absorbable]
@@ -134,6 +144,10 @@ class Design:
     def fixed_effects(self) -> list[Factor]:
         """The fixed effects without a slope, whether absorbed or written as C()."""
         return [f for f in (*self.absorbed, *self.labels) if f.slope is None]
+
+    def with_columns(self, **columns: np.ndarray) -> "Design":
+        """Add further values by name, or replace those of the same name."""
+        return replace(self, columns=self.columns | columns)
 
     def take(self, rows: Ints | slice) -> "Design":
         """Keep the rows at the given positions."""

@@ -249,7 +249,7 @@ def read_folds(
             "count, or as a shuffling splitter without a random_state."
         )
     given = {_GIVEN: np.column_stack(labels)}
-    blocks = data.blocks.map(lambda b: replace(b, columns=b.columns | given))
+    blocks = data.blocks.map(lambda b: b.with_columns(**given))
     return FoldRule(None, seed, in_time), replace(data, blocks=blocks)
 
 

@@ -64,11 +64,16 @@ class Options:
             raise OrthoregError(
                 f"progress must be None, True or False, not {self.progress!r}."
             )
-        if is_count(self.folds) and self.folds == 1 and self.names != {"ols"}:
+        if self.textbook and self.names != {"ols"}:
             raise OrthoregError(
                 'folds=1 does not split the rows, and is only for learner="ols". Any '
                 "other learner would overfit them: give it at least 2 folds."
             )
+
+    @property
+    def textbook(self) -> bool:
+        """Whether there is one fold: the classical estimator, with no cross-fitting."""
+        return is_count(self.folds) and self.folds == 1
 
     @property
     def covariance(self) -> CovarianceOptions:

@@ -300,7 +300,7 @@ def with_residuals(block: Design, residuals: Floats | None = None) -> Design:
     """Give a block its `RESIDUALS`; by default zeros, and the rows' own weights."""
     values = np.zeros((block.nobs, 2)) if residuals is None else residuals
     if values.shape[1] == 2:
-        weights = np.ones(block.nobs) if block.weights is None else block.weights
+        weights = block.row_weights
         values = np.array([*values.T, weights]).T
     return replace(block, columns={RESIDUALS: values})
 

@@ -85,8 +85,9 @@ class _FirstStage:
     @cached_property
     def keys(self) -> list[Candidate]:
         """What rows may share. The textbook estimator takes the formula as it is."""
-        textbook = is_count(self.folds) and self.folds == 1
-        return [] if textbook else survey.keys_of(self.sampled, self.scope.passed_over)
+        if self.options.textbook:
+            return []
+        return survey.keys_of(self.sampled, self.scope.passed_over)
 
     def settle(self, refit: bool = True) -> tuple[Prepared, Repeat]:
         """Fit the first repeat, until no group asks for a further remedy."""

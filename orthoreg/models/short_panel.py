@@ -114,7 +114,7 @@ def correction(
         f"{effects[j].name} has a fixed effect for every {periods:.0f} rows. That "
         "biases the estimates (Nickell bias)"
     )
-    textbook = is_count(options.folds) and options.folds == 1
+    textbook = options.textbook
     remedy, found = _obstacle(estimand, data.template, effects[j], lags), None
     if textbook and not remedy:
         remedy = "folds=1 is least squares as it is. Leave it out to correct the bias."
