@@ -74,10 +74,10 @@ def choose(
     With `net`, the outcome is learnt net of the treatments' least-squares effects, so
     that noise in their own fits does not pull the estimate towards zero.
     """
-    if all(learner.name == "ols" for learner in learners):  # it is additive
+    if all(learner.traits.unpenalised for learner in learners):  # fits then add up
         return None
     t, k, p = len(task.targets), task.n_treatments, len(columns)
-    as_is = np.array([getattr(learner, "classifies", False) for learner in learners])
+    as_is = np.array([learner.traits.classifier for learner in learners])
     offset, mix, unmix = np.zeros((t, p)), np.eye(t), np.eye(t)
     if len(modifiers := np.flatnonzero(np.isin(columns, modifier_columns(names)))):
         # Otherwise a treatment's origin would set how much of them is to be learnt.

@@ -1,21 +1,23 @@
 """One interface for every learner (see `base`), and ``fit``'s `learner` option."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from orthoreg.errors import OrthoregError
 from orthoreg.learners import adapter
-from orthoreg.learners.auto import Auto
-from orthoreg.learners.base import Learner
+from orthoreg.learners.auto import Auto, AutoFit
+from orthoreg.learners.base import Learner, Traits
 from orthoreg.learners.estimators import FoldByFold
-from orthoreg.learners.linear import Linear
+from orthoreg.learners.linear import Linear, LinearFit
 from orthoreg.notes import listing
 
+LASSO, OLS = Linear("lasso"), Linear("ols")
 BUILT_IN: dict[str, Learner] = {
     "auto": Auto(),
-    "lasso": Linear("lasso"),
+    "lasso": LASSO,
     "ridge": Linear("ridge"),
-    "ols": Linear("ols"),
+    "ols": OLS,
     "forest": FoldByFold("forest"),
     "boosting": FoldByFold("boosting"),
     "stack": FoldByFold("stack"),
@@ -33,6 +35,26 @@ def read_learners(learner: Any, roles: Sequence[str]) -> dict[str, Learner]:
             f"{listing([repr(key) for key in learner]) or 'none'}."
         )
     return {role: _read(learner[role]) for role in roles}
+
+
+def joint_traits(learners: Iterable[Learner]) -> Traits:
+    """Describe learners together: by what all can do, and by what any needs."""
+    each = [learner.traits for learner in learners]
+    return Traits(
+        linear=all(one.linear for one in each),
+        unpenalised=all(one.unpenalised for one in each),
+        built_in=all(one.built_in for one in each),
+        classifier=any(one.classifier for one in each),
+        piecewise_constant=any(one.piecewise_constant for one in each),
+        memorises=any(one.memorises for one in each),
+        repeated=any(one.repeated for one in each),
+    )
+
+
+def with_names(model: Any, columns: tuple[str, ...]) -> Any:
+    """Let one fold's model pick a frame's columns by name, if it is one of ours."""
+    ours = isinstance(model, LinearFit | AutoFit)
+    return replace(model, columns=columns) if ours else model
 
 
 def _read(learner: Any) -> Learner:

@@ -137,7 +137,7 @@ class Fitter:
         self.task, self.pick = task, pick
         self.table = Table.of(Features.of(sample, columns, task.n_arms), sample)
         weights = np.ones(sample.nobs) if sample.weights is None else sample.weights
-        self.unit, self.cells = float(weights.mean()), sample.cells
+        self.unit, self.subfolds = float(weights.mean()), sample.subfolds
         self.weights, self.clusters = weights / self.unit, sample.clusters
         # The rows in the last target's rarer class, if its fit separates the classes.
         self.separated = 0
@@ -218,14 +218,14 @@ class Fitter:
         growth = Growth(self.table, ridge, task.demean and self._within)
         basis, self._last = growth.grow(self._last), growth
         slopes, coef, terms = ridge.coef[:k], ridge.coef[k:], ridge.values[k:]
-        n_cells = task.layout.n_cells
+        n_subfolds = task.layout.n_subfolds
         if self.pick.share < 1 and task.demean is None:
-            step = partial(_all_products, n_cells, basis, ridge.coef, scaled, logit)
+            step = partial(_all_products, n_subfolds, basis, ridge.coef, scaled, logit)
             grams = task.blocks.map(step, columns).reduce(np.asarray) / self.unit
         else:
-            order = np.argsort(self.cells, kind="stable")
-            parts = self.cells, terms, ridge.residual, ridge.curvature
-            grams = _products(n_cells, *(x.take(order, axis=-1) for x in parts))
+            order = np.argsort(self.subfolds, kind="stable")
+            parts = self.subfolds, terms, ridge.residual, ridge.curvature
+            grams = _products(n_subfolds, *(x.take(order, axis=-1) for x in parts))
         found = ridge.group[k:] > LINEAR
         by_fold = _solve_folds(task, grams, coef, ridge.penalty[k:], found)
         used = [atom[0] for term in growth.strong() for atom in term]
@@ -237,8 +237,8 @@ class Fitter:
                 target,
                 weights,
                 start + slopes @ given + by_fold @ terms,
-                task.layout.training[:, self.cells],
-                task.layout.fold_of_cell[self.cells],
+                task.layout.training[:, self.subfolds],
+                task.layout.fold_of[self.subfolds],
                 logit,
                 np.isin(np.arange(len(basis.splines)), used),
                 task.seed,
@@ -257,16 +257,16 @@ class Fitter:
         self, model: Adaptive, offset: Blocks[Floats] | None
     ) -> Blocks[Floats]:
         """Predict every row by its own fold, with a column per arm."""
-        task, fold_of_cell = self.task, self.task.layout.fold_of_cell
+        task, fold_of = self.task, self.task.layout.fold_of
         if task.demean is None:
             scores = task.blocks.map(
-                lambda block: model.scores(block, fold_of_cell[block.cells])[..., 0]
+                lambda block: model.scores(block, fold_of[block.subfolds])[..., 0]
             )
         else:
             # The folds' models may differ in what the effects absorb, and a mixture
             # of them would keep that as noise.
             def own(block: Block, raw: Floats, within: Floats) -> Floats:
-                mine = np.take_along_axis(within, fold_of_cell[block.cells, None], 1)
+                mine = np.take_along_axis(within, fold_of[block.subfolds, None], 1)
                 return mine + (raw - within).mean(axis=1, keepdims=True)
 
             raw = task.blocks.map(lambda block: model.scores(block)[:, 0]).keep()
@@ -287,17 +287,17 @@ def _scaled(
 
 
 def _products(
-    n_cells: int, cells: Ints, terms: Floats, residual: Floats, weights: Floats
+    n_subfolds: int, subfolds: Ints, terms: Floats, residual: Floats, weights: Floats
 ) -> Floats:
-    """Give each cell's weighted Gram matrix of the terms and the working residual.
+    """Give each subfold's weighted Gram matrix of the terms and the working residual.
 
-    The rows are in the order of their cells. The terms are overwritten.
+    The rows are in the order of their subfolds. The terms are overwritten.
     """
     root = np.sqrt(weights)
     last = np.divide(residual, root, out=np.zeros(len(root)), where=root > 0)
     terms *= root
-    grams = np.empty((n_cells, len(terms) + 1, len(terms) + 1))
-    edges = pairwise(cells.searchsorted(np.arange(n_cells + 1)))
+    grams = np.empty((n_subfolds, len(terms) + 1, len(terms) + 1))
+    edges = pairwise(subfolds.searchsorted(np.arange(n_subfolds + 1)))
     for gram, (start, stop) in zip(grams, edges, strict=True):
         z, r = terms[:, start:stop], last[start:stop]
         gram[:-1, :-1] = z @ z.T
@@ -306,7 +306,7 @@ def _products(
 
 
 def _all_products(
-    n_cells: int,
+    n_subfolds: int,
     basis: Basis,
     coef: Floats,
     scaled: Callable[[Floats], tuple[Floats, Floats, Floats]],
@@ -314,15 +314,15 @@ def _all_products(
     block: Block,
     columns: Floats,
 ) -> Floats:
-    grams = np.zeros((n_cells, len(basis.terms) + 1, len(basis.terms) + 1))
+    grams = np.zeros((n_subfolds, len(basis.terms) + 1, len(basis.terms) + 1))
     for rows, piece in _chunks(block):
-        order = np.argsort(piece.cells, kind="stable")
+        order = np.argsort(piece.subfolds, kind="stable")
         terms = basis.at(basis.read(piece).take(order, axis=1))
         target, start, given = scaled(columns[rows][order].T)
         score = start + coef[: len(given)] @ given + coef[len(given) :] @ terms
         weights = np.ones(len(order)) if piece.weights is None else piece.weights[order]
         newton = working(target, score, weights, logit)
-        grams += _products(n_cells, piece.cells[order], terms, *newton)
+        grams += _products(n_subfolds, piece.subfolds[order], terms, *newton)
     return grams
 
 
@@ -348,7 +348,7 @@ def _solve_folds(
                 for gram in training
             ]
         )
-        errors = np.column_stack([-steps, np.ones(len(steps))])[layout.fold_of_cell]
+        errors = np.column_stack([-steps, np.ones(len(steps))])[layout.fold_of]
         error = (errors[:, None] @ grams @ errors[..., None]).sum()
         if error > least * (1 - 1e-3):
             break

@@ -17,7 +17,7 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks, add_each
 from orthoreg.errors import IdentificationError
 from orthoreg.learners.adaptive import Adaptive, Fitter, Subsample, own_arm
-from orthoreg.learners.base import Block, FoldModels, Learned, Task
+from orthoreg.learners.base import Block, FoldModels, Learned, Task, Traits
 from orthoreg.learners.basis import LINE
 from orthoreg.learners.linear import Linear, in_order
 from orthoreg.learners.screening import screen
@@ -122,6 +122,7 @@ class Auto:
     """The learner "auto"."""
 
     name: str = "auto"
+    traits = Traits(repeated=True)
 
     def fit(self, task: Task, wanted: Sequence[int]) -> Learned:
         """Cross-fit the `wanted` targets."""

@@ -26,7 +26,7 @@ class Block:
     sparse: sparse.csr_array | None  # further controls
     targets: Floats  # (n, t); net of any fixed effects
     weights: Floats | None  # a row of weight zero is predicted, but not trained on
-    cells: Ints  # see Layout
+    subfolds: Ints  # see Layout
     ranks: Ints  # each row's place among all the rows
     raw: Floats | None = None  # with fixed effects, the controls before absorbing
     arms: Ints | None = None  # each row's arm, if the task has several
@@ -121,6 +121,30 @@ class Learned:
     models: FoldModels
     labels: tuple[str, ...]  # per column, what was fitted
     notes: tuple[Note, ...] = ()
+    # The models are linear, so of demeaned controls they give demeaned predictions.
+    linear: bool = False
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a learner is like. Code outside this package reads nothing else of it."""
+
+    # It fits the terms as they are written, and no curve or product of them.
+    linear: bool = False
+    # It is least squares or maximum likelihood. So the fit of a sum is the sum of the
+    # fits, it needs no folds, and it overfits when controls are many.
+    unpenalised: bool = False
+    # It takes weights and families, and may be given clipped or projected controls. A
+    # caller's own estimator gets every control as it is.
+    built_in: bool = True
+    # It predicts a probability, so its target must have two values.
+    classifier: bool = False
+    # Beyond the range of its training rows it is constant, as trees are.
+    piecewise_constant: bool = False
+    # It can tell a small group by its controls, and learn the group's noise.
+    memorises: bool = False
+    # In a small sample, it is fitted on several splits unless `n_rep` says otherwise.
+    repeated: bool = False
 
 
 class Learner(Protocol):
@@ -128,7 +152,11 @@ class Learner(Protocol):
 
     @property
     def name(self) -> str:
-        """The name in the summary."""
+        """The name in the summary and in messages."""
+
+    @property
+    def traits(self) -> Traits:
+        """What it is like."""
 
     def fit(self, task: Task, wanted: Sequence[int]) -> Learned:
         """Cross-fit the `wanted` targets.

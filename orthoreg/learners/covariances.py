@@ -1,4 +1,4 @@
-"""Means and correlations of several samples of cells, from Grams or from rows.
+"""Means and correlations of several samples of subfolds, from Grams or from rows.
 
 The linear learners and the checks see the data through `FoldCovariances` alone. Grams
 serve while p x p matrices fit in memory, and the rows themselves beyond that.
@@ -33,7 +33,7 @@ class CentredRows:
     z: Floats
     extra: sparse.csc_array
     n_dense: int
-    cells: Ints
+    subfolds: Ints
     weights: Floats
 
     def times(self, vectors: Floats) -> Floats:
@@ -73,7 +73,7 @@ Source: TypeAlias = Grams | CentredRows
 
 def fits_grams(nobs: int, width: int, layout: Layout) -> bool:
     """Tell whether Gram matrices are the better way to hold the data."""
-    matrices = 2 * layout.n_cells + max(layout.n_folds, 10)
+    matrices = 2 * layout.n_subfolds + max(layout.n_folds, 10)
     small = 8 * matrices * width**2 <= max(_GRAM_BYTES, 8 * nobs * width)
     return small and width <= max(2 * nobs, 500)
 
@@ -81,18 +81,23 @@ def fits_grams(nobs: int, width: int, layout: Layout) -> bool:
 def cross_products(task: Task) -> Source:
     """Sum a task's Gram matrices, or keep its rows if it is too wide for them."""
     if "source" not in task.shared:
-        n_cells, width = task.layout.n_cells, len(task.controls) + len(task.targets)
+        n_subfolds, width = (
+            task.layout.n_subfolds,
+            len(task.controls) + len(task.targets),
+        )
         if isinstance(task.blocks, InMemory):
             if not fits_grams(task.nobs, width, task.layout):
                 return task.shared.setdefault("source", _centred(task.blocks.rows))
-        elif (size := 8 * n_cells * width**2) > _PARTITION_GRAM_BYTES:
+        elif (size := 8 * n_subfolds * width**2) > _PARTITION_GRAM_BYTES:
             raise OrthoregError(
                 f"A design of {len(task.controls):,} controls, whose Gram matrices "
                 f"take {size / 1e6:,.0f} MB a partition (the limit is "
                 f"{_PARTITION_GRAM_BYTES / 1e6:.0f}), is not supported for Dask "
                 "frames. Use fewer controls or folds, or a pandas frame."
             )
-        task.shared["source"] = task.blocks.reduce(partial(accumulate, n_cells=n_cells))
+        task.shared["source"] = task.blocks.reduce(
+            partial(accumulate, n_subfolds=n_subfolds)
+        )
     return task.shared["source"]
 
 
@@ -106,7 +111,7 @@ def training_covariances(task: Task) -> "FoldCovariances":
 def whole_covariances(task: Task) -> "FoldCovariances":
     """Describe all the rows, as one sample."""
     if "whole" not in task.shared:
-        every = np.ones((1, task.layout.n_cells), dtype=bool)
+        every = np.ones((1, task.layout.n_subfolds), dtype=bool)
         task.shared["whole"] = select(cross_products(task), every)
     return task.shared["whole"]
 
@@ -121,7 +126,7 @@ def _centred(block: Block) -> CentredRows:
     if block.sparse is not None:
         extra = sparse.csc_array(centre_sparse(block.sparse, centre[d:-t]))
     weights = np.ones(block.nobs) if block.weights is None else block.weights
-    return CentredRows(centre, z, extra, d, block.cells, weights)
+    return CentredRows(centre, z, extra, d, block.subfolds, weights)
 
 
 def with_new_targets(source: Source, t: int, weights: Floats) -> Source:
@@ -230,16 +235,16 @@ class FoldCovariances:
 
 
 def select(source: Source, masks: Bools) -> FoldCovariances:
-    """Describe the samples that (m, cells) `masks` pick. An empty one is constant."""
+    """Describe the samples that (m, subfolds) `masks` pick. An empty one is constant."""
     chosen, rows = masks.astype(float), None
     if isinstance(source, Grams):
         count, weight = chosen @ source.count, chosen @ source.weight
         q, table = len(source.centre), source.products
-        if not np.array_equal(chosen, np.eye(len(table))):  # the cells need no copy
+        if not np.array_equal(chosen, np.eye(len(table))):  # else needs no copy
             table = (chosen @ table.reshape(-1, q * q)).reshape(-1, q, q)
         mean, square = chosen @ source.sums, table.diagonal(axis1=1, axis2=2)
     else:
-        rows, table = source, chosen[:, source.cells]
+        rows, table = source, chosen[:, source.subfolds]
         count, weight = table @ (source.weights > 0), table @ source.weights
         table *= source.weights
         mean, square = source.sums(table), source.sums(table, squared=True)

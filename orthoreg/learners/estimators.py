@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,14 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import InMemory
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.learners import adapter
-from orthoreg.learners.base import Block, Learned, SideBySide, Task, one_at_a_time
+from orthoreg.learners.base import (
+    Block,
+    Learned,
+    SideBySide,
+    Task,
+    Traits,
+    one_at_a_time,
+)
 from orthoreg.learners.layout import Layout
 from orthoreg.learners.shuffle import derive
 from orthoreg.learners.stack import fit_stack
@@ -48,7 +55,7 @@ class FoldEstimators:
     def held_out(self, block: Block, layout: Layout, folds: Ints) -> Floats:
         """Predict each row by the model of its own fold, which is one of `folds`."""
         features = _features(block, self.dense, self.varying)
-        labels, values = layout.fold_of_cell[block.cells], np.empty((block.nobs, 1))
+        labels, values = layout.fold_of[block.subfolds], np.empty((block.nobs, 1))
         for fold, model in zip(folds, self.models.value, strict=True):
             rows = np.flatnonzero(labels == fold)
             values[rows, 0] = self._checked(model, features[rows])
@@ -83,11 +90,18 @@ class FoldByFold:
         last = adapter.last_step(self.estimator)
         return last if isinstance(last, str) else type(last).__name__
 
+    @cached_property
+    def traits(self) -> Traits:
+        """What it is like. Of a caller's estimator, the worst is assumed."""
+        if isinstance(self.estimator, str):
+            return Traits(piecewise_constant=self.estimator != "stack", memorises=True)
+        classifier = adapter.is_classifier(self.estimator)
+        return Traits(built_in=False, classifier=classifier, memorises=True)
+
     @property
     def classifies(self) -> bool:
         """Whether the estimator needs a target with two values."""
-        built_in = isinstance(self.estimator, str)
-        return not built_in and adapter.is_classifier(self.estimator)
+        return self.traits.classifier
 
     def fit(self, task: Task, wanted: Sequence[int]) -> Learned:
         """Cross-fit the `wanted` targets."""
@@ -123,14 +137,14 @@ class FoldByFold:
             names += tuple(f"{names[j]} (demeaned)" for j in varying)
         dense = self._wants_dense(rows)
         features = _features(rows, dense, varying)
-        folds = np.unique(layout.fold_of_cell[rows.cells])
+        folds = np.unique(layout.fold_of[rows.subfolds])
         if rows.nobs < task.nobs:
             folds = np.arange(layout.n_folds)
         # Arrays go as arguments of their own, which Dask's backend sends only once.
         calls = (
             delayed(_fit_fold)(
                 self.estimator, names, features, rows.targets[:, target],
-                self._weights(rows, target), rows.cells, layout, task.seed, fold,
+                self._weights(rows, target), rows.subfolds, layout, task.seed, fold,
             )
             for target in wanted
             for fold in folds.tolist()
@@ -245,12 +259,12 @@ def _fit_fold(
     features: Any,
     target: Floats,
     weights: Floats | None,
-    cells: Ints,
+    subfolds: Ints,
     layout: Layout,
     seed: int,
     fold: int,
 ) -> Any:
-    train = layout.training[fold][cells]
+    train = layout.training[fold][subfolds]
     train = np.flatnonzero(train if weights is None else train & (weights > 0))
     target, seed = target[train], derive(seed, fold) % 2**31
     if weights is not None:
@@ -260,18 +274,18 @@ def _fit_fold(
     if not features.shape[1] or not np.ptp(target):
         return adapter.Constant(float(np.average(target, weights=weights)))
     if isinstance(estimator, str):
-        inner = _inner_folds(layout, cells[train])
+        inner = _inner_folds(layout, subfolds[train])
         return _FITS[estimator](features[train], target, weights, inner, seed)
     return adapter.fit_estimator(
         estimator, names, features[train], target, weights, seed
     )
 
 
-def _inner_folds(layout: Layout, cells: Ints) -> Ints:
+def _inner_folds(layout: Layout, subfolds: Ints) -> Ints:
     """Group training rows into up to four folds that keep clusters or blocks whole."""
     if layout.ways == 2:
-        cells = cells // (layout.k * layout.parts)
-    rank = np.unique(cells, return_inverse=True)[1]
+        subfolds = subfolds // (layout.k * layout.parts)
+    rank = np.unique(subfolds, return_inverse=True)[1]
     if not rank.any():
-        rank = np.arange(len(cells))
+        rank = np.arange(len(subfolds))
     return rank * min(rank.max() + 1, 4) // (rank.max() + 1)

@@ -14,13 +14,13 @@ _PIECE = 2**19  # numbers; about what the cache holds
 
 @dataclass(frozen=True)
 class Grams:
-    """Each cell's weighted sums of z = [dense, sparse, targets] - centre."""
+    """Each subfold's weighted sums of z = [dense, sparse, targets] - centre."""
 
     centre: Floats  # (q,)
-    count: Floats  # (cells,) rows
-    weight: Floats  # (cells,)
-    sums: Floats  # (cells, q)
-    products: Floats  # (cells, q, q)
+    count: Floats  # (subfolds,) rows
+    weight: Floats  # (subfolds,)
+    sums: Floats  # (subfolds, q)
+    products: Floats  # (subfolds, q, q)
 
     def __add__(self, other: "Grams") -> "Grams":
         if self.count.sum() < other.count.sum():
@@ -72,46 +72,50 @@ def centre_sparse(matrix: sparse.csr_array, centre: Floats) -> sparse.csr_array:
     return sparse.csr_array(matrix - ones @ sparse.csr_array(centre[None]))
 
 
-def accumulate(block: Block, n_cells: int) -> Grams:
+def accumulate(block: Block, n_subfolds: int) -> Grams:
     """Make one pass over a block of rows, a cache-sized piece at a time."""
-    centre, cells = find_centre(block), block.cells
+    centre, subfolds = find_centre(block), block.subfolds
     q, t = len(centre), block.targets.shape[1]
     d, p = block.dense.shape[1], q - t
     plain, scattered = np.r_[:d, p:q], slice(d, p)
     weights = block.weights
     if weights is not None and not weights.all():
-        cells = np.where(weights > 0, cells, n_cells)  # a cell that is passed over
-    count = np.bincount(cells, minlength=n_cells)[:n_cells].astype(float)
-    weight = count if weights is None else np.bincount(block.cells, weights, n_cells)
-    sums, products = np.zeros((n_cells, q)), np.zeros((n_cells, q, q))
+        subfolds = np.where(
+            weights > 0, subfolds, n_subfolds
+        )  # a subfold that is passed over
+    count = np.bincount(subfolds, minlength=n_subfolds)[:n_subfolds].astype(float)
+    weight = (
+        count if weights is None else np.bincount(block.subfolds, weights, n_subfolds)
+    )
+    sums, products = np.zeros((n_subfolds, q)), np.zeros((n_subfolds, q, q))
     extra = None if p == d else centre_sparse(block.sparse, centre[scattered])
-    filled = np.zeros(n_cells, dtype=bool)
-    for cell, rows, z in _by_cell(block, cells, n_cells, centre[plain]):
+    filled = np.zeros(n_subfolds, dtype=bool)
+    for subfold, rows, z in _by_cell(block, subfolds, n_subfolds, centre[plain]):
         root = np.ones(len(rows))
         if weights is not None:
             root = np.sqrt(weights[rows])
             z *= root
-        sums[cell, plain] += z @ root
+        sums[subfold, plain] += z @ root
         if extra is not None:
             s = sparse.csr_array(extra[rows].multiply(root[:, None]))
             mixed = s.T @ z.T
-            sums[cell, scattered] += s.T @ root
-            products[cell][np.ix_(plain, plain)] += z @ z.T
-            products[cell][scattered, plain] += mixed
-            products[cell][plain, scattered] += mixed.T
-            products[cell][scattered, scattered] += (s.T @ s).toarray()
-        elif filled[cell]:
-            products[cell] += z @ z.T
+            sums[subfold, scattered] += s.T @ root
+            products[subfold][np.ix_(plain, plain)] += z @ z.T
+            products[subfold][scattered, plain] += mixed
+            products[subfold][plain, scattered] += mixed.T
+            products[subfold][scattered, scattered] += (s.T @ s).toarray()
+        elif filled[subfold]:
+            products[subfold] += z @ z.T
         else:
-            np.matmul(z, z.T, out=products[cell])
-            filled[cell] = True
+            np.matmul(z, z.T, out=products[subfold])
+            filled[subfold] = True
     return Grams(centre, count, weight, sums, products)
 
 
 def _by_cell(
-    block: Block, cells: Ints, n_cells: int, centre: Floats
+    block: Block, subfolds: Ints, n_subfolds: int, centre: Floats
 ) -> Iterator[tuple[int, Ints, Floats]]:
-    """Yield some rows of one cell, and their centred [dense, targets], transposed.
+    """Yield some rows of one subfold, and their centred [dense, targets], transposed.
 
     The next yield may overwrite them, as reused memory is faster than new.
     """
@@ -120,7 +124,7 @@ def _by_cell(
     which = shifted if 4 * len(shifted) < width else slice(None)
     # Each product needs enough rows to outweigh adding a q x q matrix.
     q = block.n_controls + len(targets)
-    step = max(_PIECE // width, min(4 * q, 2048) * min(n_cells, 25))
+    step = max(_PIECE // width, min(4 * q, 2048) * min(n_subfolds, 25))
     room = np.empty(width * min(step, block.nobs))
 
     def gather(rows: Ints) -> Floats:
@@ -132,12 +136,12 @@ def _by_cell(
         return z
 
     for start in range(0, block.nobs, step):
-        piece = cells[start : start + step].astype(np.min_scalar_type(n_cells))
+        piece = subfolds[start : start + step].astype(np.min_scalar_type(n_subfolds))
         order, sizes = start + np.argsort(piece, kind="stable"), np.bincount(piece)
         ends = np.cumsum(sizes)
         # One gather reads the piece once, but a large piece is not worth a copy.
         whole = gather(order) if width * len(order) <= 2 * _PIECE else None
-        for cell in np.flatnonzero(sizes[:n_cells]).tolist():
-            span = slice(ends[cell] - sizes[cell], ends[cell])
+        for subfold in np.flatnonzero(sizes[:n_subfolds]).tolist():
+            span = slice(ends[subfold] - sizes[subfold], ends[subfold])
             rows = order[span]
-            yield cell, rows, gather(rows) if whole is None else whole[:, span]
+            yield subfold, rows, gather(rows) if whole is None else whole[:, span]

@@ -1,7 +1,7 @@
 """Which rows train, validate and test each fold's model.
 
-Rows are grouped into cells, the smallest sets that any split tells apart, so every
-sample is a mask over cells and its Gram matrix is a sum of theirs.
+Rows are grouped into subfolds, the smallest sets that any split tells apart, so every
+sample is a mask over subfolds and its Gram matrix is a sum of theirs.
 """
 
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from orthoreg._typing import Bools, Ints
 class InnerSplits:
     """The splits that choose a penalty. Folds of one group share the choice."""
 
-    training: Bools  # (distinct training samples, cells)
-    validation: Bools  # (distinct validation samples, cells)
+    training: Bools  # (distinct training samples, subfolds)
+    validation: Bools  # (distinct validation samples, subfolds)
     trained_on: Ints  # per split, a row of `training`
     validated_on: Ints  # per split, a row of `validation`
     serves: Bools  # (groups, splits)
@@ -32,7 +32,7 @@ class Layout:
 
     @property
     def parts(self) -> int:
-        """Cells per fold and way. With four folds, the others can validate."""
+        """Subfolds per fold and way. With four folds, the others can validate."""
         return {2: 4, 3: 2}.get(self.k, 1)
 
     @property
@@ -41,48 +41,50 @@ class Layout:
         return int(self.k**self.ways)
 
     @property
-    def n_cells(self) -> int:
-        """The number of cells."""
+    def n_subfolds(self) -> int:
+        """The number of subfolds."""
         return int((self.k * self.parts) ** self.ways)
 
     @property
-    def fold_of_cell(self) -> Ints:
-        """The fold that holds out each cell."""
+    def fold_of(self) -> Ints:
+        """The fold that holds out each subfold."""
         fold = np.repeat(np.arange(self.k), self.parts)
         return fold if self.ways == 1 else np.add.outer(fold * self.k, fold).ravel()
 
+    n_cells, fold_of_cell = n_subfolds, fold_of
+
     @property
     def training(self) -> Bools:
-        """Each fold's training cells: those that share no way's fold with it."""
+        """Each fold's training subfolds: those that share no way's fold with it."""
         if self.k == 1:  # no splitting
             return np.ones((1, 1), dtype=bool)
         fold = np.repeat(np.arange(self.k), self.parts)
         return self._crossed(fold != np.arange(self.k)[:, None])
 
     def inner(self, thin: bool = False) -> InnerSplits:
-        """Split each fold's training cells, sharing fits between folds.
+        """Split each fold's training subfolds, sharing fits between folds.
 
         A model trained without groups a and b serves a when validated on b, and b
         when validated on a. With `thin`, the groups are paired off: 0 with 1, 2 with
-        3, and an odd last one with 0. Two ways have small cells, so there each group
+        3, and an odd last one with 0. Two ways have small subfolds, so there each group
         is paired with both its neighbours.
         """
         n_groups = self.k if self.k <= 6 else 5
         group = np.arange(self.k) * n_groups // self.k
-        of_cell = np.repeat(group, self.parts)
-        piece = of_cell if self.parts == 1 else np.arange(len(of_cell))
+        of_subfold = np.repeat(group, self.parts)
+        piece = of_subfold if self.parts == 1 else np.arange(len(of_subfold))
         partner = np.arange(n_groups) ^ 1 if self.ways == 1 else np.arange(n_groups) + 1
         partner[partner == n_groups] = 0
         paired = thin and self.parts == 1
         pairs = [
             (a, b)
             for a in range(n_groups)
-            for b in sorted(set(piece[of_cell != a].tolist()))
+            for b in sorted(set(piece[of_subfold != a].tolist()))
             if not paired or partner[a] == b or partner[b] == a
         ]
         served, held = np.array(pairs).T[:, :, None]
         training, trained_on = _distinct(
-            self._crossed((of_cell != served) & (piece != held))
+            self._crossed((of_subfold != served) & (piece != held))
         )
         validation, validated_on = _distinct(self._crossed(piece == held))
         serves = self._crossed(np.arange(n_groups)[:, None] == served.T)
@@ -97,7 +99,7 @@ class Layout:
 
 
 def _distinct(masks: Bools) -> tuple[Bools, Ints]:
-    """Give the distinct masks, those of earlier cells first, and each one's place."""
+    """Give the distinct masks, earlier subfolds first, and each one's place."""
     keys = [row.tobytes() for row in masks]
     places = {key: i for i, key in enumerate(sorted(set(keys), reverse=True))}
     position = np.array([places[key] for key in keys])

@@ -1,6 +1,6 @@
 """The lasso, ridge and least squares, from one pass over the rows.
 
-That pass gives each cell's Gram matrix, from which every fold's coefficients follow.
+That pass gives each subfold's Gram matrix, from which every fold's coefficients follow.
 A family is fitted by iteratively reweighted least squares, a pass per step.
 """
 
@@ -15,7 +15,7 @@ from statsmodels.genmod.families import links
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.errors import DataError
-from orthoreg.learners.base import Block, Learned, Task, one_at_a_time
+from orthoreg.learners.base import Block, Learned, Task, Traits, one_at_a_time
 from orthoreg.learners.covariances import (
     FoldCovariances,
     Source,
@@ -76,7 +76,7 @@ class LinearFolds:
     def held_out(self, block: Block, layout: Layout) -> Floats:
         """Predict each row by the model of the fold that holds it out."""
         k, t, p = self.coef.shape
-        folds = layout.fold_of_cell[block.cells]
+        folds = layout.fold_of[block.subfolds]
         index = np.empty((block.nobs, t), order="F")
         for rows, piece in _products(block, self.centre, self.coef.reshape(k * t, p)):
             piece += self.intercept.reshape(-1, 1)
@@ -117,6 +117,11 @@ class Linear:
 
     name: str
 
+    @property
+    def traits(self) -> Traits:
+        """What it is like."""
+        return Traits(linear=True, unpenalised=self.name == "ols")
+
     def fit(self, task: Task, wanted: Sequence[int]) -> Learned:
         """Cross-fit the `wanted` targets."""
         if task.n_arms > 1 or (task.family is not None and len(task.targets) > 1):
@@ -129,7 +134,7 @@ class Linear:
             models, coef=models.coef[:, columns], intercept=models.intercept[:, columns]
         )
         predictions = task.blocks.map(partial(models.held_out, layout=task.layout))
-        return Learned(predictions, models, (self.name,) * len(columns))
+        return Learned(predictions, models, (self.name,) * len(columns), linear=True)
 
 
 def least_squares(name: str, task: Task) -> LinearFolds:
@@ -184,8 +189,10 @@ def _maximum_likelihood(name: str, task: Task) -> LinearFolds:
 
         def trained_on(block: Block, training: Any = training) -> Block:
             weights = 1.0 if block.weights is None else block.weights
-            cells = np.zeros_like(block.cells)
-            return replace(block, weights=training[block.cells] * weights, cells=cells)
+            subfolds = np.zeros_like(block.subfolds)
+            return replace(
+                block, weights=training[block.subfolds] * weights, subfolds=subfolds
+            )
 
         own = replace(task, blocks=task.blocks.map(trained_on), layout=Layout(1))
         fits.append(_reweighted(name, own, fits[-1] if fits else None))
