@@ -149,6 +149,15 @@ class Design:
         """Add further values by name, or replace those of the same name."""
         return replace(self, columns=self.columns | columns)
 
+    @property
+    def subfolds(self) -> Ints:
+        """Each row's subfold."""
+        return self.cells
+
+    def with_subfolds(self, subfolds: Ints) -> "Design":
+        """Assign each row to a subfold; see `learners.layout`."""
+        return replace(self, cells=subfolds)
+
     def take(self, rows: Ints | slice) -> "Design":
         """Keep the rows at the given positions."""
         dense = self.dense.T

@@ -26,16 +26,23 @@ DUMMY_ADVICE = (
 )
 
 
-def _by_cell(factors: Sequence[Factor], n_cells: int, block: Design) -> list[Ints]:
-    """Count the rows in each level and cell."""
-    keys = [(f.codes * np.int64(n_cells) + block.cells, len(f.levels)) for f in factors]
-    return [np.bincount(key, minlength=n * n_cells).reshape(n, -1) for key, n in keys]
+def _by_subfold(
+    factors: Sequence[Factor], n_subfolds: int, block: Design
+) -> list[Ints]:
+    """Count the rows in each level and subfold."""
+    keys = [
+        (f.codes * np.int64(n_subfolds) + block.subfolds, len(f.levels))
+        for f in factors
+    ]
+    return [
+        np.bincount(key, minlength=n * n_subfolds).reshape(n, -1) for key, n in keys
+    ]
 
 
 def _unseen(table: Ints, layout: Layout) -> Ints:
     """Count each level's rows whose fold trains on none of that level."""
     trained = table @ layout.training.T.astype(float) > 0
-    return (table * ~trained[:, layout.fold_of_cell]).sum(axis=1)
+    return (table * ~trained[:, layout.fold_of]).sum(axis=1)
 
 
 def matters(levels: int, share: float) -> bool:
@@ -62,7 +69,7 @@ def review(
     layout = splits[0].layout
 
     def count(block: Design) -> list[Ints]:
-        return _by_cell(block.categories, layout.n_cells, block)
+        return _by_subfold(block.categories, layout.n_subfolds, block)
 
     tables = [split.data.blocks.reduce(count, add_each) for split in splits]
     moved, products, notes = [], [], []
@@ -112,7 +119,7 @@ def split_cluster_notes(split: Split, by_heart: bool) -> list[Note]:
     """
     layout, notes = split.layout, []
     tables = split.data.blocks.reduce(
-        lambda block: _by_cell(block.clusters, layout.n_cells, block), add_each
+        lambda block: _by_subfold(block.clusters, layout.n_subfolds, block), add_each
     )
     harm = (
         "could learn their treatment by heart, and bias the estimate"

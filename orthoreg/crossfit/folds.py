@@ -25,7 +25,7 @@ _GIVEN = "given folds"  # the labels' key in Design.columns
 
 @dataclass(frozen=True)
 class Split:
-    """The rows, each with its cell of one split into folds."""
+    """The rows, each with its subfold of one split into folds."""
 
     data: Dataset
     layout: Layout
@@ -46,11 +46,13 @@ class FoldRule:
         k, nobs, seed = self.k, data.nobs, self.seed
         if k is None:
             design = data.blocks.reduce(lambda block: block)
-            layout, cells = _given(design, repeat, seed, self.in_time)
+            layout, subfolds = _given(design, repeat, seed, self.in_time)
             how = f"{layout.k}, as given"
-            return Split(_with_cells(data, lambda _: cells), layout, how)
+            return Split(_with_subfolds(data, lambda _: subfolds), layout, how)
         if k == 1:
-            data = _with_cells(data, lambda block: np.zeros(block.nobs, dtype=np.int64))
+            data = _with_subfolds(
+                data, lambda block: np.zeros(block.nobs, dtype=np.int64)
+            )
             return Split(data, Layout(1), "none")
         if nobs < k:
             raise DataError(f"{nobs:,} rows cannot fill {k:,} folds.")
@@ -62,29 +64,29 @@ class FoldRule:
             return Split(
                 _by_stratum(data, k, seed, repeat), Layout(k), f"{k}, stratified"
             )
-        data = _with_cells(
-            data, lambda b: random_cells(k, seed, repeat, b.ranks, [nobs])
+        data = _with_subfolds(
+            data, lambda b: random_subfolds(k, seed, repeat, b.ranks, [nobs])
         )
         return Split(data, Layout(k), f"{k}, random")
 
     def _in_blocks(self, data: Dataset, k: int, repeat: int) -> Split:
         """Cut time into blocks. Each further repeat moves their ends."""
-        count, n_cells = n_periods(data), Layout(k).n_cells
+        count, n_subfolds = n_periods(data), Layout(k).n_subfolds
         if count < k:
             raise DataError(
                 f"{count} periods cannot fill {k} folds. Use folds={count}."
             )
         shift = derive(self.seed, repeat) % count if repeat else 0
-        length = max(min(round(count ** (1 / 3)), count // (2 * n_cells)), 1)
+        length = max(min(round(count ** (1 / 3)), count // (2 * n_subfolds)), 1)
 
-        def cells(block: Design) -> Ints:
+        def subfolds(block: Design) -> Ints:
             place = (period(block) + shift) % count
             if self.interleaved:
                 return _deal(k, place // length)
-            return place * n_cells // count
+            return place * n_subfolds // count
 
         how = f"in blocks of {length}" if self.interleaved else "contiguous"
-        return Split(_with_cells(data, cells), Layout(k), f"{k}, {how}")
+        return Split(_with_subfolds(data, subfolds), Layout(k), f"{k}, {how}")
 
 
 def n_periods(data: Dataset) -> int:
@@ -98,12 +100,12 @@ def period(block: Design) -> Ints:
     return block.clusters[0].codes if block.clusters else block.ranks
 
 
-def _with_cells(data: Dataset, cells: Any, *others: Any) -> Dataset:
-    blocks = data.blocks.map(lambda b, *x: replace(b, cells=cells(b, *x)), *others)
+def _with_subfolds(data: Dataset, subfolds: Any, *others: Any) -> Dataset:
+    blocks = data.blocks.map(lambda b, *x: b.with_subfolds(subfolds(b, *x)), *others)
     return replace(data, blocks=blocks)
 
 
-def random_cells(
+def random_subfolds(
     k: int,
     seed: int,
     repeat: int,
@@ -112,7 +114,7 @@ def random_cells(
     stratum: int = 0,
     way: int = 0,
 ) -> Ints:
-    """Give the cells of the rows or clusters with these `ranks` in their `stratum`.
+    """Give the subfolds of the rows or clusters with these `ranks` in their `stratum`.
 
     `counts` are the strata's sizes in the whole data. Each stratum is shuffled and
     dealt to the folds in turn, from where the one before it stopped.
@@ -146,16 +148,16 @@ def _by_stratum(data: Dataset, k: int, seed: int, repeat: int) -> Dataset:
     counts = np.array(codes.reduce(lambda x: [np.bincount(x, minlength=size)]))
     totals = counts.sum(axis=0).tolist()
 
-    def cells(block: Design, stratum: Ints, before: Ints) -> Ints:
+    def subfolds(block: Design, stratum: Ints, before: Ints) -> Ints:
         found = np.empty(block.nobs, dtype=np.int64)
         for level, start in enumerate(before):
             rows = np.flatnonzero(stratum == level)
             ranks = start + np.arange(len(rows))
-            found[rows] = random_cells(k, seed, repeat, ranks, totals, level)
+            found[rows] = random_subfolds(k, seed, repeat, ranks, totals, level)
         return found
 
-    return _with_cells(
-        data, cells, codes, codes.beside(list(counts.cumsum(0) - counts))
+    return _with_subfolds(
+        data, subfolds, codes, codes.beside(list(counts.cumsum(0) - counts))
     )
 
 
@@ -169,17 +171,19 @@ def _by_cluster(data: Dataset, k: int, seed: int, repeat: int) -> Split:
                 f"Use folds={count}, or cluster at a finer level."
             )
         ranks = np.arange(count)
-        of_cluster.append(random_cells(k, seed, repeat, ranks, [count], way=way))
+        of_cluster.append(random_subfolds(k, seed, repeat, ranks, [count], way=way))
 
-    def cells(block: Design) -> Ints:
+    def subfolds(block: Design) -> Ints:
         each = [c[way.codes] for c, way in zip(of_cluster, block.clusters, strict=True)]
         return each[0] if len(each) == 1 else each[0] * k * layout.parts + each[1]
 
-    data = _with_cells(data, cells)
+    data = _with_subfolds(data, subfolds)
     if layout.ways == 1:
         return Split(data, layout, f"{k}, by cluster")
-    sizes = data.blocks.reduce(lambda b: np.bincount(b.cells, minlength=layout.n_cells))
-    if (layout.training @ sizes)[layout.fold_of_cell[sizes > 0]].min() < 2:
+    sizes = data.blocks.reduce(
+        lambda b: np.bincount(b.subfolds, minlength=layout.n_subfolds)
+    )
+    if (layout.training @ sizes)[layout.fold_of[sizes > 0]].min() < 2:
         raise DataError(
             f"Some fold shares a {clusters[0].name} or a {clusters[1].name} with "
             "nearly every row, so nothing is left to train on. Cluster one way, or use "
@@ -305,7 +309,7 @@ def _given(
         raise OrthoregError("folds puts every row in one fold; at least 2 are needed.")
     if design.nobs - np.bincount(labels).max() < 2:
         raise DataError("One of the given folds leaves a single row to train on.")
-    cells = labels * layout.parts
+    subfolds = labels * layout.parts
     for fold in range(layout.k if layout.parts > 1 else 0):
         rows = np.flatnonzero(labels == fold)
         unit = np.arange(len(rows))
@@ -313,5 +317,5 @@ def _given(
             unit = np.unique(codes, return_inverse=True)[1]
         count = int(unit.max()) + 1
         place = unit if in_time else permute(unit, count, derive(seed))
-        cells[rows] += place * layout.parts // count
-    return layout, cells
+        subfolds[rows] += place * layout.parts // count
+    return layout, subfolds

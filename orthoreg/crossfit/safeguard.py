@@ -262,7 +262,7 @@ def _shared_range(split: Split, columns: Ints) -> Floats:
     def ends(block: Design) -> Floats:
         values, found = block.control_columns(columns), []
         for training in layout.training:
-            some = values[training[block.cells]]
+            some = values[training[block.subfolds]]
             found.append(
                 [(sign * some).max(axis=0, initial=-np.inf) for sign in (-1, 1)]
             )
@@ -301,7 +301,7 @@ def _held_out_in_ranges(split: Split) -> Ints:
     """
     head, layout = split.data.runs(), split.layout
     shuffled = permute(np.arange(head.nobs), head.nobs, 0)  # breaks ties at random
-    folds = layout.fold_of_cell[head.cells[shuffled]]
+    folds = layout.fold_of[head.subfolds[shuffled]]
     ways = np.array(np.divmod(folds, layout.k)[2 - layout.ways :])
     found = []
     for j, column in enumerate(head.dense.T):

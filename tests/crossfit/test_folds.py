@@ -5,7 +5,7 @@ from scipy import stats
 from sklearn import model_selection as ms
 
 from orthoreg import DataError, OrthoregError
-from orthoreg.crossfit.folds import random_cells
+from orthoreg.crossfit.folds import random_subfolds
 from orthoreg.learners.layout import Layout
 from orthoreg.learners.shuffle import derive, permute
 
@@ -16,7 +16,7 @@ def labels(design, **options):
 
 def test_seeded_folds_never_move():
     assert derive(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output
-    assert random_cells(5, 0, 0, np.arange(12), [12]).tolist() == [
+    assert random_subfolds(5, 0, 0, np.arange(12), [12]).tolist() == [
         4,
         1,
         2,
@@ -46,13 +46,13 @@ def test_permutation_is_one_to_one(count):
 
 @pytest.mark.parametrize("lag", [1, 2, 5, 100, 200])
 def test_folds_of_rows_a_fixed_distance_apart_are_independent(lag):
-    cells = random_cells(5, 0, 0, np.arange(10_000), [10_000])
-    pairs = np.bincount(5 * cells[lag:] + cells[:-lag]).reshape(5, 5)
+    subfolds = random_subfolds(5, 0, 0, np.arange(10_000), [10_000])
+    pairs = np.bincount(5 * subfolds[lag:] + subfolds[:-lag]).reshape(5, 5)
     assert stats.chi2_contingency(pairs).pvalue > 1e-3
 
 
 def test_a_partition_computes_its_own_labels(build, data):
-    own = random_cells(5, 4, 0, np.arange(120, 200), [300])
+    own = random_subfolds(5, 4, 0, np.arange(120, 200), [300])
     np.testing.assert_array_equal(own, labels(build(*data), seed=4)[120:200])
 
 
@@ -110,7 +110,7 @@ def test_blocked_folds_are_contiguous(build, data):
 @pytest.mark.parametrize(
     "layout", [*map(Layout, [2, 3, 4, 5, 7, 40]), Layout(2, 2), Layout(5, 2)], ids=str
 )
-def test_inner_splits_stay_within_the_training_cells(layout, thin):
+def test_inner_splits_stay_within_the_training_subfolds(layout, thin):
     splits = layout.inner(thin)
     train, held = (
         splits.training[splits.trained_on],

@@ -31,7 +31,7 @@ def cross_fit(design, learner="lasso", folds=5, n_rep=1, seed=0, blocked=False, 
         repeats.append(
             SimpleNamespace(
                 residuals=rows.targets - rows.columns[VARIABLES],
-                labels=fit.split.layout.fold_of_cell[rows.cells],
+                labels=fit.split.layout.fold_of[rows.subfolds],
                 predictor=fitted.predictor,
             )
         )
