@@ -13,8 +13,8 @@ from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError, FormulaError, OrthoregError
 from orthoreg.formula import diagnose
 from orthoreg.formula.columns import (
+    CleanFrame,
     Column,
-    Table,
     as_frame,
     check_frame,
     clean,
@@ -73,7 +73,7 @@ class _Part:
 
 def first_table(
     missing: str | None, **arguments: Any
-) -> tuple[Table, sparse.csr_array | None, ArrayNames]:
+) -> tuple[CleanFrame, sparse.csr_array | None, ArrayNames]:
     """Name the columns of endog, exog, controls and instrument, and line them up."""
     parts = {
         what: _take_apart(values, what)
@@ -117,7 +117,7 @@ def _mark_gaps(matrix: sparse.csr_array, marked: tuple[int, ...]) -> sparse.csr_
 
 def new_table(
     known: ArrayNames, exog: Any, controls: Any, missing: str | None
-) -> tuple[Table, sparse.csr_array | None]:
+) -> tuple[CleanFrame, sparse.csr_array | None]:
     """Line up rows to predict: by name where both have names, or else by position."""
     parts, names = {}, {}
     for what, values in (("exog", exog), ("controls", controls)):
@@ -292,7 +292,7 @@ def _default_names(what: str, count: int, taken: dict[str, Any]) -> Sequence[str
 
 def _line_up(
     parts: dict[str, _Part], names: dict[str, tuple[str, ...]]
-) -> tuple[Table, sparse.csr_array | None]:
+) -> tuple[CleanFrame, sparse.csr_array | None]:
     if len({part.n for part in parts.values()}) > 1:
         lengths = ", ".join(f"{what} has {part.n:,}" for what, part in parts.items())
         raise DataError(f"The numbers of rows differ: {lengths}.")
@@ -324,7 +324,7 @@ def _line_up(
             )
         gaps = np.bincount(row[np.isnan(matrix.data)], minlength=len(index)) > 0
         columns["the controls"] = Column(np.zeros(len(index)), "number", gaps)
-    return Table(columns, index), matrix
+    return CleanFrame(columns, index), matrix
 
 
 def _match(

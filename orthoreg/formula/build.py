@@ -26,8 +26,8 @@ from orthoreg.formula import dates, diagnose, influence, ordering
 from orthoreg.formula.arrays import column_for, first_table, subset_rows
 from orthoreg.formula.coding import observe
 from orthoreg.formula.columns import (
+    CleanFrame,
     Column,
-    Table,
     as_frame,
     check_frame,
     clean,
@@ -83,7 +83,7 @@ def build_design(
     )
     bound = bound.with_dates(bound.date_readings(data))
     if bound.panel and bound.lags:
-        table = Table(read_columns(data, [bound.panel.time]), data.index)
+        table = CleanFrame(read_columns(data, [bound.panel.time]), data.index)
         (times,) = bound.dated(table).columns.values()
         bound = replace(bound, panel=bound.panel.with_spacing(times))
     table = replace(bound.read(data, extra), rows=subset_rows(subset, data.index))
@@ -120,7 +120,7 @@ def design_from_arrays(
 
 def build_from_table(
     bound: BoundFormula,
-    table: Table,
+    table: CleanFrame,
     frame: pd.DataFrame | None = None,
     matrix: sparse.csr_array | None = None,
     **fields: Any,
@@ -228,7 +228,7 @@ def row_labels(data: pd.DataFrame) -> set[Any]:
     return found
 
 
-def uncollapsed_size(bound: BoundFormula, table: Table) -> tuple[float, int]:
+def uncollapsed_size(bound: BoundFormula, table: CleanFrame) -> tuple[float, int]:
     """Count the rows that frequency weights stand for, and roughly the columns."""
     widths, roles = {}, bound.roles
     for name, expression in bound.expressions.items():

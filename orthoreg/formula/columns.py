@@ -72,7 +72,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class CleanFrame:
     """Cleaned columns, and the positions of the rows in play (None for all)."""
 
     columns: dict[Any, Column]
@@ -103,9 +103,12 @@ class Table:
         gaps = self.columns[name].missing
         return gaps if gaps is None or self.rows is None else _any(gaps[self.rows])
 
-    def without(self, drop: Bools) -> "Table":
+    def without(self, drop: Bools) -> "CleanFrame":
         """Leave out some of the rows in play."""
         return replace(self, rows=self.positions[~drop]) if drop.any() else self
+
+
+Table = CleanFrame
 
 
 def as_frame(data: Any) -> Any:

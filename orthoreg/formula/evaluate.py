@@ -10,17 +10,17 @@ import pandas as pd
 from orthoreg._typing import Bools, Ints
 from orthoreg.errors import DataError, FormulaError, OrthoregError
 from orthoreg.formula import diagnose
-from orthoreg.formula.columns import Column, Table, clean, refuse_misread
+from orthoreg.formula.columns import CleanFrame, Column, clean, refuse_misread
 from orthoreg.formula.expressions import Categorical, Expression
 from orthoreg.formula.transforms import Spline, as_numbers, learn_state
 
 
-def pending_arguments(expression: Expression, table: Table) -> tuple[Any, Any]:
+def pending_arguments(expression: Expression, table: CleanFrame) -> tuple[Any, Any]:
     """Evaluate (args, kwargs) of the first stateful call that has no state yet."""
     return _run(expression, expression.calls[len(expression.states)][1], table)[0]
 
 
-def learn_states(expression: Expression, table: Table) -> Expression:
+def learn_states(expression: Expression, table: CleanFrame) -> Expression:
     """Learn the stateful calls from the inside out."""
     expression = replace(expression, states=()) if expression.states else expression
     for function, _ in expression.calls:
@@ -34,7 +34,7 @@ def learn_states(expression: Expression, table: Table) -> Expression:
     return expression
 
 
-def evaluate(expression: Expression, table: Table, clip: bool = False) -> Column:
+def evaluate(expression: Expression, table: CleanFrame, clip: bool = False) -> Column:
     """Run a factor's code, and refuse values that are undefined or infinite."""
     result, invalid = _run(expression, str(expression.code), table, clip)
     column = _as_column(result, expression.name, table)
@@ -53,7 +53,7 @@ def evaluate(expression: Expression, table: Table, clip: bool = False) -> Column
     return column
 
 
-def is_rowwise(expression: Expression, table: Table, column: Column) -> bool:
+def is_rowwise(expression: Expression, table: CleanFrame, column: Column) -> bool:
     """Tell whether a few rows on their own give what they gave among all."""
     n = len(table)
     # A categorical's codes depend on which levels its block of rows happens to have.
@@ -72,7 +72,7 @@ def is_rowwise(expression: Expression, table: Table, column: Column) -> bool:
     return all(_reproduces(expression, table, column, rows) for rows in trials)
 
 
-def reads_neighbours(expression: Expression, table: Table) -> bool:
+def reads_neighbours(expression: Expression, table: CleanFrame) -> bool:
     """Tell whether a factor's values depend on the order of the rows."""
     table = replace(table, rows=table.positions[:500])
     shuffled = np.random.default_rng(0).permutation(len(table))
@@ -84,7 +84,7 @@ def reads_neighbours(expression: Expression, table: Table) -> bool:
 
 
 def _reproduces(
-    expression: Expression, table: Table, column: Column, rows: Ints
+    expression: Expression, table: CleanFrame, column: Column, rows: Ints
 ) -> bool:
     """Tell whether the code, run on `rows` alone, gives their values in `column`."""
     try:
@@ -101,7 +101,7 @@ def _reproduces(
     return a.tolist() == b.tolist()
 
 
-def beyond_bounds(expression: Expression, table: Table) -> int:
+def beyond_bounds(expression: Expression, table: CleanFrame) -> int:
     """Count the values that lie outside the boundary of a factor's ``bs()``."""
     count = 0
     for i, state in enumerate(expression.states):
@@ -112,7 +112,9 @@ def beyond_bounds(expression: Expression, table: Table) -> int:
     return count
 
 
-def refuse_rows(expression: Expression, table: Table, bad: Bools, what: str) -> None:
+def refuse_rows(
+    expression: Expression, table: CleanFrame, bad: Bools, what: str
+) -> None:
     """Raise if a factor is unusable in some rows, and show the first."""
     if not bad.any():
         return
@@ -137,7 +139,7 @@ def refuse_rows(expression: Expression, table: Table, bad: Bools, what: str) -> 
 
 
 def _run(
-    expression: Expression, code: str, table: Table, clip: bool = False
+    expression: Expression, code: str, table: CleanFrame, clip: bool = False
 ) -> tuple[Any, bool]:
     """Give the code's result, and whether numpy met an invalid operation.
 
@@ -212,7 +214,9 @@ def _agree(first: Any, second: Any, tolerance: float) -> bool | None:
     return a.shape == b.shape and np.allclose(a, b, 0, slack, equal_nan=True)
 
 
-def _failure(expression: Expression, table: Table, error: Exception) -> OrthoregError:
+def _failure(
+    expression: Expression, table: CleanFrame, error: Exception
+) -> OrthoregError:
     hint = ""
     for name in expression.variables:
         column = table.column(name)
@@ -227,7 +231,7 @@ def _failure(expression: Expression, table: Table, error: Exception) -> Orthoreg
     )
 
 
-def _as_column(result: Any, name: str, table: Table) -> Column:
+def _as_column(result: Any, name: str, table: CleanFrame) -> Column:
     marked = None
     while isinstance(result, Categorical):  # the outer C() has the last word
         given = {k: v for k, v in vars(marked or result).items() if v is not None}

@@ -16,7 +16,7 @@ from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.design import ControlTerm, Design, Factor
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.formula.encoder import Encoder
-from orthoreg.formula.filled_lags import check_filled_lags
+from orthoreg.formula.past import lags_in_order
 from orthoreg.formula.roles import factors_of
 from orthoreg.formula.rows import GAP
 
@@ -54,11 +54,34 @@ def check_leakage(design: Design, encoder: Encoder) -> None:
     }
     rows = tested_rows(design.nobs)
     marks = {x: terms.pop(f"{x}[{GAP}]") for x in list(terms) if f"{x}[{GAP}]" in terms}
-    check_filled_lags(design, [(terms[x], mark) for x, mark in marks.items()])
     for name, mark in marks.items():
+        _check_filled_lag(design, terms[name], mark)
         present = rows[design.dense[rows, mark.start] == 0]
         _check(design, encoder, present, [terms.pop(name)])
     _check(design, encoder, rows, list(terms.values()), labels)
+
+
+def _check_filled_lag(design: Design, term: ControlTerm, mark: ControlTerm) -> None:
+    """Refuse to fill in a lagged outcome where a unit's first period lacks it.
+
+    The value exists and was not recorded. It stays in that row's error, and so reaches
+    all the unit's rows through their fixed effect, which no correction allows for.
+    """
+    for unit in design.panel[:1] or (*design.absorbed, *design.labels):
+        rows = np.flatnonzero(unit.codes % (design.nobs // _ROWS + 1) == 0)
+        time = design.panel[1].codes[rows] if design.panel else rows
+        rows = rows[np.lexsort((time, unit.codes[rows]))]
+        level, gaps = unit.codes[rows], design.dense[rows, mark.start] > 0
+        first = np.diff(level, prepend=-1) > 0
+        if gaps[first].sum() <= first.sum() / 2:
+            continue
+        x = np.where(gaps[:, None], np.nan, design.dense[rows, term.start : term.stop])
+        if lags_in_order(level, np.arange(len(rows)), design.outcome[rows], x):
+            raise DataError(
+                f"{term.name} is an earlier outcome, which the first rows of each "
+                f'{unit.name} lack. missing="indicate" would bias the effect. Pass '
+                'missing="drop", or drop those rows first.'
+            )
 
 
 def _check(

@@ -14,7 +14,7 @@ from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError
 from orthoreg.formula import diagnose
 from orthoreg.formula.arrays import align, factor
-from orthoreg.formula.columns import Table, days
+from orthoreg.formula.columns import CleanFrame, days
 from orthoreg.formula.dates import possible_formats
 from orthoreg.formula.evaluate import reads_neighbours
 from orthoreg.formula.rows import BoundFormula
@@ -196,7 +196,7 @@ def _is_ordered(values: Any) -> bool:
 
 
 def neighbour_notes(
-    bound: BoundFormula, table: Table, data: pd.DataFrame
+    bound: BoundFormula, table: CleanFrame, data: pd.DataFrame
 ) -> list[Note]:
     """Warn of terms such as ``x.shift(1)``, unless the rows are one series in order."""
     units = {*bound.clusters, *bound.reads(bound.roles.absorbed)}

@@ -11,7 +11,13 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.design import Factor
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import diagnose
-from orthoreg.formula.columns import Column, Table, days, refuse_misread, sorted_factor
+from orthoreg.formula.columns import (
+    CleanFrame,
+    Column,
+    days,
+    refuse_misread,
+    sorted_factor,
+)
 from orthoreg.saved import record
 
 
@@ -41,7 +47,7 @@ class Panel:
             raise OrthoregError(f"panel names {time!r} as both the unit and the time.")
         return cls(names, time)
 
-    def factors(self, table: Table) -> tuple[Factor, Factor]:
+    def factors(self, table: CleanFrame) -> tuple[Factor, Factor]:
         """Code the units and the sorted times of rows that have both."""
         parts = [sorted_factor(table.column(name), name) for name in self.unit]
         unit, shape = parts[0], [len(part.levels) for part in parts]
@@ -63,7 +69,7 @@ class Panel:
             )
         return unit, time
 
-    def check(self, table: Table) -> tuple[Ints, Factor, Factor]:
+    def check(self, table: CleanFrame) -> tuple[Ints, Factor, Factor]:
         """Refuse a repeated unit and period; give the rows with both, and factors."""
         for name in (*self.unit, self.time):
             if (gaps := table.column(name).missing) is not None:
@@ -99,7 +105,7 @@ class Panel:
         return replace(self, clock=clock, step=np.diff(_count(times, clock)).min())
 
     def lags(
-        self, table: Table, wanted: Mapping[str, tuple[Any, int]]
+        self, table: CleanFrame, wanted: Mapping[str, tuple[Any, int]]
     ) -> dict[str, Column]:
         """Give columns as they were some periods earlier, looking in all rows."""
         rows, unit, time = self.check(replace(table, rows=None))

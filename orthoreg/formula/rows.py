@@ -14,8 +14,8 @@ from orthoreg.design import Factor
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import dates, diagnose
 from orthoreg.formula.columns import (
+    CleanFrame,
     Column,
-    Table,
     append,
     distinct,
     read_columns,
@@ -54,7 +54,7 @@ class Dropped:
 class KeptRows:
     """The usable rows of positive weight, and the factors computed on them."""
 
-    table: Table
+    table: CleanFrame
     expressions: dict[str, Expression]
     computed: dict[str, Column]
     dropped: Dropped
@@ -172,17 +172,19 @@ class BoundFormula:
         """List the columns that some terms read."""
         return factors_of(self.expressions[f].variables for f in factors_of(*groups))
 
-    def read(self, frame: pd.DataFrame, given: Mapping[Any, Column] = {}) -> Table:
+    def read(self, frame: pd.DataFrame, given: Mapping[Any, Column] = {}) -> CleanFrame:
         """Clean the columns that a fit uses, beside those `given`, and take lags."""
         names = [name for name in self.variables if name not in given]
-        table = self.dated(Table({**read_columns(frame, names), **given}, frame.index))
+        table = self.dated(
+            CleanFrame({**read_columns(frame, names), **given}, frame.index)
+        )
         if self.panel and self.lags:
             columns = table.columns | self.panel.lags(table, self.lags)
             times = {x: (self.panel.time, k) for x, (_, k) in self.lags.items()}
             earlier = self.panel.lags(table, times).items()
             unlagged = {x: c.missing for x, c in earlier if c.missing is not None}
             used = {name: columns[name] for name in self._used()}
-            return Table(used, frame.index, None, unlagged)
+            return CleanFrame(used, frame.index, None, unlagged)
         return table
 
     def date_readings(self, frame: pd.DataFrame) -> dict[Any, dates.Readings]:
@@ -195,7 +197,7 @@ class BoundFormula:
         """Remember the columns that have one reading as dates."""
         return replace(self, formats=dates.formats(readings))
 
-    def dated(self, table: Table) -> Table:
+    def dated(self, table: CleanFrame) -> CleanFrame:
         """Read the dates that are stored as text."""
         read = {
             name: dates.as_dates(table.columns[name], name, form)
@@ -205,14 +207,18 @@ class BoundFormula:
         return replace(table, columns=table.columns | read)
 
     def select(
-        self, data: pd.DataFrame | Table, *, learn: bool = False, clip: bool = False
+        self,
+        data: pd.DataFrame | CleanFrame,
+        *,
+        learn: bool = False,
+        clip: bool = False,
     ) -> KeptRows:
         """Repeat rows by frequency, drop the unusable ones, and evaluate the factors.
 
         With `learn`, transforms such as ``center()`` learn from the rows kept. With
         `clip`, values beyond the boundary of a ``bs()`` are moved onto it.
         """
-        given, n_absent = data if isinstance(data, Table) else self.read(data), 0
+        given, n_absent = data if isinstance(data, CleanFrame) else self.read(data), 0
         if self.freq_weights is not None:
             copies = np.ceil(frequencies(given, self.freq_weights) / self.rows_per_copy)
             n_absent = int((copies == 0).sum())
@@ -259,7 +265,7 @@ class BoundFormula:
             _shares(table, self.freq_weights) if self.rows_per_copy > 1 else None,
         )
 
-    def complete_rows(self, table: Table) -> tuple[Table, Counter[Any], int]:
+    def complete_rows(self, table: CleanFrame) -> tuple[CleanFrame, Counter[Any], int]:
         """Drop the rows that lack a column that they need.
 
         Also count them by column, and count those that lack only controls or modifiers.
@@ -308,7 +314,7 @@ def check_missing_option(missing: Any) -> None:
         )
 
 
-def _cluster(table: Table, name: Any, columns: tuple[Any, ...]) -> Factor:
+def _cluster(table: CleanFrame, name: Any, columns: tuple[Any, ...]) -> Factor:
     """Code a column, or the combinations of several, by their sorted labels."""
     parts = [sorted_factor(table.column(x), x) for x in columns]
     if len(parts) == 1:
@@ -324,7 +330,11 @@ def _cluster(table: Table, name: Any, columns: tuple[Any, ...]) -> Factor:
 
 
 def _compute_around_gaps(
-    expression: Expression, given: Table, table: Table, learn: bool, clip: bool
+    expression: Expression,
+    given: CleanFrame,
+    table: CleanFrame,
+    learn: bool,
+    clip: bool,
 ) -> tuple[Expression, Column]:
     """Evaluate a control on the rows that have its columns, and leave gaps between."""
     gaps = np.zeros(len(table), dtype=bool)
@@ -342,7 +352,11 @@ def _compute_around_gaps(
 
 
 def _compute(
-    expression: Expression, given: Table, table: Table, learn: bool, clip: bool
+    expression: Expression,
+    given: CleanFrame,
+    table: CleanFrame,
+    learn: bool,
+    clip: bool,
 ) -> tuple[Expression, Column]:
     if learn:
         expression = learn_states(expression, table)
@@ -364,7 +378,7 @@ def _compute(
     return expression, evaluate(expression, given, clip=True).take(kept)
 
 
-def frequencies(table: Table, name: Any) -> Floats:
+def frequencies(table: CleanFrame, name: Any) -> Floats:
     """Read frequency weights. A missing one counts as 1, until its row is dropped."""
     gaps = table.column(name).missing
     gaps = np.zeros(len(table), bool) if gaps is None else gaps
@@ -378,14 +392,14 @@ def frequencies(table: Table, name: Any) -> Floats:
     return found
 
 
-def _shares(table: Table, name: Any) -> Floats:
+def _shares(table: CleanFrame, name: Any) -> Floats:
     """Share each row's frequency among its copies, in whole numbers."""
     _, first, row, copies = np.unique(table.positions, True, True, True)
     share, rest = np.divmod(_weights(table, name), copies[row])
     return share + (np.arange(len(table)) - first[row] < rest)
 
 
-def _weights(table: Table, name: Any) -> Floats:
+def _weights(table: CleanFrame, name: Any) -> Floats:
     if not len(table):
         return np.empty(0)
     column = table.column(name)
