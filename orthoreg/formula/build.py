@@ -40,6 +40,7 @@ from orthoreg.formula.leakage import check_leakage
 from orthoreg.formula.panel import Panel
 from orthoreg.formula.roles import DOTS, MAX_LENGTH, STRING, Roles, Term, parse
 from orthoreg.formula.rows import (
+    MAX_FREQUENCY,
     BoundFormula,
     check_dropped,
     dropped_notes,
@@ -62,9 +63,13 @@ def build_design(
     subset: Any = None,
     missing: str | None = None,
     has_level_path: bool = False,
+    repeat_rows: bool = True,
     env: patsy.EvalEnvironment,
 ) -> tuple[Design, Encoder]:
-    """Build the design of a formula, given the arguments of ``orthoreg.plr``."""
+    """Build the design of a formula, given the arguments of ``orthoreg.plr``.
+
+    Without `repeat_rows`, a row stays one row whatever its frequency weight.
+    """
     if isinstance(formula, pd.DataFrame):
         raise FormulaError("The formula comes first, and then the data.")
     check_frame(data := as_frame(data))
@@ -91,7 +96,9 @@ def build_design(
         bound.panel.check(table)
     if len(data) and not len(table):
         raise DataError(f"subset keeps 0 of the {diagnose.rows(len(data))}.")
-    if freq_weights is not None:
+    if freq_weights is not None and not repeat_rows:
+        bound = replace(bound, rows_per_copy=MAX_FREQUENCY)
+    elif freq_weights is not None:
         bound = limit_copies(bound, *uncollapsed_size(bound, table))
     fields = {"detached": bool(extra), "has_level_path": has_level_path}
     return build_from_table(bound, table, data, None, **fields)

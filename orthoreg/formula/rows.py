@@ -32,6 +32,7 @@ from orthoreg.notes import Note, listing
 from orthoreg.saved import record
 
 GAP = "(missing)"  # the level of a control's gaps
+MAX_FREQUENCY = 2**53  # beyond it, floats do not count exactly
 _HANDLES_TEXT = {"C", "str", "map", "replace", "isin", "to_numeric", "to_datetime"}
 _NEIGHBOURS = {"shift", "diff", "pct_change", "rolling"}
 _FIRST = 2_000  # rows looked at for signs of misread numbers
@@ -384,7 +385,7 @@ def frequencies(table: CleanFrame, name: Any) -> Floats:
     gaps = np.zeros(len(table), bool) if gaps is None else gaps
     found = np.ones(len(table))
     found[~gaps] = _weights(table.without(gaps), name)
-    if (bad := (found % 1 != 0) | (found >= 2**53)).any():
+    if (bad := (found % 1 != 0) | (found >= MAX_FREQUENCY)).any():
         raise DataError(
             f"Frequency weights count rows, and {name} holds {found[bad][0]:g}. For "
             "weights that are not whole numbers, pass weights= instead."

@@ -356,6 +356,13 @@ def test_large_frequencies_are_shared_among_fewer_copies(build, shop, monkeypatc
     assert_allclose(np.bincount(design.positions, design.weights), counts * shop.cost)
 
 
+def test_rows_may_keep_their_frequencies_unrepeated(build, shop):
+    counts = shop.age % 4
+    design, _ = build(SIMPLE, shop, freq_weights=counts, repeat_rows=False)
+    assert_array_equal(design.positions, np.flatnonzero(counts))
+    assert_array_equal(design.frequencies, counts[counts > 0])
+
+
 def test_partitions_repeat_rows_as_the_whole_does(build, shop):
     dd = pytest.importorskip("dask.dataframe")
     from orthoreg.crossfit.distributed.scan import scan
