@@ -1,6 +1,6 @@
 """Predict a nuisance for new rows, from the fold models."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,9 @@ class Predictor:
     # The part that was fitted on all rows: the targets' slopes on their modifiers.
     common: Part | None = None
     names: tuple[str, ...] = ()
+    # Further predictors, each with loadings as a part has. The steps of an iteration
+    # add up in this way.
+    summands: tuple[tuple["Predictor", Floats], ...] = field(default=(), kw_only=True)
 
     def predict(self, design: Design, extra: Floats | None = None) -> Floats:
         """Predict each target by the mean of the fold models, shape (n, targets)."""
@@ -74,6 +77,8 @@ class Predictor:
         for part in filter(None, (self.common, *self.parts)):
             block = replace(part.view.block(design), extra=extra)
             total = total + part.models.predict(block) @ part.loadings
+        for summand, loadings in self.summands:
+            total = total + summand.predict(design, extra) @ loadings
         return total
 
     def combine(self, matrix: Floats, names: tuple[str, ...]) -> "Predictor":
@@ -83,10 +88,15 @@ class Predictor:
             for part in (*self.parts, self.common)
         )
         effects = self.effects and self.effects.combine(matrix)
-        return Predictor(tuple(filter(None, parts)), effects, common, names)
+        summands = tuple((one, x @ matrix.T) for one, x in self.summands)
+        return Predictor(
+            tuple(filter(None, parts)), effects, common, names, summands=summands
+        )
 
     def by_fold(self) -> dict[str, list[Any]]:
-        """Give each target's fitted learners."""
+        """Give each target's fitted learners; of a sum, those of its first summand."""
+        if self.summands and not self.parts:
+            return self.summands[0][0].by_fold()
         found: dict[str, list[Any]] = {}
         for part in self.parts:
             models, loadings = part.models, part.loadings

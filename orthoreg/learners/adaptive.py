@@ -11,10 +11,11 @@ from scipy import linalg, special
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks, concatenate
 from orthoreg.learners.base import Block, Task, in_subsample
-from orthoreg.learners.basis import Basis, Features, Table, Term, part
+from orthoreg.learners.basis import Features, Term, TermBasis
 from orthoreg.learners.boosting import Ensemble, boost
 from orthoreg.learners.evidence import FIXED, LINEAR, GroupRidge, working
 from orthoreg.learners.growth import Growth
+from orthoreg.learners.search_rows import SearchRows
 from orthoreg.saved import record
 
 _CHUNK = 4096  # rows whose terms are evaluated at once
@@ -24,7 +25,7 @@ _FEWEST, _MOST = 17_000, 60_000  # rows in the subsample
 def _chunks(block: Block) -> Iterator[tuple[slice, Block]]:
     for start in range(0, block.nobs, _CHUNK):
         rows = slice(start, start + _CHUNK)
-        yield rows, part(block, rows)
+        yield rows, block.view(rows)
 
 
 def own_arm(block: Block, values: Floats) -> Floats:
@@ -41,7 +42,7 @@ def own_arm(block: Block, values: Floats) -> Floats:
 class Adaptive:
     """Every fold's coefficients and trees, for one target."""
 
-    basis: Basis
+    basis: TermBasis
     coef: Floats  # (folds, terms)
     trees: tuple[Ensemble, ...]  # one per fold, or none
     bounds: tuple[float, float]  # of the terms' sum, as products can run wild
@@ -121,7 +122,7 @@ class Subsample:
         return picked.reduce(np.asarray, concatenate)
 
 
-def _terms(basis: Basis, block: Block) -> Floats:
+def _terms(basis: TermBasis, block: Block) -> Floats:
     values = np.empty((block.nobs, len(basis.terms)), order="F")
     for rows, piece in _chunks(block):
         values[rows] = basis.at(basis.read(piece)).T
@@ -135,7 +136,7 @@ class Fitter:
         self, task: Task, pick: Subsample, sample: Block, columns: Ints
     ) -> None:
         self.task, self.pick = task, pick
-        self.table = Table.of(Features.of(sample, columns, task.n_arms), sample)
+        self.table = SearchRows.of(Features.of(sample, columns, task.n_arms), sample)
         weights = np.ones(sample.nobs) if sample.weights is None else sample.weights
         self.unit, self.subfolds = float(weights.mean()), sample.subfolds
         self.weights, self.clusters = weights / self.unit, sample.clusters
@@ -177,7 +178,7 @@ class Fitter:
             used |= set(np.flatnonzero(direction > 0.1 * direction.max()).tolist())
         return sorted(j for j in used if j < len(basis.features.columns))
 
-    def _within(self, basis: Basis) -> Floats:
+    def _within(self, basis: TermBasis) -> Floats:
         """Give terms net of the fixed effects, which takes all the rows."""
         task, p = self.task, basis.indices.shape[1]
         assert task.demean is not None
@@ -307,7 +308,7 @@ def _products(
 
 def _all_products(
     n_subfolds: int,
-    basis: Basis,
+    basis: TermBasis,
     coef: Floats,
     scaled: Callable[[Floats], tuple[Floats, Floats, Floats]],
     logit: bool,

@@ -35,6 +35,18 @@ class Block:
     extra: Floats | None = None
     clusters: Ints | None = None  # each row's cluster, of the last way
 
+    @classmethod
+    def of(cls, controls: Floats, targets: Floats | None = None) -> "Block":
+        """Make a block of arrays, with no copy, no weights and one subfold."""
+        ranks = np.arange(len(controls))
+        targets = controls[:, :0] if targets is None else targets
+        return cls(controls, None, targets, None, np.zeros_like(ranks), ranks)
+
+    @property
+    def row_weights(self) -> Floats:
+        """The weights, or ones."""
+        return np.ones(self.nobs) if self.weights is None else self.weights
+
     @property
     def nobs(self) -> int:
         """The number of rows."""
@@ -53,6 +65,11 @@ class Block:
         dense = np.take(parts.pop("dense").T, rows, axis=1).T
         taken: Any = {key: None if x is None else x[rows] for key, x in parts.items()}
         return Block(dense, **taken)
+
+    def view(self, rows: slice) -> "Block":
+        """Give a run of rows without copying them."""
+        parts: Any = {k: None if x is None else x[rows] for k, x in vars(self).items()}
+        return Block(**parts)
 
 
 def in_subsample(ranks: Ints, share: float) -> Bools:

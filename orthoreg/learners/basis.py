@@ -1,9 +1,9 @@
 """Functions of the controls: lines, natural splines, steps, and products of those."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeAlias
 
 import numpy as np
 from scipy import linalg, special
@@ -22,13 +22,7 @@ BELOW, ABOVE, LINE = -2, -1, 0
 TAILS = 4
 
 
-def part(block: Block, rows: slice) -> Block:
-    """Give some rows without copying them."""
-    parts: Any = {key: None if x is None else x[rows] for key, x in vars(block).items()}
-    return Block(**parts)
-
-
-def largest(values: Floats) -> int:
+def first_argmax(values: Floats) -> int:
     """Find the first of the largest values, whatever their rounding."""
     return int(np.argmax(values >= values.max() - 1e-7 * abs(values.max())))
 
@@ -102,7 +96,7 @@ def _inputs(block: Block, columns: Ints) -> Floats:
 
 @record("auto_spline")
 @dataclass(frozen=True)
-class Spline:
+class SmoothingSpline:
     """A smoothing spline's functions from smooth to rough (Demmler and Reinsch)."""
 
     warp: tuple[float, float] | None  # the centre and scale of an asinh
@@ -147,7 +141,7 @@ def _choose_warp(z: Floats) -> tuple[float, float] | None:
     return warps[np.argmax(fits.round(8))]
 
 
-def make_spline(ordered: Floats) -> Spline | None:
+def make_spline(ordered: Floats) -> SmoothingSpline | None:
     """Build the spline of a sorted feature, unless it has too few values."""
     n = len(ordered)
     some = ordered[np.linspace(0, n - 1, min(n, 300)).astype(int)]
@@ -155,7 +149,7 @@ def make_spline(ordered: Floats) -> Spline | None:
 
 
 @lru_cache(256)  # a fit's nuisances and repeats have the same controls
-def _spline(quantiles: bytes, count: int) -> Spline | None:
+def _spline(quantiles: bytes, count: int) -> SmoothingSpline | None:
     some = np.frombuffer(quantiles)
     warp = _choose_warp(some)
     u = _warped(some, warp)
@@ -183,17 +177,17 @@ def _spline(quantiles: bytes, count: int) -> Spline | None:
     if len(knots) >= 8:
         weights = np.vstack([weights, tails])
     weights /= (weights @ radial).std(axis=1, keepdims=True)
-    return Spline(warp, knots, weights, sizes)
+    return SmoothingSpline(warp, knots, weights, sizes)
 
 
 @record("auto_basis")
 @dataclass(frozen=True)
-class Basis:
+class TermBasis:
     """Terms in the features and in linear indices of them, which come last."""
 
     features: Features
     indices: Floats  # (indices, features)
-    splines: tuple[Spline | None, ...]
+    splines: tuple[SmoothingSpline | None, ...]
     terms: tuple[Term, ...]
 
     def read(self, block: Block, arm: int | None = None) -> Floats:
@@ -201,165 +195,37 @@ class Basis:
         z = self.features.read(block, arm)
         return np.vstack([z, self.indices @ z]) if len(self.indices) else z
 
-    def at(self, z: Floats) -> Floats:
-        """Give a row per term."""
-        return evaluate(self.terms, z, self.splines, {})
+    def at(self, z: Floats, out: Floats | None = None) -> Floats:
+        """Give a row per term, in `out` and in its precision if it is given."""
+        return evaluate(self.terms, z, self.splines, {}, out)
 
 
 def evaluate(
     terms: Sequence[Term],
     z: Floats,
-    splines: Sequence[Spline | None],
+    splines: Sequence[SmoothingSpline | None],
     known: dict[int, Floats],
+    out: Floats | None = None,
 ) -> Floats:
     """Give a row per term. Splines are looked up in `known`, or added to it."""
+    values = np.empty((len(terms), z.shape[1])) if out is None else out
+    lines = z.astype(values.dtype, copy=False)
 
     def value(feature: int, kind: int, cut: float) -> Floats:
         if kind == LINE:
-            return z[feature]
+            return lines[feature]
         if kind < LINE:
             return z[feature] > cut if kind == ABOVE else z[feature] <= cut
         spline = splines[feature]
         if feature not in known and spline is not None:
-            known[feature] = spline(z[feature])
+            known[feature] = spline(z[feature]).astype(values.dtype, copy=False)
         return known[feature][kind - 1]
 
-    values = np.empty((len(terms), z.shape[1]))
     for row, term in zip(values, terms, strict=True):
-        row[:] = value(*term[0]) if term else 1.0
-        for atom in term[1:]:
+        if len(term) < 2:
+            row[:] = value(*term[0]) if term else 1.0
+            continue
+        np.multiply(value(*term[0]), value(*term[1]), out=row)
+        for atom in term[2:]:
             row *= value(*atom)
     return values
-
-
-@dataclass(frozen=True)
-class Sorted:
-    """One feature in ascending order, and the cuts between its values."""
-
-    order: Ints
-    ends: Ints  # the place in that order of the last row below each cut
-    cuts: Floats
-    spline: Spline | None
-
-    @classmethod
-    def of(cls, z: Floats) -> "Sorted":
-        """Sort a feature."""
-        order = np.argsort(z)
-        ordered = z[order]
-        gaps = np.diff(ordered)
-        ends = np.flatnonzero(gaps > 1e-9)
-        # Off the midpoint, where a new integer could lie.
-        cuts = ordered[ends] + 0.4987 * gaps[ends]
-        return cls(order, ends, cuts, make_spline(ordered) if len(ends) > 1 else None)
-
-    def quantiles(self, count: int) -> Ints:
-        """Pick cuts that make up to `count` groups of like size."""
-        if len(self.ends) < count:
-            return np.arange(len(self.ends))
-        goals = np.arange(1, count) * len(self.order) // count
-        return np.unique(self.ends.searchsorted(goals).clip(max=len(self.ends) - 1))
-
-
-@dataclass(frozen=True)
-class Table:
-    """The features and indices of the rows on which terms are chosen."""
-
-    basis: Basis  # without terms
-    z: Floats
-    sorted: tuple[Sorted, ...]
-    known: dict[int, Floats]  # the splines' values
-    apart: frozenset[int] = frozenset()  # features of which no term may hold two
-    alone: bool = False  # nor one of them beside any other
-
-    @classmethod
-    def of(cls, features: Features, block: Block) -> "Table":
-        """Read the features of some rows, and make their splines."""
-        z = features.read(block)
-        each = tuple(map(Sorted.of, z))
-        splines = tuple(one.spline for one in each)
-        return cls(Basis(features, np.empty((0, len(z))), splines, ()), z, each, {})
-
-    def with_index(self, direction: Floats, j: int | None = None) -> "Table":
-        """Add an index; or turn the one that is feature j, which keeps its spline."""
-        p, z = len(direction), direction @ self.z[: len(direction)]
-        new, j = Sorted.of(z), len(self.z) if j is None else j
-        splines = self.basis.splines + (new.spline,) * (j == len(self.z))
-        indices = self.basis.indices
-        indices = np.vstack([indices[: j - p], direction, indices[j - p + 1 :]])
-        return Table(
-            replace(self.basis, indices=indices, splines=splines),
-            np.vstack([self.z[:j], z, self.z[j + 1 :]]),
-            (*self.sorted[:j], new, *self.sorted[j + 1 :]),
-            {key: values for key, values in self.known.items() if key != j},
-            self.apart,
-            self.alone,
-        )
-
-    def allows(self, term: Term) -> bool:
-        """Tell whether a term keeps the features `apart`."""
-        features = {atom[0] for atom in term}
-        held = len(self.apart & features)
-        return not held or (len(features) if self.alone else held) < 2
-
-    def at(self, terms: Sequence[Term]) -> Floats:
-        """Give a row per term."""
-        return evaluate(terms, self.z, self.basis.splines, self.known)
-
-    def slope(self, terms: Sequence[Term], coef: Floats, j: int) -> Floats:
-        """Differentiate a sum of terms in feature j, by a step that also sees jumps."""
-        sums = []
-        for step in (0.05, -0.05):
-            z = self.z.copy()
-            z[j] += step
-            known = {key: values for key, values in self.known.items() if key != j}
-            sums.append(coef @ evaluate(terms, z, self.basis.splines, known))
-        return (sums[0] - sums[1]) / 0.1
-
-    def smooth(self, j: int, count: int) -> list[Atom]:
-        """List a feature's line, and up to `count` functions of its spline."""
-        spline = self.basis.splines[j]
-        count = 0 if spline is None else min(count, len(spline.sizes))
-        return [(j, kind, 0.0) for kind in range(count + 1)]
-
-    @cached_property
-    def dictionary(self) -> tuple[Ints, Floats, Floats]:
-        """Where each feature's few test functions start; their values and squares."""
-        each = []
-        for j, one in enumerate(self.sorted):
-            cuts = one.cuts[one.quantiles(4) if one.spline else slice(0)]
-            atoms = [*self.smooth(j, 2), *((j, ABOVE, cut) for cut in cuts)]
-            each.append(self.at([(atom,) for atom in atoms]).astype(np.float32))
-        values = np.vstack(each)
-        values -= values.mean(axis=1, keepdims=True)
-        return np.cumsum([0, *map(len, each[:-1])]), values, values**2
-
-    def _sums(self, j: int, scores: Floats) -> tuple[Floats, Floats]:
-        scores = scores.take(self.sorted[j].order)
-        return scores.cumsum(), np.square(scores).cumsum() + 1e-12
-
-    def step(self, j: int, scores: Floats, bar: float = 0) -> list[Atom]:
-        """Find the step in a feature with the largest χ² statistic, if above `bar`."""
-        one, (sums, spread) = self.sorted[j], self._sums(j, scores)
-        inner = slice(*one.ends.searchsorted([4, len(scores) - 5]))
-        share = spread.take(one.ends[inner]) / spread[-1]
-        bridge = (sums.take(one.ends[inner]) - share * sums[-1]) ** 2 / spread[-1]
-        statistics = bridge / (share * (1 - share) + 1e-3)
-        if statistics.max(initial=0) <= bar:
-            return []
-        cut = float(one.cuts[inner][largest(statistics)])
-        return [(j, ABOVE, cut), (j, BELOW, cut)]
-
-    def jumps(self, j: int, scores: Floats) -> list[Atom]:
-        """Find where a spline stands in for steps, by the sawtooth that it leaves."""
-        one, (sums, spread) = self.sorted[j], self._sums(j, scores)
-        ends, width = one.ends, len(scores) // 40 + 10
-        found: list[int] = []
-        around = np.add.outer([-width, width], ends)
-        change = 2 * sums.take(ends) - sums.take(around, mode="clip").sum(axis=0)
-        statistics = change**2 / (
-            np.ptp(spread.take(around, mode="clip"), axis=0) + 1e-9
-        )
-        while len(found) < 5 and statistics.max() > 5:
-            found.append(best := largest(statistics))
-            statistics[np.abs(ends - ends[best]) < 2 * width] = 0
-        return [(j, ABOVE, float(cut)) for cut in one.cuts[found]]

@@ -10,7 +10,8 @@ import numpy as np
 from scipy import special
 
 from orthoreg._typing import Bools, Floats, Ints
-from orthoreg.learners.basis import Table, largest
+from orthoreg.learners.basis import first_argmax
+from orthoreg.learners.search_rows import SearchRows
 from orthoreg.saved import record
 
 _BINS = 64
@@ -46,7 +47,7 @@ def _leaf(z: Floats, features: Ints, cuts: Floats) -> Ints:
     return leaf
 
 
-def _bin(table: Table) -> tuple[Floats, Ints]:
+def _bin(table: SearchRows) -> tuple[Floats, Ints]:
     """Give each feature's cuts, padded by infinities, and its rows' bins."""
     cuts = np.full((len(table.z), _BINS), np.inf)
     codes = np.empty(table.z.shape, np.uint8)
@@ -59,7 +60,7 @@ def _bin(table: Table) -> tuple[Floats, Ints]:
 
 
 def boost(
-    table: Table,
+    table: SearchRows,
     target: Floats,
     weights: Floats,
     start: Floats,
@@ -151,7 +152,7 @@ def _splits(
         sums, sizes = np.reshape(left, (2, -1, p, _BINS)).cumsum(axis=3)
         gain = sums**2 / (sizes + ridge)
         gain += (sums[..., -1:] - sums) ** 2 / (sizes[..., -1:] - sizes + ridge)
-        column, cut = divmod(largest(gain.sum(axis=0).ravel()), _BINS)
+        column, cut = divmod(first_argmax(gain.sum(axis=0).ravel()), _BINS)
         chosen.append((column, cut))
         place += (codes[column] > cut) * (width << level)
     which, bins = np.transpose(chosen)

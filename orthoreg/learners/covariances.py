@@ -68,7 +68,7 @@ class CentredRows:
         return sparse.hstack([left, self.extra[:, between], right], format="csr")
 
 
-Source: TypeAlias = Grams | CentredRows
+RowSummary: TypeAlias = Grams | CentredRows
 
 
 def fits_grams(nobs: int, width: int, layout: Layout) -> bool:
@@ -78,7 +78,7 @@ def fits_grams(nobs: int, width: int, layout: Layout) -> bool:
     return small and width <= max(2 * nobs, 500)
 
 
-def cross_products(task: Task) -> Source:
+def cross_products(task: Task) -> RowSummary:
     """Sum a task's Gram matrices, or keep its rows if it is too wide for them."""
     if "source" not in task.shared:
         n_subfolds, width = (
@@ -129,7 +129,7 @@ def _centred(block: Block) -> CentredRows:
     return CentredRows(centre, z, extra, d, block.subfolds, weights)
 
 
-def with_new_targets(source: Source, t: int, weights: Floats) -> Source:
+def with_new_targets(source: RowSummary, t: int, weights: Floats) -> RowSummary:
     """Replace the t targets by combinations of all the columns, (r, q)."""
     centre = np.append(source.centre[:-t], weights @ source.centre)
     if isinstance(source, CentredRows):
@@ -234,13 +234,13 @@ class FoldCovariances:
         return sparse.csr_array(z.multiply(root)) if sparse.issparse(z) else z * root
 
 
-def select(source: Source, masks: Bools) -> FoldCovariances:
+def select(source: RowSummary, masks: Bools) -> FoldCovariances:
     """Describe the samples that (m, subfolds) `masks` pick. An empty one is constant."""
     chosen, rows = masks.astype(float), None
     if isinstance(source, Grams):
         count, weight = chosen @ source.count, chosen @ source.weight
         q, table = len(source.centre), source.products
-        if not np.array_equal(chosen, np.eye(len(table))):  # else needs no copy
+        if not np.array_equal(chosen, np.eye(len(table))):  # else no copy
             table = (chosen @ table.reshape(-1, q * q)).reshape(-1, q, q)
         mean, square = chosen @ source.sums, table.diagonal(axis1=1, axis2=2)
     else:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import linalg, special
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.learners.basis import largest
+from orthoreg.learners.basis import first_argmax
 
 FIXED, LINEAR = 0, 1  # groups that always stay: the unpenalised, and the weak lines
 
@@ -21,6 +21,34 @@ def working(
         return weights * (target - score), weights
     mean = special.expit(score)
     return weights * (target - mean), weights * np.maximum(mean * (1 - mean), 1e-6)
+
+
+def posterior(gram: Floats, penalty: Floats, gradient: Floats) -> tuple[Floats, Floats]:
+    """Give A⁻¹·gradient and the diagonal of A⁻¹, for A = gram + diag(penalty)."""
+    root = linalg.lapack.dtrtri(np.linalg.cholesky(gram + np.diag(penalty)).T)[0]
+    return root @ (root.T @ gradient), np.einsum("ij,ij->i", root, root)
+
+
+def effective_df(variance: Floats, penalty: Floats, group: Ints) -> Floats:
+    """Give each group's effective number of coefficients, Σ (1 − penalty·variance)."""
+    return np.bincount(group, 1 - penalty * variance)
+
+
+def evidence_penalty(
+    coef: Floats,
+    variance: Floats,
+    penalty: Floats,
+    group: Ints,
+    size: Floats,
+    noise: float,
+) -> Floats:
+    """Give each column's penalty after one of MacKay's fixed-point updates.
+
+    In a group it is noise·df / Σ (coef / size)², divided by the column's size².
+    `variance` is that of `posterior`, under the present `penalty`.
+    """
+    squares = np.bincount(group, (coef / size) ** 2) + 1e-30
+    return (noise * effective_df(variance, penalty, group) / squares)[group] / size**2
 
 
 class GroupRidge:
@@ -96,18 +124,21 @@ class GroupRidge:
             error = self.residual @ (self.residual / self.weights)
             for update in range(2 if self.logit else 6, -1, -1):
                 self.penalty[self.group == FIXED] = floor
-                root = linalg.lapack.dtrtri(self._factor().T)[0]
-                step = root @ (root.T @ (gradient - self.penalty * self.coef))
-                variance = np.einsum("ij,ij->i", root, root)
-                df = np.bincount(self.group, 1 - self.penalty * variance)
+                step, variance = posterior(
+                    self.gram, self.penalty, gradient - self.penalty * self.coef
+                )
+                df = effective_df(variance, self.penalty, self.group)
                 left = error - step @ (2 * gradient - self.gram @ step)
                 self.noise = 1.0 if self.logit else max(left / (n - df.sum()), 1e-10)
                 if update:
-                    squares = ((self.coef + step) / self.size) ** 2
-                    each = self.noise * df / (np.bincount(self.group, squares) + 1e-30)
-                    self.penalty = (each[self.group] / self.size**2).clip(
-                        floor, 1e6 * n
-                    )
+                    self.penalty = evidence_penalty(
+                        self.coef + step,
+                        variance,
+                        self.penalty,
+                        self.group,
+                        self.size,
+                        self.noise,
+                    ).clip(floor, 1e6 * n)
             if self.logit:  # far from the optimum, Newton's method overshoots
                 step /= max(1.0, np.std(step @ self.values) / 1.5)
             self.coef = self.coef + step
@@ -171,7 +202,7 @@ class GroupRidge:
         raised = bars * np.maximum(self._variances(rest) / usual, 1.0)
         chosen = []
         while (gain := np.where(gains() > raised, gains() - bars, 0.0)).any():
-            chosen.append(some[i := largest(gain)])
+            chosen.append(some[i := first_argmax(gain)])
             score = score - gram[i] * score[i] / gram[i, i]
             gram = gram - np.outer(gram[i], gram[i]) / gram[i, i]
         return chosen

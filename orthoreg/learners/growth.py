@@ -14,8 +14,8 @@ import numpy as np
 from scipy import special
 
 from orthoreg._typing import Floats
-from orthoreg.learners.basis import ABOVE, BELOW, LINE, TAILS, Atom, Basis, Term
-from orthoreg.learners.terms import TermFit, bonferroni, falling, line
+from orthoreg.learners.basis import ABOVE, BELOW, LINE, TAILS, Atom, Term, TermBasis
+from orthoreg.learners.terms import TermFit, bonferroni, descending, line
 
 _ROUNDS = 8
 _MAX_TERMS = 600
@@ -30,7 +30,7 @@ def _times(parent: Term, atom: Atom) -> Term:
 class Growth(TermFit):
     """The search for one target's terms."""
 
-    def grow(self, other: "Growth | None") -> Basis:
+    def grow(self, other: "Growth | None") -> TermBasis:
         """Add curves, then steps and products, until a round finds nothing.
 
         It starts from the terms of an `other` target, since bias comes from what both
@@ -121,7 +121,7 @@ class Growth(TermFit):
         sizes = np.abs(self.table.z[: self.n_features])
         sizes -= sizes.mean(axis=1, keepdims=True)
         hidden = (sizes @ spread) ** 2 / (sizes**2 @ spread**2 + 1e-9)
-        lines = [line(j) for j in np.sort(falling(hidden)[:6]) if hidden[j] > 6]
+        lines = [line(j) for j in np.sort(descending(hidden)[:6]) if hidden[j] > 6]
         parents += [*combinations(lines, 1), *combinations(lines, 2)]
         for term in self.strong():
             if all(kind <= 2 for _, kind, _ in term):
@@ -130,7 +130,7 @@ class Growth(TermFit):
                     parents.append(rest := term[:k] + term[k + 1 :])
                     if kind < LINE:
                         parents.append(_times(rest, (j, ABOVE + BELOW - kind, cut)))
-        parents += [self.lines[j] for j in falling(hidden)]
+        parents += [self.lines[j] for j in descending(hidden)]
         return [term for term in dict.fromkeys(parents) if len(term) < 4][:_MAX_PARENTS]
 
     def _add_products(self) -> None:
@@ -143,10 +143,10 @@ class Growth(TermFit):
         scores = (single @ values.T) ** 2 / (single**2 @ squares.T + 1e-9)
         best = np.maximum.reduceat(scores, starts, axis=1)
         proposed = self._close_pairs()
-        for place in falling(best)[: min(_PROPOSALS, np.sum(best > 8))]:
+        for place in descending(best)[: min(_PROPOSALS, np.sum(best > 8))]:
             i, j = divmod(int(place), len(starts))
             smooth = table.smooth(j, 2)
-            atom = smooth[falling(scores[i, starts[j] :][: len(smooth)])[0]]
+            atom = smooth[descending(scores[i, starts[j] :][: len(smooth)])[0]]
             steps = table.step(j, parts[i])
             proposed += [parents[i], *(_times(parents[i], a) for a in [atom, *steps])]
             proposed += self._corners(parents[i], steps)
@@ -165,7 +165,7 @@ class Growth(TermFit):
         z = self.table.z
         close = np.abs(z[some] @ z[: self.n_controls].T) / z.shape[1]
         close[range(len(some)), some] = 0.0
-        places = falling(close)[: min(_PROPOSALS, np.sum(close > 0.4))]
+        places = descending(close)[: min(_PROPOSALS, np.sum(close > 0.4))]
         pairs = zip(*np.divmod(places, self.n_controls), strict=True)
         return [_times((line(some[i]),), line(j)) for i, j in pairs]
 
@@ -219,7 +219,7 @@ class Growth(TermFit):
         scores = np.minimum(scores, 7)
         pools = [
             ([(i, j) for j in range(self.n_controls)], 1e-3 / len(parents))
-            for i in falling(scores.sum(axis=1))[:2]
+            for i in descending(scores.sum(axis=1))[:2]
         ]
         pools.append(([(lines[a], b) for a, b in combinations(leading, 2)], 1e-3))
         for pairs, level in pools:

@@ -18,7 +18,7 @@ from orthoreg.errors import DataError
 from orthoreg.learners.base import Block, Learned, Task, Traits, one_at_a_time
 from orthoreg.learners.covariances import (
     FoldCovariances,
-    Source,
+    RowSummary,
     cross_products,
     select,
     training_covariances,
@@ -155,7 +155,7 @@ def least_squares(name: str, task: Task) -> LinearFolds:
 
 def _outcome_in_parts(
     name: str,
-    source: Source,
+    source: RowSummary,
     layout: Layout,
     outer: FoldCovariances,
     coef: Floats,

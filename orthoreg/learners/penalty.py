@@ -11,7 +11,7 @@ import numpy as np
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.errors import OrthoregError
 from orthoreg.learners import lasso
-from orthoreg.learners.covariances import FoldCovariances, Source, select
+from orthoreg.learners.covariances import FoldCovariances, RowSummary, select
 from orthoreg.learners.layout import InnerSplits, Layout
 from orthoreg.linalg import conjugate_gradients
 
@@ -78,7 +78,7 @@ def _units(samples: FoldCovariances, t: int) -> Floats:
 
 
 def _validation(
-    source: Source, layout: Layout, outer: FoldCovariances, t: int
+    source: RowSummary, layout: Layout, outer: FoldCovariances, t: int
 ) -> _Validation:
     # One large fold places the penalty as well as four, at a third of the cost.
     plenty = outer.count.max() >= 3000 or layout.ways == 2
@@ -89,7 +89,7 @@ def _validation(
 
 
 def coefficients(
-    name: str, source: Source, layout: Layout, outer: FoldCovariances, t: int
+    name: str, source: RowSummary, layout: Layout, outer: FoldCovariances, t: int
 ) -> Floats:
     """Fit a linear learner to the folds' training samples, in the data's units."""
     cross = outer.with_targets(t)

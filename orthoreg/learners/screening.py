@@ -5,7 +5,7 @@ from scipy import special
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.base import Block
-from orthoreg.learners.basis import controls, part
+from orthoreg.learners.basis import controls
 
 _LEVEL = 0.03
 _SPARSE = 120  # the most frequent sparse controls may enter products
@@ -27,7 +27,7 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
         residuals[0] -= np.linalg.lstsq(gram, cross, rcond=1e-6)[0] @ d
     residuals -= np.average(residuals, 1, weights)[:, None]
     scores = _standard(residuals * weights)
-    ranked = _rank(block, scores)
+    ranked = rank_controls(block, scores)
     leading = ranked[: 40 if block.nobs < 10_000 else 24]
     if not len(leading):
         return False, ranked
@@ -68,15 +68,19 @@ def _standard(rows: Floats) -> Floats:
     return np.ascontiguousarray(centred, np.float32)
 
 
-def _rank(block: Block, scores: Floats) -> Ints:
-    """Rank the controls by their squares' and their own bearing on the targets."""
+def rank_controls(block: Block, scores: Floats) -> Ints:
+    """Rank the controls by score tests of their squares, and of their own slopes.
+
+    The squares are tested on the weighted residuals, `scores`, a row per target and in
+    any units. The slopes are those of the block's targets.
+    """
     columns = np.arange(block.dense.shape[1])
     if block.sparse is not None:
         stored = np.bincount(block.sparse.indices, minlength=block.sparse.shape[1])
         most = np.argsort(-stored, kind="stable")[:_SPARSE]
         columns = np.r_[columns, len(columns) + np.sort(most)]
     rows = slice(0, None, int(np.clip(len(columns) * block.nobs // _RANKED_ON, 1, 3)))
-    block, scores = part(block, rows), scores[:, rows]
+    block, scores = block.view(rows), scores[:, rows]
     # A control that acts only in products shows in the size of the residuals.
     goals = np.vstack([_standard(x) for x in (block.targets.T, scores, np.abs(scores))])
     n, t, promise = block.nobs, len(scores), []

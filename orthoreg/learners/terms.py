@@ -12,13 +12,13 @@ from orthoreg.learners.basis import (
     BELOW,
     LINE,
     Atom,
-    Basis,
-    Table,
     Term,
+    TermBasis,
     evaluate,
-    largest,
+    first_argmax,
 )
 from orthoreg.learners.evidence import FIXED, LINEAR, GroupRidge
+from orthoreg.learners.search_rows import SearchRows
 
 _MAX_INDICES = 6
 _STRONG = 9  # a squared t statistic
@@ -34,7 +34,7 @@ def line(feature: int) -> Atom:
     return int(feature), LINE, 0.0
 
 
-def falling(values: Floats) -> Ints:
+def descending(values: Floats) -> Ints:
     """Rank values, so that rounding does not decide between equal ones."""
     return np.argsort(-values.round(2), axis=None, kind="stable")
 
@@ -53,7 +53,10 @@ class TermFit:
     """
 
     def __init__(
-        self, table: Table, ridge: GroupRidge, within: Callable[[Basis], Floats] | None
+        self,
+        table: SearchRows,
+        ridge: GroupRidge,
+        within: Callable[[TermBasis], Floats] | None,
     ) -> None:
         self.table, self.ridge, self.within = table, ridge, within
         self.n_given = len(ridge.coef)
@@ -69,7 +72,7 @@ class TermFit:
     def strong(self) -> list[Term]:
         """List the terms that clearly matter, the strongest first."""
         strength = self.ridge.strength
-        ranked = (i for i in falling(strength) if strength[i] > _STRONG)
+        ranked = (i for i in descending(strength) if strength[i] > _STRONG)
         return [self.terms[i] for i in ranked if self.terms[i]]
 
     def _columns(self, terms: Sequence[Term]) -> Floats:
@@ -122,7 +125,7 @@ class TermFit:
         now = total[min(here - near.start, len(total) - 1)]
         if now - total.min() <= 3 * ridge.noise:
             return False
-        moved = terms(float(one.cuts[near][largest(-total)]))
+        moved = terms(float(one.cuts[near][first_argmax(-total)]))
         for i, term in zip(own, moved, strict=True):
             self.terms[i] = term
         ridge.put(np.array(own), self._columns(moved))
@@ -138,7 +141,7 @@ class TermFit:
         parts = z * ridge.residual
         statistics = parts @ z.T / np.sqrt(parts**2 @ z.T**2 + 1e-9)
         values, vectors = np.linalg.eigh(statistics * (np.abs(statistics) > 2.5))
-        for i in falling(np.abs(values))[:4]:
+        for i in descending(np.abs(values))[:4]:
             if abs(values[i]) > 4 + np.sqrt(len(z)):
                 size = np.abs(vectors[:, i])
                 found.append(vectors[:, i] * (size > 0.25 * size.max()))

@@ -23,5 +23,5 @@ KEYS: dict[str, str] = {
     "fold_estimators": ("models dense what varying bounds"),
     "learner_view": ("columns varying effects bounds"),
     "predictor_part": ("models loadings view"),
-    "predictor": ("parts effects common names"),
+    "predictor": ("parts effects common names summands"),
 }

@@ -1,0 +1,155 @@
+"""The rows on which terms are chosen, sorted by each feature for tests of steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.learners.base import Block
+from orthoreg.learners.basis import (
+    ABOVE,
+    BELOW,
+    Atom,
+    Features,
+    SmoothingSpline,
+    Term,
+    TermBasis,
+    evaluate,
+    first_argmax,
+    make_spline,
+)
+
+
+@dataclass(frozen=True)
+class SortedFeature:
+    """One feature in ascending order, and the cuts between its values."""
+
+    order: Ints
+    ends: Ints  # the place in that order of the last row below each cut
+    cuts: Floats
+    spline: SmoothingSpline | None
+
+    @classmethod
+    def of(cls, z: Floats) -> "SortedFeature":
+        """Sort a feature."""
+        order = np.argsort(z)
+        ordered = z[order]
+        gaps = np.diff(ordered)
+        ends = np.flatnonzero(gaps > 1e-9)
+        # Off the midpoint, where a new integer could lie.
+        cuts = ordered[ends] + 0.4987 * gaps[ends]
+        return cls(order, ends, cuts, make_spline(ordered) if len(ends) > 1 else None)
+
+    def quantiles(self, count: int) -> Ints:
+        """Pick cuts that make up to `count` groups of like size."""
+        if len(self.ends) < count:
+            return np.arange(len(self.ends))
+        goals = np.arange(1, count) * len(self.order) // count
+        return np.unique(self.ends.searchsorted(goals).clip(max=len(self.ends) - 1))
+
+
+@dataclass(frozen=True)
+class SearchRows:
+    """The features and indices of the rows on which terms are chosen."""
+
+    basis: TermBasis  # without terms
+    z: Floats
+    sorted: tuple[SortedFeature, ...]
+    known: dict[int, Floats]  # the splines' values
+    apart: frozenset[int] = frozenset()  # features of which no term may hold two
+    alone: bool = False  # nor one of them beside any other
+
+    @classmethod
+    def of(cls, features: Features, block: Block) -> "SearchRows":
+        """Read the features of some rows, and make their splines."""
+        z = features.read(block)
+        each = tuple(map(SortedFeature.of, z))
+        splines = tuple(one.spline for one in each)
+        return cls(TermBasis(features, np.empty((0, len(z))), splines, ()), z, each, {})
+
+    def with_index(self, direction: Floats, j: int | None = None) -> "SearchRows":
+        """Add an index; or turn the one that is feature j, which keeps its spline."""
+        p, z = len(direction), direction @ self.z[: len(direction)]
+        new, j = SortedFeature.of(z), len(self.z) if j is None else j
+        splines = self.basis.splines + (new.spline,) * (j == len(self.z))
+        indices = self.basis.indices
+        indices = np.vstack([indices[: j - p], direction, indices[j - p + 1 :]])
+        return SearchRows(
+            replace(self.basis, indices=indices, splines=splines),
+            np.vstack([self.z[:j], z, self.z[j + 1 :]]),
+            (*self.sorted[:j], new, *self.sorted[j + 1 :]),
+            {key: values for key, values in self.known.items() if key != j},
+            self.apart,
+            self.alone,
+        )
+
+    def allows(self, term: Term) -> bool:
+        """Tell whether a term keeps the features `apart`."""
+        features = {atom[0] for atom in term}
+        held = len(self.apart & features)
+        return not held or (len(features) if self.alone else held) < 2
+
+    def at(self, terms: Sequence[Term]) -> Floats:
+        """Give a row per term."""
+        return evaluate(terms, self.z, self.basis.splines, self.known)
+
+    def slope(self, terms: Sequence[Term], coef: Floats, j: int) -> Floats:
+        """Differentiate a sum of terms in feature j, by a step that also sees jumps."""
+        sums = []
+        for step in (0.05, -0.05):
+            z = self.z.copy()
+            z[j] += step
+            known = {key: values for key, values in self.known.items() if key != j}
+            sums.append(coef @ evaluate(terms, z, self.basis.splines, known))
+        return (sums[0] - sums[1]) / 0.1
+
+    def smooth(self, j: int, count: int) -> list[Atom]:
+        """List a feature's line, and up to `count` functions of its spline."""
+        spline = self.basis.splines[j]
+        count = 0 if spline is None else min(count, len(spline.sizes))
+        return [(j, kind, 0.0) for kind in range(count + 1)]
+
+    @cached_property
+    def dictionary(self) -> tuple[Ints, Floats, Floats]:
+        """Where each feature's few test functions start; their values and squares."""
+        each = []
+        for j, one in enumerate(self.sorted):
+            cuts = one.cuts[one.quantiles(4) if one.spline else slice(0)]
+            atoms = [*self.smooth(j, 2), *((j, ABOVE, cut) for cut in cuts)]
+            each.append(self.at([(atom,) for atom in atoms]).astype(np.float32))
+        values = np.vstack(each)
+        values -= values.mean(axis=1, keepdims=True)
+        return np.cumsum([0, *map(len, each[:-1])]), values, values**2
+
+    def _sums(self, j: int, scores: Floats) -> tuple[Floats, Floats]:
+        scores = scores.take(self.sorted[j].order)
+        return scores.cumsum(), np.square(scores).cumsum() + 1e-12
+
+    def step(self, j: int, scores: Floats, bar: float = 0) -> list[Atom]:
+        """Find the step in a feature with the largest χ² statistic, if above `bar`."""
+        one, (sums, spread) = self.sorted[j], self._sums(j, scores)
+        inner = slice(*one.ends.searchsorted([4, len(scores) - 5]))
+        share = spread.take(one.ends[inner]) / spread[-1]
+        bridge = (sums.take(one.ends[inner]) - share * sums[-1]) ** 2 / spread[-1]
+        statistics = bridge / (share * (1 - share) + 1e-3)
+        if statistics.max(initial=0) <= bar:
+            return []
+        cut = float(one.cuts[inner][first_argmax(statistics)])
+        return [(j, ABOVE, cut), (j, BELOW, cut)]
+
+    def jumps(self, j: int, scores: Floats) -> list[Atom]:
+        """Find where a spline stands in for steps, by the sawtooth that it leaves."""
+        one, (sums, spread) = self.sorted[j], self._sums(j, scores)
+        ends, width = one.ends, len(scores) // 40 + 10
+        found: list[int] = []
+        around = np.add.outer([-width, width], ends)
+        change = 2 * sums.take(ends) - sums.take(around, mode="clip").sum(axis=0)
+        statistics = change**2 / (
+            np.ptp(spread.take(around, mode="clip"), axis=0) + 1e-9
+        )
+        while len(found) < 5 and statistics.max() > 5:
+            found.append(best := first_argmax(statistics))
+            statistics[np.abs(ends - ends[best]) < 2 * width] = 0
+        return [(j, ABOVE, float(cut)) for cut in one.cuts[found]]
