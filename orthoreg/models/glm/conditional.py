@@ -15,7 +15,15 @@ from orthoreg.blocks import Blocks
 from orthoreg.design import Design
 from orthoreg.errors import DataError
 from orthoreg.linalg import inverse
-from orthoreg.models.glm.irls import INDEX, NET, WEIGHT, Iterate, offset, own_weights
+from orthoreg.models.glm.family import offset
+from orthoreg.models.glm.irls import (
+    INDEX,
+    WEIGHT,
+    IndexFit,
+    U,
+    sampling_weights,
+)
+from orthoreg.newton import NewtonStep, newton
 
 _TERMS = 16  # of the characteristic function; later ones are lost in rounding
 
@@ -40,50 +48,67 @@ class _Rows:
         return self.x - (sums[1:] / np.maximum(sums[0], 1e-300)).T[self.codes]
 
 
-def solve(state: Iterate, factor: int) -> Blocks[tuple[Floats, Floats, Floats]]:
+@dataclass(frozen=True)
+class _Point:
+    """The conditional likelihood at a `change` in (θ, λ), and its least squares."""
+
+    change: Floats
+    likelihood: float
+    score: Floats
+    information: Floats
+    means: Blocks[Floats]
+    weights: Blocks[Floats]
+    x: Blocks[Floats]  # within the levels, under those weights
+
+
+def solve(state: IndexFit, factor: int) -> Blocks[tuple[Floats, Floats, Floats]]:
     """Give each row's v, u and weight w, so that the score is w·u·(v − θ′u)."""
     params = state.params
 
     def read(block: Design) -> _Rows:
         way, c = block.absorbed[factor], block.columns
-        x = np.column_stack([c[NET], c[INDEX] - c[NET] @ params])
+        x = np.column_stack([c[U], c[INDEX] - c[U] @ params])
         eta = c[INDEX] + offset(block)
-        counts = np.ones(block.nobs) if block.frequencies is None else block.frequencies
-        own = counts, own_weights(block), block.outcome
+        own = block.counts, sampling_weights(block), block.outcome
         return _Rows(way.codes, len(way.levels), *own, eta, x)
 
     rows = state.blocks.map(read)
-    weights = state.blocks.map(lambda block: block.columns[WEIGHT])
+    working = state.blocks.map(lambda block: block.columns[WEIGHT])
     # Within the levels, so that each one's expected events stay near its own.
-    rows = rows.map(lambda r, x: replace(r, x=x), _within(rows, weights)).keep()
-    coef = np.append(params, 1.0)
-    step, change, best = np.zeros_like(coef), np.zeros_like(coef), -np.inf
-    for _ in range(100):
-        means, likelihood = _given_events(rows, change + step)
-        if not likelihood >= best - 1e-9 * abs(best):
-            step /= 2
-            continue
-        change, best, weights = change + step, likelihood, _information(rows, means)
-        x = _within(rows, weights)
-        total = rows.map(_products, x, weights, means).reduce(np.copy)
-        gram, score = total[:, :-1], total[:, -1]
-        if gram[-1, -1] < 1e-12:  # there are no controls
-            gram[-1], gram[:, -1] = 0.0, 0.0
-        step = inverse(gram)[0] @ score
-        if step @ score < 1e-9:
-            break
-    else:
+    rows = rows.map(lambda r, x: replace(r, x=x), _within(rows, working)).keep()
+
+    def propose(point: _Point) -> NewtonStep[_Point] | None:
+        step = inverse(point.information)[0] @ point.score
+        if step @ point.score < 1e-9:
+            return None
+        return NewtonStep(lambda length: _at(rows, point.change + length * step))
+
+    start = _at(rows, np.zeros(len(params) + 1))
+    point, converged = newton(start, propose, 100, lambda point: -point.likelihood)
+    if not converged:
         raise DataError(
             "The conditional logit did not converge. Look for terms that predict the "
             "outcome perfectly, or leave out family= for a linear model."
         )
-    theta, along = (coef + change)[:-1], gram[-1, :-1] / (gram[-1, -1] or 1.0)
+    theta, gram = params + point.change[:-1], point.information
+    along = gram[-1, :-1] / (gram[-1, -1] or 1.0)
 
     def scores(r: _Rows, x: Floats, w: Floats, mean: Floats) -> tuple[Floats, ...]:
         u = x[:, :-1] - x[:, -1:] * along
         return u @ theta + (r.y - mean) / w, u, w
 
-    return rows.map(scores, x, weights, means)  # type: ignore[arg-type]
+    return rows.map(scores, point.x, point.weights, point.means)  # type: ignore[arg-type]
+
+
+def _at(rows: Blocks[_Rows], change: Floats) -> _Point:
+    means, likelihood = _given_events(rows, change)
+    weights = _information(rows, means)
+    x = _within(rows, weights)
+    total = rows.map(_products, x, weights, means).reduce(np.copy)
+    information, score = total[:, :-1], total[:, -1]
+    if information[-1, -1] < 1e-12:  # there are no controls
+        information[-1], information[:, -1] = 0.0, 0.0
+    return _Point(change, likelihood, score, information, means, weights, x)
 
 
 def _within(rows: Blocks[_Rows], weights: Blocks[Floats]) -> Blocks[Floats]:

@@ -15,16 +15,15 @@ from orthoreg.crossfit.engine import CrossFit
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError
 from orthoreg.models.glm import conditional
+from orthoreg.models.glm.family import kappa, second_derivative
 from orthoreg.models.glm.irls import (
-    INDEX,
-    NET,
+    ETA,
     RESIDUAL,
     WEIGHT,
-    Iterate,
-    own_weights,
-    second_derivative,
+    IndexFit,
+    U,
+    sampling_weights,
     weights,
-    with_columns,
 )
 from orthoreg.models.glm.separation import dispersion, events
 from orthoreg.notes import Note, listing
@@ -56,12 +55,12 @@ def equations(fit: CrossFit, family: Family) -> tuple[Family, tuple[Note, ...]]:
     return Poisson(), (Note(text),)
 
 
-def scores(state: Iterate) -> tuple[Blocks[Design], tuple[Note, ...]]:
+def scores(state: IndexFit) -> tuple[Blocks[Design], tuple[Note, ...]]:
     """Give the rows the columns of a score that is free of the bias, or refuse."""
-    family, params, data = state.scale.family, state.params, state.fit.data
+    family, params, data = state.family, state.params, state.fit.data
 
     def plain(block: Design) -> Design:
-        u, r, w = (block.columns[key] for key in (NET, RESIDUAL, WEIGHT))
+        u, r, w = (block.columns[key] for key in (U, RESIDUAL, WEIGHT))
         return _with_score(block, (u @ params + r, u, w))
 
     blocks, factors = state.blocks.map(plain), list(range(len(data.template.absorbed)))
@@ -99,13 +98,13 @@ def scores(state: Iterate) -> tuple[Blocks[Design], tuple[Note, ...]]:
 
     def corrected(block: Design, terms: Floats) -> Design:
         v = block.columns[SCORE[0]] - terms[:, factors].sum(axis=1)
-        return with_columns(block, {SCORE[0]: v})
+        return block.with_columns(**{SCORE[0]: v})
 
     return blocks.map(corrected, terms), (Note(text),) * bool(text)
 
 
 def _with_score(block: Design, found: tuple[Floats, ...]) -> Design:
-    return with_columns(block, dict(zip(SCORE, found, strict=True)))
+    return block.with_columns(**dict(zip(SCORE, found, strict=True)))
 
 
 def _is_yes_no(block: Design) -> bool:
@@ -122,14 +121,14 @@ def _to_condition_on(data: Dataset, family: Family) -> int | None:
         return None
 
     def moments(block: Design) -> Floats:
-        way, powers = block.absorbed[j], own_weights(block) ** np.c_[:3]
+        way, powers = block.absorbed[j], sampling_weights(block) ** np.c_[:3]
         return np.array([np.bincount(way.codes, x, len(way.levels)) for x in powers])
 
     count, total, squares = data.blocks.reduce(moments)
     return j if np.allclose(count * squares, total**2, 1e-9, 0) else None
 
 
-def _bias_terms(state: Iterate, yes_no: bool) -> Blocks[Floats]:
+def _bias_terms(state: IndexFit, yes_no: bool) -> Blocks[Floats]:
     """Give the bias in each row's working residual r, with a column per factor.
 
     With W the weight of a level, s² the variance of its effect, and κ the slope in
@@ -137,17 +136,17 @@ def _bias_terms(state: Iterate, yes_no: bool) -> Blocks[Floats]:
     2004). A yes/no outcome's variance is known, so r² is replaced by its mean there
     (Fernández-Val and Weidner 2016).
     """
-    scale = state.scale
+    family = state.family
 
     def squares(block: Design) -> Floats:
         """Give w·r² for one of the rows that each stands for."""
-        c, own = block.columns, own_weights(block)
+        c, own = block.columns, sampling_weights(block)
         return own if yes_no else own * c[WEIGHT] * c[RESIDUAL] ** 2
 
     def sums(block: Design) -> list[Floats]:
         w, found = weights(block), []
         for f in block.absorbed:
-            own = own_weights(block) * block.columns[WEIGHT] * _squared(f)
+            own = sampling_weights(block) * block.columns[WEIGHT] * _squared(f)
             each = (w * _squared(f) * x for x in (1.0, squares(block), own))
             found.append(
                 np.array([np.bincount(f.codes, x, len(f.levels)) for x in each])
@@ -157,15 +156,15 @@ def _bias_terms(state: Iterate, yes_no: bool) -> Blocks[Floats]:
     totals = state.blocks.reduce(sums, add_each)
 
     def terms(block: Design) -> Floats:
-        link, eta = scale.family.link, scale.whole(block, block.columns[INDEX])
+        link, eta = family.link, block.columns[ETA]
         bend = second_derivative(link, eta) / link.inverse_deriv(eta)
-        kappa, found = scale.departure(eta), []
+        k, found = kappa(family, eta), []
         for factor, (weight, noise, leverage) in zip(
             block.absorbed, totals, strict=True
         ):
             share = (weight > 0) / np.where(weight > 0, weight, 1.0)
-            own = kappa * squares(block) * share[factor.codes]
-            shared = (kappa + bend / 2) * (noise * share**2)[factor.codes]
+            own = k * squares(block) * share[factor.codes]
+            shared = (k + bend / 2) * (noise * share**2)[factor.codes]
             # Fitting a level's effect takes this share from its squared residuals.
             lost = np.minimum(leverage * share**2, 0.5)[factor.codes] * (not yes_no)
             found.append((own - shared) * _squared(factor) / (1 - lost))
@@ -179,14 +178,14 @@ def _squared(factor: Factor) -> Floats | float:
 
 
 def _size(
-    state: Iterate, terms: Blocks[Floats], factors: list[int], yes_no: bool
+    state: IndexFit, terms: Blocks[Floats], factors: list[int], yes_no: bool
 ) -> tuple[float, float]:
     """Give the bias from some factors, and what its correction leaves, in errors."""
     data = state.fit.data
     both = state.blocks.map(
-        lambda b, x: np.column_stack([x[:, factors].sum(axis=1), b.columns[NET]]), terms
+        lambda b, x: np.column_stack([x[:, factors].sum(axis=1), b.columns[U]]), terms
     )
-    gram = state.blocks.reduce(lambda b: b.columns[NET].T * weights(b) @ b.columns[NET])
+    gram = state.blocks.reduce(lambda b: b.columns[U].T * weights(b) @ b.columns[U])
     bias, effect = (
         np.sqrt(x @ gram @ x / dispersion(state) / len(x))
         for x in (state.regress(both), state.params)
@@ -196,5 +195,5 @@ def _size(
     counts = data.level_counts(lambda block: block.absorbed)
     levels = sum(np.count_nonzero(counts[j]) for j in factors)
     # A share's variance is bounded, so its few residuals tell more of it.
-    size = 0.5 if isinstance(state.scale.family, Binomial) else 2.0
+    size = 0.5 if isinstance(state.family, Binomial) else 2.0
     return bias, bias * size * levels / data.nobs

@@ -20,7 +20,8 @@ from orthoreg.errors import OrthoregError
 from orthoreg.inference.covariance import with_unknown
 from orthoreg.models.estimand import Repeat, ScoreColumns, Solution, sampling
 from orthoreg.models.glm import moves, observed
-from orthoreg.models.glm.irls import RESIDUAL, prior, second_derivative, with_columns
+from orthoreg.models.glm.family import second_derivative
+from orthoreg.models.glm.irls import ETA, RESIDUAL
 from orthoreg.models.glm.moves import Move
 from orthoreg.saved import record
 
@@ -51,7 +52,9 @@ def _level(data: Dataset, family: Family) -> float:
     each row adds its outcome times the effect.
     """
     weight, total = data.blocks.reduce(
-        lambda block: np.array([prior(block).sum(), prior(block) @ block.outcome])
+        lambda block: np.array(
+            [block.row_weights.sum(), block.row_weights @ block.outcome]
+        )
     )
     if isinstance(family.link, links.Log):
         return total / weight
@@ -61,14 +64,16 @@ def _level(data: Dataset, family: Family) -> float:
 def remembering_level(data: Dataset, family: Family) -> Dataset:
     """Let the averages be over these rows, even if the fit drops some."""
     level = _level(data, family)
-    return data.map(lambda b: with_columns(b, {_LEVEL: np.broadcast_to(level, b.nobs)}))
+    return data.map(
+        lambda b: b.with_columns(**{_LEVEL: np.broadcast_to(level, b.nobs)})
+    )
 
 
 def _parts(
     link: Any, each: list[Move], method: str, dummy: bool, params: Floats, block: Design
 ) -> tuple[Floats, Floats, Floats]:
     """Give each row's m and ∂m/∂η by treatment, and the weighted sum of ∂m/∂θ."""
-    eta, mean, weights = block.columns["eta"], block.columns["mean"], prior(block)
+    eta, mean, weights = block.columns[ETA], block.columns["mean"], block.row_weights
     first, second = link.inverse_deriv(eta), second_derivative(link, eta)
     if method.startswith("ey"):
         first, second = first / mean, second / mean - (first / mean) ** 2
@@ -144,8 +149,8 @@ def _shortfall(data: Dataset) -> float:
     """
 
     def sums(block: Design) -> list[Floats]:
-        counts = 1.0 if block.frequencies is None else block.frequencies
-        powers = counts * block.columns["eta"] ** np.c_[:3]
+        counts = block.counts
+        powers = counts * block.columns[ETA] ** np.c_[:3]
         return [
             np.array([np.bincount(f.codes, x, len(f.levels)) for x in powers])
             for f in block.absorbed
@@ -164,7 +169,9 @@ class _Average:
     def __init__(self, solution: Solution, repeat: Repeat) -> None:
         self.fit, sample = repeat.fit, repeat.sample
         blocks = self.fit.data.blocks
-        self.sample = replace(sample, weight=blocks.reduce(lambda b: prior(b).sum()))
+        self.sample = replace(
+            sample, weight=blocks.reduce(lambda b: b.row_weights.sum())
+        )
         self.errors = observed.influence(blocks).keep()
         # The effects' own errors may be a jackknife's, or span several repeats.
         plain = observed.cov(sample, sample.cov(solution.estimate.influence))
@@ -194,7 +201,9 @@ class _Average:
             return part[0] + slope * block.columns[RESIDUAL][:, None]
 
         values = blocks.map(debiased, parts, slopes).keep()
-        total = blocks.map(lambda block, x: prior(block) @ x, values).reduce(np.copy)
+        total = blocks.map(lambda block, x: block.row_weights @ x, values).reduce(
+            np.copy
+        )
         effects, gradient = total / self.sample.weight, parts.reduce(lambda x: x[2])
         unknown = (gradient[:, np.isnan(self.ratio)] != 0).any(axis=1)
         gradient = gradient * np.sqrt(np.nan_to_num(self.ratio))

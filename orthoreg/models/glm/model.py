@@ -19,27 +19,26 @@ from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.inference import strength
 from orthoreg.inference.sample import Residuals, Sample
-from orthoreg.learners import BUILT_IN
+from orthoreg.learners import LASSO, joint_traits
 from orthoreg.learners.families import check_outcome, read_family
-from orthoreg.learners.linear import Linear
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sampling
-from orthoreg.models.glm import incidental, inputs, margins, observed, separation
+from orthoreg.models.glm import incidental, margins, observed, separation
+from orthoreg.models.glm.family import check_offset
 from orthoreg.models.glm.irls import (
-    INDEX,
+    ETA,
     WEIGHT,
-    Iterate,
-    prior,
-    with_columns,
+    IndexFit,
 )
 from orthoreg.models.glm.results import FamilyResults, link_name
 from orthoreg.models.plr.model import PartiallyLinear
 from orthoreg.models.plr.moments import First
+from orthoreg.newton import NewtonStep, newton
 from orthoreg.notes import Note, listing
 from orthoreg.results import Fit
 
 # Changes in the index at which to stop. Newton's next would be about their square.
 _EXACT, _LINEAR, _FLEXIBLE, _SOLVED = 1e-5, 0.03, 0.1, 1e-7
-_LINEAR_STEPS, _FLEXIBLE_STEPS = 40, 4
+_LINEAR_STEPS, _FLEXIBLE_STEPS, _SOLVING_STEPS = 40, 4, 60
 _JACKKNIFED = 200_000  # clusters × effects², up to which the jackknife is quick
 
 
@@ -80,7 +79,7 @@ class Generalised(Estimand):
         family, name = self.family, data.names.outcome
         checked = data.blocks.map(lambda b: check_outcome(family, b.outcome, name))
         checked.reduce(lambda _: 0)  # Dask is lazy
-        inputs.check_offset(data, family)
+        check_offset(data, family)
         return margins.remembering_level(data, family)
 
     def informative(self, data: Dataset) -> Dataset:
@@ -99,7 +98,7 @@ class Generalised(Estimand):
 
     def cross_fit(self, fit: CrossFit) -> CrossFit:
         """Learn g and γ by reweighted least squares, then solve the score."""
-        if getattr(outcome := fit.learners["outcome"], "classifies", False):
+        if (outcome := fit.learners["outcome"]).traits.classifier:
             raise OrthoregError(
                 f"{outcome.name} is a classifier. With family=, the outcome's learner "
                 "fits the index, such as the log odds, which is a number. Give it a "
@@ -108,60 +107,20 @@ class Generalised(Estimand):
         notes = separation.check_columns(fit.data, self.family)
         notes += separation.few_events(fit, self.family)
         family, remarks = incidental.equations(fit, self.family)
-        state, settled = self.iterate(Iterate.start(fit, family))
-        state = state.solve(_SOLVED)
-        if state.blocks.reduce(state.scale.overshoots, max):
-            raise DataError(
-                f"The fit did not converge: with the {self.link} link, the means of "
-                "some rows leave the family's range. Use the log or logit link."
-            )
-        notes += remarks + separation.check_fit(state)
-        # The slope of a control that separates may go on growing, without harm.
-        if not (state.moved <= _SOLVED or max(state.moved, state.swing) < 1e-3):
-            raise DataError(
-                f"The fit did not converge: the effect of "
-                f"{listing(self.names.treatments)} was still moving. Look for extreme "
-                "values, and for terms that predict the outcome perfectly."
-            )
-        if not settled:
-            text = (
-                f"The first stage did not converge in {_LINEAR_STEPS} steps, so the "
-                "estimate may be wrong. Look for extreme values of the controls, or "
-                'use learner="lasso".'
-            )
-            notes += (Note(text, warning=True),)
-        return self._finish(state, notes)
+        state, convergence = fit_index(fit, family)
+        return self._finish(state, notes + remarks + convergence)
 
-    def iterate(self, state: Iterate) -> tuple[Iterate, bool]:
-        """Run a linear pilot to convergence, then a few steps of a flexible learner."""
-        learners = state.fit.learners.values()
-        linear = all(isinstance(learner, Linear) for learner in learners)
-        tolerance = _EXACT if state.fit.split.layout.k == 1 else _LINEAR
-        pilot, settled = None if linear else BUILT_IN["lasso"], False
-        state = state.learn(pilot)  # its weights come from the outcomes themselves
-        for _ in range(_LINEAR_STEPS):
-            state = state.learn(pilot)
-            if settled := state.moved < tolerance and state.swing < 0.5:
-                break
-        for _ in range(0 if linear else _FLEXIBLE_STEPS):
-            learnt = state.learn(None)
-            state = learnt.solve(_FLEXIBLE, limit=1)
-            if max(learnt.moved, state.moved) < _FLEXIBLE:
-                break
-        return state, settled
-
-    def _finish(self, state: Iterate, notes: tuple[Note, ...]) -> CrossFit:
+    def _finish(self, state: IndexFit, notes: tuple[Note, ...]) -> CrossFit:
         """Keep what the score reads, and the predictor of the index."""
-        scale = state.scale
         blocks, remarks = incidental.scores(state)
 
         def finished(block: Design) -> Design:
-            eta = scale.whole(block, block.columns[INDEX])
-            mean = scale.family.link.inverse(eta)
-            return with_columns(block, {"eta": eta, "mean": mean})
+            return block.with_columns(
+                mean=state.family.link.inverse(block.columns[ETA])
+            )
 
         def errors(block: Design, sums: Floats) -> Floats:
-            y, own = block.outcome, prior(block)
+            y, own = block.outcome, block.row_weights
             mean = own @ y / (own.sum() or 1.0)
             squares = [own @ (y - x) ** 2 for x in (mean, block.columns["mean"])]
             return np.column_stack([[own.sum(), mean, *squares], sums[:, 1:]])
@@ -169,7 +128,7 @@ class Generalised(Estimand):
         blocks = blocks.map(finished).keep()
         fit = state.fit.with_data(replace(state.fit.data, blocks=blocks))
         if fit.split.layout.k == 1:
-            fit = observed.with_influence(fit, scale)
+            fit = observed.with_influence(fit, state.family)
         last = fit.fitted[VARIABLES]
         whole = FittedNuisance(
             state.index_predictor(),  # type: ignore[arg-type]
@@ -197,7 +156,7 @@ class Generalised(Estimand):
             absorbed=tuple(f.codes for f in block.absorbed if f.slope is None),
             **sampling(block),
         )
-        return replace(rows, weights=w * prior(block))
+        return replace(rows, weights=w * block.row_weights)
 
     def residuals(self, repeat: Repeat) -> tuple[Blocks[Floats], Floats]:
         """Weigh e by w / (w + w̄), where w̄ is the working weights' geometric mean.
@@ -207,17 +166,19 @@ class Generalised(Estimand):
         """
         data, (rows, params) = repeat.fit.data, super().residuals(repeat)
         count, total = data.blocks.reduce(
-            lambda b: prior(b) @ np.c_[np.ones(b.nobs), np.log(b.columns[WEIGHT])]
+            lambda b: b.row_weights @ np.c_[np.ones(b.nobs), np.log(b.columns[WEIGHT])]
         )
 
         def scores(block: Design, x: Floats) -> Floats:
-            w = x[:, 2] / prior(block)
+            w = x[:, 2] / block.row_weights
             return x[:, :2] * np.c_[w, w / (w + np.exp(total / count))]
 
         left = data.blocks.map(scores, rows)
         if data.template.absorbed:  # the test expects a sum of zero in each level
             left = Absorber.of(data, np.empty(0, dtype=int)).demean(left)
-        return data.blocks.map(lambda block, x: np.c_[x, prior(block)], left), params
+        return data.blocks.map(
+            lambda block, x: np.c_[x, block.row_weights], left
+        ), params
 
     def solve(self, samples: Sequence[Sample], misfit: bool) -> Solution:
         """Solve the score. The textbook fit has the observed information."""
@@ -245,3 +206,48 @@ class Generalised(Estimand):
         model, _, *rest = fit.left
         family = ("Family", type(self.family).__name__), ("Link", self.link)
         return replace(fit, left=(model, *family, *rest), link=self.link)
+
+
+def fit_index(fit: CrossFit, family: Family) -> tuple[IndexFit, tuple[Note, ...]]:
+    """Run a linear pilot, then a few steps of a flexible learner; solve the score."""
+    linear = joint_traits(fit.learners.values()).linear
+    pilot = None if linear else LASSO
+    tolerance = _EXACT if fit.split.layout.k == 1 else _LINEAR
+
+    def pilot_step(state: IndexFit) -> NewtonStep[IndexFit] | None:
+        settled = state.moved < tolerance and state.moved_by_params < 0.5
+        return None if settled else NewtonStep(lambda _: state.learn(pilot))
+
+    def flexible_step(state: IndexFit) -> NewtonStep[IndexFit]:
+        learnt = state.learn()
+        solved = learnt.solve(_FLEXIBLE, 1)[0]
+        return NewtonStep(lambda _: solved, max(learnt.moved, solved.moved) < _FLEXIBLE)
+
+    # The first step's weights come from the outcomes, so its size tells nothing.
+    state = replace(IndexFit.start(fit, family).learn(pilot), moved=np.inf)
+    state, settled = newton(state, pilot_step, _LINEAR_STEPS)
+    if not linear:
+        state = newton(state, flexible_step, _FLEXIBLE_STEPS)[0]
+    state, solved = state.solve(_SOLVED, _SOLVING_STEPS)
+    if state.blocks.reduce(lambda b: state.bounds.is_left(b.columns[ETA]), max):
+        raise DataError(
+            f"The fit did not converge: with the {type(family.link).__name__.lower()} "
+            "link, the means of some rows leave the family's range. Use the log or "
+            "logit link."
+        )
+    notes = separation.check_fit(state)
+    # The slope of a control that separates may go on growing, without harm.
+    if not (solved or max(state.moved, state.moved_by_params) < 1e-3):
+        raise DataError(
+            "The fit did not converge: the effect of "
+            f"{listing(fit.data.names.treatments)} was still moving. Look for extreme "
+            "values, and for terms that predict the outcome perfectly."
+        )
+    if not settled:
+        text = (
+            f"The first stage did not converge in {_LINEAR_STEPS} steps, so the "
+            "estimate may be wrong. Look for extreme values of the controls, or use "
+            'learner="lasso".'
+        )
+        notes += (Note(text, warning=True),)
+    return state, notes

@@ -7,6 +7,7 @@ residual r, and only on average its working weight w.
 from dataclasses import replace
 
 import numpy as np
+from statsmodels.genmod.families import Family
 
 from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
@@ -15,7 +16,13 @@ from orthoreg.design import Design
 from orthoreg.inference.covariance import with_unknown
 from orthoreg.inference.sample import Sample
 from orthoreg.linalg import inverse
-from orthoreg.models.glm.irls import NET, RESIDUAL, WEIGHT, Scale, prior, with_columns
+from orthoreg.models.glm.family import kappa
+from orthoreg.models.glm.irls import (
+    ETA,
+    RESIDUAL,
+    WEIGHT,
+    U,
+)
 
 # Keys of Design.columns, where the two kinds of information differ: the observed one,
 # u under it, and the influence on the effects of a row with a working weight of 1.
@@ -23,32 +30,32 @@ _OBSERVED, _LEFT, INFLUENCE = "observed weight", "observed u", "influence"
 _SUMS, _FIT = "observed sums", "observed fit"
 
 
-def with_influence(fit: CrossFit, scale: Scale) -> CrossFit:
+def with_influence(fit: CrossFit, family: Family) -> CrossFit:
     """Add each row's influence, unless the two kinds of information are the same."""
 
     def observed(block: Design) -> Design:
         c = block.columns
-        ratio = 1 - scale.departure(c["eta"]) * c[RESIDUAL]
-        return with_columns(block, {_OBSERVED: c[WEIGHT] * ratio})
+        ratio = 1 - kappa(family, c[ETA]) * c[RESIDUAL]
+        return block.with_columns(**{_OBSERVED: c[WEIGHT] * ratio})
 
     def sums(block: Design) -> Floats:
         c = block.columns
-        return prior(block) @ np.c_[abs(c[_OBSERVED] - c[WEIGHT]), c[WEIGHT]]
+        return block.row_weights @ np.c_[abs(c[_OBSERVED] - c[WEIGHT]), c[WEIGHT]]
 
     blocks = fit.data.blocks.map(observed).keep()
     gap, weight = blocks.reduce(sums)
     if gap < 1e-5 * weight:
         return fit
     fit = fit.with_data(replace(fit.data, blocks=blocks))
-    fitted = _on_controls(fit, blocks.map(lambda b: _weight(b) * b.columns[NET]))
+    fitted = _on_controls(fit, blocks.map(lambda b: _weight(b) * b.columns[U]))
     blocks = blocks.map(
-        lambda block, x: with_columns(block, {_LEFT: block.columns[NET] - x}), fitted
+        lambda block, x: block.with_columns(**{_LEFT: block.columns[U] - x}), fitted
     ).keep()
     bread = weight * _bread(blocks)
 
     def finished(block: Design) -> Design:
         score = _left(block) * block.columns[RESIDUAL][:, None]
-        return with_columns(block, {INFLUENCE: score @ bread})
+        return block.with_columns(**{INFLUENCE: score @ bread})
 
     return fit.with_data(replace(fit.data, blocks=blocks.map(finished).keep()))
 
@@ -74,7 +81,9 @@ def influence(blocks: Blocks[Design]) -> Blocks[Floats]:
 def projected(fit: CrossFit, slopes: Blocks[Floats]) -> Blocks[Floats]:
     """Give w·x′H⁻¹Σx·slope, for the model's terms x and their information H."""
     blocks = fit.data.blocks
-    right = blocks.map(lambda b, x: _left(b).T * prior(b) @ x, slopes).reduce(np.copy)
+    right = blocks.map(lambda b, x: _left(b).T * b.row_weights @ x, slopes).reduce(
+        np.copy
+    )
     coef = _bread(blocks) @ right
     return blocks.map(
         lambda b, x: (x + _left(b) @ coef) * b.columns[WEIGHT][:, None],
@@ -87,7 +96,7 @@ def _weight(block: Design) -> Floats:
 
 
 def _left(block: Design) -> Floats:
-    return block.columns.get(_LEFT, block.columns[NET])
+    return block.columns.get(_LEFT, block.columns[U])
 
 
 def _positive(block: Design) -> Floats:
@@ -95,7 +104,7 @@ def _positive(block: Design) -> Floats:
 
 
 def _bread(blocks: Blocks[Design]) -> Floats:
-    gram = blocks.reduce(lambda b: _left(b).T * prior(b) @ (_weight(b) * _left(b)))
+    gram = blocks.reduce(lambda b: _left(b).T * b.row_weights @ (_weight(b) * _left(b)))
     return inverse(gram)[0]
 
 
@@ -119,7 +128,7 @@ def _on_controls(fit: CrossFit, sums: Blocks[Floats]) -> Blocks[Floats]:
 
     def target(block: Design, sums: Floats, fitted: Floats) -> Design:
         added = (_positive(block) - _weight(block)) * fitted
-        return with_columns(block, {_SUMS: sums + added})
+        return block.with_columns(**{_SUMS: sums + added})
 
     for _ in range(100):
         data = replace(fit.data, blocks=blocks.map(target, sums, fitted))

@@ -17,7 +17,13 @@ from orthoreg.crossfit.engine import CrossFit
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.linalg import inverse
-from orthoreg.models.glm.irls import NET, RESIDUAL, WEIGHT, Iterate, prior, weights
+from orthoreg.models.glm.irls import (
+    RESIDUAL,
+    WEIGHT,
+    IndexFit,
+    U,
+    weights,
+)
 from orthoreg.notes import Note, listing
 
 _BY_CHANCE = 12.0  # more events than this do not fail to occur by chance
@@ -185,7 +191,7 @@ def events(data: Dataset, family: Family) -> float:
 
     def counts(block: Design) -> Floats:
         sides = np.array(_inside(family, block.outcome))
-        return sides.sum(1) if block.frequencies is None else sides @ block.frequencies
+        return sides @ block.counts
 
     return data.blocks.reduce(counts).min()
 
@@ -197,7 +203,7 @@ def few_events(fit: CrossFit, family: Family) -> tuple[Note, ...]:
         f"{data.names.outcome} has only {count:,.0f} events",
         len(data.names.controls),
     )
-    unpenalised = fit.learners["outcome"].name == "ols" and fit.split.layout.k > 1
+    unpenalised = fit.learners["outcome"].traits.unpenalised and fit.split.layout.k > 1
     if count < min(_FEW_EVENTS, data.nobs):
         text += (
             ", so the estimate is unreliable and its interval may be far too narrow."
@@ -209,32 +215,31 @@ def few_events(fit: CrossFit, family: Family) -> tuple[Note, ...]:
     return (Note(text, warning=True),)
 
 
-def dispersion(state: Iterate) -> float:
+def dispersion(state: IndexFit) -> float:
     """Give the ratio of the scores' variance to the information, over all rows."""
 
     def sums(block: Design) -> Floats:
         squares = (weights(block) * block.columns[RESIDUAL]) ** 2
-        counts = 1.0 if block.frequencies is None else block.frequencies
-        return np.array([np.sum(squares / counts), weights(block).sum()])
+        return np.array([np.sum(squares / block.counts), weights(block).sum()])
 
     return float(np.divide(*state.blocks.reduce(sums)))
 
 
-def check_fit(state: Iterate) -> tuple[Note, ...]:
+def check_fit(state: IndexFit) -> tuple[Note, ...]:
     """Look for separation by a treatment together with other terms.
 
     The working weights then vanish in the rows that would measure its effect, and the
     information with them, while the sandwich can stay small.
     """
-    scale, names = state.scale, state.fit.data.names
-    usual = scale.family.weights(np.array([scale.average]))[0]
+    family, bounds, names = state.family, state.bounds, state.fit.data.names
+    usual = family.weights(np.array([bounds.average]))[0]
 
     # In rows that a control separates, the treatment's weighted fit can be anything.
     width = _widest(state.fit.data, lambda block: _range(block.treatment)).sum(axis=0)
 
     def grams(block: Design) -> Floats:
-        u = np.clip(block.columns[NET], -width, width)
-        return np.array([u.T * weights(block) @ u, usual * u.T * prior(block) @ u])
+        u = np.clip(block.columns[U], -width, width)
+        return np.array([u.T * weights(block) @ u, usual * u.T * block.row_weights @ u])
 
     information, flat = state.blocks.reduce(grams)
     # Each direction's information, as a share of what equal weights would give it.
@@ -244,9 +249,9 @@ def check_fit(state: Iterate) -> tuple[Note, ...]:
         return ()
 
     def spread(block: Design) -> Floats:
-        u = np.clip(block.columns[NET], -width, width)
-        each = (u @ variance * u).sum(axis=1) / scale.unit**2
-        above, below = _inside(scale.family, block.outcome)
+        u = np.clip(block.columns[U], -width, width)
+        each = (u @ variance * u).sum(axis=1) / bounds.unit**2
+        above, below = _inside(family, block.outcome)
         faint = ~(above & below) & (block.columns[WEIGHT] < usual)
         return np.array([each @ each, each @ faint, each.sum()])
 
@@ -265,7 +270,7 @@ def check_fit(state: Iterate) -> tuple[Note, ...]:
     # Either θ′u is very uncertain in the rows that carry the effect, or all the rows
     # are predicted.
     left, given = state.blocks.reduce(
-        lambda block: np.array([weights(block).sum(), usual * prior(block).sum()])
+        lambda block: np.array([weights(block).sum(), usual * block.row_weights.sum()])
     )
     if dispersion(state) * squares / total < 2 and left > 0.05 * given:
         return ()
