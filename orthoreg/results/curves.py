@@ -11,7 +11,7 @@ from scipy import stats
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import Encoder, diagnose
 from orthoreg.formula.coding import Levels
-from orthoreg.formula.columns import Table, clean
+from orthoreg.formula.columns import CleanFrame, clean
 from orthoreg.formula.expressions import Expression
 from orthoreg.formula.roles import factors_of
 from orthoreg.inference.factored import Factored
@@ -227,7 +227,7 @@ def _design(encoder: Encoder, columns: dict[Any, Any]) -> Any:
     # A table, unlike a frame, can set a lag apart from its own column.
     names = encoder.reads(encoder.roles.treatments)
     index = pd.RangeIndex(len(columns[names[0]]))
-    table: Any = Table({x: clean(columns[x], x) for x in names}, index)
+    table: Any = CleanFrame({x: clean(columns[x], x) for x in names}, index)
     if (design := encoder.encode_new(table, controls=False)).nobs < len(index):
         raise DataError("at has a missing value, or a term is missing at some values.")
     return design

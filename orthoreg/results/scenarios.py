@@ -13,7 +13,7 @@ from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Design
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.formula.columns import Table, read_columns, refuse_misread
+from orthoreg.formula.columns import CleanFrame, read_columns, refuse_misread
 from orthoreg.formula.rows import frequencies
 from orthoreg.notes import Note, listing
 from orthoreg.results import prediction, unseen
@@ -127,7 +127,9 @@ def compare(
         known &= ~lacking
     counts = np.ones(len(before))
     if (name := encoder.freq_weights) in before.columns:
-        counts = frequencies(Table(read_columns(before, [name]), before.index), name)
+        counts = frequencies(
+            CleanFrame(read_columns(before, [name]), before.index), name
+        )
     rows = np.flatnonzero(known)
     at = old.positions[rows]
     summing = sparse.csr_array(

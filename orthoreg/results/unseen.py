@@ -35,7 +35,7 @@ def encode(fit: Fit, frame: pd.DataFrame) -> tuple[Design, Floats, list[Note]]:
         len(frame) - design.nobs, len(frame), "a value is missing", "totals"
     )
     predictor: Any = fit.predictors[VARIABLES]
-    effects = getattr(predictor, "effects", None) or getattr(predictor, "shift", None)
+    effects = getattr(predictor, "effects", None)
     if effects is None:
         return design, shift, notes
     fitted = encoder.encode_new(frame[:0])

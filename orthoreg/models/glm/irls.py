@@ -15,8 +15,8 @@ from statsmodels.genmod.families import Family
 
 from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
-from orthoreg.crossfit.absorb import Absorber, Effects
-from orthoreg.crossfit.engine import VARIABLES, CrossFit, Nuisance
+from orthoreg.crossfit.absorb import Absorber
+from orthoreg.crossfit.engine import VARIABLES, CrossFit, FittedNuisance, Nuisance
 from orthoreg.crossfit.predictor import Predictor
 from orthoreg.design import Design
 from orthoreg.errors import DataError
@@ -24,7 +24,6 @@ from orthoreg.learners.base import Learner
 from orthoreg.linalg import inverse
 from orthoreg.models.glm.family import IndexRange, offset
 from orthoreg.newton import NewtonStep, linearise, newton
-from orthoreg.saved import record
 
 # Keys of Design.columns
 INDEX = "index"  # without the offset
@@ -37,33 +36,11 @@ _UNLEARNT = "unlearnt"  # the constant and the absorbed effects in the index
 _STEP = "step"  # a proposed change in the index
 
 
-@record("index_predictor")
 @dataclass(frozen=True)
-class IndexPredictor:
-    """Predicts γ(X) for the treatments, and before them the index where T = γ(X)."""
+class FittedIndex(FittedNuisance):
+    """The first stage of a family."""
 
-    last: Predictor
-    # The index is a sum over the steps of their predictions times their loadings.
-    steps: tuple[tuple[Predictor, Floats], ...]
-    shift: Effects
-    params: Floats  # those in the fitted index
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The names of the columns."""
-        return self.last.names
-
-    def predict(self, design: Design) -> Floats:
-        """Predict for new rows."""
-        fitted = self.last.predict(design)
-        index = self.shift.predict(design)[:, 0]
-        for step, loadings in self.steps:
-            index += (fitted if step is self.last else step.predict(design)) @ loadings
-        return np.column_stack([index, fitted[:, 1:]])
-
-    def by_fold(self) -> dict[str, list[object]]:
-        """Give the last step's learners."""
-        return self.last.by_fold()
+    params: Floats  # the θ in the index, before any correction of its bias
 
 
 @dataclass(frozen=True)
@@ -74,7 +51,7 @@ class IndexFit:
     bounds: IndexRange
     params: Floats
     deviance: float = np.inf
-    # The steps' share in g(X), as in IndexPredictor.
+    # g(X) is the sum over the steps of their predictions times their loadings.
     steps: tuple[tuple[Predictor, Floats], ...] = ()
     labels: tuple[str, ...] = ()  # of the outcome's learner in each of those steps
     # The last change in the index, as a weighted root mean square, and the largest
@@ -181,12 +158,16 @@ class IndexFit:
         used = [x for x, share in zip(self.labels, shares, strict=True) if share > 0.2]
         return "+".join(dict.fromkeys("+".join(used or self.labels[-1:]).split("+")))
 
-    def index_predictor(self) -> IndexPredictor:
-        """Put the steps together."""
-        rest = self.blocks.map(lambda block: block.columns[_UNLEARNT][:, None])
-        *earlier, (last, loadings) = self.steps
-        steps = (*earlier, (last, loadings + np.append(0.0, self.params)))
-        return IndexPredictor(last, steps, self._absorber().fit(rest)[0], self.params)
+    def predictor(self) -> Predictor:
+        """Predict the index where u = 0, and after it the treatments."""
+        *earlier, (last, own) = self.steps
+        first = np.eye(len(own))[0]
+        loadings = np.eye(len(own))
+        loadings[:, 0] = own + np.append(0.0, self.params)
+        summands = (last, loadings), *((x, np.outer(y, first)) for x, y in earlier)
+        unlearnt = self.blocks.map(lambda block: block.columns[_UNLEARNT][:, None])
+        effects = self._absorber().fit(unlearnt)[0].combine(first[:, None])
+        return Predictor((), effects, names=last.names, summands=summands)
 
     def _scoring_step(self) -> NewtonStep[Self]:
         """Regress the working residual on u and the absorbed effects."""

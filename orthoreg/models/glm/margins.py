@@ -107,8 +107,8 @@ def average_effects(model: Any, solution: Solution, repeat: Repeat) -> Margins:
     """Work every method out now, as results need not keep their rows."""
     link, data, found = model.family.link, repeat.fit.data, {}
     # Levels with few rows inflate the fitted θ and deflate μ′, and the two cancel.
-    predictor: Any = repeat.fit.fitted[VARIABLES].predictor
-    fitted = predictor.params + solution.params - solution.estimate.params
+    index: Any = repeat.fit.fitted[VARIABLES]
+    fitted = index.params + solution.params - solution.estimate.params
     average, inflated = _Average(solution, repeat), None
     if not np.allclose(fitted, solution.params, rtol=1e-4, atol=0):
         inflated = np.vstack([fitted, average.cov_of_index()])

@@ -12,7 +12,7 @@ from orthoreg.blocks import Blocks
 from orthoreg.crossfit.absorb import Absorber
 from orthoreg.crossfit.checks import variation_notes
 from orthoreg.crossfit.dataset import Dataset
-from orthoreg.crossfit.engine import VARIABLES, CrossFit, FittedNuisance
+from orthoreg.crossfit.engine import VARIABLES, CrossFit
 from orthoreg.crossfit.folds import Split
 from orthoreg.design import Design
 from orthoreg.errors import DataError, OrthoregError
@@ -27,6 +27,7 @@ from orthoreg.models.glm.family import check_offset
 from orthoreg.models.glm.irls import (
     ETA,
     WEIGHT,
+    FittedIndex,
     IndexFit,
 )
 from orthoreg.models.glm.results import FamilyResults, link_name
@@ -130,11 +131,12 @@ class Generalised(Estimand):
         if fit.split.layout.k == 1:
             fit = observed.with_influence(fit, state.family)
         last = fit.fitted[VARIABLES]
-        whole = FittedNuisance(
-            state.index_predictor(),  # type: ignore[arg-type]
+        whole = FittedIndex(
+            state.predictor(),
             (state.label, *last.labels[1:]),
             blocks.map(errors, last.sums),
             (*notes, *remarks, *last.notes),
+            state.params,
         )
         return replace(fit, fitted={VARIABLES: whole})
 

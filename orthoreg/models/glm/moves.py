@@ -13,7 +13,7 @@ from orthoreg.design import Design
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.formula.coding import Levels
-from orthoreg.formula.columns import Table, clean
+from orthoreg.formula.columns import CleanFrame, clean
 from orthoreg.formula.evaluate import evaluate
 from orthoreg.formula.matrices import factor_width
 from orthoreg.formula.roles import Term, factors_of
@@ -112,7 +112,7 @@ class ColumnMove(Move):
         for name in self.factors if block.nobs else ():
             expression, coding = encoder.expressions[name], encoder.codings[name]
             columns = {x: clean(values[x], x) for x in expression.variables}
-            table = Table(columns, pd.RangeIndex(block.nobs))
+            table = CleanFrame(columns, pd.RangeIndex(block.nobs))
             plain = expression.code is None
             result = columns[self.column] if plain else evaluate(expression, table)
             found[name] = coding.columns(result, name)  # type: ignore[union-attr]
