@@ -1,7 +1,5 @@
-"""Measure coverage with panels, time series, weights, instruments and modifiers."""
+"""Panels, time series, weights, instruments and modifiers."""
 
-import argparse
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,21 +7,26 @@ import numpy as np
 import pandas as pd
 from scipy import signal
 
+from orthoreg import plr
 from orthoreg._typing import Floats
-from orthoreg.errors import OrthoregWarning
-from orthoreg.models.orthogmm import OrthoGMM
-from orthoreg.simulation import study
 from orthoreg.simulation.designs import EFFECT, NOISES
+from orthoreg.simulation.study import Setting, covers, cross, quiet_fit
 
 _SIDE = 50  # units, and periods
 _ROWS = _SIDE**2
 _UNIT, _PERIOD = np.divmod(np.arange(_ROWS), _SIDE)
 _CONTROLS = "nuisance(x1, x2, x3, x4, x5)"
 _BY_GROUP = np.array([-1.0, 0.0, 1.0])  # what each group adds to the effect
+# A robust set covers if any of its pieces does, and joint intervals if all do.
+_POOLED: dict[str, Any] = {
+    "conf_int": np.mean,
+    "robust_conf_int": np.any,
+    "simultaneous_conf_int": np.all,
+}
 
 
 @dataclass(frozen=True)
-class _Design:
+class _Layout:
     terms: str = "treat(d)"
     model: dict[str, Any] = field(default_factory=dict)
     fit: dict[str, Any] = field(default_factory=dict)
@@ -41,81 +44,58 @@ _ABSORBED = "treat(d) + absorb(unit, period)"
 _VARYING = "treat(d):C(group) + absorb(unit)"
 _ONE, _THREE = "treat(d) + instrument(z1)", "treat(d) + instrument(z1, z2, z3)"
 DESIGNS = {
-    "one-way clusters": _Design(model=_UNITS, dependence="unit"),
-    "two-way clusters": _Design(model=_BOTH, dependence="two-way"),
-    "fixed effects, clusters": _Design(_ABSORBED, _UNITS, dependence="serial"),
-    "fixed effects, two-way, weights": _Design(
+    "one-way clusters": _Layout(model=_UNITS, dependence="unit"),
+    "two-way clusters": _Layout(model=_BOTH, dependence="two-way"),
+    "fixed effects, clusters": _Layout(_ABSORBED, _UNITS, dependence="serial"),
+    "fixed effects, two-way, weights": _Layout(
         _ABSORBED, {**_BOTH, "weights": "w"}, dependence="serial"
     ),
-    "autocorrelated series": _Design(fit={"cov_type": "HAC"}, dependence="serial"),
-    "weights": _Design(model={"weights": "w"}),
-    "one instrument": _Design(_ONE, instruments=0.5),
-    "three instruments, clusters, weights": _Design(
+    "autocorrelated series": _Layout(fit={"cov_type": "HAC"}, dependence="serial"),
+    "weights": _Layout(model={"weights": "w"}),
+    "one instrument": _Layout(_ONE, instruments=0.5),
+    "three instruments, clusters, weights": _Layout(
         _THREE, {**_UNITS, "weights": "w"}, dependence="unit", instruments=0.5
     ),
-    "weak instruments, robust set": _Design(
+    "weak instruments, robust set": _Layout(
         _THREE, instruments=0.02, interval="robust_conf_int"
     ),
-    "varying effects, clusters": _Design(_VARYING, _UNITS, dependence="serial"),
-    "the same, all effects at once": _Design(
+    "varying effects, clusters": _Layout(_VARYING, _UNITS, dependence="serial"),
+    "the same, all effects at once": _Layout(
         _VARYING, _UNITS, dependence="serial", interval="simultaneous_conf_int"
     ),
 }
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add this study's options."""
-    study.add_options(parser, runs=1000)
-
-
-def run(options: argparse.Namespace) -> None:
-    """Print the table."""
-    cells = [{"design": name, "misfit": False} for name in DESIGNS]
-    cells += [
-        {"design": name, "misfit": True}
-        for name, design in DESIGNS.items()
-        if design.admits_higher_order
-    ]
-    runs = study.simulate(trial, cells, options)
-    shares = runs.drop(columns="run").groupby(["misfit", "design"], sort=False).mean()
-    table = shares.map("{:.3f}".format).replace("nan", "").reset_index()
-    table.insert(0, "First stage", np.where(table.pop("misfit"), "misfit", "right"))
-    print(study.markdown(table.rename(columns=str.capitalize)))
+def settings() -> list[Setting]:
+    """List every design, and again with a misfit those that admit a higher order."""
+    repairable = [name for name in DESIGNS if DESIGNS[name].admits_higher_order]
+    right = cross(misfit=[False], design=DESIGNS)
+    return right + cross(misfit=[True], design=repairable)
 
 
 def trial(seed: int, design: str, misfit: bool) -> dict[str, float]:
     """Tell which intervals cover in one draw."""
     chosen = DESIGNS[design]
     data, truth = _draw(chosen, misfit, np.random.default_rng(seed))
-    model = OrthoGMM.from_formula(
-        f"y ~ {chosen.terms} + {_CONTROLS}", data, **chosen.model
-    )
+    model = plr(f"y ~ {chosen.terms} + {_CONTROLS}", data, **chosen.model)
 
     def fit(moment: str) -> Any:
-        with warnings.catch_warnings(action="ignore", category=OrthoregWarning):
-            return model.fit(
-                learner="lasso", moment=moment, seed=seed, progress=False, **chosen.fit
-            )
+        return quiet_fit(model, learner="lasso", moment=moment, seed=seed, **chosen.fit)
 
-    def covers(results: Any) -> float:
-        lower, upper = getattr(results, chosen.interval)().to_numpy().T
-        if chosen.interval == "robust_conf_int":  # a set in any number of pieces
-            return float(((lower <= truth) & (truth <= upper)).any())
-        inside = (lower <= truth) & (truth <= upper)
-        return float(inside.mean() if chosen.interval == "conf_int" else inside.all())
+    def coverage(results: Any) -> float:
+        inside = covers(getattr(results, chosen.interval)(), truth)
+        return float(_POOLED[chosen.interval](inside))
 
     auto = fit("auto")
-    found = {"auto covers": covers(auto)}
+    found = {"auto covers": coverage(auto)}
     for moment in ("first", "stein") if chosen.admits_higher_order else ():
         same = auto.moment == moment
-        found[f"{moment} covers"] = covers(auto if same else fit(moment))
-    found["uses stein"] = auto.moment == "stein"
-    found["warns"] = bool(auto.warnings)
-    return found
+        found[f"{moment} covers"] = coverage(auto if same else fit(moment))
+    return found | {"uses stein": auto.moment == "stein", "warns": bool(auto.warnings)}
 
 
 def _draw(
-    design: _Design, misfit: bool, rng: np.random.Generator
+    design: _Layout, misfit: bool, rng: np.random.Generator
 ) -> tuple[pd.DataFrame, Floats]:
     """Give a frame and its true effects. A misfit is a sine that the lasso misses."""
 

@@ -1,8 +1,6 @@
-"""Measure irm's coverage where its estimands differ, and its warning of overlap."""
+"""Designs for `irm` in which the average, treated and local effects differ."""
 
-import argparse
 import functools
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,16 +8,15 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from orthoreg.errors import OrthoregWarning
-from orthoreg.models.irm import irm
-from orthoreg.simulation import study
+from orthoreg import irm
+from orthoreg.simulation.study import covers, quiet_fit
 
 _CONTROLS = "nuisance(x1, x2, x3, x4)"
 _PER_CLUSTER = 20
 
 
 @dataclass(frozen=True)
-class _Design:
+class _Population:
     estimand: str
     rows: int = 2000
     clusters: str = ""  # "shocks" are shared, or also the "assignment"
@@ -32,7 +29,7 @@ class _Design:
     curve: bool = False
 
 
-_THREE = {name.upper(): _Design(name) for name in ("ate", "att", "late")}
+_THREE = {name.upper(): _Population(name) for name in ("ate", "att", "late")}
 DESIGNS = {
     **_THREE,
     **{f"{x}, clusters": replace(y, clusters="shocks") for x, y in _THREE.items()},
@@ -40,43 +37,18 @@ DESIGNS = {
         f"{x}, assigned by cluster": replace(y, clusters="assignment")
         for x, y in _THREE.items()
     },
-    "ATE, 300 rows": _Design("ate", rows=300),
-    "ATE, an experiment": _Design("ate", selection=0.0),
-    "ATE, yes/no outcome": _Design("ate", yes_no=True),
-    "ATE by group, joint intervals": _Design("ate", by_group=True),
-    "ATE along a spline, uniform band": _Design("ate", curve=True),
-    "ATT, few treated": _Design("att", odds=-3.0),
-    "LATE, weak instrument, robust set": _Design("late", compliance=0.05),
-    "ATE, 15% are never treated": _Design("ate", barred=0.15),
+    "ATE, 300 rows": _Population("ate", rows=300),
+    "ATE, an experiment": _Population("ate", selection=0.0),
+    "ATE, yes/no outcome": _Population("ate", yes_no=True),
+    "ATE by group, joint intervals": _Population("ate", by_group=True),
+    "ATE along a spline, uniform band": _Population("ate", curve=True),
+    "ATT, few treated": _Population("att", odds=-3.0),
+    "LATE, weak instrument, robust set": _Population("late", compliance=0.05),
+    "ATE, 15% are never treated": _Population("ate", barred=0.15),
 }
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add this study's options."""
-    study.add_options(parser, runs=1000)
-    parser.add_argument("--learner", default="auto")
-    parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=list(DESIGNS))
-
-
-def run(options: argparse.Namespace) -> None:
-    """Print the table."""
-    cells = [{"design": name, "learner": options.learner} for name in options.designs]
-    runs = study.simulate(trial, cells, options)
-    by_design = runs.groupby("design", sort=False)
-    columns = {
-        "Truth": by_design["truth"].mean(),
-        "Median bias": by_design["error"].median(),
-        "Std. dev.": by_design["error"].std(),
-        "Median std. err.": by_design["std_err"].median(),
-        "Covers": by_design["covers"].mean(),
-        "Warns of overlap": by_design["overlap"].mean(),
-        "Warns at all": by_design["warns"].mean(),
-    }
-    table = pd.DataFrame(columns).map("{:.3f}".format)
-    print(study.markdown(table.rename_axis("Design").reset_index()))
-
-
-def draw(seed: int, design: _Design) -> pd.DataFrame:
+def draw(seed: int, design: _Population) -> pd.DataFrame:
     """Draw rows with their `effect`. The treated gain more, and the compliers less."""
     rng, n = np.random.default_rng(seed), design.rows
     cluster = np.arange(n) // _PER_CLUSTER
@@ -107,7 +79,7 @@ def draw(seed: int, design: _Design) -> pd.DataFrame:
 
 
 @functools.cache
-def truth(design: _Design) -> Any:
+def truth(design: _Population) -> Any:
     """Give the estimand in each group, from two million rows."""
     rows = draw(2**32, replace(design, rows=2_000_000))
     if design.estimand != "ate":
@@ -126,22 +98,18 @@ def trial(seed: int, design: str, learner: str) -> dict[str, Any]:
         estimand=spec.estimand,
         cluster="cluster" if spec.clusters else None,
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", OrthoregWarning)
-        res = model.fit(learner=learner, seed=seed, progress=False)
+    res = quiet_fit(model, learner=learner, seed=seed)
     true, table, weak = truth(spec), res.summary_frame(), spec.compliance < 1
     ends = res.robust_conf_int() if weak else res.simultaneous_conf_int()
     if spec.curve:
         table = res.effect_curve("x1")
         true, ends = 1.5 + table.index.to_numpy(), table[["ci_lower", "ci_upper"]]
-    lower, upper = ends.to_numpy().T
-    inside = (lower <= true) & (true <= upper)
-    middle = len(true) // 2
+    inside, middle = covers(ends, true), len(true) // 2
     return {
         "truth": true[middle],
         "error": table.iloc[middle, 0] - true[middle],
         "std_err": table["std_err"].iloc[middle],
         "covers": inside.any() if weak else inside.all(),
-        "overlap": any(text.startswith("Overlap") for text in res.warnings),
+        "warns of overlap": any(text.startswith("Overlap") for text in res.warnings),
         "warns": bool(res.warnings),
     }

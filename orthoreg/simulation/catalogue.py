@@ -1,15 +1,11 @@
-"""Measure the coverage of many products' elasticities, and what shrinking gains."""
-
-import argparse
-import warnings
+"""Catalogues of products, each with an elasticity of its own."""
 
 import numpy as np
 import pandas as pd
 
+from orthoreg import plr
 from orthoreg._typing import Floats
-from orthoreg.errors import OrthoregWarning
-from orthoreg.models.orthogmm import OrthoGMM
-from orthoreg.simulation import study
+from orthoreg.simulation.study import covers, quiet_fit
 
 _PRODUCTS, _CATEGORIES, _SPREAD = 400, 8, 0.4
 DESIGNS = (
@@ -26,49 +22,31 @@ DESIGNS = (
 )
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add this study's options."""
-    study.add_options(parser, runs=200)
-
-
-def run(options: argparse.Namespace) -> None:
-    """Print the table."""
-    cells = [{"design": name} for name in DESIGNS]
-    runs = study.simulate(trial, cells, options)
-    table = runs.drop(columns="run").groupby("design", sort=False).mean()
-    errors = [name for name in table if "RMSE" in name]
-    table[errors] = np.sqrt(table[errors])
-    print(study.markdown(table.map("{:.3f}".format).reset_index()))
-
-
 def trial(seed: int, design: str) -> dict[str, float]:
-    """Give one draw's shares of intervals that cover, and its mean squared errors."""
+    """Give one draw's shares of intervals that cover, and its RMS errors."""
     data, truth, means = draw(design, np.random.default_rng(seed))
     outcome = "units" if design == "counts" else "log_units"
-    model = OrthoGMM.from_formula(
+    model = plr(
         f"{outcome} ~ treat(np.log(price)):C(sku) + nuisance(x1, x2) + absorb(week)",
         data,
         family="poisson" if design == "counts" else "gaussian",
         cluster="week" if "clusters" in design else None,
     )
-    with warnings.catch_warnings(action="ignore", category=OrthoregWarning):
-        results = model.fit(seed=seed, progress=False)
+    results = quiet_fit(model, seed=seed)
     table = results.shrink("category" if design == "categories" else None)
     known = table["shrunk"].notna().to_numpy()
     table, truth, means = table[known], truth[known], means[known]
-    lower, upper = results.conf_int()[known].to_numpy().T
     # The best linear rule for someone who knows the elasticities' mean and variance.
     kept = _SPREAD**2 / (_SPREAD**2 + table["std_err"] ** 2)
     oracle = means + kept * (table["coef"] - means)
     low, high = results.t_test(known / known.sum()).conf_int()[0]
-    inside = (table["ci_lower"] <= truth) & (truth <= table["ci_upper"])
     return {
-        "covers": np.mean((lower <= truth) & (truth <= upper)),
-        "shrunk covers": inside.mean(),
+        "covers": covers(results.conf_int()[known], truth).mean(),
+        "shrunk covers": covers(table[["ci_lower", "ci_upper"]], truth).mean(),
         "mean covers": low <= truth.mean() <= high,
-        "RMSE": np.mean((table["coef"] - truth) ** 2),
-        "shrunk RMSE": np.mean((table["shrunk"] - truth) ** 2),
-        "true prior's RMSE": np.mean((oracle - truth) ** 2),
+        "own_error": np.sqrt(np.mean((table["coef"] - truth) ** 2)),
+        "shrunk_error": np.sqrt(np.mean((table["shrunk"] - truth) ** 2)),
+        "oracle_error": np.sqrt(np.mean((oracle - truth) ** 2)),
         "warns": bool(results.warnings),
     }
 

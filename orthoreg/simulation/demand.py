@@ -1,19 +1,18 @@
-"""Measure the coverage of uniform bands and of price scenarios' intervals."""
+"""Demand curves and price scenarios whose true values are known."""
 
-import argparse
 import warnings
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from orthoreg import OrthoregWarning, plr
 from orthoreg._typing import Floats
-from orthoreg.errors import OrthoregWarning
-from orthoreg.models.orthogmm import OrthoGMM
-from orthoreg.simulation import study
 from orthoreg.simulation.pricing import catalogue_data
+from orthoreg.simulation.study import covers
 
 _STORES, _WEEKS = 50, 40
+_ENDS = ["ci_lower", "ci_upper"]
 _BY_INCOME = "treat(np.log(price)) * bs(income, df=4)"
 # The outcome, the treatment and the clusters.
 DESIGNS = {
@@ -26,21 +25,6 @@ DESIGNS = {
 }
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add this study's options."""
-    study.add_options(parser, runs=400)
-    parser.add_argument("--learner", default="auto")
-    parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=list(DESIGNS))
-
-
-def run(options: argparse.Namespace) -> None:
-    """Print the table."""
-    cells = [{"design": name, "learner": options.learner} for name in options.designs]
-    runs = study.simulate(trial, cells, options)
-    table = runs.drop(columns=["run", "learner"]).groupby("design", sort=False).mean()
-    print(study.markdown(table.map(lambda x: f"{x:.3f}" * (x == x)).reset_index()))
-
-
 def trial(seed: int, design: str, learner: str) -> dict[str, float]:
     """Tell whether the band, and each scenario's interval, holds the truth."""
     rng, (outcome, treatment, cluster) = np.random.default_rng(seed), DESIGNS[design]
@@ -51,7 +35,7 @@ def trial(seed: int, design: str, learner: str) -> dict[str, float]:
         data, rest = _stores(design, rng), "nuisance(x1, x2) + absorb(store, week)"
     data["sales"] = data["expected"] * np.exp(0.3 * data["noise"] - 0.3**2 / 2)
     family = "poisson" if outcome == "units" else "gaussian"
-    model = OrthoGMM.from_formula(
+    model = plr(
         f"{outcome} ~ {treatment} + {rest}", data, family=family, cluster=cluster
     )
     prices = {
@@ -67,16 +51,12 @@ def trial(seed: int, design: str, learner: str) -> dict[str, float]:
             band = results.effect_curve("price" if "price" in design else "income")
             at = band.index.to_numpy()
             curve = -2 - 1.6 * np.log(at) if "price" in design else _elasticity(at)
-            found["band"] = _covers(band, curve).all()
+            found["band"] = covers(band[_ENDS], curve).all()
         for name, price in prices.items():
             table = results.scenario(data, data.assign(price=price), price="price")
-            found[name], revenue = _covers(table, _true_change(data, price))
+            found[name], revenue = covers(table[_ENDS], _true_change(data, price))
             found |= {"its revenue": revenue} if name == "10% rise" else {}
     return {name: float(value) for name, value in found.items()}
-
-
-def _covers(table: pd.DataFrame, truth: Any) -> pd.Series:
-    return (table["ci_lower"] <= truth) & (truth <= table["ci_upper"])
 
 
 def _true_change(data: pd.DataFrame, price: pd.Series) -> Floats:

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from orthoreg import OrthoregError
 from orthoreg._typing import Floats
-from orthoreg.errors import OrthoregError
 
 EFFECT = 3.0
+FORMULA = "y ~ treat(d) + nuisance(...)"
 _DISCOUNTS, _CHANCES = np.array([0.5, 0.0, -1.5, -3.5]), [0.65, 0.2, 0.1, 0.05]
 DISCOUNT_MOMENTS = {j: float(_DISCOUNTS**j @ _CHANCES) for j in (2, 3)}
 

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from sklearn.linear_model import Lasso
 
+from orthoreg import plr
 from orthoreg.extras import require
 from orthoreg.moments import Power
-from orthoreg.simulation import study
-from orthoreg.simulation.designs import DISCOUNT_MOMENTS, EFFECT, sparse_draw
-from orthoreg.simulation.runner import monte_carlo
+from orthoreg.simulation.designs import DISCOUNT_MOMENTS, EFFECT, FORMULA, sparse_draw
+from orthoreg.simulation.study import Setting, quiet_fit
 
 _MAIN, _MAIN_SPARSITY = (5000, 1000), 100
 _SPARSITIES = {
@@ -26,7 +26,6 @@ _CAVEATS: dict[str, dict[str, Any]] = {
     "Gaussian controls": {"n": 2000, "p": 400, "sparsity": 60},
     "rare binary controls": {"n": 2000, "p": 400, "sparsity": 60, "prevalence": 0.05},
 }
-_RUNS, _QUICK_RUNS = 40, 5
 _HISTOGRAM_RUNS = 5  # times as many, as a histogram needs more than a mean does
 _KNOWN = Power(3, noise_moments=DISCOUNT_MOMENTS)
 _LABELS = {
@@ -38,50 +37,28 @@ _LABELS = {
 }
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add this study's options."""
-    size = parser.add_mutually_exclusive_group()
-    study.add_options(parser, runs=_RUNS, runs_in=size)
-    size.add_argument(
-        "--quick",
-        action="store_const",
-        const=_QUICK_RUNS,
-        dest="runs",
-        help=f"{_QUICK_RUNS} runs per cell, for a few minutes in all",
-    )
-    parser.add_argument("--output", type=Path, default=Path(), help="figures' folder")
-
-
-def run(options: argparse.Namespace) -> None:
-    """Write the figures, and print the numbers behind the second and the caveats."""
+def settings(options: argparse.Namespace) -> list[Setting]:
+    """List the paper's designs, and the caveats."""
     require("matplotlib.figure", "plot")  # before the work, not after it
     options.output.mkdir(parents=True, exist_ok=True)
-    cells = [
-        {"n": n, "p": p, "sparsity": sparsity}
-        for (n, p), sparsities in _SPARSITIES.items()
-        for sparsity in sparsities
+    designs: list[Setting] = []
+    for (n, p), sparsities in _SPARSITIES.items():
+        for sparsity in sparsities:
+            designs.append({"caveat": "", "n": n, "p": p, "sparsity": sparsity})
+            if (n, p) == _MAIN and sparsity == _MAIN_SPARSITY:
+                designs[-1]["runs"] = _HISTOGRAM_RUNS * options.runs
+    return designs + [{"caveat": name, **rest} for name, rest in _CAVEATS.items()]
+
+
+def report(runs: pd.DataFrame, options: argparse.Namespace) -> list[pd.DataFrame]:
+    """Write the figures, and give the numbers behind the second and the caveats."""
+    paper, caveats = runs[runs.caveat == ""], runs[runs.caveat != ""]
+    draw(paper, options.output)
+    changed = _table(_statistics(caveats, ("moment", "caveat")), "Design")
+    return [
+        _table(_statistics(paper).loc[_MAIN], "Sparsity"),
+        changed.set_index("Design").loc[list(_CAVEATS)].reset_index(),
     ]
-    main = {"n": _MAIN[0], "p": _MAIN[1], "sparsity": _MAIN_SPARSITY}
-    cells.remove(main)
-    common = {"seed": options.seed, "n_jobs": options.jobs}
-    runs = pd.concat(
-        [
-            monte_carlo(trial, _HISTOGRAM_RUNS * options.runs, [main], **common),
-            monte_carlo(trial, options.runs, cells, **common),
-        ],
-        ignore_index=True,
-    )
-    caveats = pd.concat(
-        monte_carlo(trial, options.runs, [cell], **common).assign(caveat=name)
-        for name, cell in _CAVEATS.items()
-    )
-    if options.csv:
-        pd.concat([runs, caveats]).to_csv(options.csv, index=False)
-    draw(runs, options.output)
-    print(study.markdown(_table(_statistics(runs).loc[_MAIN], "Sparsity")))
-    changed = _statistics(caveats, ("moment", "caveat"))
-    table = _table(changed, "Design").set_index("Design").loc[list(_CAVEATS)]
-    print(f"\n{study.markdown(table.reset_index())}")
 
 
 def trial(
@@ -91,11 +68,16 @@ def trial(
     sparsity: int,
     prevalence: float | None = None,
     tuned: bool = False,
+    caveat: str = "",
 ) -> pd.DataFrame:
-    """Solve every moment on two folds, with the paper's penalty unless it is tuned."""
+    """Solve every moment on two folds, with the paper's penalty unless it is tuned.
+
+    The caveat is only a label.
+    """
     data, noise = sparse_draw(n, p, sparsity, seed, prevalence)
     lasso = "lasso" if tuned else Lasso(alpha=np.sqrt(np.log(p) / n))
-    results, _ = study.quiet_fit(data, learner=lasso, moment=_KNOWN, folds=2, seed=seed)
+    model = plr(FORMULA, data)
+    results = quiet_fit(model, learner=lasso, moment=_KNOWN, folds=2, seed=seed)
     missed = results.resid_treatment["d"].to_numpy() - noise
     table = results.compare_moments()[["coef", "std_err"]]
     return table.assign(first_stage_error=np.sqrt(np.mean(missed**2)))
@@ -118,7 +100,7 @@ def _statistics(
 ) -> pd.DataFrame:
     error = runs.coef - EFFECT
     each = runs.assign(
-        error=error, square=error**2, covers=error.abs() <= study.Z_95 * runs.std_err
+        error=error, square=error**2, covers=error.abs() <= 1.96 * runs.std_err
     )
     return each.groupby(list(keys)).agg(
         bias=("error", "mean"),

@@ -1,44 +1,19 @@
-"""Measure the coverage of Poisson and logit fits under nonlinear confounding."""
+"""Counts and yes/no outcomes under nonlinear confounding."""
 
-import argparse
-import warnings
+import functools
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from orthoreg import plr
 from orthoreg._typing import Floats
-from orthoreg.errors import OrthoregWarning
-from orthoreg.models.orthogmm import OrthoGMM
-from orthoreg.simulation import study
+from orthoreg.simulation.study import measure, quiet_fit
 
 EFFECT = 0.5
 _STORES, _WEEKS = 80, 60
 _FORMULA = "y ~ treat(d) + nuisance(x0, x1, x2, x3, x4)"
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add this study's options."""
-    study.add_options(parser, runs=400)
-    parser.add_argument("--learner", default="auto")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-
-
-def run(options: argparse.Namespace) -> None:
-    """Print the table."""
-    cells = [{"case": case, "learner": options.learner} for case in options.cases]
-    runs = study.simulate(trial, cells, options)
-    columns = {
-        "Bias": ("error", "mean"),
-        "Spread": ("error", "std"),
-        "Std. error": ("std_err", "mean"),
-        "Covers": ("covers", "mean"),
-        "Marginal effect covers": ("margin_covers", "mean"),
-        "Warns": ("warns", "mean"),
-    }
-    table = runs.groupby("case", sort=False).agg(**columns).map("{:.3f}".format)
-    print(study.markdown(table.rename_axis("Case").reset_index()))
 
 
 def _confounded(rng: np.random.Generator, n: int) -> tuple[pd.DataFrame, Floats]:
@@ -84,32 +59,27 @@ CASES: dict[str, Any] = {
     "rare": lambda rng, size: _choices(rng, 6000 * size, -3.45),
     "short-panel": lambda rng, size: _choices(rng, 4000 * size, 0.0, 10),
 }
-_TRUE_MARGINS: dict[str, float] = {}
+
+
+@functools.cache
+def _true_margin(case: str) -> float:
+    return float(CASES[case](np.random.default_rng(0), 200)[1].mean())
 
 
 def trial(seed: int, case: str, learner: str) -> dict[str, Any]:
     """Fit one draw."""
-    if case not in _TRUE_MARGINS:
-        _TRUE_MARGINS[case] = CASES[case](np.random.default_rng(0), 200)[1].mean()
     frame = CASES[case](np.random.default_rng(seed), 1)[0]
-    model = OrthoGMM.from_formula(
+    model = plr(
         _FORMULA + " + absorb(store)" * ("store" in frame),
         frame,
         family="poisson" if case == "poisson" else "binomial",
         cluster="week" if "week" in frame else None,
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", OrthoregWarning)
-        results = model.fit(learner=learner, progress=False)
-    low, high = results.conf_int().loc["d"]
-    margin = results.get_margeff()
-    ends = margin.conf_int()[0]
-    return {
-        "error": results.params["d"] - EFFECT,
-        "std_err": results.bse["d"],
-        "covers": low <= EFFECT <= high,
-        "margin_error": margin.margeff[0] - _TRUE_MARGINS[case],
+    results = quiet_fit(model, learner=learner)
+    margin, truth = results.get_margeff(), _true_margin(case)
+    low, high = margin.conf_int()[0]
+    return measure(results, EFFECT) | {
+        "margin_error": margin.margeff[0] - truth,
         "margin_std_err": margin.margeff_se[0],
-        "margin_covers": ends[0] <= _TRUE_MARGINS[case] <= ends[1],
-        "warns": bool(results.warnings),
+        "margin_covers": low <= truth <= high,
     }

@@ -1,7 +1,5 @@
-"""Coverage where folds hold out a range, an extreme value or a cell of the controls."""
+"""Designs whose folds hold out a range, an extreme value or a cell of the controls."""
 
-import argparse
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,9 +8,8 @@ import numpy as np
 import pandas as pd
 from statsmodels.datasets import statecrime
 
-from orthoreg.errors import OrthoregWarning
-from orthoreg.models.orthogmm import OrthoGMM
-from orthoreg.simulation import study
+from orthoreg import plr
+from orthoreg.simulation.study import measure, quiet_fit
 
 # A design gives its controls, their frame with d and the confounder g, and options.
 Drawn = tuple[str, pd.DataFrame, dict[str, Any]]
@@ -39,7 +36,7 @@ def _sorted_file(rng: np.random.Generator) -> Drawn:
     return "bs(x, df=6)", _frame(rng, 2 * x, x=x), {"folds": np.arange(500) // 100}
 
 
-def _wild_cell(rng: np.random.Generator) -> Drawn:
+def _wild_value(rng: np.random.Generator) -> Drawn:
     x, other = rng.normal(size=(2, 1000))
     other[0] = 9999
     return "x, other", _frame(rng, x, x=x, other=other), {}
@@ -66,7 +63,7 @@ DESIGNS: dict[str, Callable[[np.random.Generator], Drawn]] = {
     "plain trend, HAC": partial(_trend, "t"),
     "spline of clustered years": _years,
     "given folds on a sorted file": _sorted_file,
-    "one wild cell": _wild_cell,
+    "one wild cell": _wild_value,
     "amount set per cell": partial(_cells, False),
     "policy set per cell": partial(_cells, True),
     "51 states, one extreme": _states,
@@ -81,24 +78,5 @@ def trial(seed: int, design: str, learner: str) -> dict[str, Any]:
     options |= (
         {"learner": "ols", "folds": 1} if learner == "OLS" else {"learner": learner}
     )
-    model = OrthoGMM.from_formula(f"y ~ treat(d) + nuisance({controls})", frame)
-    with warnings.catch_warnings(action="ignore", category=OrthoregWarning):
-        results = model.fit(progress=False, **options)
-    lower, upper = results.conf_int().iloc[0]
-    error, warns = results.params.iloc[0] - 1, bool(results.warnings)
-    return {"error": error, "covers": lower <= 1 <= upper, "warns": warns}
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add the study's options."""
-    study.add_options(parser, runs=200)
-    parser.add_argument("--learners", nargs="+", choices=LEARNERS, default=LEARNERS)
-
-
-def run(options: argparse.Namespace) -> None:
-    """Print each learner's coverage beside that of least squares on all rows."""
-    learners = ["OLS", *options.learners]
-    cells = [{"design": d, "learner": name} for d in DESIGNS for name in learners]
-    runs = study.simulate(trial, cells, options)
-    table = runs.pivot_table("covers", "design", "learner", sort=False)[learners]
-    print(study.markdown(table.map("{:.2f}".format).reset_index()))
+    model = plr(f"y ~ treat(d) + nuisance({controls})", frame)
+    return measure(quiet_fit(model, **options), 1)

@@ -1,41 +1,14 @@
-"""Measure how often clustered errors reject a law that has no effect."""
-
-import argparse
-import warnings
+"""A law that has no effect, in a panel of states with persistent errors."""
 
 import numpy as np
 import pandas as pd
 from scipy import signal
 
-from orthoreg.errors import OrthoregWarning
-from orthoreg.models.orthogmm import OrthoGMM
-from orthoreg.simulation import study
+from orthoreg import plr
+from orthoreg.simulation.study import quiet_fit
 
 _STATES, _YEARS, _PERSISTENCE = 50, 20, 0.8
 _FORMULA = "y ~ treat(law) + nuisance(x) + absorb(state, year)"
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add this study's options."""
-    study.add_options(parser, runs=1000)
-    parser.add_argument("--learner", default="lasso")
-
-
-def run(options: argparse.Namespace) -> None:
-    """Print the table."""
-    cells = [{"treated": n, "learner": options.learner} for n in (5, 10, 25)]
-    runs = study.simulate(trial, cells, options)
-    rates = runs.groupby(["treated", "cov_type"], sort=False)[
-        ["rejects", "warns"]
-    ].mean()
-    table = rates.map("{:.3f}".format).reset_index()
-    labels = [
-        f"Treated of {_STATES}",
-        "cov_type",
-        "Rejects at 5%",
-        "Warns of few clusters",
-    ]
-    print(study.markdown(table.set_axis(labels, axis=1)))
 
 
 def panel(seed: int, treated: int) -> pd.DataFrame:
@@ -51,16 +24,12 @@ def panel(seed: int, treated: int) -> pd.DataFrame:
     return pd.DataFrame(columns).assign(y=effects + x + error)
 
 
-def trial(seed: int, treated: int, learner: str) -> pd.DataFrame:
-    """Test the law under each covariance."""
-    model = OrthoGMM.from_formula(_FORMULA, panel(seed, treated), cluster="state")
-    rows = []
+def trial(seed: int, treated: int, learner: str) -> dict[str, bool]:
+    """Test the law at 5% under each covariance."""
+    model = plr(_FORMULA, panel(seed, treated), cluster="state")
+    found = {}
     for cov_type in ("cluster", "CR3"):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", OrthoregWarning)
-            res = model.fit(
-                learner=learner, cov_type=cov_type, seed=seed, progress=False
-            )
-        warns = any("very few clusters" in note for note in res.notes)
-        rows.append((cov_type, res.pvalues["law"] < 0.05, warns))
-    return pd.DataFrame(rows, columns=["cov_type", "rejects", "warns"])
+        results = quiet_fit(model, learner=learner, cov_type=cov_type, seed=seed)
+        found[f"{cov_type} rejects"] = results.pvalues["law"] < 0.05
+        found[f"{cov_type} warns"] = bool(results.warnings)
+    return found

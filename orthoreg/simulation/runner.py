@@ -10,7 +10,7 @@ from joblib import Parallel, delayed
 from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
-from orthoreg.errors import OrthoregError
+from orthoreg import OrthoregError
 
 
 def monte_carlo(
@@ -54,16 +54,16 @@ def monte_carlo(
     >>> list(monte_carlo(trial, 50, [{"n": 10}, {"n": 1000}]))
     ['n', 'run', 'mean']
     """
-    cells = [{}] if settings is None else [dict(setting) for setting in settings]
-    if not isinstance(runs, int | np.integer) or runs < 1 or not cells:
+    settings = [{}] if settings is None else list(settings)
+    if not isinstance(runs, int | np.integer) or runs < 1 or not settings:
         raise OrthoregError(
             f"monte_carlo needs at least one run and one setting, not {runs!r} and "
-            f"{len(cells)}."
+            f"{len(settings)}."
         )
     seeds = np.random.SeedSequence(seed).generate_state(runs).tolist()
-    jobs = [(cell, run) for cell in cells for run in range(runs)]
+    jobs = [(dict(setting), run) for setting in settings for run in range(runs)]
     results = Parallel(n_jobs=n_jobs, return_as="generator")(
-        delayed(_run)(trial, cell, run, seeds[run]) for cell, run in jobs
+        delayed(_run)(trial, setting, run, seeds[run]) for setting, run in jobs
     )
     hidden = None if progress is None else not progress
     bar = tqdm(results, "Simulating", len(jobs), disable=hidden, unit="run")

@@ -1,6 +1,5 @@
-"""Measure the fit with no options under confounding of many shapes."""
+"""Confounding of many shapes, for the fit with no options."""
 
-import argparse
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from orthoreg import plr
 from orthoreg._typing import Floats
-from orthoreg.simulation import study
-from orthoreg.simulation.designs import CONFOUNDING, EFFECT, NOISES, grid_data
+from orthoreg.simulation.designs import CONFOUNDING, EFFECT, FORMULA, NOISES, grid_data
+from orthoreg.simulation.study import Setting, cross, measure, quiet_fit
 
 _Draw = Callable[[np.random.Generator, int], tuple[Floats, Floats]]
 
@@ -63,26 +63,12 @@ DESIGNS: dict[str, _Draw] = {
 }
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add this study's options."""
-    study.add_options(parser, runs=400)
-    parser.add_argument("--rows", type=study.count, default=2000)
-    parser.add_argument(
-        "--designs", action="store_true", help="the harder designs, not the grid"
-    )
-
-
-def run(options: argparse.Namespace) -> None:
-    """Print the table."""
-    cells = [(shape, noise) for shape in CONFOUNDING for noise in (*NOISES, "binary")]
-    if options.designs:
-        cells = [(x, "binary" if x == "marriage" else "gaussian") for x in DESIGNS]
-    settings = [
-        {"shape": shape, "noise": noise, "n": options.rows, "grid": not options.designs}
-        for shape, noise in cells
-    ]
-    runs = study.simulate(trial, settings, options)
-    print(study.markdown(summarise(runs)))
+def settings(n: int, harder: bool) -> list[Setting]:
+    """List the grid of `grid_data`, or the harder designs."""
+    if not harder:
+        return cross(shape=CONFOUNDING, noise=[*NOISES, "binary"], n=[n], grid=[True])
+    noises = dict.fromkeys(DESIGNS, "gaussian") | {"marriage": "binary"}
+    return [{"shape": x, "noise": noises[x], "n": n, "grid": False} for x in DESIGNS]
 
 
 def _draw(
@@ -104,32 +90,9 @@ def _draw(
 def trial(seed: int, **design: Any) -> dict[str, Any]:
     """Fit one draw with no options, and with the true nuisances."""
     data, h = _draw(seed, **design)
-    results, warned = study.quiet_fit(data, seed=seed)
+    found = measure(quiet_fit(plr(FORMULA, data), seed=seed), EFFECT)
     u = data.d - (special.expit(h - 1) if design["noise"] == "binary" else 0.8 * h)
-    return {
-        "error": results.params.iloc[0] - EFFECT,
-        "std_err": results.bse.iloc[0],
-        "warned": warned,
-        "oracle_error": u @ (data.y - EFFECT * data.d - 2 * h) / (u @ u),
-    }
-
-
-def summarise(runs: pd.DataFrame) -> pd.DataFrame:
-    """Give a row of text per cell."""
-    rows = []
-    for (shape, noise), cell in runs.groupby(["shape", "noise"], sort=False):
-        rmse, oracle = np.sqrt((cell[["error", "oracle_error"]] ** 2).mean())
-        # The oracle is unbiased, so subtracting it only removes the draws' noise.
-        bias = (cell.error - cell.oracle_error).mean() / cell.std_err.mean()
-        covers = cell.error.abs() <= study.Z_95 * cell.std_err
-        rows.append(
-            {
-                "h": shape,
-                "Noise": noise,
-                "Covers": f"{covers.mean():.3f}",
-                "RMSE ratio": f"{rmse / oracle:.2f}",
-                "Bias": f"{bias:.2f}",
-                "Warns": f"{cell.warned.mean():.3f}",
-            }
-        )
-    return pd.DataFrame(rows)
+    oracle = u @ (data.y - EFFECT * data.d - 2 * h) / (u @ u)
+    # The oracle is unbiased, so subtracting its error only removes the draws' noise.
+    bias = (found["error"] - oracle) / found["std_err"]
+    return found | {"oracle_error": oracle, "bias / std err": bias}

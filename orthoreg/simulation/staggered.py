@@ -1,16 +1,13 @@
-"""Measure the coverage of `did`, under curved trends and in a panel of 50 states."""
+"""Staggered adoption, under curved trends and in a panel of 50 states."""
 
-import argparse
-import warnings
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import signal, special
 
-from orthoreg.errors import OrthoregWarning
-from orthoreg.models.did.model import did
-from orthoreg.simulation import study
+from orthoreg import did
+from orthoreg.simulation.study import Setting, covers, cross, measure, quiet_fit
 
 # The sizes of the cohorts among 50 states, and the spread of their noise's log scale.
 _STATES = {
@@ -22,21 +19,11 @@ _STATES = {
 }
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add this study's options."""
-    study.add_options(parser, runs=400)
-    parser.add_argument("--only", choices=["curved", "states"])
-
-
-def run(options: argparse.Namespace) -> None:
-    """Print the table."""
-    cells = [{"design": "curved", "learner": name} for name in ("auto", "ols")]
-    cells = cells * (options.only != "states")
-    if options.only != "curved":
-        cells += [{"design": name, "learner": "auto"} for name in _STATES]
-    runs = study.simulate(trial, cells, options)
-    means = runs.drop(columns="run").groupby(["design", "learner"], sort=False).mean()
-    print(study.markdown(means.map("{:.3f}".format).reset_index()))
+def settings(only: str | None) -> list[Setting]:
+    """List the curved design with two learners, the panels of states, or both."""
+    curved = cross(design=["curved"], learner=["auto", "ols"])
+    states = cross(design=_STATES, learner=["auto"])
+    return {"curved": curved, "states": states, None: curved + states}[only]
 
 
 def staggered_data(n_units: int = 2000, seed: int = 0) -> pd.DataFrame:
@@ -83,26 +70,15 @@ def trial(seed: int, design: str, learner: str) -> dict[str, float]:
     data = staggered_data(seed=seed) if curved else states_data(design, seed)
     controls = "x1, x2, x3" if curved else "x1"
     model = did(f"y ~ treat(law) + nuisance({controls})", data, panel=("unit", "year"))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", OrthoregWarning)
-        res = model.fit(
-            learner=learner, folds=1 if learner == "ols" else 5, progress=False
-        )
+    res = quiet_fit(model, learner=learner, folds=1 if learner == "ols" else 5)
     treated = data[data["law"] == 1]
-    truth, (low, high) = treated["effect"].mean(), res.conf_int().iloc[0]
     band = res.aggregate("event").simultaneous_conf_int(draws=4000)
     since = np.array([int(name[6:-1]) for name in band.index])
     path = (since >= 0) * (1 + (0.5 if curved else 0.1) * since)
-    by_cohort = treated.groupby(treated.groupby("unit")["year"].transform("min"))[
-        "effect"
-    ].mean()
-    ends = res.aggregate("cohort").conf_int().to_numpy().T
-    return {
-        "bias": res.params.iloc[0] - truth,
-        "std err": res.bse.iloc[0],
-        "overall covers": low <= truth <= high,
-        "cohorts cover": by_cohort.between(*ends).mean(),
-        "band covers": ((band["lower"] <= path) & (path <= band["upper"])).all(),
+    adopted = treated.groupby("unit")["year"].transform("min")
+    by_cohort = treated["effect"].groupby(adopted).mean()
+    return measure(res, treated["effect"].mean()) | {
+        "cohorts cover": covers(res.aggregate("cohort").conf_int(), by_cohort).mean(),
+        "band covers": covers(band, path).all(),
         "pre-trends rejected": res.test_pretrends().pvalue < 0.05,
-        "warns": bool(res.warnings),
     }

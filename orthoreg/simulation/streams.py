@@ -1,8 +1,7 @@
-"""Measure OrthoSGD's error, coverage and warnings."""
+"""Streams of rows with a known effect, for `OrthoSGD`."""
 
-import argparse
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from orthoreg.errors import OrthoregWarning
-from orthoreg.models.orthogmm import OrthoGMM
-from orthoreg.simulation import study
-from orthoreg.streaming import OrthoSGD
-from orthoreg.streaming.selection import choose_basis
-from orthoreg.streaming.stream import WARM_UP
+from orthoreg import OrthoregWarning, OrthoSGD, plr
+from orthoreg.simulation.study import measure, quiet_fit
 
 _CHUNK = 100_000
 
@@ -70,8 +65,11 @@ CASES = {
     "stores-dummies": Case(clusters=100, recur=True, shared=2, dummies=True),
     "stores-assigned": Case(clusters=200, recur=True, shared=2, assigned=True),
 }
-_GROUPS = {
-    "harder": [name for name, case in CASES.items() if not case.clusters][3:],
+LOSSES = ("squared", "logistic", "poisson")
+GROUPS = {
+    "harder": [name for name, case in CASES.items() if not case.clusters][
+        len(LOSSES) :
+    ],
     "clustered": [name for name, case in CASES.items() if case.clusters],
 }
 
@@ -115,31 +113,16 @@ def draw(case: Case, nobs: int, rng: np.random.Generator) -> pd.DataFrame:
     return pd.DataFrame({"y": y, **{f"x{j}": v for j, v in enumerate(x)}, **columns})
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add this study's options."""
-    study.add_options(parser, runs=400)
-    parser.add_argument("--rows", type=study.count, default=20_000)
-    parser.add_argument(
-        "--cases",
-        nargs="+",
-        choices=[*CASES, *_GROUPS],
-        default=list(CASES)[:3],
-        help='by default one for each loss; "harder" and "clustered" are the others',
-    )
-
-
-def run(options: argparse.Namespace) -> None:
-    """Print the table."""
-    names = [name for given in options.cases for name in _GROUPS.get(given, [given])]
-    cells = [{"case": name, "n": options.rows} for name in dict.fromkeys(names)]
-    runs = study.simulate(trial, cells, options)
-    print(study.markdown(summarise(runs)))
+def expand(names: Iterable[str]) -> list[str]:
+    """Put each group's cases in place of its name."""
+    cases = (case for name in names for case in GROUPS.get(name, [name]))
+    return list(dict.fromkeys(cases))
 
 
 def trial(seed: int, case: str, n: int) -> dict[str, Any]:
     """Fit one stream, and give the first effect's error.
 
-    A short stream of the case "squared" is also cross-fitted in one batch.
+    A short stream of the case "squared" is also fitted in memory, by `plr`.
     """
     design = CASES[case]
 
@@ -154,45 +137,8 @@ def trial(seed: int, case: str, n: int) -> dict[str, Any]:
     cluster = "cluster" if design.clusters else None
     model = OrthoSGD(formula, loss=design.loss, cluster=cluster)
     with warnings.catch_warnings(action="ignore", category=OrthoregWarning):
-        results = model.fit(chunks())
-        compared = case == "squared" and n <= _CHUNK
-        batch = _cross_fitted(next(chunks())) if compared else np.nan
-    low, high = results.conf_int().loc["x0"]
-    return {
-        "error": results.params["x0"] - design.theta[0],
-        "std_err": results.bse["x0"],
-        "covers": low <= design.theta[0] <= high,
-        "warned": bool(results.warnings),
-        "batch_error": batch - design.theta[0],
-    }
-
-
-def _cross_fitted(frame: pd.DataFrame) -> float:
-    """Cross-fit by least squares on the features that the stream starts with."""
-    w, x = (frame.filter(regex=f"^{letter}").to_numpy() for letter in "wx")
-    first = x[:WARM_UP] - x[:WARM_UP].mean(axis=0)
-    rng = np.random.default_rng([0, 0])
-    basis = choose_basis(w[:WARM_UP], first / first.std(axis=0), len(first), rng)
-    model = OrthoGMM(frame["y"].to_numpy(), x, basis.expand(w)[1:].T)
-    results = model.fit(learner="ols", moment="first", progress=False)
-    return float(np.asarray(results.params)[0])
-
-
-def summarise(runs: pd.DataFrame) -> pd.DataFrame:
-    """Give a row of text per case."""
-    rows = []
-    for case, cell in runs.groupby("case", sort=False):
-        rmse, batch = np.sqrt((cell[["error", "batch_error"]] ** 2).mean())
-        row = {
-            "Case": case,
-            "Runs": len(cell),
-            "Bias": f"{cell.error.mean():.4f}",
-            "RMSE": f"{rmse:.4f}",
-            "Std err": f"{cell.std_err.mean():.4f}",
-            "Covers": f"{cell.covers.mean():.3f}",
-            "Warns": f"{cell.warned.mean():.3f}",
-        }
-        if np.isfinite(batch):
-            row["RMSE / batch"] = f"{rmse / batch:.3f}"
-        rows.append(row)
-    return pd.DataFrame(rows).fillna("")
+        found = measure(model.fit(chunks()), design.theta[0])
+    if case == "squared" and n <= _CHUNK:
+        in_memory = quiet_fit(plr(formula, next(chunks())))
+        found["plr_error"] = in_memory.params["x0"] - design.theta[0]
+    return found

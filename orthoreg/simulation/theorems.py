@@ -2,17 +2,16 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from statsmodels.genmod.families import links
 
 from orthoreg._typing import Floats
 from orthoreg.extras import require
-from orthoreg.learners.families import LOSSES
-from orthoreg.simulation import study
-from orthoreg.simulation.runner import monte_carlo
+from orthoreg.simulation.study import Setting, cross
 from orthoreg.streaming import osgd, sgd
 
 # The model: w is uniform on (−1, 1)², and x = m(w) + N(0, I).
@@ -27,35 +26,53 @@ _COLOURS = {
 }
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add this study's options."""
-    study.add_options(parser, runs=10)
-    parser.add_argument("--rows", type=study.count, default=200_000, help="per path")
-    parser.add_argument("--figure", type=Path, default="stream-theorems.png")
+@dataclass(frozen=True)
+class _CanonicalLoss:
+    """The negative log likelihood of a family with its canonical link."""
+
+    link: Any
+
+    def derivative(self, y: Floats, index: Floats) -> Floats:
+        return self.link.inverse(index) - y
+
+    def curvature(self, y: Floats, index: Floats) -> Floats:
+        return self.link.inverse_deriv(index)
 
 
-def run(options: argparse.Namespace) -> None:
-    """Draw the figure, and print the slopes."""
+_LOSSES = {
+    "squared": _CanonicalLoss(links.Identity()),
+    "logistic": _CanonicalLoss(links.Logit()),
+    "poisson": _CanonicalLoss(links.Log()),
+}
+
+
+def settings(options: argparse.Namespace) -> list[Setting]:
+    """List the figure's panels."""
+    require("matplotlib.figure", "plot")  # before the work, not after it
+    return cross(panel=_PANELS, n=[options.rows])
+
+
+def trial(seed: int, panel: str, n: int) -> pd.DataFrame:
+    """Give one run's points of a panel."""
+    return _PANELS[panel][0](seed, n)
+
+
+def report(runs: pd.DataFrame, options: argparse.Namespace) -> list[pd.DataFrame]:
+    """Draw the figure, and give the slopes."""
     figure = require("matplotlib.figure", "plot").Figure((12, 4), layout="constrained")
-    common = {"seed": options.seed, "n_jobs": options.jobs}
-    rows, every = [], {}
-    for axes, (title, (trial, label)) in zip(
-        figure.subplots(1, 3), _PANELS.items(), strict=True
-    ):
-        every[title] = monte_carlo(trial, options.runs, [{"n": options.rows}], **common)
-        errors = mean_errors(every[title])
+    rows = []
+    for axes, title in zip(figure.subplots(1, len(_PANELS)), _PANELS, strict=True):
+        errors = mean_errors(runs[runs["panel"] == title])
         for name, slope in slopes(errors).items():
             legend = f"{name}: slope {slope:.2f}"
             axes.loglog(errors[name], "o-", color=_COLOURS[name], label=legend)
             rows.append({"Panel": title, "Gradient": name, "Slope": f"{slope:.2f}"})
-        axes.set(title=title, xlabel=label, ylabel="squared error of θ")
+        axes.set(title=title, xlabel=_PANELS[title][1], ylabel="squared error of θ")
         axes.set_xticks(errors.index, [f"{tick:,g}" for tick in errors.index])
         axes.set_xticks([], minor=True)
         axes.legend(fontsize="small")
     figure.savefig(options.figure, dpi=110)
-    if options.csv:
-        pd.concat(every, names=["panel"]).droplevel(1).to_csv(options.csv)
-    print(study.markdown(pd.DataFrame(rows)))
+    return [pd.DataFrame(rows)]
 
 
 def mean_errors(runs: pd.DataFrame) -> pd.DataFrame:
@@ -85,7 +102,7 @@ def _sample(loss: str, nobs: int, rng: np.random.Generator) -> tuple[Floats, ...
     """Draw (y, x, w). Little noise in y, or none, exposes the bias."""
     w = rng.uniform(-1, 1, (nobs, 2))
     x = _m(w) + rng.normal(size=(nobs, 2))
-    mean = LOSSES[loss].family.link.inverse(x @ THETA + _g(w))
+    mean = _LOSSES[loss].link.inverse(x @ THETA + _g(w))
     if loss == "squared":
         return mean + _NOISE * rng.normal(size=nobs), x, w
     return mean, x, w
@@ -96,7 +113,7 @@ def _gamma(loss: str, w: Floats) -> Floats:
     nodes, masses = np.polynomial.hermite_e.hermegauss(24)
     size = np.linalg.norm(THETA)
     index = (_m(w) @ THETA + _g(w))[:, None] + size * nodes
-    weights = masses * LOSSES[loss].curvature(index, index)
+    weights = masses * _LOSSES[loss].curvature(index, index)
     return _m(w) + np.outer(weights @ nodes / weights.sum(axis=1), THETA / size)
 
 
@@ -115,7 +132,7 @@ def nuisance_errors(seed: int, n: int) -> pd.DataFrame:
     for loss, step in ("squared", 0.1), ("logistic", 0.6), ("poisson", 0.04):
         y, x, w = _sample(loss, n, np.random.default_rng(seed))
         wave, gamma = _wave(w), _gamma(loss, w)
-        own = LOSSES[loss]  # by name, "logistic" takes only outcomes of 0 and 1
+        own = _LOSSES[loss]  # by name, "logistic" takes only outcomes of 0 and 1
         for delta in 0.1, 0.14, 0.2, 0.28, 0.4:
             g, shift = _g(w) + delta * 2**0.5 * wave, delta * wave[:, None]
             fits: dict[str, Any] = {f"OSGD, {loss}": (own, g, gamma + shift)}

@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from orthoreg.simulation import experiments, validity
+from orthoreg.simulation import experiments
 from orthoreg.simulation.__main__ import main
 from orthoreg.simulation.designs import EFFECT
+from orthoreg.simulation.study import summarise
 
 
 @pytest.fixture
@@ -27,8 +28,7 @@ def study(tmp_path, capsys):
 
 def test_validity_prints_a_row_per_cell_of_the_groups_asked_for(study):
     table, runs = study("validity", "--groups", "A", "--runs", "2", "--rows", "300")
-    assert table.Group.tolist() == ["A"] * 8
-    assert table.Noise.is_unique
+    assert len(table) == 8 and not table.duplicated(["Noise", "Varying"]).any()
     assert len(runs) == 16
     assert (runs.error.abs() < 5 * runs.std_err).all()
 
@@ -38,42 +38,61 @@ def test_validity_adds_the_stack_where_higher_order_fails(study):
     table, _ = study(
         "validity", "--groups", "D", "--runs", "2", "--stack-runs", "1", "--rows", "100"
     )
-    assert table["h, learner"].tolist() == ["wiggly, boosting", "wiggly, stack"]
+    assert table.Learner.tolist() == ["boosting", "stack"]
     assert table.Runs.tolist() == ["2", "1"]
 
 
-def test_validity_summarises_runs_as_its_headings_say():
-    cell = {"group": "C", "confounding": "linear", "learner": "lasso", "noise": "t5"}
-    runs = pd.DataFrame(
-        {
-            "moment": ["stein", "first", "first", "first"],
-            "error": [1.0, -1.0, 1.0, -1.0],
-            "std_err": [1.0, 1.0, 0.5, 0.5],
-            "warned": [False, False, True, False],
-            "first_error": 2.0,
-            "first_std_err": [2.0, 1.0, 1.0, 1.0],
-        }
-    ).assign(**cell, varying=True)
-    assert validity.summarise(runs).loc[0, "Noise":].to_dict() == {
-        "Noise": "varying t5",
+def test_the_table_summarises_runs_as_its_headings_say():
+    columns = {"n": 100, "design": ["b"] * 4 + ["a"], "run": [0, 1, 2, 3, 0]}
+    columns |= {"error": [3.0, -1, 1, 1, 0], "std_err": [1, 1, 0.5, 0.5, 1]}
+    columns |= {"covers": [False, True, False, False, True]}
+    table = summarise(pd.DataFrame(columns).assign(peer_error=[2, -2, 2, 2, np.nan]))
+    assert table.iloc[0].to_dict() == {
+        "Design": "b",
         "Runs": 4,
-        "First order: RMSE / covers": "2.000 / 0.250",
-        "Auto: RMSE / covers": "1.000 / 0.500",
-        "RMSE ratio": "0.50",
-        "Std err / spread": f"{0.75 / np.sqrt(4 / 3):.2f}",
-        "Uses stein": "0.250",
-        "Warns": "0.250",
-        "Covers or warns": "0.750",
+        "Bias": "1.0000",
+        "RMSE": f"{np.sqrt(3):.4f}",
+        "Std err": "0.7500",
+        "Covers": "0.250",
+        "Peer RMSE": "2.0000",
     }
+    assert table["Peer RMSE"][1] == ""
 
 
 def test_sizes_tests_gaussianity_only_where_it_holds(study):
     table, runs = study("sizes", "--runs", "2")
-    assert set(table.Test[table.Noise != "gaussian"]) == {"dependence"}
-    assert "Jarque-Bera" in set(table.Test[table.Clusters == "none"])
-    assert "joint (robust)" in set(table.Test[table.Clusters == "50"])
-    rate = table["Rejects at 5%"].astype(float).mean()
-    assert rate == pytest.approx((runs.pvalue < 0.05).mean())
+    gaussian, independent = table.Noise == "gaussian", table.Clusters == "0"
+    assert ((table["Jarque-Bera"] != "") == (gaussian & independent)).all()
+    assert ((table["Joint (robust)"] != "") == (gaussian & ~independent)).all()
+    rate = table.Dependence.astype(float).mean()
+    assert rate == pytest.approx(runs.dependence.mean())
+
+
+def test_placebo_tests_the_law_under_each_covariance(study):
+    table, _ = study("placebo", "--runs", "2")
+    assert table.Treated.tolist() == ["5", "10", "25"]
+    assert {"Cluster rejects", "CR3 rejects"} < set(table)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "rows"),
+    [
+        ("shapes --rows 300", 18),
+        ("shapes --designs --rows 300", 7),
+        ("holdout --learners lasso ols", 24),
+        ("average_effects --designs ATE ATT LATE --learner lasso", 3),
+        ("staggered --only states", 5),
+        ("families --cases logit --learner lasso", 1),
+        ("catalogue --designs categories", 1),
+        ("demand --designs counts --learner lasso", 1),
+        ("streams --cases squared weeks --rows 1000", 2),
+    ],
+)
+def test_a_study_prints_a_row_for_each_design(study, command, rows):
+    table, runs = study(*command.split(), "--runs", "1")
+    assert len(table) == len(runs) == rows
+    assert (table.Runs == "1").all() and (table.iloc[0] != "").all()
 
 
 @pytest.mark.slow
@@ -124,7 +143,7 @@ def test_a_bad_option_ends_with_a_usage_message(arguments, capsys):
 @pytest.mark.slow
 def test_applied_lists_each_design_and_stein_covers_more_when_runs_are_pooled(study):
     table, runs = study("applied", "--runs", "2")
-    assert table.Design[table["First stage"] == "right"].is_unique
+    assert table.Design[table.Misfit == "False"].is_unique
     assert runs["auto covers"][~runs.misfit].mean() > 0.7
     misfit = runs[runs.misfit]
     assert misfit["first covers"].mean() < 0.2 < 0.7 < misfit["stein covers"].mean()
