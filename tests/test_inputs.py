@@ -423,8 +423,8 @@ def test_labels_that_differ_by_case_or_spaces(frame, use):
     assert_warns("'tropicana '", frame, f"{PLAIN} + {use}")
 
 
-def test_few_clusters(frame):
-    assert_warns("12 clusters", frame, model={"cluster": ROW % 12})
+def test_few_clusters_with_normal_intervals(frame):
+    assert_warns("few clusters", frame, model={"cluster": ROW % 6}, use_t=False)
 
 
 def test_a_weak_instrument(frame):

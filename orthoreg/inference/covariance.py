@@ -1,7 +1,7 @@
 """The middle of the sandwich, and the options of fit that choose it."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -79,13 +79,24 @@ class Covariance:
 def meat(blocks: Blocks, scores: Scores, covariance: Covariance) -> Floats:
     """Estimate the covariance of the sum over rows of mean-zero `scores`."""
     if covariance.kind == "cluster":
-        grams = [s.T @ s for s in cluster_sums(blocks, scores)]
-        total = grams[0] if len(grams) == 1 else two_way(*grams)
-    elif covariance.kind == "HAC":
-        total = _long_run(period_sums(blocks, scores), covariance)
-    else:
-        total = blocks.reduce(lambda rows: _gram(scores(rows), rows), operator.add)
+        return sandwich(cluster_sums(blocks, scores), covariance)
+    if covariance.kind == "HAC":
+        return sandwich([period_sums(blocks, scores)], covariance)
+    total = blocks.reduce(lambda rows: _gram(scores(rows), rows), operator.add)
     return covariance.correction * total
+
+
+def sandwich(sums: Sequence[Any], covariance: Covariance) -> Floats:
+    """Give the covariance of a total, from its sums by cluster or by period.
+
+    `sums` holds a dense or sparse array, with a row per cluster or, for HAC, per period
+    in order. Two ways of clustering have three: each way's, and their intersections'
+    (Cameron, Gelbach and Miller 2011).
+    """
+    if covariance.kind == "HAC":
+        return covariance.correction * _long_run(sums[0], covariance)
+    grams = [(x.T @ x).toarray() if sparse.issparse(x) else x.T @ x for x in sums]
+    return covariance.correction * (grams[0] if len(grams) == 1 else two_way(*grams))
 
 
 def cluster_sums(blocks: Blocks, scores: Scores) -> list[Floats]:
@@ -285,7 +296,7 @@ def small_sample_correction(
     """Fix the small-sample correction, as statsmodels and pyfixest do.
 
     `n_fitted` counts the effects and the absorbed levels. Controls cost no degrees
-    of freedom, because no row is predicted by a model that saw it.
+    of freedom, because their coefficients are fitted on the other folds.
     """
     if nobs <= n_fitted:
         raise DataError(

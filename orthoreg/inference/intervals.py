@@ -1,6 +1,4 @@
-"""Intervals beyond the usual ones: robust to weak moments, and simultaneous."""
-
-from collections.abc import Iterator
+"""Intervals that hold with weak instruments or moments."""
 
 import numpy as np
 import pandas as pd
@@ -10,6 +8,7 @@ from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
 from orthoreg.inference.gmm import Conditions
 from orthoreg.inference.sample import Residuals, Sample
+from orthoreg.inference.simultaneous import familywise_level
 from orthoreg.linalg import inverse
 
 # The scores' covariance has (q (k + 1))² entries, and a search runs over k − 1 effects.
@@ -18,7 +17,6 @@ MAX_ROBUST_EFFECTS = 10
 _STEPS = np.sinh(np.linspace(0, 1, 91) ** 3 * np.arcsinh(1e9))
 _GRID = np.concatenate([-_STEPS[:0:-1], _STEPS])
 _MAX_NEWTON = 100
-_MAX_DRAWN = 10_000_000  # numbers held at once
 
 
 def anderson_rubin(
@@ -166,53 +164,7 @@ def _accepted(
 def simultaneous_critical_value(
     cov: Floats, alpha: float, df: float | None, draws: int, seed: int
 ) -> float:
-    """Give the 1 − alpha quantile of the largest |t|, by multiplier bootstrap."""
-    _check_draws(draws, int(np.ceil(10 / alpha)))
-    known = np.diag(cov) > 0
-    if known.sum() <= 1:
-        return 0.0  # the ordinary critical value is exact
-    parts = _null_draws(cov[known][:, known], df, draws, seed)
-    return float(np.quantile(np.concatenate([t.max(axis=1) for t in parts]), 1 - alpha))
-
-
-def romano_wolf(
-    tvalues: Floats, cov: Floats, df: float | None, draws: int, seed: int
-) -> Floats:
-    """Give Romano and Wolf's (2005) step-down p-values.
-
-    Each |t| is set against the largest draw among itself and all smaller ones.
-    """
-    _check_draws(draws, 100)
-    order = np.argsort(np.abs(tvalues))
-    beyond = sum(
-        (np.maximum.accumulate(t[:, order], axis=1) >= np.abs(tvalues)[order]).sum(0)
-        for t in _null_draws(cov, df, draws, seed)
+    """To be deleted."""
+    return float(
+        stats.t.isf(familywise_level(cov, alpha, draws, seed) / 2, df or np.inf)
     )
-    pvalues = np.empty(len(order))
-    pvalues[order[::-1]] = np.maximum.accumulate(np.flip(beyond) / draws)
-    return pvalues
-
-
-def _null_draws(
-    cov: Floats, df: float | None, draws: int, seed: int
-) -> Iterator[Floats]:
-    """Yield draws of every |t| under the null, a few rows at a time.
-
-    With a Gaussian multiplier on each row's or cluster's influence, a bootstrap
-    draw is exactly Gaussian with the sandwich as its covariance. So we draw from
-    that, which needs no rows and also serves two-way clusters and HAC.
-    """
-    size = np.sqrt(np.diag(cov))
-    values, vectors = np.linalg.eigh(cov / np.outer(size, size))
-    root = (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
-    rng, step = np.random.default_rng(seed), max(_MAX_DRAWN // len(cov), 1)
-    for start in range(0, draws, step):
-        t = np.abs(rng.standard_normal((min(step, draws - start), len(cov))) @ root)
-        yield t if df is None else t / np.sqrt(rng.chisquare(df, (len(t), 1)) / df)
-
-
-def _check_draws(draws: int, least: int) -> None:
-    if not isinstance(draws, int | np.integer) or not least <= draws <= 10**7:
-        raise OrthoregError(
-            f"draws must be a count from {least} to 10 million, not {draws!r}."
-        )

@@ -14,6 +14,7 @@ from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks
 from orthoreg.design import Names
 from orthoreg.inference.covariance import Block, Covariance, Scores, cluster_sums, meat
+from orthoreg.inference.score import Score
 from orthoreg.notes import listing
 from orthoreg.saved import record
 
@@ -41,6 +42,12 @@ class Residuals:
         return (
             np.ones(len(self.outcome)) if self.frequencies is None else self.frequencies
         )
+
+    @property
+    def scores(self) -> tuple[Score]:
+        """The first-order score, z (v − u′θ). Without instruments, z is u."""
+        z = self.instrument if self.instrument.shape[1] else self.treatment
+        return (Score(a=self.treatment, b=self.outcome, h=z, riesz=1.0),)
 
     def take(self, which: slice | Ints) -> "Residuals":
         """Keep some rows, with all that a moment reads of them."""
@@ -75,6 +82,11 @@ class Sample:
     # Some of the rows, with some of the controls, to test the noise against.
     # They are one block.
     diagnostic_subsample: "Sample | None" = None
+
+    @property
+    def max_df(self) -> float:
+        """The most degrees of freedom that a variance can have."""
+        return min(self.covariance.n_clusters, default=self.nobs) - 1.0
 
     def named(self, which: Bools) -> str:
         """List the effects for which `which` holds, for a message."""

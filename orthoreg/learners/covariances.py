@@ -235,7 +235,7 @@ class FoldCovariances:
 
 
 def select(source: RowSummary, masks: Bools) -> FoldCovariances:
-    """Describe the samples that (m, subfolds) `masks` pick. An empty one is constant."""
+    """Describe the samples that (m, subfolds) `masks` pick; if empty, a constant."""
     chosen, rows = masks.astype(float), None
     if isinstance(source, Grams):
         count, weight = chosen @ source.count, chosen @ source.weight

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
 from orthoreg.crossfit.checks import Findings, misfit_notes
 from orthoreg.crossfit.dataset import Dataset
@@ -19,26 +19,14 @@ from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.inference.covariance import Covariance
 from orthoreg.inference.gmm import Estimate, Moment, Request, aggregate, find, solve
+from orthoreg.inference.projection import Projection
 from orthoreg.inference.sample import Residuals, Sample
+from orthoreg.inference.score import ScoreRows
 from orthoreg.inference.strength import check_errors
 from orthoreg.notes import Note
-from orthoreg.results import Fit, OrthoResults
-from orthoreg.saved import record
+from orthoreg.results import EffectResults, Fit, OrthoResults
 
-
-@record("score_columns")
-@dataclass(frozen=True)
-class ScoreColumns:
-    """A block of whatever a score reads, by name, for scores that are not residuals."""
-
-    columns: dict[str, Floats]
-    weights: Floats | None = None
-    clusters: tuple[Ints, ...] = ()
-    frequencies: Floats | None = None
-
-    def weighted(self, values: Floats) -> Floats:
-        """Multiply each row of an (n, d) array by its weight."""
-        return values if self.weights is None else values * self.weights[:, None]
+ScoreColumns = ScoreRows  # to be deleted
 
 
 def sampling(block: Design) -> dict[str, Any]:
@@ -76,6 +64,7 @@ class Solution:
     sections: dict[str, Any] = field(default_factory=dict)
     # The first-order estimate and its covariance, if the moment is another.
     first_order: tuple[Floats, Floats] | None = None
+    df: Floats | None = None  # Bell and McCaffrey's, for each effect
 
 
 @dataclass(frozen=True)
@@ -108,9 +97,9 @@ class Estimand:
     title: ClassVar[str] = "Orthogonal Regression Results"
     # The markers that it allows beside treat() and nuisance().
     markers: ClassVar[frozenset[str]] = frozenset({"absorb", "instrument"})
-    results: ClassVar[type[OrthoResults]] = OrthoResults
+    results: ClassVar[type[EffectResults]] = OrthoResults
     ways: ClassVar[int] = 2  # of clustering, at most
-    moment: Moment  # gives the equations in the score rows that the effects solve
+    moment: Moment = Projection()  # the equations that the effects solve
     requests: tuple[Request, ...] = ()  # further columns, to arrive in Design.columns
     names: Names
     encoder: Encoder
@@ -140,11 +129,6 @@ class Estimand:
     def clustered(self) -> bool:
         """Whether the rows come in clusters."""
         return bool(self.encoder.clusters)
-
-    @property
-    def takes_jackknife(self) -> bool:
-        """Whether few clusters may get CR3 unasked. It has no Anderson-Rubin form."""
-        return not self.names.instruments
 
     def with_moment(self, moment: Any) -> Self:
         """Take ``fit``'s `moment`."""
@@ -218,9 +202,9 @@ class Estimand:
         each = np.array([one.params for one in solved])
         params, cov = aggregate(list(each), [one.cov for one in solved])
         repeat = nearest_repeat(each, params, cov)
-        cov, notes = check_errors(samples[repeat], solved[repeat], cov)
+        cov, df, notes = check_errors(samples[repeat], solved[repeat], cov)
         return Solution(
-            self.moment.name, params, cov, each, repeat, solved[repeat], notes
+            self.moment.name, params, cov, each, repeat, solved[repeat], notes, df=df
         )
 
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:

@@ -1,16 +1,18 @@
 """One fit of any model: from its rows to the record that results are made of."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from orthoreg._typing import Floats
 from orthoreg.blocks import InMemory
 from orthoreg.crossfit.dataset import Source
+from orthoreg.crossfit.engine import FittedNuisance
 from orthoreg.crossfit.folds import n_periods
 from orthoreg.crossfit.prepare import Options, Prepared
-from orthoreg.crossfit.safeguard import FEW_ROWS
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.inference.covariance import (
@@ -22,6 +24,7 @@ from orthoreg.inference.covariance import (
     small_sample_correction,
 )
 from orthoreg.inference.gmm import find
+from orthoreg.inference.leverage import coverage, describe_df
 from orthoreg.inference.sample import Sample
 from orthoreg.models import panel_errors, short_panel
 from orthoreg.models.did.adoption import adoption_notes
@@ -29,6 +32,8 @@ from orthoreg.models.estimand import Estimand, Repeat, Solution
 from orthoreg.models.first_stage import cross_fit, smooth_notes
 from orthoreg.notes import Note, listing
 from orthoreg.results import Detail, Fit, sections, support
+
+_CLOSE, _TOO_LOW = 0.94, 0.90  # what a 95% interval covers
 
 
 def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Detail]:
@@ -39,17 +44,13 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
     prepared, repeats = cross_fit(estimand, source, options)
     if not prepared.data.template.clusters:  # refuse errors that need some
         read_options(*prepared.options.cov_arguments, clustered=False)
-    unasked = prepared.options.clustered and not options.clustered
-    unasked &= "groups" not in (options.cov_arguments[1] or {})
-    if (by_panel or unasked) and estimand.takes_jackknife:
-        prepared = panel_errors.with_jackknife(prepared, found=not by_panel)
     options, template = prepared.options, prepared.data.template
     covariance = _covariance(estimand, prepared, repeats[0])
     df_periods = None
     if by_panel and covariance.kind == "HAC":
         covariance, df_periods = fixed_bandwidth(covariance, n_periods(prepared.data))
     samples = [_with_covariance(repeat.sample, covariance) for repeat in repeats]
-    tables = [_first_stage(repeat) for repeat in repeats]
+    tables = [first_stage_table(repeat.fit.fitted) for repeat in repeats]
     r2 = pd.concat([table["r2"] for table in tables], axis=1).median(axis=1)
     units = min(
         [len(way.levels) for way in template.clusters], default=prepared.data.nobs
@@ -67,11 +68,9 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
         df_inference = min(covariance.n_clusters) - 1.0
     df_inference = df_periods or df_inference
     described = _describe(covariance, [way.name for way in template.clusters])
-    use_t = bool(options.covariance.use_t)
-    if len(used.fit.projected) and sample.nobs <= FEW_ROWS:  # as least squares would
-        use_t = use_t or options.cov_arguments[2] is None
+    use_t, df, too_narrow = t_distribution(options, sample, solution.df, df_inference)
     if use_t:
-        described += f", with t on {df_inference:.0f} degrees of freedom"
+        described += f", {describe_df(df)}"
     cov_type = "CR3" if covariance.jackknife else covariance.kind
     left = {
         "Model": estimand.label,
@@ -79,7 +78,7 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
         "Learner": options.label,
         "Covariance Type": cov_type,
         "Weights": names.weights,
-        "Absorbed": _with_reasons(
+        "Absorbed": with_reasons(
             template.names.absorbed, source.encoder.names.absorbed
         ),
         "Clustered By": _clustered_by(source.encoder, prepared, by_panel),
@@ -114,6 +113,7 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
         cov_kwds=_keywords(covariance, described),
         use_t=use_t,
         df_inference=df_inference,
+        df=df,
         j_statistic=solution.estimate.j_statistic,
         j_df=solution.estimate.j_df,
         encoder=source.encoder,
@@ -122,12 +122,55 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
         *notes,
         *misfit,
         *solution.notes,
-        splits=_between_splits(solution, names.treatments),
+        *too_narrow,
+        splits=between_splits(solution.each, names.treatments),
         **solution.sections,
         first_stage=sections.first_stage(tables[solution.repeat]),
     )
     record = support.recorded(estimand.report(record, solution, used), used.seen)
     return record, _detail(solution, used)
+
+
+def t_distribution(
+    options: Options, sample: Sample, df: Floats | None, most: float
+) -> tuple[bool, Floats, list[Note]]:
+    """Say whether intervals use t, and on what; warn if they are then too narrow.
+
+    `df` are Bell and McCaffrey's, and `most` is the usual count. Independent rows get z
+    as long as its interval covers within a point of t's.
+    """
+    errors, asked = options.covariance, options.cov_arguments[2]
+    usual = np.full(len(sample.names.treatments), most)
+    df = usual if df is None else np.minimum(df, most)
+    used, use_t = usual, bool(errors.use_t)
+    if not _as_statsmodels(options):
+        used = df
+        use_t |= asked is None and bool((coverage(np.inf, df) < _CLOSE).any())
+    covers = coverage(used if use_t else np.inf, df)
+    if not (short := covers < _TOO_LOW).any():
+        return use_t, used, []
+    units = "clusters" if sample.covariance.n_clusters else "rows"
+    remedy = "Leave out cov_type=, cov_kwds= and use_t="
+    if options.textbook:
+        remedy = "Use several folds"
+    text = (
+        f"The effect of {sample.named(short)} rests on very few {units} (in effect "
+        f"{df.min() + 1:.1f}), so its 95% interval may cover only {covers.min():.0%}. "
+        f"{remedy}, for an interval that allows for this."
+    )
+    return use_t, used, [Note(text, warning=True)]
+
+
+def _as_statsmodels(options: Options) -> bool:
+    """Tell whether the options ask for the intervals that other software gives.
+
+    ``cov_type="cluster"`` alone does not, as it is another way to write ``cluster=``.
+    """
+    errors, (cov_type, _, use_t) = options.covariance, options.cov_arguments
+    named = cov_type is not None and (errors.kind != "cluster" or use_t is not None)
+    return (
+        options.textbook or not errors.df_correction or (named and not errors.jackknife)
+    )
 
 
 def _covariance(estimand: Estimand, prepared: Prepared, first: Repeat) -> Covariance:
@@ -160,10 +203,10 @@ def _clustered_by(encoder: Encoder, prepared: Prepared, by_panel: bool) -> str:
     asked = names if options.groups is not None else list(map(str, encoder.clusters))
     panel = [":".join(map(str, encoder.panel.unit))] if encoder.panel else []
     runs = [x for x in names if by_panel and x.startswith(panel_errors.RUNS)]
-    return _with_reasons(names, asked, panel + runs)
+    return with_reasons(names, asked, panel + runs)
 
 
-def _with_reasons(
+def with_reasons(
     names: Sequence[str], asked: Sequence[str], panel: Sequence[str] = ()
 ) -> str:
     """List what was absorbed or clustered by, and why."""
@@ -191,25 +234,21 @@ def _with_covariance(sample: Sample, covariance: Covariance) -> Sample:
     return replace(sample, covariance=covariance, diagnostic_subsample=subsample)
 
 
-def _first_stage(repeat: Repeat) -> pd.DataFrame:
-    tables = [one.table for one in repeat.fit.fitted.values()]
+def first_stage_table(fitted: Mapping[str, FittedNuisance]) -> pd.DataFrame:
+    """Give each target's learner and its out-of-fold error."""
+    tables = [one.table for one in fitted.values()]
     if not tables:  # as in a difference in differences without controls
         return pd.DataFrame(columns=["learner", "r2", "rmse"])
     table = pd.concat(tables)
     return table[~table.index.duplicated()]  # a treatment may be its own instrument
 
 
-def _between_splits(
-    solution: Solution, effects: Sequence[str]
-) -> sections.Section | None:
-    if len(solution.each) == 1:
+def between_splits(each: Floats, effects: Sequence[str]) -> sections.Section | None:
+    """Tabulate the estimates of the repeats, of which `each` has a row apiece."""
+    if len(each) == 1:
         return None
-    spread = {
-        "min": solution.each.min(axis=0),
-        "max": solution.each.max(axis=0),
-        "std": solution.each.std(axis=0, ddof=1),
-    }
-    title = f"Estimates over {len(solution.each)} splits" * (len(effects) <= 10)
+    spread = {"min": each.min(0), "max": each.max(0), "std": each.std(0, ddof=1)}
+    title = f"Estimates over {len(each)} splits" if len(effects) <= 10 else ""
     return sections.Section(
         pd.DataFrame(spread, list(effects)), title, {"std": "std dev"}
     )

@@ -11,11 +11,10 @@ from orthoreg._typing import Ints
 from orthoreg.crossfit.absorb import are_nested
 from orthoreg.crossfit.dataset import Dataset, ReadSource, Source
 from orthoreg.crossfit.folds import MIN_PERIODS
-from orthoreg.crossfit.prepare import Options, Prepared
+from orthoreg.crossfit.prepare import Options
 from orthoreg.design import Design, Factor
 from orthoreg.formula import Encoder
 from orthoreg.formula.roles import factors_of
-from orthoreg.inference.strength import FEW_CLUSTERS
 from orthoreg.models.estimand import Estimand
 from orthoreg.notes import Note
 
@@ -73,21 +72,6 @@ def choose(
             asked = "HAC", None, use_t is None or use_t
             options = replace(options, cov_arguments=asked, clustered=False)
     return ReadSource(data, folds, source.encoder), options, free
-
-
-def with_jackknife(prepared: Prepared, found: bool) -> Prepared:
-    """Give few clusters the jackknife, except in the textbook estimator.
-
-    Clusters that were `found` are seldom wholly independent, so more count as few.
-    """
-    options, ways = prepared.options, prepared.data.template.clusters
-    if options.cov_arguments[0] or not options.clustered or len(ways) != 1:
-        return prepared
-    few = len(ways[0].levels) < FEW_CLUSTERS * (2 if found else 1)
-    if not few or prepared.splits[0].layout.k == 1:
-        return prepared
-    asked = "CR3", *options.cov_arguments[1:]
-    return replace(prepared, options=replace(options, cov_arguments=asked))
 
 
 def _by_time(runs: int, block: Design) -> Design:

@@ -1,10 +1,12 @@
 """The Results class, its summary, predictions and plots."""
 
+from orthoreg.results.base import EffectResults, OrthoResultsWrapper
 from orthoreg.results.fit import Detail, Fit, NamesOnly
-from orthoreg.results.results import OrthoResults, OrthoResultsWrapper, make_results
+from orthoreg.results.results import OrthoResults, make_results
 
 __all__ = [
     "Detail",
+    "EffectResults",
     "Fit",
     "NamesOnly",
     "OrthoResults",

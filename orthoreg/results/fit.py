@@ -5,7 +5,6 @@ from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from statsmodels.base.model import Model
 
 from orthoreg._typing import Floats, Ints
@@ -13,8 +12,7 @@ from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
-from orthoreg.inference.covariance import combination_cov
-from orthoreg.inference.factored import Factored
+from orthoreg.inference.effects import Effects
 from orthoreg.inference.gmm import Conditions
 from orthoreg.inference.sample import Sample
 from orthoreg.notes import Note
@@ -56,31 +54,36 @@ class Fit:
     predictors: dict[str, Predictor] = field(default_factory=dict)  # by nuisance
     link: str = "identity"  # or "log", "logit": from the outcome's mean to the index
     retransformation: float | None = None  # for predictions of a logged outcome
+    df: Floats | None = None  # of each effect; by default, df_inference
+
+    @property
+    def effects(self) -> Effects:
+        """The estimates, with the degrees of freedom that their intervals use."""
+        most, k = self.df_inference or self.df_resid, len(self.params)
+        df = self.df if self.df is not None and len(self.df) == k else np.full(k, most)
+        if not self.use_t:
+            df, most = np.full(k, np.inf), np.inf
+        return Effects(self.names.treatments, self.params, self.cov, df, most)
+
+    def with_effects(self, effects: Effects) -> "Fit":
+        """Report other effects, such as a map of the fit's own."""
+        names = self.names
+        if effects.names != names.treatments:
+            names = replace(names, treatments=effects.names, discrete=(), varying=False)
+        numbers = {"params": effects.params, "cov": effects.cov, "df": effects.df}
+        return replace(self, names=names, df_inference=effects.max_df, **numbers)
 
     def effect_of(self, matrix: Any) -> Floats:
-        """Give ``matrix @ params``; NaN only for the rows that read a NaN effect.
-
-        Here and below, `matrix` is dense or sparse, with a column per effect.
-        """
-        unknown = np.isnan(self.params)
-        values = matrix @ np.where(unknown, 0.0, self.params)
-        return np.where(abs(matrix) @ unknown > 0, np.nan, values)
+        """To be deleted."""
+        return self.effects.values_of(matrix)
 
     def variance_of(self, matrix: Any) -> Floats:
-        """Give each row's variance; NaN only if it reads an effect that has none."""
-        if isinstance(self.cov, Factored):
-            return self.cov.variances(matrix)
-        unknown = np.isnan(np.diag(self.cov))
-        cov = np.where(np.isnan(self.cov), 0.0, self.cov)
-        variance = np.maximum(((matrix @ cov) * matrix).sum(axis=1), 0.0)
-        return np.where(abs(matrix) @ unknown > 0, np.nan, variance)
+        """To be deleted."""
+        return self.effects.variances_of(matrix)
 
     def cov_of(self, matrix: Any) -> Floats:
-        """Give the covariance between the rows of ``matrix @ params``."""
-        if isinstance(self.cov, Factored):
-            return self.cov.between(matrix)
-        dense = matrix.toarray() if sparse.issparse(matrix) else matrix
-        return combination_cov(dense, self.cov)
+        """To be deleted."""
+        return self.effects.cov_of(matrix)
 
     def linear_predictor(self, design: Design) -> Floats:
         """Give q̂(x) + θ′(t − ĝ(x)) and any offset, for new rows."""

@@ -13,8 +13,8 @@ from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
 from orthoreg.extras import require
 from orthoreg.inference.sample import Residuals
+from orthoreg.inference.simultaneous import check_alpha
 from orthoreg.notes import listing
-from orthoreg.results.base import check_alpha
 from orthoreg.results.fit import Fit
 from orthoreg.results.tables import number
 
@@ -203,7 +203,9 @@ def plot_coefficients(
                 "results must hold fitted models whose parameters have names, or "
                 "tables from shrink()."
             )
-        ours += list(table.index) if table is fit or hasattr(fit, "moment") else []
+        ours += (
+            list(table.index) if table is fit or hasattr(fit, "summary_frame") else []
+        )
         if "shrunk" in table:
             prefix = f"{label}: " * (len(results) > 1)
             tables[f"{prefix}Shrunk"] = table[_ENDS].assign(coef=table["shrunk"])

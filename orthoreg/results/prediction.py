@@ -95,9 +95,9 @@ def in_levels(fit: Fit, logs: pd.Series) -> pd.Series:
 
 
 def effect(
-    fit: Fit, before: Any, after: Any, average: bool
+    fit: Fit, before: Any, after: Any, average: bool, alpha: float
 ) -> tuple[pd.DataFrame, list[Note]]:
-    """Give θ′ times the change in the treatments, and its standard error."""
+    """Give θ′ times the change in the treatments, with its interval."""
     (old, index), encoder = _encode(fit, before, None, False), _encoder(fit)
     old, new = paired(fit, old, index, before, after)
     change = encoder.treatment_matrix(new) - encoder.treatment_matrix(old)
@@ -108,10 +108,8 @@ def effect(
         notes += left_out(int((~known).sum()), len(index), UNKNOWN, "average")
         change = (change.T @ (known / known.sum()))[None]
         index, positions = pd.Index(["average"]), np.array([0])
-    values = np.full((len(index), 2), np.nan)
-    values[positions, 0] = fit.effect_of(change)
-    values[positions, 1] = np.sqrt(fit.variance_of(change))
-    return pd.DataFrame(values, index, ["effect", "std_err"]), notes
+    table = fit.effects.table(change, alpha).set_axis(positions)
+    return table.reindex(range(len(index))).set_axis(index), notes
 
 
 def left_out(count: int, total: int, why: str, what: str) -> list[Note]:

@@ -1,8 +1,4 @@
-"""Bounds on the bias from an omitted confounder.
-
-The bias is at most |ρ| √(cf_y cf_d / (1 − cf_d)) · σν, where σ² = E e² and ν² is
-the effect's entry of (E uu′)⁻¹ (Chernozhukov, Cinelli, Newey, Sharma and Syrgkanis).
-"""
+"""The results of `sensitivity`: bounds, robustness values and benchmarks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,13 +7,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, stats
+from scipy import stats
 
-from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
-from orthoreg.inference.sample import Residuals, Sample
-from orthoreg.inference.strength import cross_products
-from orthoreg.linalg import inverse
+from orthoreg.inference.omitted import (
+    Exposure,
+    confounding_strength,
+    estimate_exposure,
+    gains,
+    robustness_value,
+)
+from orthoreg.inference.sample import Sample
 from orthoreg.results import plots
 from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.tables import Facts, Summary, Table, number
@@ -53,7 +53,7 @@ class Sensitivity:
     _scenario: tuple[float, float, float] = field(kw_only=True)
     _null: float = field(kw_only=True)
     _alpha: float = field(kw_only=True)
-    _exposure: "Exposure" = field(kw_only=True)
+    _exposure: Exposure = field(kw_only=True)
 
     def summary(self) -> Summary:
         """Summarise the analysis.
@@ -140,14 +140,13 @@ def analyse(
 ) -> Sensitivity:
     """Compute the bounds, the robustness values and the benchmarks."""
     _check(fit, scenario, null)
-    # A score that is not made of residuals knows its own Riesz representer.
+    # Effects by level, which have no column each, give their own.
     expose = getattr(detail.conditions, "exposure", estimate_exposure)
     repeat = expose(detail.sample)
     exposure = replace(
         repeat, params=detail.first_params, variance=np.diag(detail.first_cov)
     )
-    df = fit.df_inference or fit.df_resid
-    critical = stats.t.isf(alpha, df) if fit.use_t else stats.norm.isf(alpha)
+    critical = stats.t.isf(alpha, fit.effects.df)
     names, rho = list(fit.names.treatments), scenario[2]
     strength = confounding_strength(*scenario)
     bounds = {
@@ -168,14 +167,14 @@ def analyse(
     index = pd.MultiIndex.from_tuples(keys, names=["control", "parameter"])
     value, value_ci = (
         pd.Series(robustness_value(exposure, rho, null, c), names)
-        for c in (0.0, critical)
+        for c in (0 * critical, critical)
     )
     return Sensitivity(
         pd.DataFrame(bounds, names),
         value,
         value_ci,
         pd.DataFrame(rows, index, ["cf_y", "cf_d", "change", "lower", "upper"]),
-        _notes(fit, null, bool(rows), expose is not estimate_exposure),
+        _notes(fit, null, bool(rows), "overlap" in fit.sections),
         _scenario=scenario,
         _null=null,
         _alpha=alpha,
@@ -222,81 +221,3 @@ def _notes(fit: Fit, null: float, benchmarked: bool, weighted: bool) -> list[str
             "control, and the change in the estimate when the control is left out."
         )
     return notes
-
-
-@dataclass(frozen=True)
-class Exposure:
-    """How far a confounder can move each effect. Arrays have an entry per effect."""
-
-    params: Floats
-    sigma2: float
-    nu2: Floats
-    variance: Floats  # of θ̂
-    covariance: Floats  # of θ̂ and σν
-    scale_variance: Floats  # of σν
-
-    @property
-    def scale(self) -> Floats:
-        """σν, the bias per unit of confounding strength."""
-        return np.sqrt(self.sigma2 * self.nu2)
-
-    def bound(self, strength: float, critical: float = 0.0) -> Floats:
-        """Give the bounds; a negative `strength` and `critical` give the lower ones."""
-        if np.isinf(strength):
-            return np.full(len(self.params), strength)
-        variance = self.variance + 2 * strength * self.covariance
-        variance = np.maximum(variance + strength**2 * self.scale_variance, 0)
-        margin = critical * np.sqrt(variance) if critical else 0.0
-        return self.params + strength * self.scale + margin
-
-
-def estimate_exposure(sample: Sample) -> Exposure:
-    """Estimate the bounds' ingredients from first-order residuals."""
-    products = cross_products(sample)
-    precision = inverse(products[1:, 1:])[0]
-    params, nu2 = precision @ products[1:, 0], np.diag(precision)
-    sigma2 = float(sample.mean(lambda rows: rows.error(params)[:, None] ** 2)[0])
-
-    def influence(rows: Residuals) -> Floats:
-        error, riesz = rows.error(params)[:, None], rows.treatment.dot(precision)
-        product = sigma2 * (nu2 - riesz**2) + nu2 * (error**2 - sigma2)
-        return np.hstack([error * riesz, product / (2 * np.sqrt(sigma2 * nu2))])
-
-    cov, k = sample.cov(influence), len(params)
-    return Exposure(
-        params, sigma2, nu2, np.diag(cov)[:k], np.diag(cov, k), np.diag(cov)[k:]
-    )
-
-
-def confounding_strength(cf_y: float, cf_d: float, rho: float) -> float:
-    """Give the multiple of σν that bounds the bias."""
-    if cf_d >= 1:
-        return np.inf if cf_y and rho else 0.0
-    return float(abs(rho) * np.sqrt(cf_y * cf_d / (1 - cf_d)))
-
-
-def robustness_value(
-    exposed: Exposure, rho: float, null: float, critical: float = 0.0
-) -> Floats:
-    """Give the least cf_y = cf_d at which a bound reaches `null`."""
-    values, almost_one = [], 1 - 1e-12
-    for j, estimate in enumerate(exposed.params):
-        side = 1.0 if null > estimate else -1.0
-
-        def gap(share: float, j: int = j, side: float = side) -> float:
-            reach = side * confounding_strength(share, share, rho)
-            return side * (null - exposed.bound(reach, side * critical)[j])
-
-        if np.isnan(gap(0.0)):  # the effect has no standard error
-            values.append(np.nan)
-        elif gap(0.0) <= 0 or gap(almost_one) > 0:
-            values.append(float(gap(0.0) > 0))
-        else:
-            values.append(optimize.brentq(gap, 0.0, almost_one))
-    return np.array(values)
-
-
-def gains(full: Exposure, short: Exposure) -> tuple[Floats, Floats]:
-    """Give cf_y and cf_d of a confounder as strong as the controls `short` lacks."""
-    cf_y = np.full(len(full.params), short.sigma2 / full.sigma2 - 1)
-    return np.clip(cf_y, 0, 1), np.clip(full.nu2 / short.nu2 - 1, 0, 1)

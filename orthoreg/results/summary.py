@@ -43,7 +43,11 @@ def summarise(
         ),
         _coefficients(listed, "t" if fit.use_t else "z", alpha),
         *(_spread(name, coefficients.iloc[at]) for name, at in many.items()),
-        *(_abridged(section.table(), bool(many)) for section in fit.sections.values()),
+        *(
+            _abridged(x.table(), bool(many))
+            for x in fit.sections.values()
+            if hasattr(x, "table")
+        ),
     ]
     notes = [("Warning: " if note.warning else "") + note.text for note in fit.notes]
     if many:

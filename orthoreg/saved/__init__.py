@@ -43,13 +43,15 @@ _LEFT_OUT = (
 )
 
 
-def record(name: str) -> Callable[[_Class], _Class]:
+def record(name: str, form: str = "") -> Callable[[_Class], _Class]:
     """Register a class under its permanent name in saved files.
 
     A dataclass is saved field by field. Any other class has ``_to_state()``,
     giving a dict, and a classmethod ``_from_state(**state)``. What a file lacks
     takes its default. The package's own records are also listed in `schema`.
+    Classes that do one job share a name, and each has its own `form`.
     """
+    name = f"{name}/{form}" if form else name
 
     def register(cls: _Class) -> _Class:
         if name in values.BUILDERS or RECORDS.get(name, cls).__name__ != cls.__name__:

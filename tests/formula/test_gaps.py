@@ -146,7 +146,7 @@ def test_crossed_clusters_are_the_combinations(frame):
     assert_allclose(found.bse, expected.bse)
     # A column of that name wins.
     named = plr(formula, frame.assign(**{"a:b": ROW % 50}), cluster="a:b")
-    assert named.fit(learner="ols").df_resid_inference == 49
+    assert named.fit(learner="ols", folds=1).df_resid_inference == 49
 
 
 @pytest.mark.parametrize("options", [{}, KEEP])

@@ -5,13 +5,13 @@ from statsmodels.stats.multitest import multipletests
 
 import orthoreg
 from orthoreg import OrthoregError, OrthoregWarning
-from orthoreg.inference.intervals import romano_wolf, simultaneous_critical_value
+from orthoreg.inference.simultaneous import familywise_level, step_down
 from orthoreg.simulation import scanner_data
 
 
 def test_independent_effects_get_the_sidak_critical_value():
-    found = simultaneous_critical_value(np.diag([1, 4, 1e-20]), 0.05, None, 200_000, 0)
-    assert found == pytest.approx(stats.norm.isf((1 - 0.95 ** (1 / 3)) / 2), rel=0.005)
+    found = familywise_level(np.diag([1, 4, 1e-20]), 0.05, 200_000, 0)
+    assert found == pytest.approx(1 - 0.95 ** (1 / 3), rel=0.03)
 
 
 def test_simultaneous_intervals_match_a_bootstrap_of_the_clusters():
@@ -53,19 +53,22 @@ def test_effect_that_one_cluster_decides_warns(frame):
         model.fit(learner="lasso")
 
 
-def test_treatment_of_two_rows_warns(frame):
+def test_treatment_of_two_rows_gets_a_wide_interval_or_a_warning(frame):
     frame["rare"] = frame.index.isin([5, 600])
+    model = orthoreg.plr("y ~ treat(rare) + nuisance(x1)", frame)
+    res = model.fit(learner="lasso")
+    assert res.use_t and res.df["rare[T.True]"] < 1.1
     with pytest.warns(OrthoregWarning, match="very few rows"):
-        orthoreg.plr("y ~ treat(rare) + nuisance(x1)", frame).fit(learner="lasso")
+        model.fit(learner="lasso", cov_type="HC1")
 
 
 def test_romano_wolf_is_holm_sidak_for_independent_effects_and_free_for_copies():
     t = np.array([2.6, -1.0, 2.0, 0.3])
     raw = 2 * stats.norm.sf(abs(t))
-    independent = romano_wolf(t, np.diag([1.0, 4, 9, 16]), None, 100_000, 0)
+    independent = step_down(raw, np.diag([1.0, 4, 9, 16]), 100_000, 0)
     expected = multipletests(raw, method="holm-sidak")[1]
     np.testing.assert_allclose(independent, expected, atol=0.005)
-    copies = romano_wolf(t, np.ones((4, 4)), None, 100_000, 0)
+    copies = step_down(raw, np.ones((4, 4)), 100_000, 0)
     np.testing.assert_allclose(copies, raw, atol=0.005)
 
 

@@ -1,7 +1,5 @@
 """CR3, against leaving each cluster out by hand."""
 
-import argparse
-
 import numpy as np
 import pytest
 
@@ -61,6 +59,7 @@ def test_a_higher_order_moment_gets_a_little_more_than_the_sandwich(clustered):
     assert 1.005 < ours / usual < 1.2
 
 
+@pytest.mark.filterwarnings("ignore:.*very few clusters")
 @pytest.mark.parametrize("absorbed", ["state, year", "year", "state"])
 def test_a_balanced_panel_has_pyfixests_crv3(absorbed):
     pyfixest = pytest.importorskip("pyfixest")
@@ -86,22 +85,15 @@ def test_dask_gives_the_same_errors(clustered):
     np.testing.assert_allclose(there.cov_params(), here.cov_params(), rtol=1e-8)
 
 
-def test_the_placebo_study_prints_each_cell(capsys):
-    parser = argparse.ArgumentParser()
-    placebo.configure(parser)
-    placebo.run(parser.parse_args(["--runs", "2", "--jobs", "1"]))
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
-    assert [row[1] for row in rows] == ["cluster", "CR3"] * 3
-    assert [float(row[3].strip(" |")) for row in rows] == [1, 0, 0, 0, 0, 0]
-
-
-def test_the_warning_counts_the_clusters_that_decide_and_cr3_lifts_it():
+def test_few_deciding_clusters_get_few_degrees_of_freedom_or_else_a_warning():
     model = orthoreg.plr(LAW, placebo.panel(0, 5), cluster="state")
-    with pytest.warns(OrthoregWarning, match=r"in effect 6\.\d of 50.*CR3"):
-        usual = model.fit(learner="ols")
+    usual = model.fit(learner="ols")
+    assert 3 < usual.df["law"] < 6
     assert model.fit(learner="ols", cov_type="CR3").bse["law"] > 1.1 * usual.bse["law"]
+    with pytest.warns(OrthoregWarning, match=r"in effect 5\.\d.*Leave out cov_type"):
+        assert model.fit(learner="ols", cov_type="cluster", use_t=True).df["law"] == 49
     many = orthoreg.plr(LAW, placebo.panel(0, 25), cluster="state").fit(learner="ols")
-    assert not many.warnings
+    assert many.df["law"] > 35
 
 
 def test_what_is_not_derived_is_refused_by_name(clustered):

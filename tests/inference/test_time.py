@@ -167,14 +167,14 @@ MODELS = {
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize(("units", "cov_type"), [(60, None), (15, "CR3")])
-def test_a_panel_is_clustered_by_its_unit(model, units, cov_type):
+@pytest.mark.parametrize("units", [60, 15])
+def test_a_panel_is_clustered_by_its_unit(model, units):
     build, formula, options = MODELS[model]
     data = panel(units + 1, 20)
     data = data.assign(x=data.x.mask(data.unit == 3))
     found = build(formula, data, panel=PANEL, **options).fit(learner="ols")
     clustered = build(formula, data, cluster="unit", **options)
-    assert_allclose(found.bse, clustered.fit(learner="ols", cov_type=cov_type).bse)
+    assert_allclose(found.conf_int(), clustered.fit(learner="ols").conf_int())
     assert "unit (from panel=)" in str(found.summary())
 
 
@@ -266,7 +266,7 @@ def test_more_folds_than_units_are_refused_and_the_remedies_work():
     model = orthoreg.plr(PLAIN, data, panel=PANEL)
     with pytest.raises(OrthoregError, match="Use folds=6"):
         model.fit(learner="ols", folds=10)
-    assert model.fit(learner="ols", folds=6).cov_type == "CR3"
+    assert model.fit(learner="ols", folds=6).cov_type == "cluster"
     options = {"learner": "ols", "folds": 10, "cov_type": "HC1"}
     plain = orthoreg.plr(PLAIN, data).fit(**options)
     assert_allclose(model.fit(**options).bse, plain.bse)

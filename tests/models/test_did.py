@@ -362,4 +362,4 @@ def test_unsupported_options_are_refused(data, more, model, fit, message):
 
 def test_the_study_runs():
     found = staggered.trial(0, "ten single states", "auto")
-    assert abs(found["bias"]) < 4 * found["std err"]
+    assert abs(found["error"]) < 4 * found["std_err"]

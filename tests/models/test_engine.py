@@ -113,7 +113,7 @@ def test_the_default_is_steady_in_a_small_sample(frame):
 
 def test_warnings_are_the_notes_that_were_raised(frame):
     with pytest.warns(orthoreg.OrthoregWarning) as caught:
-        res = orthoreg.plr(PLAIN, frame, cluster=frame.index % 8).fit(learner="ols")
+        res = orthoreg.plr(PLAIN, frame, cluster=frame.index % 6).fit(use_t=False)
     assert res.warnings == [str(w.message) for w in caught]
     assert set(res.warnings) < set(res.notes)
 

@@ -132,8 +132,7 @@ def test_offsets_weights_and_clusters_are_pyfixests(rows):
 def test_trade_is_fixests():
     formula = "Euros ~ treat(np.log(dist_km)) + absorb(Origin,Destination,Product,Year)"
     model = plr(formula, pd.read_csv(TRADE), family="poisson", cluster="Origin")
-    with pytest.warns(OrthoregWarning, match="15 clusters"):
-        results = model.fit(**TEXTBOOK)
+    results = model.fit(**TEXTBOOK)
     assert results.params.iloc[0] == pytest.approx(-1.52787, abs=1e-5)
     assert results.bse.iloc[0] == pytest.approx(0.115678, abs=1e-6)
 

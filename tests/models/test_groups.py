@@ -155,18 +155,19 @@ def test_a_threshold_in_a_label_is_refused_too(products):
         plr("y ~ treat(d) + nuisance(C(sku), x)", frame).fit()
 
 
-@pytest.mark.filterwarnings("ignore:.*few clusters")
+@pytest.mark.parametrize("cov_type", [None, "CR3"])
 @pytest.mark.parametrize("school", ["school", "C(school)"])
-def test_a_trial_of_few_schools_gets_the_jackknife(school):
+def test_a_trial_of_few_schools_gets_their_degrees_of_freedom(school, cov_type):
     frame = drawn("schools assigned whole")
     frame = frame[frame.school < (16 if school == "school" else 24)]
     found = plr(f"y ~ treat(d) + nuisance({school}, x)", frame)
     asked = plr("y ~ treat(d) + nuisance(x)", frame, cluster="school").fit(
-        cov_type="CR3"
+        cov_type=cov_type
     )
-    for res in (found.fit(n_rep=1), found.fit(cov_type="CR3", n_rep=1)):
-        assert res.cov_type == "CR3"
-        assert res.bse["d"] == pytest.approx(asked.bse["d"], rel=0.3)
+    res = found.fit(cov_type=cov_type, n_rep=1)
+    assert res.cov_type == (cov_type or "cluster")
+    assert res.df["d"] < frame.school.nunique() - 1
+    assert res.bse["d"] == pytest.approx(asked.bse["d"], rel=0.3)
     with pytest.warns(OrthoregWarning, match="far too small"):
         found.fit(cov_type="HC1", n_rep=1)
 

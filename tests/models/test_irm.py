@@ -119,6 +119,7 @@ def hajek(rows, on_treated, weights=1.0):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*very few clusters")
 @pytest.mark.parametrize("estimand", ["ate", "att"])
 def test_groups_and_their_errors_follow_the_normalised_estimator(data, estimand):
     rows = by_hand(data, "x1 + x2 + g")

@@ -10,19 +10,21 @@ from orthoreg.saved import schema
 
 
 def attributes(cls):
-    if dataclasses.is_dataclass(cls) and not hasattr(cls, "_to_state"):
-        return {field.name for field in dataclasses.fields(cls) if field.init}
-    return set(inspect.signature(getattr(cls, "_from_state", cls)).parameters)
+    """Name what a class is built from, and tell whether it takes more by keyword."""
+    if dataclasses.is_dataclass(cls) and not hasattr(cls, "_from_state"):
+        fields = [x for x in dataclasses.fields(cls) if x.init and x.compare]
+        return {field.name for field in fields}, False
+    found = inspect.signature(getattr(cls, "_from_state", cls)).parameters.values()
+    named = {x.name for x in found if x.kind != x.VAR_KEYWORD}
+    return named, len(named) < len(found)
 
 
 def test_the_table_lists_every_record_of_the_package():
-    found = {
-        kind: attributes(cls)
-        for kind, cls in saved.RECORDS.items()
-        if cls.__module__.startswith("orthoreg.")
-    }
-    listed = {kind: set(schema.attributes(kind).values()) for kind in schema.KEYS}
-    assert found == listed
+    ours = {k: x for k, x in saved.RECORDS.items() if x.__module__[:9] == "orthoreg."}
+    assert set(schema.KEYS) <= {*ours, *(kind.split("/")[0] for kind in ours)}
+    for kind, cls in ours.items():
+        (named, more), listed = attributes(cls), set(schema.attributes(kind).values())
+        assert listed and (named <= listed if more else named == listed), kind
 
 
 @pytest.fixture

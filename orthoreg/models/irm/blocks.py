@@ -29,15 +29,6 @@ _UNMATCHED = 0.05  # the share of rows in blocks of one arm, beyond chance, that
 _MAX_STEPS = 30
 
 
-def weights_of(block: Design) -> Floats:
-    """Give the rows' weights, or ones."""
-    return np.ones(block.nobs) if block.weights is None else block.weights
-
-
-def _with(block: Design, **columns: Floats) -> Design:
-    return replace(block, columns=block.columns | columns)
-
-
 def _absorber(data: Dataset, weights: Blocks[Floats]) -> Absorber:
     blocks = data.blocks.map(lambda block, x: replace(block, weights=x), weights)
     return Absorber.of(replace(data, blocks=blocks), np.empty(0, dtype=int))
@@ -56,7 +47,7 @@ def cross_fit(fit: CrossFit, propensity: Nuisance, outcome: Nuisance) -> CrossFi
 
     def gram(block: Design) -> Floats:
         left = block.targets - block.columns[VARIABLES]
-        return left.T * weights_of(block) @ left
+        return left.T * block.row_weights @ left
 
     total = within.data.blocks.reduce(gram)
     net = np.eye(len(total))[0]  # the outcome, less the arms' effects
@@ -66,7 +57,7 @@ def cross_fit(fit: CrossFit, propensity: Nuisance, outcome: Nuisance) -> CrossFi
     def started(block: Design) -> Design:
         linear = {propensity.key: block.columns[VARIABLES][:, last]}
         own = constants.predict(block)[:, 0]
-        return _with(block, arm=arm_of(block), constants=own, **linear)
+        return block.with_columns(arm=arm_of(block), constants=own, **linear)
 
     linear = FittedNuisance(
         found.predictor.combine(np.eye(len(total))[last], propensity.names),
@@ -93,10 +84,12 @@ def _with_constants(fit: CrossFit, key: str, size: int) -> CrossFit:
         return (block.outcome - own)[:, None]
 
     data, arms = fit.data, fit.fitted[key]
-    absorber = _absorber(data, data.blocks.map(weights_of))
+    absorber = _absorber(data, data.blocks.map(lambda block: block.row_weights))
     each = absorber.fit(data.blocks.map(left))[0].combine(np.ones((size, 1)))
     blocks = data.blocks.map(
-        lambda block: _with(block, **{key: block.columns[key] + each.predict(block)})
+        lambda block: block.with_columns(
+            **{key: block.columns[key] + each.predict(block)}
+        )
     )
     arms = replace(arms, predictor=replace(arms.predictor, effects=each))
     fit = fit.with_data(replace(data, blocks=blocks))
@@ -113,9 +106,13 @@ def _marking_compared(data: Dataset, size: int) -> Dataset:
 
     def marked(complete: list[Bools], block: Design) -> Design:
         each = [x[f.codes] for x, f in zip(complete, block.absorbed, strict=True)]
-        return _with(block, compared=np.all([block.columns[COMPARED], *each], axis=0))
+        return block.with_columns(
+            compared=np.all([block.columns[COMPARED], *each], axis=0)
+        )
 
-    blocks = data.blocks.map(lambda b: _with(b, compared=np.ones(b.nobs, dtype=bool)))
+    blocks = data.blocks.map(
+        lambda b: b.with_columns(compared=np.ones(b.nobs, dtype=bool))
+    )
     while True:  # leaving one block out can take an arm from a block that crosses it
         tables = blocks.reduce(counts, add_each)
         complete = [table.all(axis=1) for table in tables]
@@ -159,7 +156,7 @@ class _Logit:
     def _working(self, block: Design, index: Floats, x: Floats) -> Floats:
         mean = special.expit(np.clip(index, -20, 20))
         variance, member = mean * (1 - mean), block.columns[ARM] == self.arm
-        weights = weights_of(block) * block.columns[COMPARED] * variance
+        weights = block.row_weights * block.columns[COMPARED] * variance
         return np.array([(member - mean) / variance, x, weights]).T
 
 
@@ -175,13 +172,13 @@ def propensities(
 
     Rows that are not `COMPARED` get the arms' overall `shares`, and not 0 or 1.
     """
-    count = data.blocks.reduce(lambda block: weights_of(block).sum())
+    count = data.blocks.reduce(lambda block: block.row_weights.sum())
     unit = count / data.nobs  # the prior is worth the same whatever the weights' scale
     data = replace(
-        data, blocks=data.blocks.map(lambda b: replace(b, weights=weights_of(b) / unit))
+        data, blocks=data.blocks.map(lambda b: replace(b, weights=b.row_weights / unit))
     )
     compared = data.blocks.map(
-        lambda block: weights_of(block) * block.columns[COMPARED]
+        lambda block: block.row_weights * block.columns[COMPARED]
     )
     within, found = _absorber(data, compared).demean(linear).keep(), []
     width = linear.reduce(lambda x: x.shape[1], max)

@@ -17,15 +17,15 @@ from orthoreg.design import Design
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.inference import strength
-from orthoreg.inference.covariance import with_unknown
 from orthoreg.inference.gmm import Estimate, find
+from orthoreg.inference.projection import ScoreConditions
 from orthoreg.inference.sample import Sample
+from orthoreg.inference.score import ScoreRows
 from orthoreg.learners import BUILT_IN
 from orthoreg.models.doubly_robust import Calibration, propensity_floors, tail_floor
 from orthoreg.models.estimand import (
     Estimand,
     Repeat,
-    ScoreColumns,
     Solution,
     sample_of,
     sampling,
@@ -38,12 +38,11 @@ from orthoreg.models.irm.results import (
     UPTAKE,
     AverageEffectResults,
 )
-from orthoreg.models.irm.score import DoublyRobust, Regressions
+from orthoreg.models.irm.score import DoublyRobust
 from orthoreg.notes import Note, listing
 from orthoreg.results import Fit, sections
 
 _MIN_ARM = 5  # rows
-_ONE_UNIT = 1.11  # an effective number of rows or clusters
 
 
 @dataclass
@@ -60,7 +59,7 @@ class Interactive(Estimand):
     title = "Doubly Robust Average Effects"
     markers = frozenset({"instrument"})
     results = AverageEffectResults
-    moment: DoublyRobust = field(init=False, repr=False)
+    weighting: DoublyRobust = field(init=False, repr=False)
 
     def bind(self, encoder: Encoder) -> Self:
         """Refuse a formula that has no arms to compare."""
@@ -80,7 +79,7 @@ class Interactive(Estimand):
         bound = super().bind(encoder)
         arms.check_formula(encoder)
         on_treated = self.estimand == "att"
-        bound.moment = DoublyRobust(
+        bound.weighting = DoublyRobust(
             arms.effect_arms(encoder), on_treated, self.normalize
         )
         return bound
@@ -227,7 +226,7 @@ class Interactive(Estimand):
             if calibrate and not blocked
         ]
         m = m.map(partial(_of_every_arm, calibrations)).keep()
-        floors = propensity_floors(self.counts, self.moment.on_treated, self.weights)
+        floors = propensity_floors(self.counts, self.weighting.on_treated, self.weights)
         if self.clip is not None:
             floors = np.full(self.size, max(self.clip, 1e-12))
         elif blocked:  # a block's own share is borne out by its rows
@@ -247,7 +246,7 @@ class Interactive(Estimand):
         sample = repeat.sample
         params = find("first", self.moment.bind(sample), sample).params
 
-        def columns(rows: ScoreColumns) -> Floats:
+        def columns(rows: ScoreRows) -> Floats:
             arm, m, e = (rows.columns[x] for x in ("arm", "unclipped", "residuals"))
             u = (arm - m @ np.arange(m.shape[1])) * rows.columns.get("compared", 1.0)
             if e.shape[1] > 1:  # net of the uptake's own residual
@@ -259,10 +258,9 @@ class Interactive(Estimand):
         return sample.blocks.map(columns), params
 
     def _with_membership(self, arm: int, block: Design, m: Floats) -> Any:
-        weights = np.ones(block.nobs) if block.weights is None else block.weights
-        return m[:, arm - self.size], 1.0 * (self._arm(block) == arm), weights
+        return m[:, arm - self.size], 1.0 * (self._arm(block) == arm), block.row_weights
 
-    def _score_rows(self, floors: Floats, block: Design, m: Floats) -> ScoreColumns:
+    def _score_rows(self, floors: Floats, block: Design, m: Floats) -> ScoreRows:
         arm, columns = self._arm(block), block.columns
         means, observed = [columns[OUTCOME]], [block.outcome]
         if self.names.instruments:
@@ -271,7 +269,7 @@ class Interactive(Estimand):
             means.append(np.hstack(uptake))
             observed.append(block.treatment[:, 0])
         by_arm = np.stack(means, axis=1)  # (n, outcome and uptake, arms)
-        divisors = m[:, :1] if self.moment.on_treated else m
+        divisors = m[:, :1] if self.weighting.on_treated else m
         columns = {
             "arm": arm,
             "means": by_arm,
@@ -283,7 +281,8 @@ class Interactive(Estimand):
         }
         if block.absorbed:
             columns[blocks.COMPARED] = block.columns[blocks.COMPARED]
-        return ScoreColumns(columns, **sampling(block))
+        scores = tuple(self.weighting.scores(columns))
+        return ScoreRows(columns, scores=scores, **sampling(block))
 
     def misfit(self, r2: pd.Series, units: int) -> list[Note]:
         """Judge only the outcome models that the score uses, each by its own rows."""
@@ -298,7 +297,7 @@ class Interactive(Estimand):
 
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
         """Add the estimand in words, the overlap and the instrument's strength."""
-        sample, labels, moment = repeat.sample, self.assignment.labels, self.moment
+        sample, labels, moment = repeat.sample, self.assignment.labels, self.weighting
         table, histogram = overlap.by_arm(sample, moment, labels)
         balance = overlap.balance(repeat.fit.data, sample, moment, labels)
         section = overlap.Overlap(self.treatment, table, histogram, balance)
@@ -319,10 +318,9 @@ class Interactive(Estimand):
             *overlap.warning(shares, self.assignment, moment.on_treated),
             *arms.reference_notes(self.encoder, moment.on_treated),
         )
-        conditions = cast(Regressions, solution.estimate.conditions)
         if self.names.instruments:
-            fit = _with_compliance(fit, solution.estimate, conditions, sample)
-        return _with_support(fit, conditions.effective_units(sample), sample)
+            fit = _with_compliance(fit, solution.estimate, sample)
+        return fit
 
     def _in_words(self) -> list[str]:
         """Say what was estimated, and on whom."""
@@ -362,25 +360,11 @@ def _of_every_arm(calibrations: list[Calibration], m: Floats) -> Floats:
     return (m + 1e-12) / (m + 1e-12).sum(axis=1, keepdims=True)
 
 
-def _with_support(fit: Fit, effective: Floats, sample: Sample) -> Fit:
-    """Warn if few rows or clusters of some arm decide an effect."""
-    fit = fit.extended(*strength.few_units(sample, effective[0]))
-    if not (alone := effective[1] <= _ONE_UNIT).any():
-        return fit
-    text = (
-        f"In one arm, the effect of {sample.named(alone)} rests on a single row or "
-        "cluster, so its standard error cannot be estimated and is NaN."
-    )
-    return replace(fit, cov=with_unknown(fit.cov, alone)).extended(Note(text, True))
-
-
-def _with_compliance(
-    fit: Fit, estimate: Estimate, conditions: Regressions, sample: Sample
-) -> Fit:
+def _with_compliance(fit: Fit, estimate: Estimate, sample: Sample) -> Fit:
     """Add the instrument's effect on the treatment, and its t² as the F."""
     noise = np.diag(sample.cov(lambda rows: estimate.leverage(rows) - 1))
     columns = {"effective_f": 1 / np.maximum(noise, np.finfo(float).eps)}
-    slope = conditions.linear()[1]
+    slope = cast(ScoreConditions, estimate.conditions).linear()[1]
     if np.count_nonzero(np.abs(slope) > 1e-12) == len(slope):  # one effect, or groups
         columns["compliers"] = np.abs(np.diag(slope))
     table = pd.DataFrame(columns, list(fit.names.treatments))

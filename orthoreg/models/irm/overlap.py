@@ -11,8 +11,8 @@ from orthoreg.blocks import add_each
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.design import Design
 from orthoreg.inference.sample import Sample
+from orthoreg.inference.score import ScoreRows
 from orthoreg.models.doubly_robust import propensity_floors
-from orthoreg.models.estimand import ScoreColumns
 from orthoreg.models.irm.arms import Arms
 from orthoreg.models.irm.score import DoublyRobust
 from orthoreg.notes import Note
@@ -77,7 +77,7 @@ def _weights(rows: Any, nobs: int) -> Floats:
 
 
 def by_arm(
-    sample: Sample, moment: DoublyRobust, labels: tuple[str, ...]
+    sample: Sample, weighting: DoublyRobust, labels: tuple[str, ...]
 ) -> tuple[pd.DataFrame, Floats]:
     """Give the summary's table, and the histogram of the propensities.
 
@@ -85,23 +85,25 @@ def by_arm(
     """
     size = len(labels)
 
-    def shown(rows: ScoreColumns, arm: int) -> tuple[Floats, Floats]:
+    def shown(rows: ScoreRows, arm: int) -> tuple[Floats, Floats]:
         m, own = rows.columns["propensity"], rows.columns["arm"] == arm
         counts = _counts(rows, len(m))
         return (m[own, 1], counts[own]) if size == 2 else (m[:, arm], counts)
 
-    def extremes(rows: ScoreColumns) -> Floats:
+    def extremes(rows: ScoreRows) -> Floats:
         each = [shown(rows, arm)[0] for arm in range(size)]
         return np.array([[-m.min(initial=1), m.max(initial=0)] for m in each])
 
-    def sums(rows: ScoreColumns) -> tuple[Floats, ...]:
+    def sums(rows: ScoreRows) -> tuple[Floats, ...]:
         arm, kept = rows.columns["arm"], rows.columns["kept"]
         counts, own = _counts(rows, len(arm)), _weights(rows, len(arm))
         clipped = (rows.columns["unclipped"] != rows.columns["propensity"]).any(axis=1)
         totals = [
             np.bincount(arm, counts * x, size) for x in (1, clipped & kept, ~kept)
         ]
-        weights = own * np.array([moment.weights(rows, a)[1:] for a in range(1, size)])
+        weights = own * np.array(
+            [weighting.weights(rows.columns, a) for a in range(1, size)]
+        )
         pairs = (shown(rows, a) for a in range(size))
         bins = [np.histogram(m, _EDGES, weights=w)[0] for m, w in pairs]
         kish = weights.sum(axis=-1), weights**2 @ (1 / counts)
@@ -129,15 +131,15 @@ def by_arm(
 
 
 def balance(
-    data: Dataset, sample: Sample, moment: DoublyRobust, labels: tuple[str, ...]
+    data: Dataset, sample: Sample, weighting: DoublyRobust, labels: tuple[str, ...]
 ) -> pd.DataFrame:
     """Give each control's difference in means, over its pooled unweighted spread."""
     origin = data.head.dense[0]  # or the squares of large values would lose the spread
 
-    def sums(block: Design, rows: ScoreColumns) -> Floats:
+    def sums(block: Design, rows: ScoreRows) -> Floats:
         arm = rows.columns["arm"]
         each = [
-            [arm == a, arm == 0, *moment.weights(rows, a)[1:]]
+            [arm == a, arm == 0, *weighting.weights(rows.columns, a)]
             for a in range(1, len(labels))
         ]
         weights = np.vstack(each) * _weights(block, len(arm))
@@ -184,7 +186,7 @@ def unmatched(sample: Sample, counts: Floats, weights: Floats) -> Floats:
     floors = propensity_floors(counts, False, weights)
     others = [propensity_floors(n, True, w)[0] for n, w in ((counts, weights), swapped)]
 
-    def flags(rows: ScoreColumns) -> Floats:
+    def flags(rows: ScoreRows) -> Floats:
         m, treated = rows.columns["unclipped"], rows.columns["arm"] > 0
         members = np.array([treated | True, treated, ~treated]) & rows.columns["kept"]
         alone = (m < floors).any(axis=1), m[:, 0] < others[0], 1 - m[:, 0] < others[1]

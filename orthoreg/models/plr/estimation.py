@@ -60,7 +60,7 @@ def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Sol
         notes += check_kernel(samples[repeat], solved)
         notes += roughness(trial.root, samples[repeat], used.std_err)
     # One cluster that decides first order decides every moment.
-    cov, warnings = check_errors(samples[repeat], firsts[repeat], used.cov)
+    cov, df, warnings = check_errors(samples[repeat], firsts[repeat], used.cov)
     unknown = np.isnan(np.diag(cov))
     rows = [replace(c, cov=with_unknown(c.cov, unknown)) for c in candidates.values()]
     test, treatments = checks.dependence, checks.names.treatments
@@ -88,6 +88,7 @@ def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Sol
         tuple(notes),
         sections,
         first_order,
+        df,
     )
 
 

@@ -45,19 +45,13 @@ class PartiallyLinear(Estimand):
     markers = frozenset({"absorb", "instrument", "offset"})
     moment = First()
     plan: Plan
-    named = True
 
     def with_moment(self, moment: Any) -> Self:
         """Plan the moments to solve and to compare."""
         planned = copy.copy(self)
         planned.plan = resolve(moment, self.names)
-        planned.requests, planned.named = planned.plan.requests, isinstance(moment, str)
+        planned.requests = planned.plan.requests
         return planned
-
-    @property
-    def takes_jackknife(self) -> bool:
-        """A moment that is not one of the named may be nonlinear, and have no CR3."""
-        return self.named and super().takes_jackknife
 
     def nuisances(self) -> Sequence[Nuisance]:
         """Ask for the means of the outcome, the treatments and the instruments."""
@@ -118,7 +112,6 @@ class PartiallyLinear(Estimand):
         fit = fit.extended(
             *([] if determined else self._weighting(repeat, solution.name)),
             *variation_notes(sample.names, repeat.findings, np.diag(products)),
-            *strength.thin_support(sample, products),
         )
         if sample.names.instruments:
             table = strength.instrument_strength(sample, products)

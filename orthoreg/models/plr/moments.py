@@ -12,6 +12,7 @@ from orthoreg.design import Names
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.inference.covariance import pair, sum_by, sums_by
 from orthoreg.inference.gmm import Conditions, Moment, Request
+from orthoreg.inference.projection import Equations, ScoreConditions
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.inference.strength import cross_products
 from orthoreg.linalg import inverse
@@ -39,26 +40,14 @@ class First(Moment):
         mean, k = cross_products(sample), len(sample.names.treatments)
         _check_units(sample.names, np.diag(mean))
         z = slice(1 + k if sample.names.instruments else 1, None)
-        return _FirstConditions(mean[z, 0], mean[z, 1 : 1 + k], mean[z, z])
+        equations = Equations(np.arange(k), mean[z, 0], mean[z, 1 : 1 + k])
+        return _FirstConditions((equations,), inverse(mean[z, z])[0])
 
 
-@record("first_conditions")
+@record("conditions", "first")
 @dataclass(frozen=True)
-class _FirstConditions(Conditions):
-    zv: Floats
-    zu: Floats
-    zz: Floats
-
-    def values(self, rows: Residuals, params: Floats) -> Floats:
-        return rows.error(params)[:, None] * _instrument(rows)
-
-    def linear(self) -> tuple[Floats, Floats]:
-        return self.zv, self.zu
-
-    def leverage(
-        self, rows: Residuals, params: Floats, bread: Floats, steps: Floats
-    ) -> Floats:
-        return _instrument(rows).dot(bread.T) * rows.treatment
+class _FirstConditions(ScoreConditions):
+    weights: Floats  # those of two-stage least squares
 
     def cluster_losses(self, sample: Sample) -> Callable[[Floats], Floats]:
         """Allow for the change in the absorbed effects, or else in the constant.
@@ -66,11 +55,11 @@ class _FirstConditions(Conditions):
         Without a cluster, the other rows of a level are demeaned again. That takes
         (Σz)(Σe) / (their weight) more from the scores, summing over the cluster's rows.
         """
-        k, plain = self.zu.shape[1], super().cluster_losses(sample)
+        k, plain = len(self.parts[0].effects), super().cluster_losses(sample)
 
         def columns(rows: Residuals) -> Floats:
             parts = np.ones(len(rows.outcome)), rows.outcome, rows.treatment
-            return rows.weighted(np.column_stack([*parts, _instrument(rows)]))
+            return rows.weighted(np.column_stack([*parts, rows.scores[0].basis]))
 
         def cells(rows: Residuals) -> list[Ints]:
             ways = (0 * rows.clusters[0], *rows.absorbed)
@@ -93,7 +82,14 @@ class _FirstConditions(Conditions):
         return losses
 
     def start_weights(self) -> Floats:
-        return inverse(self.zz)[0]  # two-stage least squares
+        return self.weights
+
+    def _to_state(self) -> dict[str, Any]:
+        return super()._to_state() | {"weights": self.weights}
+
+    @classmethod
+    def _from_state(cls, parts: Any, weights: Floats) -> "_FirstConditions":  # type: ignore[override]
+        return cls(ScoreConditions._from_state(parts).parts, weights)
 
 
 def _check_units(names: Names, squares: Floats) -> None:
@@ -107,10 +103,6 @@ def _check_units(names: Names, squares: Floats) -> None:
             f"{names.targets[j]} varies on a scale of about 1e{powers[j]:+.0f}, so "
             "variances would overflow or vanish. Change its units."
         )
-
-
-def _instrument(rows: Residuals) -> Floats:
-    return rows.instrument if rows.instrument.shape[1] else rows.treatment
 
 
 class HigherOrder(Moment):

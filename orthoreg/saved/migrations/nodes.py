@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from orthoreg.saved import values
+
 Node: TypeAlias = dict[str, Any]
 Step: TypeAlias = Callable[[Node], Any]
 _STEPS: dict[tuple[int, str], Step] = {}
@@ -46,7 +48,30 @@ def read_array(node: Node) -> Any:
     return np.frombuffer(node["data"], node["dtype"]).reshape(node["shape"]["items"])
 
 
-def array_node(values: Any) -> Node:
+def array_node(array: Any) -> Node:
     """Make the node of an array."""
-    layout = {"dtype": values.dtype.str, "shape": tuple_node(*values.shape)}
-    return {"$": "array", "data": values.tobytes(), **layout}
+    layout = {"dtype": array.dtype.str, "shape": tuple_node(*array.shape)}
+    return {"$": "array", "data": array.tobytes(), **layout}
+
+
+def read(node: Any) -> Any:
+    """Read a node of arrays, frames and containers. A record stays a node."""
+    if isinstance(node, list):
+        return [read(item) for item in node]
+    if not isinstance(node, dict) or node["$"] not in values.BUILDERS:
+        return node
+    parts = {key: read(part) for key, part in node.items() if key != "$"}
+    return values.BUILDERS[node["$"]](**parts)
+
+
+def plain(value: Any) -> Any:
+    """Invert `read`."""
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if (isinstance(value, dict) and "$" in value) or not (
+        found := values.take_apart(value)
+    ):
+        return value
+    return {"$": found[0], **{key: plain(part) for key, part in found[1].items()}}

@@ -37,7 +37,10 @@ KEYS = (
 
 def attributes(kind: str) -> dict[str, str]:
     """Map a record's keys to the attributes that hold them."""
-    words = (word.split("=") for word in KEYS.get(kind, "").split())
+    words = (
+        word.split("=")
+        for word in KEYS.get(kind, KEYS.get(kind.split("/")[0], "")).split()
+    )
     return {word[0]: word[-1] for word in words}
 
 

@@ -3,8 +3,8 @@
 KEYS: dict[str, str] = {
     "level_results": ("model fit detail removed"),
     "factored_covariance": ("own factor unit df overlap"),
-    "level_predictor": ("parts effects common names loadings held"),
+    "level_predictor": ("parts effects common names summands loadings held"),
     "absorbed_effects": ("names seen values centre projected origin slopes groups"),
     "level_columns": ("factor columns levels pooling bases spreading"),
-    "level_columns_predictor": ("parts effects common names pooled levels"),
+    "level_columns_predictor": ("parts effects common names summands pooled levels"),
 }

@@ -6,7 +6,7 @@ KEYS: dict[str, str] = {
     "fit": (
         "names params cov nobs df_resid moment left right sections notes title "
         "cov_type cov_kwds use_t df_inference j_statistic j_df encoder predictors "
-        "link retransformation"
+        "link retransformation df"
     ),
     "section": ("frame title headings statistics"),
     "moment_comparison": ("frame used alternative"),
@@ -30,7 +30,11 @@ KEYS: dict[str, str] = {
         "outcome treatment instrument weights clusters columns controls absorbed "
         "frequencies"
     ),
-    "score_columns": ("columns weights clusters frequencies"),
+    "score_rows": "columns weights clusters frequencies scores",
+    "score": "a b h riesz residual norm potential effects",
+    "effects": "names params cov df max_df",
+    "conditions/score": "parts",
+    "conditions/first": "parts weights",
     "covariance": ("kind correction n_clusters maxlags kernel jackknife"),
     "sample": ("blocks names nobs weight covariance probe=diagnostic_subsample"),
     "custom_conditions": ("function name size begin mean"),
@@ -38,9 +42,6 @@ KEYS: dict[str, str] = {
     "basis": ("degree waves frequency by centre scale"),
     "known_conditions": ("r top lower level slope on_value on_slope mean"),
     "smooth_conditions": ("basis phi correction mean freedom"),
-    "first_conditions": ("zv zu zz"),
-    "doubly_robust": ("arms on_treated normalize"),
-    "doubly_robust_conditions": ("moment inverses level slope"),
     "arms": ("role labels low high"),
     "overlap": ("treatment frame histogram balance"),
     "irm_results": ("model fit detail removed"),

@@ -1,0 +1,180 @@
+"""The members of results that model the outcome: predictions and what rests on them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orthoreg.notes import warn
+from orthoreg.results import curves, plots, prediction, scenarios
+from orthoreg.results.base import EffectResults
+from orthoreg.results.fit import Fit
+
+
+class PredictiveResults(EffectResults):
+    """Results that can predict the outcome under other treatments."""
+
+    def predict(
+        self, exog: Any = None, *, controls: Any = None, levels: bool = False
+    ) -> pd.Series:
+        """Predict the outcome: q̂(x) + θ′(t − ĝ(x)), averaged over the fold models.
+
+        Parameters
+        ----------
+        exog : DataFrame or dict, optional
+            New rows, with the treatments, controls and absorbed effects; for a model
+            built from arrays, the treatments. By default, `fittedvalues` are given.
+        controls : array, optional
+            For a model built from arrays, the new rows' controls.
+        levels : bool
+            Undo the log of the outcome, with the retransformation correction. An
+            outcome that is a plain column is taken to hold natural logs. It is
+            refused with an instrument; use `scenario`.
+
+        Returns
+        -------
+        Series
+            On the new rows' index; NaN where a value that it needs is missing. A
+            treatment well outside the range seen raises a warning.
+        """
+        if exog is None and controls is None:
+            self._need_rows("predict() without new rows")
+            values = self.fittedvalues
+        else:
+            values = prediction.predict(self._fit, exog, controls)
+        return prediction.in_levels(self._fit, values) if levels else values
+
+    def effect(
+        self, before: Any, after: Any, *, average: bool = False, alpha: float = 0.05
+    ) -> pd.DataFrame:
+        """Estimate the effect of a change in treatment, with its interval.
+
+        Parameters
+        ----------
+        before, after : DataFrame or dict
+            The same rows under the two treatments. They need the treatments' columns
+            and any modifiers, not the other controls.
+        average : bool
+            Give the plain mean over the rows, not each row's effect.
+        alpha : float
+            One less the confidence level.
+
+        Returns
+        -------
+        DataFrame
+            ``effect``, ``std_err``, ``ci_lower`` and ``ci_upper``, in the outcome's
+            units: for a log, ``np.expm1`` turns them into relative changes.
+        """
+        table, notes = prediction.effect(self._fit, before, after, average, alpha)
+        warn(notes)
+        return table
+
+    def scenario(
+        self,
+        before: Any,
+        after: Any,
+        *,
+        by: Any = None,
+        price: Any = None,
+        levels: bool | None = None,
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """Total the outcome, and revenue, under two settings of the treatments.
+
+        The interval is for the change in the expected total, by the delta method. It
+        allows for the sampling error of the effects and, approximately, of each row's
+        share of the total. It does not allow for chance in future outcomes, for omitted
+        confounders, or for a formula of the wrong shape.
+
+        Parameters
+        ----------
+        before, after : DataFrame or dict
+            The same rows under the two treatments. An absorbed level that the fit has
+            not seen, such as next week, is taken to be an average one, with a warning.
+            With an instrument, `before` has the rows as they occurred, outcome and all.
+        by : str or list of str, optional
+            Columns of `before` to group the totals by.
+        price : str, optional
+            The column to multiply the outcome by, for revenue.
+        levels : bool, optional
+            Whether to undo the outcome's log, as `predict` does. By default, if the
+            formula takes one. Pass True for a column that holds natural logs.
+        alpha : float
+            One less the confidence level.
+
+        Returns
+        -------
+        DataFrame
+            The rows ``outcome`` and ``revenue``, within any groups. The columns are the
+            totals ``before`` and ``after``, their relative ``change``, and its
+            ``ci_lower`` and ``ci_upper``. ``attrs["notes"]`` says what was assumed.
+        """
+        options = by, price, levels, self._critical_value(alpha)
+        fit, detail = self._for_totals(), self._detail
+        table, notes = scenarios.compare(fit, detail, before, after, *options)
+        warn(notes)
+        table.attrs["notes"] = [note.text for note in notes]
+        return table
+
+    def _for_totals(self) -> Fit:
+        return self._fit
+
+    def effect_curve(
+        self,
+        over: str,
+        values: Any = None,
+        *,
+        treatment: str | None = None,
+        at: Mapping[str, Any] | None = None,
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """Trace the effect along a modifier, or the slope along the treatment.
+
+        For a treatment that enters through its log, the slope is in that log. With a
+        log outcome or link, it is then the elasticity.
+
+        Parameters
+        ----------
+        over : str
+            A column that the treatment terms read.
+        values : array_like, optional
+            Its values. By default, 50 from its 1st to its 99th percentile, or its
+            levels.
+        treatment : str, optional
+            The treatment's column, if several vary with `over`.
+        at : dict, optional
+            Values for the other columns that the effect depends on. By default, a
+            number is held at its mean, and a category at its reference level.
+        alpha : float
+            The chance that the band misses the curve anywhere.
+
+        Returns
+        -------
+        DataFrame
+            By value of `over`: ``effect``, its ``std_err``, and the uniform (sup-t)
+            band ``ci_lower`` and ``ci_upper``. The columns' name says what the effect
+            is, and what was held.
+        """
+        least = self._critical_value(alpha)
+        table, matrix, notes = curves.trace(self._fit, over, values, treatment, at)
+        warn(notes)
+        uniform = curves.critical_value(self._fit, matrix, alpha, self._df)
+        return _with_interval(table, np.maximum(uniform, least))
+
+    def plot_effect(
+        self, over: str, values: Any = None, *, alpha: float = 0.05, **options: Any
+    ) -> Any:
+        """Plot `effect_curve`, whose arguments it takes.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        curve = self.effect_curve(over, values, alpha=alpha, **options)
+        return plots.curve(curve, alpha)
+
+
+def _with_interval(table: pd.DataFrame, critical: Any) -> pd.DataFrame:
+    effect, half = table["effect"].to_numpy(), critical * table["std_err"].to_numpy()
+    return table.assign(ci_lower=effect - half, ci_upper=effect + half)
