@@ -168,9 +168,8 @@ def _as_statsmodels(options: Options) -> bool:
     """
     errors, (cov_type, _, use_t) = options.covariance, options.cov_arguments
     named = cov_type is not None and (errors.kind != "cluster" or use_t is not None)
-    return (
-        options.textbook or not errors.df_correction or (named and not errors.jackknife)
-    )
+    named = named and not errors.jackknife
+    return named or options.textbook or not errors.df_correction
 
 
 def _covariance(estimand: Estimand, prepared: Prepared, first: Repeat) -> Covariance:

@@ -346,7 +346,7 @@ class EffectResults(HypothesisTests):
         become None. A function or a learner that holds rows stays in use here, but is
         left out of any pickle.
         """
-        vars(self).update(vars(self._without_rows()))
+        self.__dict__ = self.__dict__ | self._without_rows().__dict__
 
     def _without_rows(self) -> Self:
         return type(self)(self.model._without_rows(), self._fit, None, True)

@@ -4,6 +4,6 @@ KEYS: dict[str, str] = {
     "did_model": ("formula names nobs nmoms"),
     "did_results": ("model fit detail removed"),
     "did_effects": ("frame cov"),
-    "did_scores": ("columns weights clusters frequencies tables unmatched"),
+    "did_scores": ("columns weights clusters frequencies scores tables unmatched"),
     "did_conditions": ("mean"),
 }
