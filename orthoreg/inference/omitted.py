@@ -76,8 +76,7 @@ def estimate_exposure(sample: Sample) -> Exposure:
             effect = np.sum(target, axis=0) * np.sum(arms, axis=0)
         else:  # the representer was scaled by the mean slope, which is estimated
             effect = np.diag(gram) + plain - direction * (first.regressors @ gram)
-        given = [x.residual for _, x in each if x.residual is not None]
-        error = given[0] if given else first.error(root.params) / _nonzero(first.riesz)
+        error = next(x for _, x in each if x.riesz is not None).noise(root.params)
         return np.column_stack([2 * effect - plain, plain, error**2])
 
     means = sample.mean(squares)
@@ -94,10 +93,6 @@ def estimate_exposure(sample: Sample) -> Exposure:
     return Exposure(
         root.params, sigma2, nu2, variances[:k], np.diag(cov, k), variances[k:]
     )
-
-
-def _nonzero(values: Any) -> Floats:
-    return np.where(values == 0, np.inf, values)
 
 
 def confounding_strength(cf_y: float, cf_d: float, rho: float) -> float:

@@ -179,9 +179,7 @@ class ScoreConditions(Conditions):
             if score.riesz is None and self._normed:
                 continue
             direction = part.directions(score, bread)
-            size = np.abs(
-                np.reshape(1.0 if score.riesz is None else score.riesz, (-1, 1))
-            )
+            size = np.abs(np.reshape(score.scale, (-1, 1)))
             moved = direction * size if self._normed else score.regressors
             leverages.append(direction * moved)
             known = score.riesz is not None  # or else the rows count as their slopes do

@@ -59,6 +59,17 @@ class Score:
             return self.b - np.dot(self.a, params)
         return self.b - self.a * self.basis.dot(params)
 
+    @property
+    def scale(self) -> Floats | float:
+        """`riesz`, or else one."""
+        return 1.0 if self.riesz is None else self.riesz
+
+    def noise(self, params: Floats) -> Floats:
+        """Give the outcome's residual: `residual`, or else the error over `riesz`."""
+        if self.residual is not None:
+            return self.residual
+        return self.error(params) / np.where(self.scale == 0, np.inf, self.scale)
+
 
 @record("score_rows")
 @dataclass(frozen=True)

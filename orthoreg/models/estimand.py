@@ -1,4 +1,4 @@
-"""What a model declares: its nuisances and its score. The engine does the rest."""
+"""What a model declares: its score. The engine does the rest."""
 
 import copy
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
 from orthoreg.crossfit.checks import Findings, misfit_notes
 from orthoreg.crossfit.dataset import Dataset
-from orthoreg.crossfit.engine import CrossFit, Nuisance
+from orthoreg.crossfit.engine import CrossFit
 from orthoreg.crossfit.folds import Split
 from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
@@ -20,11 +20,13 @@ from orthoreg.formula import Encoder
 from orthoreg.inference.covariance import Covariance
 from orthoreg.inference.gmm import Estimate, Moment, Request, aggregate, find, solve
 from orthoreg.inference.projection import Projection
-from orthoreg.inference.sample import Residuals, Sample
-from orthoreg.inference.score import ScoreRows
+from orthoreg.inference.sample import Sample
+from orthoreg.inference.score import Score, ScoreRows
 from orthoreg.inference.strength import check_errors
+from orthoreg.models.learn import Learn, learn_all
 from orthoreg.notes import Note
-from orthoreg.results import EffectResults, Fit, OrthoResults
+from orthoreg.results import EffectResults, Fit
+from orthoreg.results.cross_fitted import ScoreResults
 
 ScoreColumns = ScoreRows  # to be deleted
 
@@ -88,28 +90,28 @@ def nearest_repeat(each: Floats, params: Floats, cov: Floats) -> int:
 
 
 class Estimand:
-    """A model. It needs `nuisances`, `score_rows` and `moment`; the rest is optional.
+    """A model. It needs only `score`; the other methods are the steps of a fit.
 
     Its methods run on Dask's workers too, so it holds options and names, never rows.
     """
 
-    label: ClassVar[str] = "OrthoGMM"  # in the summary
+    label: ClassVar[str] = ""  # in the summary; by default, the name of the class
     title: ClassVar[str] = "Orthogonal Regression Results"
     # The markers that it allows beside treat() and nuisance().
-    markers: ClassVar[frozenset[str]] = frozenset({"absorb", "instrument"})
-    results: ClassVar[type[EffectResults]] = OrthoResults
+    markers: ClassVar[frozenset[str]] = frozenset()
+    results: ClassVar[type[EffectResults]] = ScoreResults
     ways: ClassVar[int] = 2  # of clustering, at most
     moment: Moment = Projection()  # the equations that the effects solve
     requests: tuple[Request, ...] = ()  # further columns, to arrive in Design.columns
     names: Names
     encoder: Encoder
 
-    def nuisances(self) -> Sequence[Nuisance]:
-        """List the conditional means that the score needs, in the order of fitting."""
-        raise NotImplementedError
+    def __init__(self, *columns: str) -> None:
+        """Name the further columns of the frame that the score reads."""
+        self.requests = tuple(Request(name, name) for name in columns)
 
-    def score_rows(self, block: Design) -> Any:
-        """Give what `moment` reads of a block: `Residuals` or `ScoreColumns`."""
+    def score(self, rows: Design, learn: Learn) -> Score | Sequence[Score]:
+        """Give the score of a block of rows. `learn` gives the conditional means."""
         raise NotImplementedError
 
     def bind(self, encoder: Encoder) -> Self:
@@ -154,9 +156,13 @@ class Estimand:
 
     def cross_fit(self, fit: CrossFit) -> CrossFit:
         """Fit the nuisances on one split. A model that iterates overrides this."""
-        for nuisance in self.nuisances():
-            fit = fit.learn(nuisance)
-        return fit
+        return learn_all(self.score, fit)
+
+    def score_rows(self, block: Design) -> Any:
+        """Give what `moment` reads of a block whose nuisances are fitted."""
+        scores = self.score(block, Learn(block))
+        scores = (scores,) if isinstance(scores, Score) else tuple(scores)
+        return ScoreRows(scores=scores, **sampling(block))
 
     def sample(self, fit: CrossFit, findings: Findings) -> Sample:
         """Collect one split's score rows. The effects are its names' treatments."""
@@ -175,17 +181,16 @@ class Estimand:
         sample = repeat.sample
         params = find("first", self.moment.bind(sample), sample).params
 
-        def signal(rows: Residuals) -> Floats:
-            return rows.instrument if rows.instrument.shape[1] else rows.treatment
+        def signal(rows: Any) -> Floats:
+            return rows.scores[0].basis * np.reshape(rows.scores[0].scale, (-1, 1))
 
         size = np.sqrt(sample.total(lambda rows: (signal(rows) ** 2).sum(axis=0)))
         loadings = 1 / np.where(size > 0, size, np.inf)
 
-        def columns(rows: Residuals) -> Floats:
-            weights = (
-                np.ones(len(rows.outcome)) if rows.weights is None else rows.weights
-            )
-            return np.c_[signal(rows) @ loadings, rows.error(params), weights]
+        def columns(rows: Any) -> Floats:
+            error = rows.scores[0].noise(params)
+            weights = np.ones(len(error)) if rows.weights is None else rows.weights
+            return np.c_[signal(rows) @ loadings, error, weights]
 
         return sample.blocks.map(columns), params
 

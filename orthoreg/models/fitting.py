@@ -73,7 +73,7 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
         described += f", {describe_df(df)}"
     cov_type = "CR3" if covariance.jackknife else covariance.kind
     left = {
-        "Model": estimand.label,
+        "Model": estimand.label or type(estimand).__name__,
         "Moment": solution.name,
         "Learner": options.label,
         "Covariance Type": cov_type,

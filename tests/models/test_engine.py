@@ -32,7 +32,7 @@ def test_a_model_in_one_file_has_clusters_repeats_a_summary_and_saving(frame, ba
     found = pickle.loads(pickle.dumps(found))
     expected = orthoreg.plr(PLAIN, frame.assign(g=wide.g), cluster="g").fit(**options)
     pd.testing.assert_frame_equal(found.summary_frame(), expected.summary_frame())
-    assert "change in d" in str(found.summary())
+    assert "change in treatment" in str(found.summary())
 
 
 @pytest.mark.parametrize("clustered", [False, True])

@@ -99,6 +99,7 @@ class _Sample(Sample):
 class ByLevel(Estimand):
     """The partially linear or Poisson model `pooled`, with a slope for each level."""
 
+    label = "OrthoGMM"
     markers = frozenset({"absorb", "offset"})
 
     def __init__(self, pooled: Estimand, options: Options) -> None:

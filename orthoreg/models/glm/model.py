@@ -59,6 +59,7 @@ class Generalised(Estimand):
     right, since the errors are a sandwich.
     """
 
+    label = "OrthoGMM"
     markers = frozenset({"absorb", "offset"})
     results = FamilyResults
     moment = First()

@@ -1,4 +1,4 @@
-"""The partially linear model: its nuisances, its residuals and its diagnostics."""
+"""The partially linear model: its choice of moments and its diagnostics."""
 
 import copy
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Ints
 from orthoreg.blocks import InMemory, concatenate
 from orthoreg.crossfit.checks import Findings, variation_notes
-from orthoreg.crossfit.engine import VARIABLES, CrossFit, Nuisance
+from orthoreg.crossfit.engine import CrossFit
 from orthoreg.design import Design
 from orthoreg.errors import FormulaError
 from orthoreg.inference import normality, strength
@@ -21,11 +21,13 @@ from orthoreg.learners.auto import KEPT_APART
 from orthoreg.learners.base import in_subsample
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sample_of, sampling
 from orthoreg.models.irm import arms
+from orthoreg.models.learn import Learn
 from orthoreg.models.plr.estimation import estimate
 from orthoreg.models.plr.moments import First
 from orthoreg.models.plr.plan import Plan, resolve
+from orthoreg.models.plr.score import score
 from orthoreg.notes import Note
-from orthoreg.results import Fit, sections
+from orthoreg.results import Fit, OrthoResults, sections
 from orthoreg.results.prediction import retransformation
 
 # The tests against the controls need no more rows than this to size up what matters.
@@ -36,12 +38,11 @@ _RUN = 50  # rows are picked in runs, which keep serial dependence
 
 
 class PartiallyLinear(Estimand):
-    """Y = θ′T + f(X) + ε, by Robinson's regression of residuals on residuals.
+    """Y = θ′T + f(X) + ε, by regressing residuals on residuals; see `score`."""
 
-    With v = Y − E[Y | X], u = T − E[T | X] and z the instruments' residuals, or u
-    itself, the first-order moment is E[(v − θ′u) z] = 0.
-    """
-
+    label = "OrthoGMM"
+    results = OrthoResults
+    score = staticmethod(score)
     markers = frozenset({"absorb", "instrument", "offset"})
     moment = First()
     plan: Plan
@@ -53,23 +54,16 @@ class PartiallyLinear(Estimand):
         planned.requests = planned.plan.requests
         return planned
 
-    def nuisances(self) -> Sequence[Nuisance]:
-        """Ask for the means of the outcome, the treatments and the instruments."""
-        shifted = bool(self.encoder.roles.offsets)
-        return [
-            Nuisance.variables(self.names, target=_less_offset if shifted else None)
-        ]
-
     def score_rows(self, block: Design) -> Residuals:
-        """Give v, u and z."""
-        residuals = np.subtract(
-            _less_offset(block), block.columns[VARIABLES], order="F"
-        )
-        v, u, z = np.split(residuals, [1, 1 + len(self.names.treatments)], axis=1)
-        columns = {r.key: block.columns[r.key] for r in self.requests}
-        absorbed = tuple(f.codes for f in block.absorbed if f.slope is None)
+        """Keep v, u and z apart, for the moments of higher order."""
+        found = score(block, Learn(block))
         return Residuals(
-            v[:, 0], u, z, columns=columns, absorbed=absorbed, **sampling(block)
+            found.b,
+            found.regressors,
+            found.basis[:, : len(self.names.instruments)],
+            columns={r.key: block.columns[r.key] for r in self.requests},
+            absorbed=tuple(f.codes for f in block.absorbed if f.slope is None),
+            **sampling(block),
         )
 
     def sample(self, fit: CrossFit, findings: Findings) -> Sample:
@@ -144,11 +138,3 @@ class PartiallyLinear(Estimand):
                 arms.check_formula(self.encoder)
                 text += " For the average effect, use irm() in place of plr()."
         return [Note(text)]
-
-
-def _less_offset(block: Design) -> Floats:
-    if block.offset is None:
-        return block.targets
-    targets = block.targets.copy("F")
-    targets[:, 0] -= block.offset
-    return targets
