@@ -95,6 +95,17 @@ def measure(cases, methods):
     return pd.DataFrame(rows, columns=[*columns, "lower", "upper", "warns", "seconds"])
 
 
+def recorded(folder):
+    """Give the answers of ACIC's entries, and of an earlier run of DoubleML."""
+    answers, truth = (
+        pd.read_csv(folder / f"acic2016/{name}.csv") for name in ("answers", "truth")
+    )
+    names = {"est": "estimate", "lo": "lower", "hi": "upper"}
+    names |= {"satt": "reference", "sd_y": "unit"}
+    runs = answers.merge(truth, on=["setting", "rep"]).rename(columns=names)
+    return runs.assign(method=runs["method"] + ", recorded")
+
+
 def scores(name, runs):
     for method, own in runs.groupby("method", sort=False):
         error = (own["estimate"] - own["reference"]).abs() / own["unit"]
@@ -142,6 +153,8 @@ def main():
             shown[list(dollars)] = shown.transform(dollars)
             print_table(shown.replace(["nan", np.nan], "").to_dict("records"))
         else:
+            if name == "acic" and not options.instances:
+                runs = pd.concat([runs, recorded(options.folder)])
             print_table(list(scores(name.upper(), runs)))
     if options.csv:
         pd.concat(every, names=["benchmark", "row"]).to_csv(options.csv)
