@@ -308,61 +308,55 @@ def _is_flag(coding: Numeric | Levels) -> bool:
 def _code_terms(
     terms: Sequence[Term], beside: Sequence[Term], codings: Codings
 ) -> tuple[CodedTerm, ...]:
-    """Code `terms` in a model that also has the terms `beside`."""
+    """Code `terms` in a model that also has an intercept and the terms `beside`."""
     categorical = {
         term: tuple(name for name in term if isinstance(codings[name], Levels))
         for term in (unique([*beside, *terms]) if beside else terms)
     }
-    # patsy codes the terms that share their numeric factors together.
-    groups: dict[frozenset[str], list[Term]] = {}
-    blocks: dict[Term, CodedTerm] = {}
-    factored = set(factors_of(t for t in categorical if len(t) > 1))
-    for term, names in categorical.items():
-        if len(term) == 1 and not names and term[0] not in factored:
-            # There may be thousands of plain columns, and they need no coding.
-            count = factor_width(codings[term[0]], True)
-            blocks[term] = CodedTerm(term, (((term[0], True),),), count, ())
-            continue
+    mixed = {term: names for term, names in categorical.items() if names}
+    for term, names in mixed.items():
         if len(names) > MAX_CATEGORICAL_FACTORS:
             raise FormulaError(
                 f"{':'.join(term)} crosses {len(names)} categorical factors, and the "
                 f"limit is {MAX_CATEGORICAL_FACTORS}."
             )
-        groups.setdefault(frozenset(term).difference(names), []).append(term)
-    for numeric, group in groups.items():
-        crossed = tuple(categorical[term] for term in group)
-        ranks = _ranks(crossed, not numeric) if any(crossed) else [[{}]] * len(group)
-        for term, choices in zip(group, ranks, strict=True):
-            products = tuple(
-                tuple((f, full.get(f, True)) for f in term if f in numeric or f in full)
-                for full in choices
-            )
-            count = sum(
-                math.prod(factor_width(codings[name], full) for name, full in product)
-                for product in products
-            )
-            blocks[term] = CodedTerm(term, products, count, categorical[term])
-    return tuple(blocks[term] for term in terms)
+    # Numeric terms may be thousands, and bear on the coding only as x does on x:g.
+    parts = {frozenset(term).difference(names) for term, names in mixed.items()}
+    asked = tuple(t for t in categorical if t in mixed or frozenset(t) in parts)
+    subterms = _subterms(asked, frozenset(factors_of(mixed.values()))) if mixed else {}
+    coded = []
+    for term in terms:
+        products = subterms.get(term, (tuple((name, True) for name in term),))
+        count = sum(
+            math.prod(factor_width(codings[name], full) for name, full in product)
+            for product in products
+        )
+        coded.append(CodedTerm(term, products, count, categorical[term]))
+    return tuple(coded)
 
 
 @lru_cache(maxsize=256)
-def _ranks(terms: tuple[Term, ...], intercept: bool) -> Any:
-    """Ask patsy which factors get full-rank coding, using two-level stand-ins."""
-    factors = {name: patsy.LookupFactor(name) for term in terms for name in term}
-    stand_ins = [patsy.Term([factors[name] for name in term]) for term in terms]
-    data = dict.fromkeys(factors, ("a", "b"))
+def _subterms(
+    terms: tuple[Term, ...], categorical: frozenset[str]
+) -> dict[Term, tuple[Product, ...]]:
+    """Ask patsy for each term's products, and which factors have full rank in them.
+
+    It sees two levels of each factor, since its contrasts are dense even for thousands.
+    """
+    data = {x: ("a", "b") if x in categorical else (0, 1) for x in factors_of(terms)}
+    asked = {term: patsy.Term(map(patsy.LookupFactor, term)) for term in terms}
     (info,) = patsy.design_matrix_builders(
-        [[patsy.INTERCEPT] * intercept + stand_ins],
+        [[patsy.INTERCEPT, *asked.values()]],
         lambda: iter([data]),
         patsy.EvalEnvironment([]),
     )
-    return [
-        [
-            {
-                f.name(): c.matrix.shape[1] == 2
-                for f, c in part.contrast_matrices.items()
-            }
-            for part in info.term_codings[term]
-        ]
-        for term in stand_ins
-    ]
+
+    def product(part: patsy.SubtermInfo) -> Product:
+        reduced = {
+            f for f, c in part.contrast_matrices.items() if c.matrix.shape[1] < 2
+        }
+        return tuple((f.name(), f not in reduced) for f in part.factors)
+
+    return {
+        term: tuple(map(product, info.term_codings[x])) for term, x in asked.items()
+    }
