@@ -24,7 +24,6 @@ from orthoreg.formula.columns import (
 )
 from orthoreg.formula.rows import GAP
 from orthoreg.notes import listing
-from orthoreg.saved import record
 
 _LETTERS = {"endog": "y", "exog": "d", "controls": "x", "instrument": "z"}
 _ROLES = {
@@ -36,7 +35,6 @@ _ROLES = {
 _REMEDY = "Give it the data's index, or pass .to_numpy() to match rows by position."
 
 
-@record("array_names")
 @dataclass(frozen=True)
 class ArrayNames:
     """The columns of the arrays that a model was built from."""

@@ -31,6 +31,7 @@ from orthoreg.formula.columns import (
     as_frame,
     check_frame,
     clean,
+    crossed_names,
     distinct,
     read_columns,
 )
@@ -100,8 +101,7 @@ def build_design(
         bound = replace(bound, rows_per_copy=MAX_FREQUENCY)
     elif freq_weights is not None:
         bound = limit_copies(bound, *uncollapsed_size(bound, table))
-    fields = {"detached": bool(extra), "has_level_path": has_level_path}
-    return build_from_table(bound, table, data, None, **fields)
+    return build_from_table(bound, table, data, has_level_path=has_level_path)
 
 
 def design_from_arrays(
@@ -172,12 +172,8 @@ def resolve(
     if not isinstance(formula, str):
         raise FormulaError(f"The formula must be text, not {type(formula).__name__}.")
     panel = None if panel is None else Panel.from_option(panel, frame.columns)
-    crossed = {
-        way: tuple(map(str.strip, way.split(":")))
-        for way in clusters
-        if isinstance(way, str) and ":" in way
-        if way not in frame.columns and way not in given
-    }
+    ways = [crossed_names(way, [*frame.columns, *given]) for way in clusters]
+    crossed = {way: x for way, x in zip(clusters, ways, strict=True) if len(x) > 1}
     read = partial(bind, frame=frame, env=env, panel=panel is not None)
     try:
         roles, mentioned = parse(formula, columns=frame.columns)
@@ -190,7 +186,6 @@ def resolve(
     dots, notes, passed = {}, [], []
     if DOTS in mentioned:
         taken = {e.lags.get(x, (x,))[0] for e in known.values() for x in e.variables}
-        ways = [crossed.get(way, (way,)) for way in clusters]
         ways += [panel.unit, (panel.time,)] if panel else []
         own = (x for x in ways if taken.isdisjoint(x) and set(x) <= set(frame.columns))
         passed = [":".join(map(str, way)) for way in own]

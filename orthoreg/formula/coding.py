@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -29,13 +29,11 @@ from orthoreg.formula.expressions import Categorical, Expression
 from orthoreg.formula.roles import Roles, factors_of
 from orthoreg.formula.rows import GAP, BoundFormula, KeptRows
 from orthoreg.notes import Note, listing
-from orthoreg.saved import record
 from orthoreg.saved.values import zone_name
 
 MAX_CONTRAST_LEVELS = 2_000  # for contrasts other than Treatment, which are dense
 
 
-@record("numeric_coding")
 @dataclass(frozen=True)
 class Numeric:
     """A factor that is taken as it is; times count in days."""
@@ -77,23 +75,20 @@ class Numeric:
         )
 
 
-@record("contrast")
-@dataclass(frozen=True)
-class Contrast:
-    """A contrast matrix, a row per level, and its columns' suffixes."""
+class ContrastColumns(NamedTuple):
+    """A ``patsy.ContrastMatrix`` that pickles: a row per level, and the suffixes."""
 
     matrix: Floats
     suffixes: tuple[str, ...]
 
 
-@record("levels_coding")
 @dataclass(frozen=True)
 class Levels:
     """A categorical factor: dummies against `reference`, or the given contrasts."""
 
     levels: pd.Index
     reference: int = 0
-    contrasts: tuple[Contrast, ...] = ()  # reduced rank, then full rank
+    contrasts: tuple[ContrastColumns, ...] = ()  # reduced rank, then full rank
     closed: bool = False  # the formula lists the levels
     fill: int | None = None  # the level of a gap, if rows with gaps are kept
     chosen: bool = False  # the formula or the column's type says which is the reference
@@ -135,7 +130,7 @@ class Levels:
     def with_gap(self) -> "Levels":
         """Append a level for gaps, with a column of its own."""
         contrasts = tuple(
-            Contrast(block_diag(c.matrix, 1.0), (*c.suffixes, f"[{GAP}]"))
+            ContrastColumns(block_diag(c.matrix, 1.0), (*c.suffixes, f"[{GAP}]"))
             for c in self.contrasts
         )
         levels = append(self.levels, pd.Index([GAP]))
@@ -351,7 +346,9 @@ def _contrasted(coding: Levels, contrast: Any) -> Levels:
         both = contrast, contrast
     if len(both[0].matrix) != len(levels) or not np.isfinite(both[0].matrix).all():
         raise ValueError(f"its contrast needs {len(levels)} finite rows, one per level")
-    contrasts = (Contrast(1.0 * c.matrix, tuple(c.column_suffixes)) for c in both)
+    contrasts = (
+        ContrastColumns(1.0 * c.matrix, tuple(c.column_suffixes)) for c in both
+    )
     return replace(coding, contrasts=tuple(contrasts))
 
 

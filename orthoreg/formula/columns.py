@@ -1,7 +1,7 @@
 """Where data enter: any column becomes numbers, booleans, times or labels."""
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -102,6 +102,14 @@ class CleanFrame:
         """Mark the rows in play that lack a column; None if there are none."""
         gaps = self.columns[name].missing
         return gaps if gaps is None or self.rows is None else _any(gaps[self.rows])
+
+    def any_gaps(self, names: Iterable[Any]) -> Bools:
+        """Mark the rows in play that lack any of some columns."""
+        found = np.zeros(len(self), dtype=bool)
+        for name in names:
+            if (gaps := self.gaps(name)) is not None:
+                found |= gaps
+        return found
 
     def without(self, drop: Bools) -> "CleanFrame":
         """Leave out some of the rows in play."""
@@ -344,6 +352,24 @@ def sorted_factor(column: Column, name: Any) -> Factor:
     found = distinct(column, name)
     order = sort_order(found.levels)
     return Factor(found.name, np.argsort(order)[found.codes], found.levels.take(order))
+
+
+def crossed_names(name: Any, columns: Container[Any]) -> tuple[Any, ...]:
+    """Read "a:b" as two columns, unless it is the name of one."""
+    crossed = isinstance(name, str) and name not in columns and ":" in name
+    return tuple(map(str.strip, name.split(":"))) if crossed else (name,)
+
+
+def cross(parts: Sequence[Factor]) -> Factor:
+    """Code the combinations that occur of some factors, in their levels' order."""
+    if len(parts) == 1:
+        return parts[0]
+    codes = parts[0].codes
+    for part in parts[1:]:
+        cells = codes * len(part.levels) + part.codes
+        _, first, codes = np.unique(cells, return_index=True, return_inverse=True)
+    levels = pd.MultiIndex([x.levels for x in parts], [x.codes[first] for x in parts])
+    return Factor(":".join(part.name for part in parts), codes, levels)
 
 
 def locate(labels: pd.Index, levels: pd.Index) -> Ints:

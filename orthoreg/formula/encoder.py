@@ -1,5 +1,6 @@
 """The fixed coding of a formula, which turns any rows into a design."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from orthoreg.formula import diagnose
 from orthoreg.formula.arrays import ArrayNames, new_table
 from orthoreg.formula.by_level import LevelTerm, check_dense, find_level_term, too_wide
 from orthoreg.formula.coding import (
+    ContrastColumns,
     Levels,
     Numeric,
     Observed,
@@ -50,7 +52,6 @@ class Encoder(BoundFormula):
     # keys are tuples of keys of `codings`.
     cells: dict[Term, Ints] = field(default_factory=dict)
     discrete: tuple[bool, ...] = ()
-    detached: bool = False  # clusters or weights were values, and not columns
     arrays: ArrayNames | None = None
     weight_exponent: int = 0  # weights are divided by this power of 2
     centres: dict[str, float] = field(default_factory=dict)  # of the absorbed slopes
@@ -59,6 +60,23 @@ class Encoder(BoundFormula):
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return saved.reduce(self)
+
+    def _to_state(self) -> dict[str, Any]:
+        options = self.options()
+        own = {x: value for x, value in _fields(self).items() if x not in options}
+        return own | {
+            "bound": BoundFormula(**options),
+            "codings": {key: _saved(coding) for key, coding in self.codings.items()},
+            "arrays": self.arrays and _fields(self.arrays),
+        }
+
+    @classmethod
+    def _from_state(  # type: ignore[override]
+        cls, bound: BoundFormula, codings: Any, arrays: Any, **rest: Any
+    ) -> "Encoder":
+        codings = {key: _restored(**coding) for key, coding in codings.items()}
+        arrays = arrays and ArrayNames(**arrays)
+        return cls(**bound.options(), codings=codings, arrays=arrays, **rest)
 
     def __repr__(self) -> str:
         return f"Encoder({self.formula!r})"
@@ -371,6 +389,22 @@ class Encoder(BoundFormula):
         return Factor(name, codes[len(known) :], levels)
 
 
+def _fields(value: Any) -> dict[str, Any]:
+    return {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
+
+
+def _saved(coding: Numeric | Levels) -> dict[str, Any]:
+    if isinstance(coding, Numeric):
+        return _fields(coding)
+    return _fields(coding) | {"contrasts": tuple(map(tuple, coding.contrasts))}
+
+
+def _restored(contrasts: Any = (), **rest: Any) -> Numeric | Levels:
+    if "levels" not in rest:
+        return Numeric(**rest)
+    return Levels(contrasts=tuple(ContrastColumns(*x) for x in contrasts), **rest)
+
+
 def learn_encoder(
     bound: BoundFormula, observed: Observed, has_level_path: bool = False, **fields: Any
 ) -> tuple[Encoder, list[Note]]:
@@ -387,7 +421,7 @@ def learn_encoder(
     exponent = math.frexp(observed.largest_weight)[1]
     fields |= {"codings": codings, "weight_exponent": exponent * (abs(exponent) > 40)}
     fields["centres"] = observed.centres
-    encoder = Encoder(**vars(replace(bound, dots=(), notes=())), **fields)
+    encoder = Encoder(**replace(bound, dots=(), notes=()).options(), **fields)
     term = encoder.level_term
     if has_level_path and term and too_wide(term.block, observed.nobs):
         return replace(encoder, by_level=True), notes

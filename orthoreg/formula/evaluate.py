@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from orthoreg._typing import Bools, Ints
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.errors import DataError, FormulaError, OrthoregError
-from orthoreg.formula import diagnose
+from orthoreg.formula import diagnose, transforms
 from orthoreg.formula.columns import CleanFrame, Column, clean, refuse_misread
 from orthoreg.formula.expressions import Categorical, Expression
-from orthoreg.formula.transforms import Spline, as_numbers, learn_state
 
 
 def pending_arguments(expression: Expression, table: CleanFrame) -> tuple[Any, Any]:
@@ -20,14 +19,16 @@ def pending_arguments(expression: Expression, table: CleanFrame) -> tuple[Any, A
     return _run(expression, expression.calls[len(expression.states)][1], table)[0]
 
 
-def learn_states(expression: Expression, table: CleanFrame) -> Expression:
-    """Learn the stateful calls from the inside out."""
+def learn_states(
+    expression: Expression, table: CleanFrame, counts: Floats | None
+) -> Expression:
+    """Learn the stateful calls from the inside out; a row stands for `counts` rows."""
     expression = replace(expression, states=()) if expression.states else expression
     for function, _ in expression.calls:
         args, kwargs = pending_arguments(expression, table)
         try:
             with np.errstate(all="ignore"):
-                state = learn_state(function, *args, **kwargs)
+                state = transforms.learn(function, counts, *args, **kwargs)
         except Exception as error:
             raise _failure(expression, table, error) from error
         expression = expression.with_state(state)
@@ -45,10 +46,7 @@ def evaluate(expression: Expression, table: CleanFrame, clip: bool = False) -> C
         own_function = any(word in expression.objects for word in expression.words)
         meant = expression.makes_missing or own_function
         if not meant or (invalid and "nan" not in expression.words):
-            undefined = column.missing.copy()
-            for name in expression.variables:
-                if (missing := table.column(name).missing) is not None:
-                    undefined &= ~missing
+            undefined = column.missing & ~table.any_gaps(expression.variables)
             refuse_rows(expression, table, undefined, "undefined (NaN)")
     return column
 
@@ -104,11 +102,12 @@ def _reproduces(
 def beyond_bounds(expression: Expression, table: CleanFrame) -> int:
     """Count the values that lie outside the boundary of a factor's ``bs()``."""
     count = 0
-    for i, state in enumerate(expression.states):
-        if isinstance(state, Spline):
-            args, kwargs = _run(expression, expression.calls[i][1], table, True)[0]
-            x = as_numbers(args[0] if args else kwargs["x"])
-            count += int(np.count_nonzero((x < state.lower) | (x > state.upper)))
+    for (function, code), state in zip(
+        expression.calls, expression.states, strict=True
+    ):
+        if function == "bs":
+            x = transforms.first_argument(*_run(expression, code, table, True)[0])[0]
+            count += int(transforms.outside(transforms.as_numbers(x), state).sum())
     return count
 
 

@@ -22,7 +22,7 @@ import patsy.builtins
 from orthoreg.errors import DataError, FormulaError
 from orthoreg.formula.diagnose import no_such_column, quoted
 from orthoreg.formula.roles import DOTS, MARKERS, brief, parse_python
-from orthoreg.formula.transforms import Memorized, State
+from orthoreg.formula.transforms import State, Transform, apply
 from orthoreg.saved import Foreign, frozen, record, rows
 
 _PATSY = {name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__}
@@ -47,7 +47,7 @@ class Categorical:
     levels: Any = None
 
 
-@record("expression")
+@record("factor")
 @dataclass(frozen=True)
 class Expression:
     """One factor of a formula."""
@@ -60,7 +60,7 @@ class Expression:
     modules: dict[str, str] = field(default_factory=dict)
     objects: dict[str, Any] = field(default_factory=dict)  # constants, or Foreign
     # Per stateful call: its function, and code that gives (args, kwargs).
-    calls: tuple[tuple[str | Foreign, str], ...] = ()
+    calls: tuple[tuple[Transform, str], ...] = ()
     states: tuple[State, ...] = ()  # of the calls learned so far
     words: tuple[str, ...] = ()  # its functions and attributes, and "<" and "[]"
     logarithm: str | None = None  # the numpy logarithm that it ends with
@@ -73,6 +73,11 @@ class Expression:
     def reads_missing(self) -> bool:
         """It deals with missing values itself, as ``x.fillna(0)`` does."""
         return not _READS_MISSING.isdisjoint(self.words)
+
+    @property
+    def needed(self) -> tuple[Any, ...]:
+        """The columns without which it has no value."""
+        return () if self.reads_missing else self.variables
 
     @property
     def makes_missing(self) -> bool:
@@ -112,24 +117,24 @@ class Expression:
     def run(self, code: str, columns: list[pd.Series], clip: bool = False) -> Any:
         """Evaluate `self.code`, or the arguments of the next stateful call."""
         names: dict[str, Any] = {f"_column{i}": x for i, x in enumerate(columns)}
-        for i, state in enumerate(self.states):
-            names[f"_state{i}"] = partial(self._transform, state, clip)
+        for i in range(len(self.states)):
+            names[f"_state{i}"] = partial(self._transform, i, clip)
         return self._environment.eval(code, inner_namespace=names)
 
     def _less_rows(self, nobs: int) -> "Expression":
         """Leave out the look-up tables and the transforms' memories that hold rows."""
-        objects, states = dict(self.objects), list(self.states)
+        objects, calls, states = dict(self.objects), [*self.calls], [*self.states]
         for name, value in objects.items():
             if not isinstance(value, Foreign) and rows.in_object(value, nobs):
                 objects[name] = Foreign(value, f"{name} of the formula").left_out()
-        for i, state in enumerate(states):
-            if isinstance(state, Memorized) and rows.in_object(state.attributes, nobs):
-                states[i] = Memorized(state.function.left_out(), {})
-        return replace(self, objects=objects, states=tuple(states))
+        for i, (function, arguments) in enumerate(calls[: len(states)]):
+            if isinstance(function, Foreign) and rows.in_object(states[i], nobs):
+                calls[i], states[i] = (function.left_out(), arguments), {}
+        return replace(self, objects=objects, calls=(*calls,), states=(*states,))
 
-    def _transform(self, state: State, clip: bool, *args: Any, **kwargs: Any) -> Any:
+    def _transform(self, i: int, clip: bool, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            values = state.apply(clip, *args, **kwargs)
+            values = apply(self.calls[i][0], self.states[i], clip, *args, **kwargs)
         except DataError as error:
             raise DataError(f"{self.name} {error}") from None
         if args and isinstance(args[0], pd.Series) and np.ndim(values) == 1:
@@ -141,8 +146,12 @@ class Expression:
         names = {name: importlib.import_module(m) for name, m in self.modules.items()}
         for name, value in self.objects.items():
             names[name] = value.value if isinstance(value, Foreign) else value
-        ours = {"C": Categorical, "_arguments": lambda *args, **kwargs: (args, kwargs)}
-        return patsy.EvalEnvironment([names, ours, {"_number": _number}, _DEFAULTS])
+        ours = {"C": Categorical, "_arguments": _arguments, "_number": _number}
+        return patsy.EvalEnvironment([names, ours, _DEFAULTS])
+
+
+def _arguments(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    return args, kwargs
 
 
 def _number(values: Any) -> Any:
@@ -217,7 +226,7 @@ class _Binder(ast.NodeTransformer):
         self.variables: dict[Any, int] = {}
         self.modules: dict[str, str] = {}
         self.objects: dict[str, Any] = {}
-        self.calls: list[tuple[str | Foreign, str]] = []
+        self.calls: list[tuple[Transform, str]] = []
         self.words: set[str] = set()
         self._tables: set[ast.AST] = set()  # names that may be look-up tables
 

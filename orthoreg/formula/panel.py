@@ -14,14 +14,14 @@ from orthoreg.formula import diagnose
 from orthoreg.formula.columns import (
     CleanFrame,
     Column,
+    cross,
+    crossed_names,
     days,
     refuse_misread,
     sorted_factor,
 )
-from orthoreg.saved import record
 
 
-@record("panel")
 @dataclass(frozen=True)
 class Panel:
     """The columns of ``panel=``, and the length of a period."""
@@ -41,22 +41,13 @@ class Panel:
                 'panel=("store:brand", "week").'
             )
         unit, time = panel
-        crossed = isinstance(unit, str) and unit not in columns
-        names = tuple(map(str.strip, unit.split(":"))) if crossed else (unit,)
-        if time in names:
+        if time in (names := crossed_names(unit, columns)):
             raise OrthoregError(f"panel names {time!r} as both the unit and the time.")
         return cls(names, time)
 
     def factors(self, table: CleanFrame) -> tuple[Factor, Factor]:
         """Code the units and the sorted times of rows that have both."""
-        parts = [sorted_factor(table.column(name), name) for name in self.unit]
-        unit, shape = parts[0], [len(part.levels) for part in parts]
-        if len(parts) > 1:
-            cells = np.ravel_multi_index([part.codes for part in parts], shape)
-            cells, codes = np.unique(cells, return_inverse=True)
-            levels = [part.levels for part in parts]
-            levels = pd.MultiIndex(levels, np.unravel_index(cells, shape))
-            unit = Factor(":".join(part.name for part in parts), codes, levels)
+        unit = cross([sorted_factor(table.column(name), name) for name in self.unit])
         time = sorted_factor(table.column(self.time), self.time)
         ordered = time.levels.dtype.kind in "iufMm" or isinstance(
             time.levels, pd.PeriodIndex
@@ -71,9 +62,7 @@ class Panel:
 
     def check(self, table: CleanFrame) -> tuple[Ints, Factor, Factor]:
         """Refuse a repeated unit and period; give the rows with both, and factors."""
-        for name in (*self.unit, self.time):
-            if (gaps := table.column(name).missing) is not None:
-                table = table.without(gaps)
+        table = table.without(table.any_gaps((*self.unit, self.time)))
         unit, time = self.factors(table)
         repeated = pd.Index(unit.codes * len(time.levels) + time.codes).duplicated()
         if repeated.any():
@@ -89,9 +78,7 @@ class Panel:
 
     def with_spacing(self, column: Column) -> "Panel":
         """Take the length of a period from the two closest times."""
-        if column.missing is not None:
-            column = column.take(np.flatnonzero(~column.missing))
-        times, clock = sorted_factor(column, self.time).levels, "days"
+        times, clock = sorted_factor(column.present(), self.time).levels, "days"
         if len(times) < 2 or times.dtype == object:
             return self
         if isinstance(times, pd.DatetimeIndex):

@@ -1,22 +1,21 @@
 """A formula's text, read as terms with roles: outcome, treatments and so on.
 
-The operators are patsy's. They are multiplied out here, since patsy recurses once
-per ``+`` and expands products without a limit.
+patsy multiplies out the products and names the factors. Markers, sums and ``...`` are
+read here, so that a sum of thousands of plain columns costs next to nothing.
 """
 
 import ast
 import difflib
+import math
 import re
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import patsy
 
 from orthoreg.errors import FormulaError
-from orthoreg.saved import record
 
 MAX_LENGTH = 1_000_000  # characters in a formula
 MAX_NESTING = 30  # brackets within brackets
@@ -36,7 +35,6 @@ _EXAMPLE = '"demand ~ treat(price) + nuisance(season, ...)"'
 _SYNONYMS = {"control": "nuisance", "iv": "instrument", "fe": "absorb"}
 
 
-@record("roles")
 @dataclass(frozen=True)
 class Roles:
     """The terms of a formula, by role."""
@@ -49,9 +47,7 @@ class Roles:
     modifiers: tuple[Term, ...] = ()  # also among the controls
     nests: tuple[tuple[str, str], ...] = ()  # a factor before a /, and its product
     offsets: tuple[Term, ...] = ()
-    slopes: tuple[
-        tuple[Term, str], ...
-    ] = ()  # an absorbed term, and its slope's factor
+    slopes: tuple[tuple[Term, str], ...] = ()  # an absorbed term, and a slope's factor
 
     @property
     def factors(self) -> tuple[str, ...]:
@@ -266,38 +262,50 @@ class _Parser:
         return tuple(names)
 
     def _product(self, text: str) -> Sequence[Term]:
-        if (count := len(_split(text, "*", "/", ":", "**"))) == 1:
+        """Check a product and count its terms, and then have patsy multiply it out."""
+        operands = _split(text, "*", "/", ":", "**")
+        if len(operands) == 1:
             return self._operand(text, text)
-        if count > MAX_OPERANDS:
+        if len(operands) > MAX_OPERANDS:
             raise FormulaError(f"`{brief(text)}` has more than {MAX_OPERANDS} factors.")
-
-        def cross(left: Sequence[Term], right: Sequence[Term]) -> Sequence[Term]:
-            self._count(len(left) * len(right), text)
-            return unique(tuple(dict.fromkeys(a + b)) for a in left for b in right)
-
-        def power(piece: str) -> Sequence[Term]:
-            (_, operand), *powers = _split(piece, "**")
-            if not (terms := self._operand(operand, text)):
-                raise _arithmetic(text)
-            for _, order in powers:
-                # patsy reads x**2 as x, which nobody means.
-                alone = len(terms) < 2 and DOTS not in text
-                if alone or not re.fullmatch(r"[1-9][0-9]{0,5}", order):
-                    raise _arithmetic(text)
-                base = highest = terms
-                for _ in range(1, min(int(order), len(base))):
-                    terms = unique([*terms, *(highest := cross(base, highest))])
-            return terms
-
-        terms: Sequence[Term] = ()
+        # patsy reads short stand-ins for the factors, which may be `...` or markers.
+        stand_ins: dict[str, str] = {}
+        code, size = "0 + ", 0
         for operator, piece in _split(text, "*", "/"):
-            right = reduce(cross, (power(part) for _, part in _split(piece, ":")))
             if operator == "/":
-                self.nests |= dict.fromkeys(factors_of(terms), text)
-                terms = unique([*terms, *cross([factors_of(terms)], right)])
-            else:
-                terms = unique([*terms, *right, *cross(terms, right)])
-        return terms
+                self.nests |= dict.fromkeys(stand_ins, text)
+            sums, sizes = zip(
+                *(self._power(x, text, stand_ins) for _, x in _split(piece, ":")),
+                strict=True,
+            )
+            code += operator + ":".join(sums)
+            size += math.prod(sizes) * (1 + size * (operator == "*"))
+            self._count(size, text)
+        names = {stand_in: name for name, stand_in in stand_ins.items()}
+        terms = patsy.ModelDesc.from_formula(code).rhs_termlist
+        return [tuple(names[f.name()] for f in term.factors) for term in terms]
+
+    def _power(
+        self, text: str, context: str, stand_ins: dict[str, str]
+    ) -> tuple[str, int]:
+        """Write an operand and its powers for patsy, and count their terms at most."""
+        (_, operand), *powers = _split(text, "**")
+        if not (terms := self._operand(operand, context)):
+            raise _arithmetic(context)
+        for name in factors_of(terms):
+            stand_ins.setdefault(name, f"f{len(stand_ins)}")
+        code = _balanced_sum([":".join(map(stand_ins.__getitem__, t)) for t in terms])
+        size = len(terms)
+        for _, order in powers:
+            # patsy reads x**2 as x, which nobody means.
+            alone = size < 2 and DOTS not in context
+            if alone or not re.fullmatch(r"[1-9][0-9]{0,5}", order):
+                raise _arithmetic(context)
+            code, base = f"{code}**{order}", size
+            for degree in range(2, min(int(order), base) + 1):
+                self._count(base * size, context)
+                size += math.comb(base, degree)
+        return code, size
 
     def _operand(self, text: str, context: str) -> Sequence[Term]:
         if not text:
@@ -332,6 +340,13 @@ class _Parser:
                 f"{MAX_TERMS:,} terms. Lower the order, or let a learner such as "
                 '"boosting" find the interactions.'
             )
+
+
+def _balanced_sum(terms: Sequence[str]) -> str:
+    """Bracket a sum by halves, since patsy recurses once for each + in a row."""
+    if not (half := len(terms) // 2):
+        return f"({terms[0]})"
+    return f"({_balanced_sum(terms[:half])} + {_balanced_sum(terms[half:])})"
 
 
 def _tidy(formula: str) -> str:

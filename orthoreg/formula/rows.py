@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from orthoreg.formula.columns import (
     CleanFrame,
     Column,
     append,
+    cross,
     distinct,
     read_columns,
     refuse_misread,
@@ -90,7 +91,7 @@ class KeptRows:
         return column.values if full else None
 
 
-@record("plan")
+@record("formula")
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class BoundFormula:
     """A formula and its options, tied to a frame's columns before any row is read."""
@@ -114,6 +115,18 @@ class BoundFormula:
 
     def __post_init__(self) -> None:
         check_missing_option(self.missing)
+
+    def options(self) -> dict[str, Any]:
+        """Give the fields of this class, without those of a subclass."""
+        return {x.name: getattr(self, x.name) for x in fields(BoundFormula)}
+
+    def _to_state(self) -> dict[str, Any]:
+        panel = self.panel and vars(self.panel)
+        return self.options() | {"roles": vars(self.roles), "panel": panel}
+
+    @classmethod
+    def _from_state(cls, roles: Any, panel: Any, **rest: Any) -> "BoundFormula":
+        return cls(roles=Roles(**roles), panel=panel and Panel(**panel), **rest)
 
     @cached_property
     def fillable(self) -> frozenset[str]:
@@ -241,7 +254,7 @@ class BoundFormula:
             for name in [
                 name for name, e in expressions.items() if e.code and len(table)
             ]:
-                compute = _compute_around_gaps if name in self.filled else _compute
+                compute = self._around_gaps if name in self.filled else self._compute
                 expressions[name], computed[name] = compute(
                     expressions[name], given, table, learn, clip
                 )
@@ -263,8 +276,16 @@ class BoundFormula:
             Dropped(n_missing, lacking, n_weightless + n_absent, controls_only),
             None if self.weights is None else _weights(table, self.weights),
             tuple(_cluster(table, x, self.crossed.get(x, (x,))) for x in self.clusters),
-            _shares(table, self.freq_weights) if self.rows_per_copy > 1 else None,
+            self.counts(table),
         )
+
+    def counts(self, table: CleanFrame) -> Floats | None:
+        """Share each row's frequency among its copies; None if each stands for one."""
+        if self.rows_per_copy == 1:
+            return None
+        _, first, row, copies = np.unique(table.positions, True, True, True)
+        share, rest = np.divmod(_weights(table, self.freq_weights), copies[row])
+        return share + (np.arange(len(table)) - first[row] < rest)
 
     def complete_rows(self, table: CleanFrame) -> tuple[CleanFrame, Counter[Any], int]:
         """Drop the rows that lack a column that they need.
@@ -299,6 +320,56 @@ class BoundFormula:
             lost |= certain
         return table.without(drop), +lacking, int((drop & ~lost).sum())
 
+    def _around_gaps(
+        self,
+        expression: Expression,
+        given: CleanFrame,
+        table: CleanFrame,
+        learn: bool,
+        clip: bool,
+    ) -> tuple[Expression, Column]:
+        """Evaluate a control where it has its columns, and leave gaps between."""
+        gaps = table.any_gaps(expression.needed)
+        if gaps.all():
+            return expression, Column(np.zeros(len(table)), "number", gaps)
+        expression, column = self._compute(
+            expression, given, table.without(gaps), learn, clip
+        )
+        if not gaps.any():
+            return expression, column
+        column = column.take(np.maximum(np.cumsum(~gaps) - 1, 0))
+        gaps |= False if column.missing is None else column.missing
+        return expression, replace(column, missing=gaps)
+
+    def _compute(
+        self,
+        expression: Expression,
+        given: CleanFrame,
+        table: CleanFrame,
+        learn: bool,
+        clip: bool,
+    ) -> tuple[Expression, Column]:
+        """Evaluate a factor on the rows kept, or on all `given` if it reads others."""
+        if learn and expression.calls:
+            expression = learn_states(expression, table, self.counts(table))
+        if expression.rowwise:
+            values = evaluate(expression, table, clip)
+            if not learn or is_rowwise(expression, table, values):
+                return expression, values
+            expression = replace(expression, rowwise=False)
+            if len(table) == len(given):
+                return expression, values
+        elif not learn:
+            raise DataError(
+                f"{expression.name} depends on other rows than its own, so it would "
+                "mean something else in further data. Compute it as a column before "
+                "fitting, or use center() or standardize(), which remember the first "
+                "data."
+            )
+        # A lag must see the incomplete rows too, or it would skip over them.
+        kept = np.searchsorted(given.positions, table.positions)
+        return expression, evaluate(expression, given, clip=True).take(kept)
+
     def _check_missing(self, lacking: Mapping[Any, int]) -> None:
         if lacking and self.missing == "raise":
             raise DataError(
@@ -317,73 +388,17 @@ def check_missing_option(missing: Any) -> None:
 
 def _cluster(table: CleanFrame, name: Any, columns: tuple[Any, ...]) -> Factor:
     """Code a column, or the combinations of several, by their sorted labels."""
-    parts = [sorted_factor(table.column(x), x) for x in columns]
-    if len(parts) == 1:
-        return parts[0]
-    codes = parts[0].codes
-    for part in parts[1:]:
-        cells = codes * len(part.levels) + part.codes
-        _, first, codes = np.unique(cells, True, True)
-    labels = zip(*(part.levels[part.codes[first]] for part in parts), strict=True)
-    levels = pd.Index(list(labels), dtype=object, tupleize_cols=False)
+    found = cross([sorted_factor(table.column(x), x) for x in columns])
+    if len(columns) == 1:
+        return found
+    levels = pd.Index(list(found.levels), dtype=object, tupleize_cols=False)
     order = sort_order(levels)  # as partitions' labels are merged
-    return Factor(name, np.argsort(order)[codes], levels.take(order))
-
-
-def _compute_around_gaps(
-    expression: Expression,
-    given: CleanFrame,
-    table: CleanFrame,
-    learn: bool,
-    clip: bool,
-) -> tuple[Expression, Column]:
-    """Evaluate a control on the rows that have its columns, and leave gaps between."""
-    gaps = np.zeros(len(table), dtype=bool)
-    for name in () if expression.reads_missing else expression.variables:
-        if (own := table.gaps(name)) is not None:
-            gaps |= own
-    if gaps.all():
-        return expression, Column(np.zeros(len(table)), "number", gaps)
-    expression, column = _compute(expression, given, table.without(gaps), learn, clip)
-    if not gaps.any():
-        return expression, column
-    column = column.take(np.maximum(np.cumsum(~gaps) - 1, 0))
-    gaps |= False if column.missing is None else column.missing
-    return expression, replace(column, missing=gaps)
-
-
-def _compute(
-    expression: Expression,
-    given: CleanFrame,
-    table: CleanFrame,
-    learn: bool,
-    clip: bool,
-) -> tuple[Expression, Column]:
-    if learn:
-        expression = learn_states(expression, table)
-    if expression.rowwise:
-        values = evaluate(expression, table, clip)
-        if not learn or is_rowwise(expression, table, values):
-            return expression, values
-        expression = replace(expression, rowwise=False)
-        if len(table) == len(given):
-            return expression, values
-    elif not learn:
-        raise DataError(
-            f"{expression.name} depends on other rows than its own, so it would mean "
-            "something else in further data. Compute it as a column before fitting, "
-            "or use center() or standardize(), which remember the first data."
-        )
-    # A lag must see the incomplete rows too, or it would skip over them.
-    kept = np.searchsorted(given.positions, table.positions)
-    return expression, evaluate(expression, given, clip=True).take(kept)
+    return Factor(name, np.argsort(order)[found.codes], levels.take(order))
 
 
 def frequencies(table: CleanFrame, name: Any) -> Floats:
     """Read frequency weights. A missing one counts as 1, until its row is dropped."""
-    gaps = table.column(name).missing
-    gaps = np.zeros(len(table), bool) if gaps is None else gaps
-    found = np.ones(len(table))
+    gaps, found = table.any_gaps([name]), np.ones(len(table))
     found[~gaps] = _weights(table.without(gaps), name)
     if (bad := (found % 1 != 0) | (found >= MAX_FREQUENCY)).any():
         raise DataError(
@@ -391,13 +406,6 @@ def frequencies(table: CleanFrame, name: Any) -> Floats:
             "weights that are not whole numbers, pass weights= instead."
         )
     return found
-
-
-def _shares(table: CleanFrame, name: Any) -> Floats:
-    """Share each row's frequency among its copies, in whole numbers."""
-    _, first, row, copies = np.unique(table.positions, True, True, True)
-    share, rest = np.divmod(_weights(table, name), copies[row])
-    return share + (np.arange(len(table)) - first[row] < rest)
 
 
 def _weights(table: CleanFrame, name: Any) -> Floats:

@@ -1,227 +1,116 @@
-"""Stateful transforms, with what they learned kept in plain fields."""
+"""What the stateful transforms learn, as plain data.
 
-from dataclasses import dataclass, replace
+patsy's own state is private and does not pickle. So a spline learns the keywords that
+pin it down, as ``bs(x, df=5)`` learns its knots and bounds, and patsy computes the
+basis from those. ``center()`` and ``standardize()`` learn moments, which add across
+partitions. A caller's transform follows patsy's protocol, and learns its attributes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import patsy
 
-from orthoreg._typing import Floats
+from orthoreg._typing import Floats, Ints
 from orthoreg.errors import DataError
 from orthoreg.formula.columns import clean
-from orthoreg.saved import Foreign, record
+from orthoreg.saved import Foreign
+
+Transform: TypeAlias = str | Foreign  # one of patsy's by name, or a caller's
+State: TypeAlias = dict[str, Any]
+MAX_KNOTS = 1_000
 
 
-@record("center")
 @dataclass(frozen=True)
-class Center:
-    """The state of ``center()``."""
-
-    mean: Floats
-
-    def apply(self, clip: bool, x: Any) -> Floats:
-        """Subtract the mean."""
-        return as_numbers(x) - self.mean
-
-
-@record("standardize")
-@dataclass(frozen=True)
-class Standardize:
-    """The state of ``standardize()`` and ``scale()``."""
+class Distribution:
+    """The moments and order statistics of some finite values."""
 
     count: int
     mean: Floats
     squares: Floats  # the sum of squared deviations from the mean
+    ends: Floats  # the least and the greatest
+    at_ranks: Callable[[Ints], Floats]
 
-    def apply(
-        self,
-        clip: bool,
-        x: Any,
-        center: bool = True,
-        rescale: bool = True,
-        ddof: int = 0,
-    ) -> Floats:
-        """Subtract the mean and divide by the standard deviation."""
-        deviation = np.sqrt(self.squares / (self.count - ddof)) if rescale else 1.0
-        # A constant column stays constant.
-        deviation = np.where(deviation > 0, deviation, 1.0)
-        return (as_numbers(x) - (self.mean if center else 0.0)) / deviation
+    @classmethod
+    def of(cls, x: Floats, counts: Floats | None) -> "Distribution":
+        """Describe values that each occur `counts` times, or once."""
 
+        def at_ranks(ranks: Ints) -> Floats:
+            if counts is None:
+                return np.sort(x, axis=None)[ranks]
+            order = np.argsort(x, axis=None)
+            return x.ravel()[
+                order[np.cumsum(counts[order]).searchsorted(ranks, "right")]
+            ]
 
-@record("spline")
-@dataclass(frozen=True)
-class Spline:
-    """The state of ``bs()``."""
+        count = len(x) if counts is None else int(counts.sum())
+        mean = np.asarray(np.average(x, 0, counts))
+        squares = np.asarray(count * np.average((x - mean) ** 2, 0, counts))
+        return cls(count, mean, squares, np.array([x.min(), x.max()]), at_ranks)
 
-    lower: float
-    upper: float
-    knots: Floats  # the inner ones
-    degree: int
-    include_intercept: bool
-
-    def apply(self, clip: bool, x: Any, *_: Any, **__: Any) -> Floats:
-        """Evaluate the basis; rows that are not finite stay so."""
-        x = as_numbers(x).reshape(len(x))
-        finite = np.isfinite(x)
-        outside = finite & ((x < self.lower) | (x > self.upper))
-        if outside.any() and not clip:
-            raise DataError(
-                f"covers {self.lower:g} to {self.upper:g}, and {outside.sum():,} rows "
-                f"lie outside, such as {x[outside][0]:g}. Fit with a wider "
-                "lower_bound= and upper_bound=, or with cr(), which extrapolates."
-            )
-        basis = patsy.bs(
-            np.where(finite, x, self.lower).clip(self.lower, self.upper),
-            knots=self.knots,
-            degree=self.degree,
-            include_intercept=self.include_intercept,
-            lower_bound=self.lower,
-            upper_bound=self.upper,
-        )
-        basis[~finite] = x[~finite, None]
-        return basis
+    def quantiles(self, probabilities: Floats) -> Floats:
+        """Interpolate between order statistics, as ``np.quantile`` does."""
+        places = probabilities * (self.count - 1)
+        below = np.floor(places).astype(np.int64)
+        ranks = np.concatenate([below, np.minimum(below + 1, self.count - 1)])
+        low, high = np.split(self.at_ranks(ranks), 2)
+        return low + (high - low) * (places - below)
 
 
-@record("cubic_spline")
-@dataclass(frozen=True)
-class CubicSpline:
-    """The state of ``cr()`` and ``cc()``."""
-
-    knots: Floats  # with the two bounds
-    cyclic: bool
-    constraints: Floats | None
-
-    def apply(self, clip: bool, x: Any, *_: Any, **__: Any) -> Any:
-        """Evaluate the basis."""
-        basis = (patsy.cc if self.cyclic else patsy.cr)(
-            as_numbers(x),
-            knots=self.knots[1:-1],
-            lower_bound=self.knots[0],
-            upper_bound=self.knots[-1],
-            constraints=self.constraints,
-        )
-        return pd.DataFrame(basis, x.index) if isinstance(x, pd.Series) else basis
-
-
-@record("tensor_product")
-@dataclass(frozen=True)
-class TensorProduct:
-    """The state of ``te()``."""
-
-    constraints: Floats | None
-
-    def apply(self, clip: bool, *bases: Any, **_: Any) -> Any:
-        """Multiply the bases row by row."""
-        return patsy.te(*map(_untimed, bases), constraints=self.constraints)
-
-
-@record("memorized")
-@dataclass(frozen=True)
-class Memorized:
-    """The attributes of a caller's own stateful transform."""
-
-    function: Foreign
-    attributes: dict[str, Any]
-
-    def apply(self, clip: bool, *args: Any, **kwargs: Any) -> Any:
-        """Rebuild the transform and call it."""
-        transform = self.function.value.__patsy_stateful_transform__()
-        vars(transform).update(self.attributes)
-        return transform.transform(*map(_untimed, args), **kwargs)
-
-
-State: TypeAlias = (
-    Center | Standardize | Spline | CubicSpline | TensorProduct | Memorized
-)
-
-
-def learn_state(function: str | Foreign, *args: Any, **kwargs: Any) -> State:
-    """Learn a transform's state from all the rows at once."""
+def learn(
+    function: Transform, counts: Floats | None, /, *args: Any, **kwargs: Any
+) -> State:
+    """Learn a call's state from all the rows, each of which occurs `counts` times."""
     if isinstance(function, Foreign):
         transform = function.value.__patsy_stateful_transform__()
         transform.memorize_chunk(*map(_untimed, args), **kwargs)
         transform.memorize_finish()
-        return Memorized(function, dict(vars(transform)))
-    if function == "bs":
-        return _learn_spline(*args, **kwargs)
-    if function in ("cr", "cc"):
-        return _learn_cubic_spline(function == "cc", *args, **kwargs)
+        return dict(vars(transform))
     if function == "te":
-        return _constrained(TensorProduct(None), kwargs.get("constraints"), *args)
-    x = _usable(args[0] if args else kwargs["x"])
-    mean = np.asarray(x.mean(axis=0))
+        return _constrained(function, {}, kwargs.get("constraints"), counts, *args)
+    x, options, keywords = first_argument(args, kwargs)
+    x, counts = finite_rows(as_numbers(x), counts)
+    if not len(x):
+        raise ValueError("its argument is nowhere finite")
+    if function in FROM_DISTRIBUTION:
+        learner = FROM_DISTRIBUTION[function]
+        return learner(Distribution.of(x, counts), *options, **keywords)
+    return _learn_cubic_spline(function, x, counts, *options, **keywords)
+
+
+def apply(
+    function: Transform, state: State, clip: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Make a stateful call; with `clip`, ``bs()`` moves values onto its boundary."""
+    if isinstance(function, Foreign):
+        transform = function.value.__patsy_stateful_transform__()
+        vars(transform).update(state)
+        return transform.transform(*map(_untimed, args), **kwargs)
+    if function == "te":
+        return patsy.te(*map(_untimed, args), **state)
+    x, options, keywords = first_argument(args, kwargs)
+    if function == "bs":
+        return _b_spline(as_numbers(x).reshape(len(x)), state, clip)
     if function == "center":
-        return Center(mean)
-    return Standardize(len(x), mean, np.asarray(((x - mean) ** 2).sum(axis=0)))
+        return as_numbers(x) - state["mean"]
+    if function in ("standardize", "scale"):
+        return _standardize(as_numbers(x), state, *options, **keywords)
+    basis = getattr(patsy, function)(as_numbers(x), **state)
+    return pd.DataFrame(basis, x.index) if isinstance(x, pd.Series) else basis
 
 
-def knot_probabilities(df: int, degree: int, include_intercept: bool) -> Floats:
-    """Give the quantiles at which ``bs()`` puts its inner knots."""
-    count = df - degree - bool(include_intercept)
-    if not 0 <= count <= 1000:
-        least = df - count
-        raise ValueError(f"df must be from {least} to {least + 1000} at this degree")
-    return np.linspace(0, 1, count + 2)[1:-1]
+def first_argument(args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """Split a call's arguments into x, the options after it, and the keywords."""
+    keywords = dict(kwargs)
+    return args[0] if args else keywords.pop("x"), args[1:], keywords
 
 
-def _learn_spline(
-    x: Any,
-    df: int | None = None,
-    knots: Any = None,
-    degree: int = 3,
-    include_intercept: bool = False,
-    lower_bound: float | None = None,
-    upper_bound: float | None = None,
-) -> Spline:
-    x = _usable(x)
-    if df is not None:
-        probabilities = knot_probabilities(df, degree, include_intercept)
-        if knots is None:
-            knots = np.percentile(x, 100 * probabilities)
-        elif len(knots) != len(probabilities):
-            raise ValueError(f"df={df} implies {len(probabilities)} knots")
-    elif knots is None:
-        raise ValueError("bs() needs df= or knots=")
-    lower = float(x.min() if lower_bound is None else lower_bound)
-    upper = float(x.max() if upper_bound is None else upper_bound)
-    return Spline(lower, upper, np.array(knots, float), degree, include_intercept)
-
-
-def _learn_cubic_spline(
-    cyclic: bool,
-    x: Any,
-    df: int | None = None,
-    knots: Any = None,
-    lower_bound: float | None = None,
-    upper_bound: float | None = None,
-    constraints: Any = None,
-) -> State:
-    """Place the knots as patsy does, at quantiles of the distinct values."""
-    x = _usable(x)
-    lower = float(x.min() if lower_bound is None else lower_bound)
-    upper = float(x.max() if upper_bound is None else upper_bound)
-    if knots is None and df is not None:
-        lost = 0 if constraints is None else len(np.atleast_2d(constraints))
-        inside = np.unique(x[(lower <= x) & (x <= upper)])
-        if not len(inside):
-            raise ValueError("no value lies between lower_bound and upper_bound")
-        places = np.linspace(0, 100, max(df + lost + cyclic, 0))[1:-1]
-        knots = np.percentile(inside, places)
-    # patsy refuses options that contradict each other.
-    (patsy.cc if cyclic else patsy.cr)(x[:1], df, knots, lower, upper, constraints)
-    free = CubicSpline(np.r_[lower, np.unique(knots), upper], cyclic, None)
-    return _constrained(free, constraints, x)
-
-
-def _constrained(
-    free: CubicSpline | TensorProduct, constraints: Any, *args: Any
-) -> State:
-    if constraints is None:
-        return free
-    if isinstance(constraints, str) and constraints == "center":
-        constraints = _usable(free.apply(False, *args)).mean(axis=0)
-    return replace(free, constraints=np.atleast_2d(np.asarray(constraints, float)))
+def outside(x: Floats, state: State) -> Any:
+    """Mark the finite values beyond the boundary of a ``bs()``."""
+    return np.isfinite(x) & ((x < state["lower_bound"]) | (x > state["upper_bound"]))
 
 
 def as_numbers(x: Any) -> Floats:
@@ -232,6 +121,12 @@ def as_numbers(x: Any) -> Floats:
     return values.astype(float, copy=False)
 
 
+def finite_rows(x: Floats, counts: Floats | None) -> tuple[Floats, Floats | None]:
+    """Keep the finite rows, so that an error can count the others later."""
+    finite = np.isfinite(x.reshape(len(x), -1)).all(axis=1)
+    return x[finite], None if counts is None else counts[finite]
+
+
 def _untimed(x: Any) -> Any:
     if isinstance(x, pd.Series) and x.dtype.kind not in "fiub":
         column = clean(x, x.name)
@@ -240,10 +135,110 @@ def _untimed(x: Any) -> Any:
     return x
 
 
-def _usable(x: Any) -> Floats:
-    """Keep the finite rows, so that an error can count the others."""
-    values = as_numbers(x)
-    finite = np.isfinite(values.reshape(len(values), -1)).all(axis=1)
-    if not finite.any():
-        raise ValueError("its argument is nowhere finite")
-    return values[finite]
+def _learn_mean(x: Distribution) -> State:
+    return {"mean": x.mean}
+
+
+def _learn_moments(x: Distribution, *_: Any, **__: Any) -> State:
+    return {"count": x.count, "mean": x.mean, "squares": x.squares}
+
+
+def _standardize(
+    x: Floats, state: State, center: bool = True, rescale: bool = True, ddof: int = 0
+) -> Floats:
+    deviation = np.sqrt(state["squares"] / (state["count"] - ddof)) if rescale else 1.0
+    # A constant column stays constant.
+    deviation = np.where(deviation > 0, deviation, 1.0)
+    return (x - (state["mean"] if center else 0.0)) / deviation
+
+
+def _learn_b_spline(
+    x: Distribution,
+    df: int | None = None,
+    knots: Any = None,
+    degree: int = 3,
+    include_intercept: bool = False,
+    lower_bound: float | None = None,
+    upper_bound: float | None = None,
+) -> State:
+    """Place the knots as patsy does, at quantiles of the values."""
+    if knots is None and df is not None:
+        least = degree + bool(include_intercept)
+        if not least <= df <= least + MAX_KNOTS:
+            raise ValueError(
+                f"df must be from {least} to {least + MAX_KNOTS} at this degree"
+            )
+        knots = x.quantiles(np.linspace(0, 1, df - least + 2)[1:-1])
+    state = {"degree": degree, "include_intercept": include_intercept}
+    state |= _bounds(x.ends, lower_bound, upper_bound)
+    # patsy refuses options that contradict each other.
+    patsy.bs([state["lower_bound"]], df, knots, **state)
+    return state | {"knots": np.array(knots, float)}
+
+
+def _b_spline(x: Floats, state: State, clip: bool) -> Floats:
+    """Evaluate the basis; rows that are not finite stay so."""
+    lower, upper, finite = state["lower_bound"], state["upper_bound"], np.isfinite(x)
+    if not clip and len(beyond := x[outside(x, state)]):
+        raise DataError(
+            f"covers {lower:g} to {upper:g}, and {len(beyond):,} rows lie outside, "
+            f"such as {beyond[0]:g}. Fit with a wider lower_bound= and upper_bound=, "
+            "or with cr(), which extrapolates."
+        )
+    basis = patsy.bs(np.where(finite, x, lower).clip(lower, upper), **state)
+    basis[~finite] = x[~finite, None]
+    return basis
+
+
+def _learn_cubic_spline(
+    function: str,
+    x: Floats,
+    counts: Floats | None,
+    /,
+    df: int | None = None,
+    knots: Any = None,
+    lower_bound: float | None = None,
+    upper_bound: float | None = None,
+    constraints: Any = None,
+) -> State:
+    """Place the knots as patsy does, at quantiles of the distinct values."""
+    state = _bounds((x.min(), x.max()), lower_bound, upper_bound)
+    if knots is None and df is not None:
+        lost = 0 if constraints is None else len(np.atleast_2d(constraints))
+        if not len(inside := np.unique(x[~outside(x, state)])):
+            raise ValueError("no value lies between lower_bound and upper_bound")
+        places = np.linspace(0, 100, max(df + lost + (function == "cc"), 0))[1:-1]
+        knots = np.percentile(inside, places)
+    # patsy refuses options that contradict each other.
+    getattr(patsy, function)(x[:1], df, knots, **state, constraints=constraints)
+    state["knots"] = np.unique(np.asarray(knots, float))
+    return _constrained(function, state, constraints, counts, x)
+
+
+def _bounds(ends: Any, lower: float | None, upper: float | None) -> State:
+    return {
+        "lower_bound": float(ends[0] if lower is None else lower),
+        "upper_bound": float(ends[1] if upper is None else upper),
+    }
+
+
+def _constrained(
+    function: str, free: State, constraints: Any, counts: Floats | None, *args: Any
+) -> State:
+    """Add linear constraints; "center" is the mean of the basis without any."""
+    if constraints is None:
+        return free
+    if isinstance(constraints, str) and constraints == "center":
+        basis, counts = finite_rows(
+            as_numbers(apply(function, free, False, *args)), counts
+        )
+        constraints = np.average(basis, 0, counts)
+    return free | {"constraints": np.atleast_2d(np.asarray(constraints, float))}
+
+
+FROM_DISTRIBUTION: dict[Transform, Callable[..., State]] = {
+    "center": _learn_mean,
+    "standardize": _learn_moments,
+    "scale": _learn_moments,
+    "bs": _learn_b_spline,
+}

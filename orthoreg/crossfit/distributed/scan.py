@@ -82,28 +82,28 @@ def union(first: pd.Index | None, second: pd.Index | None) -> pd.Index | None:
 
 
 def scan(
-    plan: BoundFormula, partitions: list[Any], has_level_path: bool = False
+    bound: BoundFormula, partitions: list[Any], has_level_path: bool = False
 ) -> Scan:
     """Learn the coding, and count the rows."""
-    for expression in plan.expressions.values():
+    for expression in bound.expressions.values():
         if expression.lagged:
             raise _reads_other_rows(expression.name)
-    if plan.freq_weights is not None:
+    if bound.freq_weights is not None and bound.rows_per_copy == 1:
         rows, widths = zip(
-            *dask.compute(*each(partial(_size, plan), partitions)), strict=True
+            *dask.compute(*each(partial(_size, bound), partitions)), strict=True
         )
-        plan = limit_copies(plan, sum(rows), max(widths))
-    plan = with_states(plan, partitions)
+        bound = limit_copies(bound, sum(rows), max(widths))
+    bound = with_states(bound, partitions)
     seen = merged(
-        each(partial(_see, plan), partitions, range(len(partitions))), _Seen.merge
+        each(partial(_see, bound), partitions, range(len(partitions))), _Seen.merge
     ).compute()
     dropped = seen.observed.nobs, seen.dropped
-    check_dropped(plan, *dropped)
-    encoder, notes = learn_encoder(plan, seen.observed, has_level_path)
+    check_dropped(bound, *dropped)
+    encoder, notes = learn_encoder(bound, seen.observed, has_level_path)
     notes = [*dropped_notes(*dropped), *notes, *seen.notes]
-    notes += influence_notes(seen.tails, plan)
+    notes += influence_notes(seen.tails, bound)
     if seen.clusters is not None:
-        notes += diagnose.label_notes(plan.clusters[0], seen.clusters)
+        notes += diagnose.label_notes(bound.clusters[0], seen.clusters)
 
     largest = partitions[int(np.argmax(seen.sizes))]
     found = each(partial(_census, encoder), [largest])[0].compute()
@@ -115,7 +115,7 @@ def scan(
         values = [np.unique(np.concatenate(column)) for column in columns]
     encoder = encoder.with_discrete(values)
     check_leakage(encoder.encode(seen.sample), encoder)
-    notes = [*plan.notes, *notes]
+    notes = [*bound.notes, *notes]
     return Scan(encoder, seen.sizes, seen.clusters, seen.dropped.missing, tuple(notes))
 
 
@@ -126,32 +126,32 @@ def _reads_other_rows(name: str) -> Exception:
     )
 
 
-def _size(plan: BoundFormula, frame: pd.DataFrame) -> tuple[float, int]:
-    return uncollapsed_size(plan, plan.read(frame))
+def _size(bound: BoundFormula, frame: pd.DataFrame) -> tuple[float, int]:
+    return uncollapsed_size(bound, bound.read(frame))
 
 
-def _see(plan: BoundFormula, frame: pd.DataFrame, number: int) -> _Seen:
+def _see(bound: BoundFormula, frame: pd.DataFrame, number: int) -> _Seen:
     try:
-        rows = plan.select(frame)
+        rows = bound.select(frame)
     except DataError as error:  # its counts are not the whole frame's
         raise DataError(f"In partition {number}, {error}") from None
     for name, values in rows.computed.items():
         table = rows.table
         table = table if values.missing is None else table.without(values.missing)
         if len(table) and not is_rowwise(
-            plan.expressions[name], table, values.present()
+            bound.expressions[name], table, values.present()
         ):
             raise _reads_other_rows(name)
     kept, notes = len(rows.table), []
     if kept:
         notes = source_notes(rows)
     return _Seen(
-        observe(rows, plan),
+        observe(rows, bound),
         (kept,),
         rows.dropped,
         rows.clusters[0].levels if rows.clusters and kept else None,
         tuple(notes),
-        tails_of(rows, plan) if kept else {},
+        tails_of(rows, bound) if kept else {},
         frame.iloc[np.unique(rows.table.positions[tested_rows(kept)])],
     )
 

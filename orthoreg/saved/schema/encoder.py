@@ -1,31 +1,27 @@
-"""The keys of the saved records: encoder."""
+"""The keys of the records that turn rows into a design.
+
+Nothing of patsy's is saved. A formula holds its terms and its options, a factor its
+code and what its transforms learnt, and an encoder the coding of each factor. Their
+smaller parts are plain dicts:
+
+roles    outcome treatments instruments controls absorbed modifiers nests offsets slopes
+panel    unit time clock step
+states   for a spline, patsy's keywords; for center and standardize, count mean squares;
+         for a caller's transform, its attributes
+codings  of numbers: width time zone fill indicator
+         of labels: levels reference contrasts closed fill chosen
+arrays   endog exog controls instrument sparse labelled marked
+"""
 
 KEYS: dict[str, str] = {
-    "roles": (
-        "outcome treatments instruments controls absorbed modifiers nests offsets "
-        "slopes"
+    "formula": (
+        "text=formula roles factors=expressions clusters crossed weights freq_weights "
+        "rows_per_copy panel missing date_formats=formats dots passed_over notes"
     ),
-    "panel": ("unit time clock step"),
-    "plan": (
-        "formula roles expressions clusters weights missing dots notes freq_weights "
-        "rows_per_copy panel crossed formats passed_over"
-    ),
-    "center": ("mean"),
-    "standardize": ("count mean squares"),
-    "spline": ("lower upper knots degree include_intercept"),
-    "cubic_spline": ("knots cyclic constraints"),
-    "tensor_product": ("constraints"),
-    "memorized": ("function attributes"),
-    "expression": (
+    "factor": (
         "name variables code modules objects calls states words logarithm rowwise lags"
     ),
-    "array_names": ("endog exog controls instrument sparse labelled marked"),
-    "numeric_coding": ("width time zone fill indicator"),
-    "contrast": ("matrix suffixes"),
-    "levels_coding": ("levels reference contrasts closed fill chosen"),
     "encoder": (
-        "formula roles expressions codings cells discrete clusters weights missing "
-        "detached arrays freq_weights rows_per_copy weight_exponent dots notes "
-        "panel centres by_level crossed formats passed_over"
+        "formula=bound codings cells discrete arrays weight_exponent centres by_level"
     ),
 }
