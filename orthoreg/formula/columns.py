@@ -116,9 +116,6 @@ class CleanFrame:
         return replace(self, rows=self.positions[~drop]) if drop.any() else self
 
 
-Table = CleanFrame
-
-
 def as_frame(data: Any) -> Any:
     """Convert a polars frame, lazy or not, or an Arrow table; pass all else through."""
     library = type(data).__module__.partition(".")[0]

@@ -3,12 +3,15 @@
 import re
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
+from orthoreg._typing import Floats
 from orthoreg.errors import DataError
 from orthoreg.formula import diagnose
 from orthoreg.formula.columns import Column, clean, days, distinct
@@ -58,16 +61,15 @@ def as_dates(column: Column, name: Any, form: str) -> Column:
     if column.kind != "text" or not len((present := column.present()).values):
         return column
     found = distinct(present, name)
-    dates = _parse(found.levels, form) if form else None
-    if dates is None and (own := formats({name: _readings(present, name)})):
+    dates = _parse(found.levels, form)
+    if dates.hasnans and (own := formats({name: _readings(present, name)})):
         # 13/01 after a column of 01/13 would leave the earlier rows in doubt.
         rival = form and "%b" not in own[name].lower() and own[name] != "ISO8601"
-        dates = None if rival else _parse(found.levels, own[name])
-    if dates is None:
-        odd = (x for x in found.levels if _parse(pd.Index([x]), form) is None)
+        dates = dates if rival else _parse(found.levels, own[name])
+    if dates.hasnans:
+        odd = diagnose.show(found.levels[dates.isna().argmax()])
         raise DataError(
-            f"{name} held dates at first, and now holds "
-            f"{diagnose.show(next(odd, found.levels[0]))}, which cannot be read as "
+            f"{name} held dates at first, and now holds {odd}, which cannot be read as "
             f"they were. Convert it with pd.to_datetime(data[{name!r}], format=...)."
         )
     codes = pd.factorize(column.values)[0]
@@ -75,21 +77,47 @@ def as_dates(column: Column, name: Any, form: str) -> Column:
     return replace(parsed, objects=column.values)
 
 
+def as_days(values: pd.Series) -> list[Floats]:
+    """Give dates of any type as days, with NaN for a gap; nothing for other values.
+
+    Text has an array for each format that reads the most of it, as 01/02/2024 has two.
+    """
+    head = values.dropna().iloc[:20].tolist()
+    if not (
+        head and all(isinstance(x, pd.Period) or diagnose.is_date(x) for x in head)
+    ):
+        return []
+    if isinstance(head[0], pd.Period):
+        return [days(pd.PeriodIndex(values))]
+    if not isinstance(head[0], str):
+        return [days(pd.to_datetime(values, utc=True, errors="coerce"))]
+    codes, labels = pd.factorize(values)
+    ways = [np.r_[days(x), np.nan][codes] for x in _by_format(labels).values()]
+    ways = ways or [np.full(len(values), np.nan)]
+    least = min(np.isnan(way).sum() for way in ways)
+    return [way for way in ways if np.isnan(way).sum() == least]
+
+
 def _readings(column: Column, name: Any) -> Readings:
     first = column.values[0]
     if not (isinstance(first, str) and diagnose.is_date(first)):
         return {}
-    labels, found = distinct(column, name).levels, {}
-    for form in possible_formats(first.strip()):
-        if _parse(labels[:1], form) is None or (dates := _parse(labels, form)) is None:
-            continue
+    return {
+        form: hash(tuple(days(dates).tolist()))
+        for form, dates in _by_format(distinct(column, name).levels).items()
+        if not dates.hasnans
         # Two digits leave the century open, if the years are far apart.
-        if "%y" not in form or dates.year.max() - dates.year.min() < 50:
-            found[form] = hash(tuple(days(dates).tolist()))
-    return found
+        and ("%y" not in form or dates.year.max() - dates.year.min() < 50)
+    }
 
 
-def possible_formats(label: str) -> Iterable[str]:
+def _by_format(labels: pd.Index) -> dict[str, pd.DatetimeIndex]:
+    """Read labels in each format that reads the first."""
+    forms = _possible_formats(labels[0].strip())
+    return {x: _parse(labels, x) for x in forms if not _parse(labels[:1], x).hasnans}
+
+
+def _possible_formats(label: str) -> Iterable[str]:
     """List the formats in which a date could have been written as `label`."""
     if _ISO.match(label):
         return ["ISO8601"]
@@ -104,16 +132,12 @@ def possible_formats(label: str) -> Iterable[str]:
     return dict.fromkeys(re.sub("%[bB]", b, x) for x in forms for b in ("%b", "%B"))
 
 
-def _parse(labels: pd.Index, form: str) -> pd.DatetimeIndex | None:
-    """Read every label in one format; offsets that differ give times in UTC."""
-    if not form or labels.inferred_type != "string":
-        return None
-    for utc in (False, True):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                dates = pd.to_datetime(labels.str.strip(), format=form, utc=utc)
-        except ValueError:
-            continue
-        if isinstance(dates, pd.DatetimeIndex) and not dates.hasnans:
-            return dates
-    return None
+def _parse(labels: pd.Index, form: str) -> pd.DatetimeIndex:
+    """Read labels in one format, or as NaT; offsets that differ give times in UTC."""
+    text = pd.Index([x.strip() if isinstance(x, str) else "" for x in labels], object)
+    for utc in (False, True) if form else ():
+        with suppress(ValueError), warnings.catch_warnings(action="ignore"):
+            dates = pd.to_datetime(text, format=form, utc=utc, errors="coerce")
+            if isinstance(dates, pd.DatetimeIndex):
+                return dates
+    return pd.DatetimeIndex([pd.NaT] * len(labels))

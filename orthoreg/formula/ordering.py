@@ -14,8 +14,8 @@ from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError
 from orthoreg.formula import diagnose
 from orthoreg.formula.arrays import align, factor
-from orthoreg.formula.columns import CleanFrame, days
-from orthoreg.formula.dates import possible_formats
+from orthoreg.formula.columns import CleanFrame, cross
+from orthoreg.formula.dates import as_days
 from orthoreg.formula.evaluate import reads_neighbours
 from orthoreg.formula.rows import BoundFormula
 from orthoreg.notes import Note, listing
@@ -165,7 +165,7 @@ def _given_time(data: pd.DataFrame | None, design: Design, given: Any) -> Factor
     """Rank the rows by one value each, or by columns such as a year and its month."""
     few = isinstance(given, list | tuple) and 0 < len(given) < design.nobs
     parts = given if few and all(isinstance(x, str) for x in given) else [given]
-    rank, names = np.zeros(design.nobs, dtype=np.int64), []
+    found = []
     for part in parts:
         name = part if isinstance(part, str) else getattr(part, "name", None) or "time"
         if isinstance(part, str) and data is not None:
@@ -178,7 +178,7 @@ def _given_time(data: pd.DataFrame | None, design: Design, given: Any) -> Factor
         values = align(part, data, design, 'cov_kwds["time"]')
         own = factor(values, str(name))
         if pd.api.types.is_string_dtype(own.levels):
-            ways = _read_dates(pd.Series(values))
+            ways = _orders(pd.Series(values))
             if len(ways) != 1 or np.isnan(ways[0]).any():
                 raise DataError(
                     f"The time {name} holds text such as "
@@ -186,9 +186,8 @@ def _given_time(data: pd.DataFrame | None, design: Design, given: Any) -> Factor
                     f"{_CONVERT}"
                 )
             own = factor(ways[0], own.name)
-        rank = np.unique(rank * len(own.levels) + own.codes, return_inverse=True)[1]
-        names.append(own.name)
-    return factor(rank, " and ".join(names))
+        found.append(own)
+    return factor(cross(found).codes, " and ".join(own.name for own in found))
 
 
 def _is_ordered(values: Any) -> bool:
@@ -248,7 +247,7 @@ def _dates(data: pd.DataFrame, rows: Ints) -> dict[str, list[Floats]]:
             values = pd.Series(values.array[rows])
             if values.dtype == "category":
                 values = values.astype(object)
-            ways = _read_dates(values)
+            ways = _orders(values)
             if ways and pd.Series(ways[0]).nunique() > 1:
                 found[str(name)] = ways
         if found:
@@ -256,29 +255,9 @@ def _dates(data: pd.DataFrame, rows: Ints) -> dict[str, list[Floats]]:
     return found
 
 
-def _read_dates(values: pd.Series) -> list[Floats]:
-    """Give dates as days. Text may have two readings, as 01/02/2024 does."""
-    head = values.dropna().iloc[:20].tolist()
-    if not head or not all(
-        isinstance(x, pd.Period) or diagnose.is_date(x) for x in head
-    ):
-        return []
-    first = head[0]
-    if isinstance(first, pd.Period):
-        return [days(pd.PeriodIndex(values))]
-    if not isinstance(first, str):
-        return [days(pd.to_datetime(values, utc=True, errors="coerce"))]
-    forms = possible_formats(first.strip())
-    text, one = values.str.strip(), [first.strip()]
-    forms = [
-        x for x in forms if pd.to_datetime(one, format=x, errors="coerce").notna().all()
-    ]
-    ways = [
-        days(pd.to_datetime(text, format=form, utc=True, errors="coerce"))
-        for form in forms
-    ] or [np.full(len(text), np.nan)]
-    least = min(np.isnan(way).sum() for way in ways)
-    ways = [way for way in ways if np.isnan(way).sum() == least]
+def _orders(values: pd.Series) -> list[Floats]:
+    """Give the readings of dates: one, if all agree on the order or it is the rows'."""
+    ways = as_days(values)
     if all(_rises(way[np.argsort(ways[0])]) for way in ways):
         return ways[:1]
     return [way for way in ways if _rises(way)][:1] or ways
