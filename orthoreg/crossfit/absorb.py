@@ -1,266 +1,271 @@
-"""Project out fixed effects, without dummies, on all the rows.
+"""Weighted least squares on fixed effects, without dummies, in time linear in the rows.
 
-The few controls that cross-fitting would extrapolate (see `safeguard`) go the same way.
+The largest effect's dummies are orthogonal, so they are eliminated exactly. The other
+effects are solved by conjugate gradients on what is left (the Schur complement). Dense
+columns follow by the Frisch-Waugh theorem; they are the few controls that cross-fitting
+would extrapolate (see `safeguard`).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from orthoreg._typing import Bools, Floats, Ints
+from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks, add_each
 from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.fixed_effects import FixedEffects, Regressors, times_slope
 from orthoreg.crossfit.groups import Group, GroupFactor
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError
 from orthoreg.learners.grams import typical
 from orthoreg.linalg import conjugate_gradients, inverse
 from orthoreg.notes import listing
-from orthoreg.saved import record
 
 _MAX_ITERATIONS = 50_000
 
 
 @dataclass(frozen=True)
-class Regressors:
-    """What is projected out of one block's rows."""
+class NormalEquations:
+    """The effects' Gram matrix, with every regressor scaled to a norm of one.
 
-    factors: tuple[Factor, ...]
-    controls: Floats  # (n, s)
-    weights: Floats | None = None
+    It is [[I, C], [C′, I + L]]: first the levels that are orthogonal to each other, and
+    then the remaining ones. Vectors over the levels are the rows of an array.
+    """
 
-    def level_sums(self, values: Floats) -> Floats:
-        """Multiply a column by the transpose of the effects' dummies."""
-        sums = [
-            np.bincount(f.codes, _sloped(f, values), len(f.levels))
-            for f in self.factors
-        ]
-        return np.concatenate([np.empty(0), *sums])
+    names: tuple[str, ...]  # of the factors
+    scale: Floats  # per level: one over its regressor's norm, or 0 if it is empty
+    orthogonal: slice  # of the levels
+    cross: Any  # C, dense or sparse
+    links: Any  # L
 
-    def spread(self, effects: Floats) -> Floats:
-        """Give each row the sum of its levels' `effects`."""
-        total: Any = 0.0
-        for factor in self.factors:
-            total += _sloped(factor, effects.take(factor.codes))
-            effects = effects[len(factor.levels) :]
-        return total
+    @classmethod
+    def of(cls, regressors: Blocks[Regressors], orthogonal: slice) -> "NormalEquations":
+        """Sum the rows' products. The factors in `orthogonal` must be so."""
 
-    def weighted(self, values: Floats) -> Floats:
-        """Multiply a column by the weights."""
-        return values if self.weights is None else values * self.weights
+        def merge(left: Any, right: Any) -> Any:
+            return left[0], *add_each(left[1:], right[1:])
 
-
-def _sloped(factor: Factor, values: Floats) -> Floats:
-    return values if factor.slope is None else values * factor.slope
-
-
-@record("absorbed_effects")
-@dataclass(frozen=True)
-class Effects:
-    """The fit of c columns: a centre, an effect per level, and slopes on controls."""
-
-    names: tuple[str, ...]
-    seen: Bools  # (levels,)
-    values: Floats  # (c, levels)
-    centre: Floats  # (c,)
-    projected: Ints  # (s,) positions among the controls
-    origin: Floats  # (s,) their centre
-    slopes: Floats  # (c, s)
-    # The effects that the formula lacks, with their levels; see `groups`.
-    groups: tuple[tuple[Group, pd.Index], ...] = ()
-
-    def remove(self, columns: Floats, regressors: Regressors) -> Floats:
-        """Subtract the fit from `columns`, in place."""
-        controls = regressors.controls[:, : len(self.origin)] - self.origin
-        for j, column in enumerate(columns.T):
-            column -= self.centre[j]
-            column -= regressors.spread(self.values[j])
-            if len(self.projected):
-                column -= controls @ self.slopes[j]
-        return columns
-
-    def combine(self, matrix: Floats) -> "Effects":
-        """Give the fit of ``matrix @ columns``."""
-        values, slopes = matrix @ self.values, matrix @ self.slopes
-        return replace(self, values=values, centre=matrix @ self.centre, slopes=slopes)
-
-    def __add__(self, other: "Effects") -> "Effects":
-        values, slopes = self.values + other.values, self.slopes + other.slopes
-        centre = self.centre + other.centre
-        return replace(self, values=values, centre=centre, slopes=slopes)
-
-    def predict(self, design: Design) -> Floats:
-        """Give the fit for new rows, shape (n, c)."""
-        known = {f.name: f for f in (*design.categories, *design.absorbed)}
-        found = {f.name: f for f in design.absorbed if isinstance(f, GroupFactor)}
-        found |= {
-            group.name: group.factor(levels, design)
-            for group, levels in self.groups
-            if group.name not in found
-        }
-        factors, start = [], 0
-        fitted = np.zeros((design.nobs, len(self.values)), order="F")
-        for factor in map((known | found).__getitem__, self.names):
-            own = slice(start, start := start + len(factor.levels))
-            lost = (factor.codes < 0) | ~self.seen[own][factor.codes]
-            if lost.any() and not isinstance(factor, GroupFactor):
-                codes = np.unique(factor.codes[lost])
-                levels: Any = [factor.levels[c] if c >= 0 else "new" for c in codes]
-                raise DataError(
-                    f"{int(lost.sum()):,} rows have a level of {factor.name} with no "
-                    f"fitted effect ({listing(levels)}): it was absent from the fit, "
-                    "or its rows were dropped. Leave those rows out."
-                )
-            if lost.any():
-                fitted[lost] -= self._smooth_part(factor, own, design)[lost]
-                slope = _sloped(factor, 1.0 * ~lost)
-                factor = replace(factor, codes=factor.codes * ~lost, slope=slope)
-            factors.append(factor)
-        regressors = Regressors(tuple(factors), design.control_columns(self.projected))
-        return -self.remove(fitted, regressors)
-
-    def _smooth_part(self, factor: Any, own: slice, design: Design) -> Floats:
-        """Give what the effects of a group's levels say of values that are new."""
-        (key, *others), seen = factor.group.keys, self.seen[own]
-        values = self.values[:, own][:, seen].T
-        if others or not isinstance(key.source, int):
-            smooth = np.tile(values.mean(axis=0), (design.nobs, 1))
-        else:
-            smooth = _smoothed(
-                factor.levels[seen].to_numpy(), values, key.values(design)
-            )
-        return _sloped(factor, smooth.T).T
-
-
-def _smoothed(x: Floats, values: Floats, new: Floats) -> Floats:
-    """Fit a constant or a broken line to sorted points by BIC, flat past them."""
-    fits = []
-    for count in (n for n in (1, 2, 4, 8, 16, 32) if n == 1 or 3 * n <= len(x)):
-        knots = np.quantile(x, np.linspace(0, 1, count))
-        old, at = (
-            np.transpose([np.interp(z, knots, hat) for hat in np.eye(count)])
-            for z in (x, new)
+        sizes, squares, cross, links = regressors.reduce(
+            partial(_products, orthogonal), merge
         )
-        coef = np.linalg.lstsq(old, values, rcond=None)[0]
-        error = np.log(((values - old @ coef) ** 2).sum(axis=0) + 1e-300).mean()
-        fits.append((len(x) * error + count * np.log(len(x)), count, at @ coef))
-    return min(fits)[2]
+        starts = np.cumsum([0, *(size for _, size in sizes)])
+        levels = slice(starts[orthogonal.start], starts[orthogonal.stop])
+        scale = (squares > 0) / np.sqrt(np.where(squares > 0, squares, 1.0))
+        rest = np.delete(scale, levels)
+        return cls(
+            tuple(name for name, _ in sizes),
+            scale,
+            levels,
+            _scaled(cross, scale[levels], rest),
+            _scaled(links + links.T, rest, rest),
+        )
+
+    def solve(self, sums: Floats, tolerance: Floats) -> Floats:
+        """Give the effects of each column, from its weighted `sums` by level."""
+        right = sums * self.scale
+        first = right[:, self.orthogonal]
+        left = np.delete(right, self.orthogonal, axis=1) - first @ self.cross
+        rest = self.solve_remaining(left, tolerance)
+        first = first - (self.cross @ rest.T).T
+        before, after = np.split(rest, [self.orthogonal.start], axis=1)
+        return np.hstack([before, first, after]) * self.scale
+
+    def solve_remaining(self, right: Floats, tolerance: Floats) -> Floats:
+        """Solve (I + L − C′C)·x = `right`, for the levels that are not orthogonal."""
+
+        def times(x: Floats) -> Floats:
+            return x + (self.links @ x.T - self.cross.T @ (self.cross @ x.T)).T
+
+        found, converged = conjugate_gradients(times, right, tolerance, _MAX_ITERATIONS)
+        if not converged:
+            raise DataError(
+                f"Absorbing {listing(list(dict.fromkeys(self.names)))} did not "
+                "converge: too few rows connect their levels. Absorb fewer or coarser "
+                "effects."
+            )
+        return found
+
+
+@dataclass(frozen=True)
+class NetControls:
+    """The dense columns, net of the fixed effects."""
+
+    effects: FixedEffects
+    residuals: Blocks[Floats]
+    variance: Floats  # before that
+    gram_inverse: Floats  # of the residuals; zero for a column that has none
 
 
 @dataclass(frozen=True)
 class Absorber:
-    """The normal equations of weighted least squares on the effects' levels."""
+    """Regresses any number of columns on the same effects and dense controls."""
 
     regressors: Blocks[Regressors]
-    names: tuple[str, ...]
-    projected: Ints
+    equations: NormalEquations
+    weight: float  # of all the rows
     n_leading: int  # blocks in which to look for a centre
-    weight: float
-    scale: Floats  # per level of all factors: 1 / sqrt(weight), or 0 if it is empty
-    links: sparse.csr_array  # scaled weight shared by levels of different factors
-    groups: tuple[tuple[Group, pd.Index], ...]
+    projected: Ints  # the dense columns' positions among the design's controls
+    groups: tuple[tuple[Group, pd.Index], ...] = ()
 
     @classmethod
     def of(cls, data: Dataset, projected: Ints) -> "Absorber":
-        """Set up the equations once, for any number of columns."""
+        """Take the rows' absorbed effects and weights, and some of their controls."""
         regressors = data.blocks.map(
             lambda b: Regressors(b.absorbed, b.control_columns(projected), b.weights)
         ).keep()
-        weight, totals, links = regressors.reduce(_normal_equations, add_each)
-        scale = (totals > 0) / np.sqrt(np.where(totals > 0, totals, 1.0))
-        links = sparse.csr_array((links + links.T) * scale * scale[:, None])
-        names = tuple(factor.name for factor in data.template.absorbed)
-        found = (f for f in data.template.absorbed if isinstance(f, GroupFactor))
-        groups = tuple((factor.group, factor.levels) for factor in found)
-        rest = data.n_leading, weight, scale, links, groups
-        return cls(regressors, names, projected, *rest)
+        factors = data.template.absorbed
+        sizes = [len(factor.levels) for factor in factors]
+        largest = sizes.index(max(sizes)) if sizes else 0
+        orthogonal = slice(largest, largest + bool(sizes))
+        groups = [(f.group, f.levels) for f in factors if isinstance(f, GroupFactor)]
+        absorber = cls.on(regressors, orthogonal, data.n_leading)
+        return replace(absorber, projected=projected, groups=tuple(groups))
 
-    def fit(self, columns: Blocks[Floats]) -> tuple[Effects, Floats]:
+    @classmethod
+    def on(
+        cls, regressors: Blocks[Regressors], orthogonal: slice, n_leading: int
+    ) -> "Absorber":
+        """Take any regressors, of whose factors some are `orthogonal` to each other."""
+        equations = NormalEquations.of(regressors, orthogonal)
+        weight, count = regressors.reduce(
+            lambda r: (float(r.row_weights.sum()), r.controls.shape[1]),
+            lambda a, b: (a[0] + b[0], a[1]),
+        )
+        return cls(regressors, equations, weight, n_leading, np.arange(count))
+
+    @property
+    def n_levels(self) -> int:
+        """The number of levels that have rows."""
+        return int(np.count_nonzero(self.equations.scale))
+
+    @cached_property
+    def controls(self) -> NetControls:
+        """The dense columns' own fit, which every regression shares."""
+        columns = self.regressors.map(lambda r: r.controls)
+        effects, variance = self._fit_levels(columns)
+        residuals = self.residuals(columns, effects).keep()
+        gram = self._products(residuals, residuals)
+        varies = ~effects.explains(np.diag(gram) / self.weight, variance)
+        gram = (gram + gram.T) / 2 * np.outer(varies, varies)
+        gram_inverse = inverse(gram)[0] if len(gram) else gram
+        return NetControls(effects, residuals, variance, gram_inverse)
+
+    def fit(self, columns: Blocks[Floats]) -> tuple[FixedEffects, Floats]:
         """Regress (n, c) columns; also give their variances."""
         effects, variance = self._fit_levels(columns)
         if not len(self.projected):
             return effects, variance
-        # By the Frisch-Waugh theorem, the slopes are those on the demeaned controls.
-        own, before = self._fit_levels(self.regressors.map(lambda r: r.controls))
-
-        def products(values: Floats, regressors: Regressors) -> Floats:
-            x = own.remove(regressors.controls.copy("F"), regressors)
-            both = np.hstack([x, effects.remove(values.copy("F"), regressors)])
-            return regressors.weighted(x.T) @ both
-
-        total, s = columns.map(products, self.regressors).reduce(np.copy), len(before)
-        total[np.diag(total) <= 1e-14 * self.weight * before] = 0.0
-        slopes = (inverse((total[:, :s] + total[:, :s].T) / 2)[0] @ total[:, s:]).T
-        values = effects.values - slopes @ own.values
-        shift = own.centre  # the slopes act on the controls about their centre
-        fitted = {"projected": self.projected, "origin": shift, "slopes": slopes}
-        return replace(effects, values=values, **fitted), variance
+        net = self.controls
+        products = self._products(net.residuals, self.residuals(columns, effects))
+        slopes = (net.gram_inverse @ products).T
+        fitted = replace(
+            effects,
+            values=effects.values - slopes @ net.effects.values,
+            projected=self.projected,
+            origin=net.effects.centre,
+            slopes=slopes,
+        )
+        return fitted, variance
 
     def demean(self, columns: Blocks[Floats]) -> Blocks[Floats]:
         """Give the residuals of (n, c) columns."""
-        effects = self.fit(columns)[0]
+        return self.residuals(columns, self.fit(columns)[0])
+
+    def residuals(
+        self, columns: Blocks[Floats], effects: FixedEffects
+    ) -> Blocks[Floats]:
+        """Give (n, c) columns less their fitted `effects`."""
         return columns.map(lambda x, r: effects.remove(x.copy("F"), r), self.regressors)
 
-    def _fit_levels(self, columns: Blocks[Floats]) -> tuple[Effects, Floats]:
+    def _products(self, left: Blocks[Floats], right: Blocks[Floats]) -> Floats:
+        each = left.map(lambda a, b, r: r.weighted(a.T) @ b, right, self.regressors)
+        return each.reduce(np.asarray)
+
+    def _fit_levels(self, columns: Blocks[Floats]) -> tuple[FixedEffects, Floats]:
         centre = columns.first(self.n_leading).reduce(
             lambda x: (len(x), typical(x)), lambda a, b: b if b[0] > a[0] else a
         )[1]
         sums = columns.map(partial(_sums, centre), self.regressors)
-        right, totals, norms = sums.reduce(tuple, add_each)
-        solution, converged = conjugate_gradients(
-            lambda v: v + (self.links @ v.T).T,
-            right * self.scale,
-            1e-12 * np.sqrt(norms),
-            _MAX_ITERATIONS,
+        by_level, totals, squares = sums.reduce(tuple, add_each)
+        equations, mean = self.equations, totals / self.weight
+        effects = FixedEffects(
+            equations.names,
+            seen=equations.scale > 0,
+            values=equations.solve(by_level, 1e-12 * np.sqrt(squares)),
+            centre=centre if equations.names else centre + mean,
+            projected=np.empty(0, dtype=int),
+            origin=np.empty(0),
+            slopes=np.empty((len(centre), 0)),
+            groups=self.groups,
         )
-        if not converged:
-            raise DataError(
-                f"Absorbing {listing(self.names)} did not converge: too few rows "
-                "connect their levels. Absorb fewer or coarser effects."
-            )
-        mean, none = totals / self.weight, np.empty(0, dtype=int)
-        effects = Effects(
-            self.names,
-            self.scale > 0,
-            solution * self.scale,
-            centre if self.names else centre + mean,
-            none,
-            np.empty(0),
-            np.empty((len(centre), 0)),
-            self.groups,
-        )
-        return effects, norms / self.weight - mean**2
+        return effects, squares / self.weight - mean**2
 
 
-def _normal_equations(regressors: Regressors) -> tuple[float, Floats, Any]:
-    factors, weights = regressors.factors, regressors.weights
-    weights = np.ones(len(regressors.controls)) if weights is None else weights
-    starts = np.cumsum([0, *(len(factor.levels) for factor in factors)])
-    totals, links = np.zeros(starts[-1]), sparse.csr_array((starts[-1], starts[-1]))
-    for a, one in enumerate(factors):
-        sloped, i = _sloped(one, weights), starts[a] + one.codes
-        totals += np.bincount(i, _sloped(one, sloped), len(totals))
-        for b, other in enumerate(factors[:a]):
-            places = i, starts[b] + other.codes
-            links += sparse.csr_array((_sloped(other, sloped), places), links.shape)
-    return float(weights.sum()), totals, links
+def cross_table(
+    left: Sequence[Factor], right: Sequence[Factor], weights: Floats
+) -> Any:
+    """Multiply two sets of factors' columns; sparsely, if few of their levels meet."""
+    shape = tuple(sum(len(f.levels) for f in factors) for factors in (left, right))
+    if not (left and right):
+        return np.zeros(shape)
+    dense = shape[0] * shape[1] <= 3 * len(weights) * len(left) * len(right)
+
+    def table(a: Factor, b: Factor) -> Any:
+        values = times_slope(a, times_slope(b, weights))
+        size = len(a.levels), len(b.levels)
+        if not dense:
+            return sparse.csr_array((values, (a.codes, b.codes)), size)
+        pairs = a.codes * np.int64(size[1]) + b.codes
+        return np.bincount(pairs, values, size[0] * size[1]).reshape(size)
+
+    tables = [[table(a, b) for b in right] for a in left]
+    return np.block(tables) if dense else sparse.block_array(tables, format="csr")
+
+
+def _products(orthogonal: slice, regressors: Regressors) -> tuple[Any, ...]:
+    """Give the factors' names and sizes, the diagonal, C and the upper half of L."""
+    factors, weights = regressors.factors, regressors.row_weights
+    rest = factors[: orthogonal.start] + factors[orthogonal.stop :]
+    squares = [
+        np.bincount(f.codes, times_slope(f, times_slope(f, weights)), len(f.levels))
+        for f in factors
+    ]
+    starts = np.cumsum([0, *(len(factor.levels) for factor in rest)])
+    links = sparse.csr_array((starts[-1], starts[-1]))
+    for a, factor in enumerate(rest[:-1]):
+        table = sparse.coo_array(cross_table([factor], rest[a + 1 :], weights))
+        places = table.row + starts[a], table.col + starts[a + 1]
+        links += sparse.csr_array((table.data, places), links.shape)
+    return (
+        [(factor.name, len(factor.levels)) for factor in factors],
+        np.concatenate([np.empty(0), *squares]),
+        cross_table(factors[orthogonal], rest, weights),
+        links,
+    )
+
+
+def _scaled(matrix: Any, rows: Floats, columns: Floats) -> Any:
+    scaled = matrix * columns * rows[:, None]
+    return sparse.csr_array(scaled) if sparse.issparse(matrix) else scaled
 
 
 def _sums(
     centre: Floats, columns: Floats, regressors: Regressors
 ) -> tuple[Floats, ...]:
-    right, totals, norms = [], [], []
-    for column, middle in zip(columns.T, centre, strict=True):
-        column = column - middle
+    """Give centred columns' weighted sums by level, their totals and their squares."""
+    by_level = np.empty((len(centre), sum(len(f.levels) for f in regressors.factors)))
+    totals, squares = np.empty((2, len(centre)))
+    for j, middle in enumerate(centre):
+        column = columns[:, j] - middle
         weighted = regressors.weighted(column)
-        right.append(regressors.level_sums(weighted))
-        totals.append(weighted.sum())
-        norms.append(weighted @ column)
-    return np.array(right), np.array(totals), np.array(norms)
+        by_level[j] = regressors.level_sums(weighted)
+        totals[j], squares[j] = weighted.sum(), weighted @ column
+    return by_level, totals, squares
 
 
 def are_nested(data: Dataset, pairs: Any) -> list[bool]:

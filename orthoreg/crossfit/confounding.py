@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from orthoreg._typing import Floats
-from orthoreg.crossfit.absorb import Absorber, Regressors
+from orthoreg.crossfit.absorb import Absorber
 from orthoreg.crossfit.anova import Anova, critical_score
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.dynamics import holds_own_past
+from orthoreg.crossfit.fixed_effects import Regressors
 from orthoreg.crossfit.groups import (
     Group,
     GroupFactor,

@@ -12,16 +12,17 @@ from statsmodels.genmod.families import Family
 from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks
 from orthoreg.crossfit import categories, contrasts, level_columns
-from orthoreg.crossfit.absorb import Absorber, Effects, Regressors
+from orthoreg.crossfit.absorb import Absorber
 from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.fixed_effects import FixedEffects
 from orthoreg.crossfit.folds import Split
 from orthoreg.crossfit.groups import GroupFactor, most_levels
 from orthoreg.crossfit.level_columns import LevelColumns, LevelColumnsPredictor
 from orthoreg.crossfit.predictor import Part, Predictor, View, in_raw_terms
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError
+from orthoreg.learners import joint_traits
 from orthoreg.learners.base import Block, Learner, Task
-from orthoreg.learners.linear import Linear, LinearFolds
 from orthoreg.notes import Note, listing
 
 _DENSE_BYTES = 1e9
@@ -67,7 +68,7 @@ class Problem:
     view: View
     targets: Blocks[Floats]  # before any effects are projected out
     absorber: Absorber | None = None
-    effects: Effects | None = None  # of the targets
+    effects: FixedEffects | None = None  # of the targets
     total_variance: Floats | None = None  # of the targets, before that
 
     @property
@@ -135,7 +136,7 @@ class CrossFit:
         learners = [nuisance.learner or self.learners[role] for role in nuisance.roles]
         task, mixing = problem.task, None
         whole = nuisance.partially_linear and nuisance.names == self.data.names.targets
-        linear = all(isinstance(one, Linear) for one in learners)
+        linear = joint_traits(learners).linear
         if whole and not linear and (levels := level_columns.find(self.data)):
             return self._learn_pooled(nuisance, problem, levels)
         if nuisance.partially_linear:
@@ -155,16 +156,10 @@ class CrossFit:
             own = [j * task.n_arms + a for j in wanted for a in range(task.n_arms)]
             learned = learner.fit(task, wanted)
             fitted = learned.predictions
-            if (
-                problem.absorber
-                and effects
-                and not isinstance(learned.models, LinearFolds)
-            ):
+            if problem.absorber and effects and not learned.linear:
                 # A nonlinear function of the controls is not itself demeaned.
                 found = problem.absorber.fit(fitted := fitted.keep())[0]
-                fitted = fitted.map(
-                    partial(_without, found), problem.absorber.regressors
-                )
+                fitted = problem.absorber.residuals(fitted, found)
                 effects += found.combine(-unmix[own].T)
             predictions.append(fitted)
             parts.append(Part(learned.models, unmix[own], problem.view))
@@ -279,7 +274,7 @@ class CrossFit:
             targets,
         )
         if absorbs:
-            linear = all(isinstance(one, Linear) for one in self.learners.values())
+            linear = joint_traits(self.learners.values()).linear
             problem = _demeaned(problem, data, self.projected, with_raw=not linear)
         blocks = problem.task.blocks.map(marked, self.data.blocks)
         return replace(problem, task=replace(problem.task, blocks=blocks))
@@ -295,10 +290,6 @@ def _for_nuisance(nuisance: Nuisance, block: Design) -> Design:
     if nuisance.weight is not None:
         weights = nuisance.weight(block) * (1.0 if weights is None else weights)
     return replace(block, targets=targets, weights=weights)
-
-
-def _without(effects: Effects, columns: Floats, regressors: Regressors) -> Floats:
-    return effects.remove(columns.copy("F"), regressors)
 
 
 def _beside_effects(data: Dataset) -> Ints:
@@ -345,15 +336,14 @@ def _demeaned(
         lambda x, r: np.array([r.weighted(c) @ c for c in x.T]), absorber.regressors
     ).reduce(np.copy)
     # Standardising would blow rounding noise up into a control.
-    rounding = (1e-15 * effects.centre) ** 2
-    explained = left / absorber.weight <= 1e-14 * before + rounding
+    explained = effects.explains(left / absorber.weight, before)
     explained[:p] |= np.isin(columns, projected)
     varying, rows = np.flatnonzero(~explained[:p]), np.eye(p + t)
     view = View(columns, varying, effects.combine(rows[varying]), problem.view.bounds)
 
     def block(values: Floats, design: Design) -> Block:
         values[:, explained] = 0.0
-        rest = design.weights, design.cells, design.ranks
+        rest = design.weights, design.subfolds, design.ranks
         raw = view.raw(design) if with_raw else None
         return Block(values[:, :p], None, values[:, p:], *rest, raw)
 
@@ -366,11 +356,11 @@ def _demeaned(
         blocks=z.map(block, data.blocks),
         controls=tuple(names.controls[j] for j in columns),
         demean=absorber.demean,
-        n_levels=int(np.count_nonzero(absorber.scale)),
+        n_levels=absorber.n_levels,
         # Unit times period would reproduce a treatment that units adopt.
         apart=tuple(np.flatnonzero(np.isin(columns, codes)).tolist()),
     )
-    variance = (before * (before > rounding))[p:]
+    variance = np.where(effects.explains(before, 0 * before), 0.0, before)[p:]
     return Problem(
         task, view, problem.targets, absorber, effects.combine(rows[p:]), variance
     )

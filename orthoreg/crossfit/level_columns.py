@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit.absorb import Effects
 from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.fixed_effects import FixedEffects
 from orthoreg.crossfit.predictor import Predictor
 from orthoreg.design import Design
 from orthoreg.saved import record
@@ -74,8 +74,8 @@ class LevelColumnsPredictor(Predictor):
 
 def spread(
     levels: LevelColumns,
-    pooled: Effects | None,
-    left: Effects | None,
+    pooled: FixedEffects | None,
+    left: FixedEffects | None,
     design: Design,
     learnt: Floats,
 ) -> Floats:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit.absorb import Effects
+from orthoreg.crossfit.fixed_effects import FixedEffects
 from orthoreg.design import Design
 from orthoreg.learners.base import Block, FoldModels
 from orthoreg.learners.linear import LinearFolds
@@ -22,7 +22,7 @@ class View:
     # the effects do not explain, and the latter's fit.
     columns: Ints | None = None
     varying: Ints | None = None
-    effects: Effects | None = None
+    effects: FixedEffects | None = None
     # Per control, the range to which its raw values are clipped, (2, p).
     bounds: Floats | None = None
 
@@ -63,7 +63,7 @@ class Predictor:
     """A nuisance as a function of new rows. It holds none of the old ones."""
 
     parts: tuple[Part, ...]
-    effects: Effects | None = None
+    effects: FixedEffects | None = None
     # The part that was fitted on all rows: the targets' slopes on their modifiers.
     common: Part | None = None
     names: tuple[str, ...] = ()
@@ -117,7 +117,7 @@ class Predictor:
         return found
 
 
-def in_raw_terms(part: Part, n_controls: int) -> tuple[Part, Effects | None]:
+def in_raw_terms(part: Part, n_controls: int) -> tuple[Part, FixedEffects | None]:
     """Restate a linear fit of demeaned controls in raw ones, and its own effects.
 
     A saved fit then holds one effect per level and target, and none per control.

@@ -14,10 +14,10 @@ import pandas as pd
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks
-from orthoreg.crossfit.slopes import Regression, Terms
 from orthoreg.design import Design
 from orthoreg.inference.covariance import Covariance, sums_by
 from orthoreg.inference.factored import Factored
+from orthoreg.models.by_level.regression import LevelRegression, LevelRows
 
 _DRAWS = 128, 1024  # the fewest and the most
 _DRAWN = 1_000_000  # numbers, between those limits
@@ -28,7 +28,7 @@ _ONE = 0.95  # the share from which one row or cluster alone decides an effect
 class Sandwich:
     """The covariance of the slopes and then of the first `n_pooled` dense columns."""
 
-    regression: Regression
+    regression: LevelRegression
     designs: Blocks[Design]
     n_pooled: int
     covariance: Covariance
@@ -58,7 +58,7 @@ class Sandwich:
             codes = [design.clusters[way].codes for way in ways]
             return np.ravel_multi_index(codes, sizes) if ways else design.ranks
 
-        def changes(terms: Terms, design: Design) -> tuple[Ints, Floats]:
+        def changes(terms: LevelRows, design: Design) -> tuple[Ints, Floats]:
             scores, unit = terms.weights * terms.outcome, units(design)
             if not ways and design.frequencies is not None:
                 scores = scores / np.sqrt(design.frequencies)
@@ -67,8 +67,8 @@ class Sandwich:
             random = (pd.util.hash_array(unit.astype(np.int64)) >> 1).astype(np.int64)
             return random // 2 % draws, scores * (1 - random % 2 * 2)
 
-        direct, rest, coef = fit.respond(fit.terms.map(changes, self.designs), draws)
-        rows = fit.terms.map(self._scores, self.designs.map(units), self.designs)
+        direct, rest, coef = fit.responses(fit.rows.map(changes, self.designs), draws)
+        rows = fit.rows.map(self._scores, self.designs.map(units), self.designs)
         parts = [self._sums(rows, j, bool(ways)) for j in range(1 + self.n_pooled)]
         variance, squares, alone = np.hstack([part[0] for part in parts])
         variance[:k] *= fit.scale**2
@@ -91,7 +91,7 @@ class Sandwich:
         own = np.append(own, 0 * variance[k:])
         return Factored.of(own, factor, 1 / np.maximum(squares, 1 / self.nobs))
 
-    def _scores(self, terms: Terms, units: Ints, design: Design) -> "_Scores":
+    def _scores(self, terms: LevelRows, units: Ints, design: Design) -> "_Scores":
         *others, treatment = (np.asarray(factor.slope) for factor in terms.own)
         inverse = self.regression.gram_inverse[:, : self.n_pooled]
         norms = np.append(1.0, np.diag(inverse))

@@ -23,12 +23,12 @@ from orthoreg.blocks import Blocks
 from orthoreg.crossfit.absorb import Absorber, are_nested
 from orthoreg.crossfit.checks import least_squares_fit
 from orthoreg.crossfit.engine import VARIABLES, CrossFit, Nuisance
-from orthoreg.crossfit.slopes import Regression, Terms, regress
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError
 from orthoreg.formula.by_level import LevelTerm
-from orthoreg.learners.linear import Linear
+from orthoreg.learners import joint_traits
 from orthoreg.linalg import inverse
+from orthoreg.models.by_level.regression import LevelRegression, LevelRows
 from orthoreg.results.by_level import LevelPredictor
 
 _OWN_ROWS = 10  # from which a level can spare one for its own coefficient on m
@@ -42,7 +42,7 @@ Further = Callable[[Design], tuple[Floats, list[Floats], Floats | float]]
 class Solved:
     """A regression, and each row's fitted index less its offset."""
 
-    regression: Regression
+    regression: LevelRegression
     index: Blocks[Floats]
     identified: Bools
 
@@ -140,13 +140,15 @@ class LevelFit:
         blocks, k = self.fit.data.blocks, len(self.means)
         levels = pd.RangeIndex(k)
 
-        def terms(block: Design, added: tuple, index: Floats | None = None) -> Terms:
+        def terms(
+            block: Design, added: tuple, index: Floats | None = None
+        ) -> LevelRows:
             dense, slopes, known = added
             outcome, weights = self.working(block, index)
             codes = self.term.codes(block)
             slopes = [*slopes, block.treatment[:, 0]]
             own = [block.absorbed[a] for a in self.own]
-            return Terms(
+            return LevelRows(
                 (*own, *(Factor("", codes, levels, x) for x in slopes)),
                 tuple(block.absorbed[a] for a in self.shared),
                 np.hstack([block.treatment[:, 1:], dense]),
@@ -154,31 +156,37 @@ class LevelFit:
                 weights,
             )
 
-        def fitted(block: Design, left: Terms, index: Floats | None = None) -> Floats:
+        def fitted(
+            block: Design, left: LevelRows, index: Floats | None = None
+        ) -> Floats:
             return self.working(block, index)[0] - left.outcome
 
         added = blocks.map(further).keep()
         if not self.poisson:
-            found = regress(blocks.map(terms, added))
-            return Solved(found, blocks.map(fitted, found.terms), found.identified)
+            found = LevelRegression.of(
+                blocks.map(terms, added), self.fit.data.n_leading
+            )
+            return Solved(found, blocks.map(fitted, found.rows), found.identified)
         index = self._first_index() if index is None else index
         largest = np.log(blocks.reduce(lambda b: b.outcome.max(initial=0.0), max))
 
-        def bounded(block: Design, left: Terms, index: Floats) -> Floats:
+        def bounded(block: Design, left: LevelRows, index: Floats) -> Floats:
             # Newton's method overshoots from below, and comes down by 1 a step.
             offset = 0.0 if block.offset is None else block.offset
             step = np.minimum(fitted(block, left, index) - index, 3.0)
             return np.maximum(index + step, largest - 40 - offset)
 
-        def change(left: Terms, old: Floats, new: Floats) -> Floats:
+        def change(left: LevelRows, old: Floats, new: Floats) -> Floats:
             pearson = left.weights @ np.minimum(left.outcome**2, 1)
             return np.array([left.weights @ (new - old) ** 2, pearson])
 
         slopes = np.zeros(k)
         for count in range(_MAX_STEPS):
-            found = regress(blocks.map(terms, added, index))
-            old, index = index, blocks.map(bounded, found.terms, index).keep()
-            moved, size = found.terms.map(change, old, index).reduce(np.copy)
+            found = LevelRegression.of(
+                blocks.map(terms, added, index), self.fit.data.n_leading
+            )
+            old, index = index, blocks.map(bounded, found.rows, index).keep()
+            moved, size = found.rows.map(change, old, index).reduce(np.copy)
             step, slopes = np.abs(found.slopes - slopes), found.slopes
             if count and moved <= 1e-9 * size:
                 # Under separation a slope goes on growing, on rows of no weight.
@@ -256,7 +264,7 @@ class LevelFit:
         return np.append(1.0, -inverse(total[1:, 1:])[0] @ total[1:, 0])
 
     def _may_differ(self) -> bool:
-        if all(isinstance(one, Linear) for one in self.fit.learners.values()):
+        if joint_traits(self.fit.learners.values()).linear:
             return False
         explained = self.fit.fitted[VARIABLES].table["r2"].iloc[1]
         return bool(explained > 0.001 and self.counts.max() >= _OWN_ROWS)
@@ -310,11 +318,11 @@ class LevelFit:
 def _distance(old: Solved, new: Solved) -> Floats:
     """Sum the squared change in the index, the squared residuals, and the weights."""
 
-    def sums(left: Terms, a: Floats, b: Floats) -> Floats:
+    def sums(left: LevelRows, a: Floats, b: Floats) -> Floats:
         squares = (a - b) ** 2, left.outcome**2, np.ones(len(a))
         return np.array([left.weights @ x for x in squares])
 
-    return new.regression.terms.map(sums, old.index, new.index).reduce(np.copy)
+    return new.regression.rows.map(sums, old.index, new.index).reduce(np.copy)
 
 
 def _weighted(state: LevelFit, block: Design, index: Floats) -> Design:

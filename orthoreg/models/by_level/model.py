@@ -18,17 +18,17 @@ from orthoreg.crossfit.dataset import Dataset, Source
 from orthoreg.crossfit.engine import VARIABLES, CrossFit
 from orthoreg.crossfit.level_columns import FLEXIBLE_LEVELS
 from orthoreg.crossfit.prepare import Options
-from orthoreg.crossfit.slopes import Terms
 from orthoreg.design import Design
 from orthoreg.errors import IdentificationError, OrthoregError
 from orthoreg.formula.by_level import DENSE_LEVELS
 from orthoreg.inference.factored import Factored
 from orthoreg.inference.gmm import Estimate
 from orthoreg.inference.sample import Residuals, Sample
-from orthoreg.learners.linear import Linear
+from orthoreg.learners import joint_traits
 from orthoreg.models import fitting
 from orthoreg.models.by_level.errors import Sandwich
 from orthoreg.models.by_level.first_stage import LevelFit, Solved
+from orthoreg.models.by_level.regression import LevelRows
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sample_of, sampling
 from orthoreg.notes import Note, listing
 from orthoreg.results import Detail, Fit
@@ -50,7 +50,7 @@ def fit(
             f"{term.block.name}. Leave it out, or fit at most {DENSE_LEVELS} levels at "
             "a time."
         )
-    linear = all(isinstance(one, Linear) for one in options.learners.values())
+    linear = joint_traits(options.learners.values()).linear
     many = term and term.block.width > FLEXIBLE_LEVELS and not linear
     if obstacle or not (encoder.by_level or many):
         try:
@@ -164,7 +164,7 @@ class ByLevel(Estimand):
         params, p = np.nan_to_num(self._params(fit)), len(self.order) - len(found.scale)
         size = fit.solved.identified / np.where(found.scale > 0, found.scale, 1.0)
 
-        def rows(block: Design, left: Terms, index: Floats) -> Residuals:
+        def rows(block: Design, left: LevelRows, index: Floats) -> Residuals:
             level = left.own[-1]
             net = left.outcome, level.slope * size[level.codes], left.dense[:, :p]
             netted = replace(block, targets=np.column_stack(net))
@@ -176,7 +176,7 @@ class ByLevel(Estimand):
             v, z = left.outcome + u @ params, np.empty((block.nobs, 0))
             return Residuals(v, u, z, columns=columns, **sampling(block))
 
-        blocks = fit.data.blocks.map(rows, found.terms, fit.solved.index)
+        blocks = fit.data.blocks.map(rows, found.rows, fit.solved.index)
         sample = sample_of(blocks, self.names, fit.data.sizes)
         return _Sample(**vars(sample), fit=fit)
 
@@ -186,11 +186,11 @@ class ByLevel(Estimand):
         found = fit.solved.regression
         size = fit.solved.identified / np.where(found.scale > 0, found.scale, 1.0)
 
-        def columns(left: Terms) -> Floats:
+        def columns(left: LevelRows) -> Floats:
             level = left.own[-1]
             return np.c_[level.slope * size[level.codes], left.outcome, left.weights]
 
-        return found.terms.map(columns), self._params(fit)
+        return found.rows.map(columns), self._params(fit)
 
     def _params(self, fit: Any) -> Floats:
         found, params = fit.solved.regression, np.empty(len(self.order))
