@@ -12,7 +12,6 @@ from orthoreg.blocks import InMemory
 from orthoreg.inference.covariance import meat
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.notes import Note, listing
-from orthoreg.saved import record
 
 STRUCTURAL = "structural"
 # Above this many rows the Shapiro-Wilk p-value is not accurate.
@@ -22,7 +21,6 @@ _SHAPIRO_ROWS = 5000
 _VARIANCE_FLOOR = 0.7
 
 
-@record("shape")
 @dataclass(frozen=True)
 class Shape:
     """One residual's skewness and kurtosis, and the tests of them."""

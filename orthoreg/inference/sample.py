@@ -19,7 +19,7 @@ from orthoreg.notes import listing
 from orthoreg.saved import record
 
 
-@record("rows")
+@record("rows", "residuals")
 @dataclass(frozen=True)
 class Residuals:
     """One block of cross-fitted residuals. It may be empty."""

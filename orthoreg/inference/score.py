@@ -71,7 +71,7 @@ class Score:
         return self.error(params) / np.where(self.scale == 0, np.inf, self.scale)
 
 
-@record("score_rows")
+@record("rows", "scores")
 @dataclass(frozen=True)
 class ScoreRows:
     """A block of rows, with their scores and whatever else the model keeps by name."""

@@ -33,7 +33,7 @@ from orthoreg.results.fit import labelled
 from orthoreg.saved import record
 
 
-@record("cross_fit_model")
+@record("model", "cross_fit")
 class CrossFitGMM(GMM):
     """An estimand on some rows, to be estimated from cross-fitted orthogonal scores."""
 

@@ -18,7 +18,7 @@ from orthoreg.results.by_level import dense
 from orthoreg.saved import record
 
 
-@record("model")
+@record("model", "plr")
 class OrthoGMM(CrossFitGMM):
     """The partially linear model Y = θ′T + f(X) + ε, by orthogonal moments.
 

@@ -78,9 +78,13 @@ class Correction:
         if self.wider is None or solution.first_order is None:
             return solution
         (params, first), factor = solution.first_order, np.outer(self.wider, self.wider)
-        moments = solution.sections["moments"]
-        std_err = moments.frame["std_err"] * np.resize(self.wider, len(moments.frame))
-        moments = replace(moments, frame=moments.frame.assign(std_err=std_err))
+        moments, wider = solution.sections["moments"], self.wider
+        frames = {
+            key: x.assign(std_err=x["std_err"] * np.resize(wider, len(x)))
+            for key, x in (("frame", moments.frame), ("shown", moments.shown))
+            if x is not None
+        }
+        moments = replace(moments, **frames)
         return replace(
             solution,
             cov=solution.cov * factor,

@@ -21,7 +21,7 @@ from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.results.base import check_alpha
 from orthoreg.results.fit import Detail
 from orthoreg.results.results import OrthoResults
-from orthoreg.results.sections import Gaussianity, MomentComparison
+from orthoreg.results.sections import Section, gaussianity
 
 
 @saved.record("level_predictor")
@@ -115,8 +115,8 @@ class LevelResults(OrthoResults):
         table = pd.DataFrame({"coef": params, "std_err": self.bse}, index)
         table = table.assign(se_ratio=1.0, hausman_pvalue=1.0, identified=True)
         fit = replace(fit, cov=detail.first_cov).extended(
-            moments=MomentComparison(table, "first", None),
-            gaussianity=Gaussianity(shapes_of(detail.sample, params)),
+            moments=Section(table),
+            gaussianity=gaussianity(shapes_of(detail.sample, params)),
         )
         return OrthoResults(self.model, fit, detail)
 

@@ -139,7 +139,7 @@ class Detail:
     folds: Ints | None = None
 
 
-@record("names_only")
+@record("model", "names")
 class NamesOnly(Model):
     """The model of results that have no rows. statsmodels reads names from it."""
 

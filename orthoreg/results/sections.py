@@ -1,5 +1,6 @@
-"""The tables that a model adds to its results. Each has a `frame` and a `table`."""
+"""The tables that a model adds to its results."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,31 +18,32 @@ class Section:
 
     frame: pd.DataFrame
     title: str = ""
-    headings: dict[str, str] = field(
-        default_factory=dict
-    )  # where not the column's name
+    # The columns' headings, where they are not their names.
+    headings: dict[str, str] = field(default_factory=dict)
     statistics: tuple[str, ...] = ()  # the columns that have no units
+    shown: pd.DataFrame | None = None  # a digest, to print in place of the frame
 
     def table(self) -> Table | None:
         """Lay the frame out."""
-        if not self.title or self.frame.empty:
+        frame = self.frame if self.shown is None else self.shown
+        if not self.title or frame.empty:
             return None
         columns = [
-            [_cell(value, name in self.statistics) for value in column]
-            for name, column in self.frame.items()
+            [_text(value, name in self.statistics) for value in column]
+            for name, column in frame.items()
         ]
-        header = [self.title, *(self.headings.get(x, x) for x in self.frame.columns)]
-        return Table([header, *zip(map(str, self.frame.index), *columns, strict=True)])
+        header = [self.title, *(self.headings.get(x, x) for x in frame.columns)]
+        return Table([header, *zip(map(str, frame.index), *columns, strict=True)])
 
 
-def _cell(value: object, is_statistic: bool) -> str:
+def _text(value: object, is_statistic: bool) -> str:
     if isinstance(value, int | np.integer):
         return f"{value}"
     if not isinstance(value, float | np.floating):
         return str(value)[:30]
-    return (
-        "" if np.isnan(value) else (statistic if is_statistic else number)(float(value))
-    )
+    if np.isnan(value):
+        return ""
+    return statistic(float(value)) if is_statistic else number(float(value))
 
 
 def first_stage(frame: pd.DataFrame) -> Section:
@@ -56,54 +58,27 @@ def instruments(frame: pd.DataFrame) -> Section:
     return Section(frame, "Instrument strength", headings, tuple(headings))
 
 
-@record("moment_comparison")
-@dataclass(frozen=True)
-class MomentComparison:
-    """First order beside the moment used, or beside the best higher-order one."""
-
-    frame: pd.DataFrame
-    used: str
-    alternative: str | None
-
-    def table(self) -> Table | None:
-        """Lay the two moments out."""
-        other = self.alternative if self.used == "first" else self.used
-        if other is None:
-            return None
-        rows = [["Moment", "coef", "std err", "se ratio", "P(Hausman)"]]
-        for row in self.frame.itertuples():
-            moment, *name = row.Index if isinstance(row.Index, tuple) else [row.Index]
-            if moment in ("first", other):
-                label = ": ".join([moment + " (used)" * (moment == self.used), *name])
-                cells = [
-                    statistic(x) if moment != "first" and np.isfinite(x) else ""
-                    for x in (row.se_ratio, row.hausman_pvalue)
-                ]
-                rows.append([label, number(row.coef), number(row.std_err), *cells])
-        return Table(rows)
+def moments(frame: pd.DataFrame, used: str, alternative: str | None) -> Section:
+    """Show first order beside the moment `used`, or else beside an `alternative`."""
+    if (other := alternative if used == "first" else used) is None:
+        return Section(frame)
+    tests = {"se_ratio": "se ratio", "hausman_pvalue": "P(Hausman)"}
+    shown = frame.loc[["first", other], ["coef", "std_err", *tests]]
+    shown.loc["first", list(tests)] = np.nan
+    keys = shown.index.to_frame().to_numpy()
+    labels = [
+        ": ".join([f"{x} (used)" if x == used else x, *rest]) for x, *rest in keys
+    ]
+    headings = {"std_err": "std err", **tests}
+    return Section(frame, "Moment", headings, tuple(tests), shown.set_axis(labels))
 
 
-@record("gaussianity")
-@dataclass(frozen=True)
-class Gaussianity:
-    """The shapes of the residuals, and tests of them."""
-
-    shapes: tuple[normality.Shape, ...]
-
-    @property
-    def frame(self) -> pd.DataFrame:
-        """Every test."""
-        return normality.table(self.shapes) if self.shapes else pd.DataFrame()
-
-    def table(self) -> Table | None:
-        """Lay each residual's overall test out."""
-        if not self.shapes:
-            return None
-        rows = [
-            [x.name, *map(statistic, (x.skewness, x.kurtosis, *x.overall[1:]))]
-            for x in self.shapes
-        ]
-        test = self.shapes[0].overall[0]
-        return Table(
-            [["Gaussianity of residuals", "skew", "kurtosis", test, "Prob"], *rows]
-        )
+def gaussianity(shapes: Sequence[normality.Shape]) -> Section:
+    """Keep every test of Gaussianity, and show each residual's overall one."""
+    if not shapes:
+        return Section(pd.DataFrame())
+    columns = "skew", "kurtosis", shapes[0].overall[0], "Prob"
+    rows = [(x.skewness, x.kurtosis, *x.overall[1:]) for x in shapes]
+    shown = pd.DataFrame(rows, [x.name for x in shapes], list(columns))
+    title = "Gaussianity of residuals"
+    return Section(normality.table(shapes), title, {}, columns, shown)

@@ -130,7 +130,7 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         right=tuple((label, str(value)) for label, value in right.items()),
         sections={
             "first_stage": sections.first_stage(first_stage),
-            "gaussianity": sections.Gaussianity(shapes),
+            "gaussianity": sections.gaussianity(shapes),
             "trace": sections.Section(
                 pd.DataFrame(trace[:, 1:], rows_seen, columns, copy=True)
             ),

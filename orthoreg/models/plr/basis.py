@@ -167,7 +167,7 @@ def _codes(rows: Residuals, by: str | None) -> Ints | None:
     return None if by is None else rows.columns[by].astype(np.intp, copy=False)
 
 
-@record("smooth_conditions")
+@record("conditions", "smooth")
 @dataclass(frozen=True)
 class SmoothConditions(Conditions):
     """One equation e·φ_j(u_j) per treatment, as coefficients on a `Basis`."""

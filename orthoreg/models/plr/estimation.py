@@ -21,7 +21,7 @@ from orthoreg.models.plr.diagnostics import EstimatedBias
 from orthoreg.models.plr.moments import First, HigherOrder
 from orthoreg.models.plr.plan import Custom, Plan
 from orthoreg.notes import Note
-from orthoreg.results.sections import MomentComparison, Section
+from orthoreg.results.sections import Section, moments
 
 # The share that switching may add to the mean squared error when first order is right.
 _MAX_ADDED_ERROR = 0.12
@@ -73,7 +73,7 @@ def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Sol
     )
     sections = {
         # First order's own Hausman p-value is 1: it does not differ from itself.
-        "moments": MomentComparison(_comparison(rows, treatments), name, alternative),
+        "moments": moments(_comparison(rows, treatments), name, alternative),
         "dependence": Section(dependence),
     }
     notes = [*notes, *warnings, *_assumptions(plan)]

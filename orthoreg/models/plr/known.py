@@ -19,7 +19,7 @@ from orthoreg.notes import listing
 from orthoreg.saved import record
 
 
-@record("known_conditions")
+@record("conditions", "known")
 @dataclass(frozen=True)
 class KnownConditions(Conditions):
     """e·φ, with φ = u^r − μ_r − r μ_(r−1) u − level − slope·u for each treatment.

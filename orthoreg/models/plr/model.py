@@ -116,7 +116,7 @@ class PartiallyLinear(Estimand):
             )
         shapes = normality.test_residuals(sample, params)
         fit = fit.extended(
-            normality.explain(shapes), gaussianity=sections.Gaussianity(shapes)
+            normality.explain(shapes), gaussianity=sections.gaussianity(shapes)
         )
         return replace(
             fit, retransformation=retransformation(sample, params, self.encoder)

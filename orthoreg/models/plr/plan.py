@@ -130,7 +130,7 @@ class Custom(Moment):
         return replace(conditions, mean=_affine(conditions, sample, size[0] / size[1:]))
 
 
-@record("custom_conditions")
+@record("conditions", "custom")
 @dataclass(frozen=True)
 class CustomConditions(Conditions):
     """A user's function of (θ, v, u)."""
@@ -174,7 +174,7 @@ class Combined(Moment):
         return _Stacked(tuple(moment.bind(sample) for moment in self.moments))
 
 
-@record("stacked_conditions")
+@record("conditions", "stacked")
 @dataclass(frozen=True)
 class _Stacked(Conditions):
     members: tuple[Conditions, ...]

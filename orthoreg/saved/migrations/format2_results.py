@@ -1,8 +1,25 @@
 """From format 2 to format 3: results, their tables and their rows."""
 
-import numpy as np
+from typing import Any
 
-from orthoreg.saved.migrations.nodes import Node, plain, read, step
+import numpy as np
+import pandas as pd
+
+from orthoreg.saved.migrations.nodes import Node, plain, read, rename, step
+
+rename(
+    2,
+    results="results/plr",
+    model="model/plr",
+    cross_fit_model="model/cross_fit",
+    names_only="model/names",
+    rows="rows/residuals",
+    score_columns="rows/scores",
+    custom_conditions="conditions/custom",
+    known_conditions="conditions/known",
+    smooth_conditions="conditions/smooth",
+    stacked_conditions="conditions/stacked",
+)
 
 
 @step(2, "first_conditions")
@@ -16,9 +33,43 @@ def _first_conditions(node: Node) -> Node:
     }
 
 
-@step(2, "score_columns")
-def _score_columns(node: Node) -> Node:
-    return node | {"$": "score_rows"}
+@step(2, "moment_comparison")
+def _moment_comparison(node: Node) -> Node:
+    frame, used = read(node["frame"]), node["used"]
+    if (other := node["alternative"] if used == "first" else used) is None:
+        return {"$": "section", "frame": node["frame"]}
+    tests = {"se_ratio": "se ratio", "hausman_pvalue": "P(Hausman)"}
+    shown = frame.loc[["first", other], ["coef", "std_err", *tests]]
+    shown.loc["first", list(tests)] = np.nan
+    keys = shown.index.to_frame().to_numpy()
+    labels = [
+        ": ".join([f"{x} (used)" if x == used else x, *rest]) for x, *rest in keys
+    ]
+    headings = {"std_err": "std err", **tests}
+    return _section(frame, "Moment", headings, tests, shown.set_axis(labels))
+
+
+@step(2, "gaussianity")
+def _gaussianity(node: Node) -> Node:
+    if not (shapes := read(node["shapes"])):
+        return {"$": "section", "frame": plain(pd.DataFrame())}
+    keys, tests, rows = [], [], []
+    for shape in shapes:
+        own = read(shape["tests"])
+        keys += [(shape["name"], test) for test in own]
+        tests += own.values()
+        rows.append((shape["skewness"], shape["kurtosis"], *next(iter(own.values()))))
+    index = pd.MultiIndex.from_tuples(keys, names=["residual", "test"])
+    frame = pd.DataFrame(tests, index, ["statistic", "pvalue"])
+    columns = ["skew", "kurtosis", keys[0][1], "Prob"]
+    shown = pd.DataFrame(rows, [shape["name"] for shape in shapes], columns)
+    return _section(frame, "Gaussianity of residuals", {}, columns, shown)
+
+
+def _section(frame: Any, title: str, headings: Any, unitless: Any, shown: Any) -> Node:
+    layout = {"title": title, "headings": headings, "statistics": tuple(unitless)}
+    parts = {"frame": frame, "shown": shown, **layout}
+    return {"$": "section", **{key: plain(part) for key, part in parts.items()}}
 
 
 @step(2, "detail")
@@ -59,8 +110,3 @@ def _detail(node: Node) -> Node:
             own = np.ix_(at, at)
             parts.append((at, level[p, at], slope[p][own], inverses[p][own]))
     return node | {"conditions": {"$": "conditions/score", "parts": plain(parts)}}
-
-
-@step(2, "results")
-def _results(node: Node) -> Node:
-    return node | {"$": "results/plr"}

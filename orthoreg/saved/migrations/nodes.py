@@ -1,6 +1,7 @@
 """The register of steps, and the plain nodes that they read and write."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,12 @@ def upgrade(version: int, state: Any) -> Any:
 def step(version: int, kind: str) -> Callable[[Step], Step]:
     """Register the step that takes the record `kind` out of format `version`."""
     return lambda function: _STEPS.setdefault((version, kind), function)
+
+
+def rename(version: int, **kinds: str) -> None:
+    """Register steps for records that leave format `version` with only a new kind."""
+    for old, new in kinds.items():
+        step(version, old)(partial(lambda new, node: node | {"$": new}, new))
 
 
 def as_dict(node: Node) -> dict[Any, Any]:
