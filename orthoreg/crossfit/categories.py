@@ -7,6 +7,7 @@ shrunk too far. Either way its confounding would stay in the residuals.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -50,17 +51,24 @@ def matters(levels: int, share: float) -> bool:
     return share >= 0.1 or (levels >= 5 and share >= 0.02)
 
 
+class CategoryReview(NamedTuple):
+    """The categorical terms that cannot be left to the learner."""
+
+    absorb: list[str]  # labels, to become fixed effects
+    project: list[str]  # products such as C(g):x, to be fitted on all rows
+    notes: list[Note]
+
+
 def review(
     data: Dataset, splits: Sequence[Split], most: float, absorbs: bool, projects: bool
-) -> tuple[list[str], list[str], list[Note]]:
-    """Name the labels that are held out whole, or have more than the `most` levels.
+) -> CategoryReview:
+    """Name the terms whose levels are held out whole, or are more than the `most`.
 
-    First come those to absorb, and then products, which are fitted on all rows. The
-    model `absorbs` and `projects`, or can only warn.
+    `absorbs` and `projects` say what the model can do. Otherwise there is a warning.
     """
     factors, nobs = data.template.categories, data.nobs
     if not factors:
-        return [], [], []
+        return CategoryReview([], [], [])
     nested = are_nested(
         data,
         lambda b: [(e, f) for f in b.categories for e in b.absorbed if e.slope is None],
@@ -98,7 +106,7 @@ def review(
             notes.append(Note(text, warning=True))
     # Absorbing changes the rows and so the folds, and the rest is reviewed again.
     notes = [note for note in notes if not (moved and note.warning)]
-    return moved, products, notes
+    return CategoryReview(moved, products, notes)
 
 
 def _too_many(name: str, levels: int) -> str:

@@ -38,11 +38,15 @@ class FoldRule:
 
     k: int | None  # None if the rows carry given labels
     seed: int
+    n_rep: int
     in_time: bool = False  # the rows are in order, or their clusters are periods
     interleaved: bool = False  # and its folds are many short blocks
 
-    def split(self, data: Dataset, repeat: int) -> Split:
-        """Split the rows for one repeat."""
+    def splits(self, data: Dataset) -> tuple[Split, ...]:
+        """Split the rows once for each repeat."""
+        return tuple(self._split(data, repeat) for repeat in range(self.n_rep))
+
+    def _split(self, data: Dataset, repeat: int) -> Split:
         k, nobs, seed = self.k, data.nobs, self.seed
         if k is None:
             design = data.blocks.reduce(lambda block: block)
@@ -236,7 +240,7 @@ def read_folds(
             raise OrthoregError(
                 f"n_rep={n_rep} would repeat the same folds: there is one. Use n_rep=1."
             )
-        return FoldRule(int(folds), seed, in_time), data
+        return FoldRule(int(folds), seed, n_rep, in_time), data
     if hasattr(folds, "split") and hasattr(folds, "get_n_splits"):
         states: list[int | None] = [None]
         if is_unseeded_splitter(folds):
@@ -254,7 +258,7 @@ def read_folds(
         )
     given = {_GIVEN: np.column_stack(labels)}
     blocks = data.blocks.map(lambda b: b.with_columns(**given))
-    return FoldRule(None, seed, in_time), replace(data, blocks=blocks)
+    return FoldRule(None, seed, n_rep, in_time), replace(data, blocks=blocks)
 
 
 def _split(splitter: Any, design: Design, state: int | None) -> Ints:

@@ -15,20 +15,20 @@ from orthoreg.crossfit import categories, checks
 from orthoreg.crossfit.absorb import are_nested
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import CrossFit
-from orthoreg.crossfit.folds import Split, is_count, read_folds
+from orthoreg.crossfit.folds import FoldRule, Split, is_count, read_folds
 from orthoreg.crossfit.groups import most_levels
 from orthoreg.crossfit.safeguard import Safeguard, trends
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.inference.covariance import CovarianceOptions, read_options
-from orthoreg.learners import BUILT_IN
-from orthoreg.learners.base import Learner
+from orthoreg.learners import joint_traits
+from orthoreg.learners.base import Learner, Traits
 from orthoreg.learners.covariances import training_covariances
-from orthoreg.learners.linear import Linear
 from orthoreg.learners.shuffle import derive
 from orthoreg.notes import Note, listing
 
 _DELAY = 2.0  # seconds before a progress bar shows unasked
-_SMALL_SAMPLE = 500  # below it, the default learner takes the median of several splits
+# Unasked, n rows are split about _REPEATED_ROWS / n times.
+_REPEATED_ROWS, _MOST_REPEATS = 1400, 25
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class Options:
     progress: bool | None
     # Learners that are compared with these, and so must get the same folds.
     rivals: tuple[Learner, ...] = ()
-    per_cell: bool = False  # a treatment is set per cell, so few values inform its fit
+    # A treatment is set for whole groups, so the learner could memorise it.
+    assigned_by_group: bool = False
 
     def __post_init__(self) -> None:
         n_rep, seed, n_jobs = self.n_rep, self.seed, self.n_jobs
@@ -64,7 +65,7 @@ class Options:
             raise OrthoregError(
                 f"progress must be None, True or False, not {self.progress!r}."
             )
-        if self.textbook and self.names != {"ols"}:
+        if self.textbook and not self.traits.unpenalised:
             raise OrthoregError(
                 'folds=1 does not split the rows, and is only for learner="ols". Any '
                 "other learner would overfit them: give it at least 2 folds."
@@ -81,35 +82,29 @@ class Options:
         return read_options(*self.cov_arguments, self.clustered)
 
     @property
-    def names(self) -> set[str]:
-        """The learners' names."""
-        return {learner.name for learner in self.learners.values()}
-
-    @property
     def label(self) -> str:
         """The learners, for the summary."""
         return ", ".join(dict.fromkeys(one.name for one in self.learners.values()))
 
     @property
-    def built_in(self) -> bool:
-        """Whether every learner is one of ours."""
-        return all(_is_built_in(learner) for learner in self.learners.values())
+    def traits(self) -> Traits:
+        """What the learners are like."""
+        return joint_traits(self.learners.values())
+
+    @property
+    def fold_traits(self) -> Traits:
+        """What the folds must suit: the learners, and their rivals."""
+        return joint_traits((*self.learners.values(), *self.rivals))
 
     @property
     def adapts(self) -> bool:
         """Whether the learners are ours, and go beyond the terms as written."""
-        linear = all(isinstance(one, Linear) for one in self.learners.values())
-        return self.built_in and not linear
+        return self.traits.built_in and not self.traits.linear
 
     @property
     def flexible(self) -> bool:
         """Whether the folds must suit a learner that is not linear."""
-        everyone = (*self.learners.values(), *self.rivals)
-        return not all(isinstance(learner, Linear) for learner in everyone)
-
-
-def _is_built_in(learner: Learner) -> bool:
-    return learner == BUILT_IN.get(learner.name)
+        return not self.fold_traits.linear
 
 
 class Progress:
@@ -175,14 +170,14 @@ class Prepared:
             seed,
             options.n_jobs,
             progress.track,
-            options.per_cell,
+            options.assigned_by_group,
         )
         task, columns, notes = fit.variables.task, fit.variables.columns, []
         total = fit.variables.total_variance
         found = checks.check_variables(
             task, self.data, columns, self.absorbed_df(False), total
         )
-        if "ols" in options.names:
+        if any(one.traits.unpenalised for one in options.learners.values()):
             training = training_covariances(task)
             notes += checks.interpolation_notes(training, len(found.strongest))
         if split.layout.k > 1:
@@ -198,80 +193,100 @@ def prepare(
     can_absorb: bool,
     informative: Callable[[Dataset], Dataset] = lambda data: data,
 ) -> Prepared:
-    """Drop singletons, make folds and absorb nested controls, until all agree."""
+    """Drop singletons, make folds and absorb nested controls, until all agree.
+
+    Each step can undo another: absorbing a control makes singletons, dropping rows
+    changes the folds, and new folds may hold out the levels of another control.
+    """
     _check_counts(data)
-    in_time, given = options.covariance.kind == "HAC", data.nobs
-    n_rep = options.n_rep or _automatic_repeats(data, folds, options)
-    rule, data = read_folds(folds, data, n_rep, options.seed, in_time)
-    if options.flexible and in_time and rule.k is not None:
-        trend = trends(data, rule.k)
-        rule = replace(rule, interleaved=bool(trend))
-    most = np.inf if rule.k == 1 else _most_dummies(data.nobs, options, can_absorb)
-    absorbs = can_absorb or options.built_in
+    rule, data = _fold_rule(data, folds, options)
+    most = _most_dummies(data.nobs, options, can_absorb)
+    absorbs, singletons = can_absorb or options.traits.built_in, 0
     data = categories.absorb_dummies(data, most)
     while True:
-        count, data = data.nobs, informative(data)
-        given -= count - data.nobs  # the model has told of those rows
-        data = data.without_singletons() if can_absorb else data
-        if data.nobs < checks.MIN_ROWS:
-            raise DataError(
-                f"{given - data.nobs:,} of the {given:,} rows are alone in a level of "
-                f"{listing(data.names.absorbed)}, which leaves {data.nobs}. Use "
-                "coarser categories."
-            )
-        _check_counts(data)
-        splits = tuple(rule.split(data, repeat) for repeat in range(n_rep))
-        moved, products, notes = categories.review(
-            data, splits, most, absorbs, can_absorb
-        )
-        data = data.noting(*notes)
-        if not moved:
+        data = informative(data)
+        if can_absorb:
+            before, data = data.nobs, data.without_singletons()
+            singletons += before - data.nobs
+        _check_counts(data, singletons)
+        splits = rule.splits(data)
+        review = categories.review(data, splits, most, absorbs, can_absorb)
+        data = data.noting(*review.notes)
+        if not review.absorb:
             break
-        data = data.map(partial(categories.absorbing, moved))
-    if data.nobs < given:
+        data = data.map(partial(categories.absorbing, review.absorb))
+    if singletons:
         text = (
-            f"{given - data.nobs:,} singleton rows, each alone in a level of "
+            f"{singletons:,} singleton rows, each alone in a level of "
             f"{listing(data.names.absorbed)}, were dropped."
         )
         data = data.noting(Note(text))
     if rule.k is None:
-        data = data.noting(*categories.split_cluster_notes(splits[0], options.per_cell))
-    counts = zip(
-        data.level_counts(lambda b: b.absorbed), data.template.absorbed, strict=True
-    )
+        memorised = options.assigned_by_group
+        data = data.noting(*categories.split_cluster_notes(splits[0], memorised))
     safeguard = Safeguard(
-        options.names,
-        options.built_in,
+        options.traits,
         options.flexible,
         random=is_count(folds),
         interleaved=rule.interleaved,
-        products=products,
+        products=review.project,
         projects=can_absorb,
     )
-    levels = [np.count_nonzero(n) - (factor.slope is None) for n, factor in counts]
-    return Prepared(data, splits, options, np.array(levels, dtype=int), safeguard)
+    return Prepared(data, splits, options, _free_levels(data), safeguard)
 
 
-def _most_dummies(nobs: int, options: Options, linear: bool) -> float:
+def _fold_rule(data: Dataset, folds: Any, options: Options) -> tuple[FoldRule, Dataset]:
+    """Read `folds`. Under HAC, interleave them if the learner must follow a trend."""
+    in_time = options.covariance.kind == "HAC"
+    n_rep = options.n_rep or _automatic_repeats(data.nobs, folds, options)
+    rule, data = read_folds(folds, data, n_rep, options.seed, in_time)
+    if options.flexible and in_time and rule.k is not None:
+        rule = replace(rule, interleaved=bool(trends(data, rule.k)))
+    return rule, data
+
+
+def _automatic_repeats(nobs: int, folds: Any, options: Options) -> int:
+    """Choose how many splits to take the median of.
+
+    Beside the squared standard error, the variance between splits falls as 1 / n. So
+    repeats in proportion to 1 / n keep its share, and the time, about constant.
+    """
+    random = is_count(folds) and folds > 1 and options.covariance.kind != "HAC"
+    if not (random and options.fold_traits.repeated):
+        return 1
+    return int(np.clip(_REPEATED_ROWS // nobs, 1, _MOST_REPEATS))
+
+
+def _most_dummies(nobs: int, options: Options, can_absorb: bool) -> float:
     """Give the most levels of a label that are left to the learner.
 
     Shrinking G dummies can bias an estimate by G / 4√n standard errors. The default is
     left as many as its splines have knots: a code fares alike as text and as a number.
     """
-    if not options.built_in or (linear and options.names == {"ols"}):
+    traits = options.traits
+    if options.textbook or not traits.built_in or (can_absorb and traits.unpenalised):
         return np.inf
     return most_levels(nobs) if options.flexible else (2 * nobs) ** 0.5
 
 
-def _check_counts(data: Dataset) -> None:
+def _free_levels(data: Dataset) -> Ints:
+    """Count each absorbed effect's parameters, beyond the constant."""
+    counts = data.level_counts(lambda block: block.absorbed)
+    return np.array(
+        [
+            np.count_nonzero(rows) - (factor.slope is None)
+            for rows, factor in zip(counts, data.template.absorbed, strict=True)
+        ],
+        dtype=int,
+    )
+
+
+def _check_counts(data: Dataset, singletons: int = 0) -> None:
+    if singletons and data.nobs < checks.MIN_ROWS:
+        raise DataError(
+            f"{singletons:,} of the {singletons + data.nobs:,} rows are alone in a "
+            f"level of {listing(data.names.absorbed)}, which leaves {data.nobs}. Use "
+            "coarser categories."
+        )
     clusters = {way.name: len(way.levels) for way in data.template.clusters}
     checks.check_counts(data.nobs, len(data.names.targets), clusters)
-
-
-def _automatic_repeats(data: Dataset, folds: Any, options: Options) -> int:
-    """In a small sample the estimate depends much on the split, so take several."""
-    default = "auto" in options.names | {rival.name for rival in options.rivals}
-    random = is_count(folds) and folds > 1 and options.covariance.kind != "HAC"
-    if not (default and random) or data.nobs >= _SMALL_SAMPLE:
-        return 1
-    return min(1500 // data.nobs, 25) | 1

@@ -17,29 +17,28 @@ from orthoreg.crossfit.categories import DUMMY_ADVICE, matters
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import CrossFit, error_sums
 from orthoreg.crossfit.folds import Split, n_periods, period
-from orthoreg.design import Design, Names
-from orthoreg.learners import BUILT_IN
-from orthoreg.learners.base import Block
+from orthoreg.design import ControlTerm, Design, Names
+from orthoreg.learners import LASSO
+from orthoreg.learners.base import Traits
 from orthoreg.learners.covariances import (
     FoldCovariances,
     training_covariances,
     whole_covariances,
 )
-from orthoreg.learners.linear import Linear
 from orthoreg.learners.shuffle import permute
 from orthoreg.notes import Note, listing
 
-FEW_ROWS = 200  # out-of-fold errors are then too noisy to show what leverage costs
+FEW_ROWS = 200
+_LEVERAGE_ROWS = 400  # see `_has_extreme_row`
 _JOINT_WIDTH = 100  # beyond so many controls, leverage is measured one at a time
-_MAX_PROJECTED = 500
+_ROWS_PER_CONTROL, _MAX_PROJECTED = 3, 500  # limits on what is projected
 
 
 @dataclass(frozen=True)
 class Safeguard:
-    """What decides which controls of a split are fitted on all rows."""
+    """What decides which controls of a split are projected out on all rows."""
 
-    learners: set[str]  # their names
-    built_in: bool  # a caller's own estimator gets every control as it is
+    traits: Traits  # of the learners; a caller's own gets every control as it is
     flexible: bool
     random: bool  # the folds are ours, and not given
     interleaved: bool
@@ -48,95 +47,79 @@ class Safeguard:
 
     def apply(self, fit: CrossFit) -> tuple[CrossFit, list[Note]]:
         """Find those controls, and say which they are."""
-        data, notes = fit.data, []
-        if data.nobs <= FEW_ROWS and self.random:
-            every = self._with(fit, fit.variables.columns, clipped=self.flexible)
-            if every and _has_extreme_row(fit.variables.task.subsample(data.nobs)):
-                fit = every
+        data, unfitted = fit.data, np.empty(0, dtype=int)
+        if self.random and _has_extreme_row(fit):
+            fit = self._with(fit, fit.variables.columns, clipped=self.flexible) or fit
         if self.products:
             columns = _columns_of_products(data.names, self.products)
-            if (other := self._with(fit, columns)) is None:
-                notes.append(_never_fitted([data.names.controls[j] for j in columns]))
-            fit = other or fit
+            if other := self._with(fit, columns):
+                fit = other
+            else:
+                unfitted = columns
         if self.interleaved:  # a penalty on a trend leaves confounding behind
             found = trends(data, fit.split.layout.k)
             wider = np.union1d(found, _columns_beside(data.names, found)).astype(int)
             fit = self._with(fit, wider) or self._with(fit, np.array(found)) or fit
-        for _ in range(3):  # what is left can show further leverage
-            task, columns = fit.variables.task, fit.variables.columns
-            both = whole_covariances(task), training_covariances(task), len(columns)
-            if len(unfitted := columns[_unfitted_controls(*both)]):
-                if (
-                    other := self._with(fit, unfitted, clipped=True)
-                ) is None and not notes:
-                    notes.append(
-                        _never_fitted([data.names.controls[j] for j in unfitted])
-                    )
-            else:
-                other = self._with(
-                    fit, columns[_high_leverage_controls(*both)], clipped=True
-                )
-                # The stack's splines run wild even where its lasso does not.
-                if (
-                    other
-                    and "stack" not in self.learners
-                    and not _predicts_better(other, fit)
-                ):
-                    break
-            if other is None:
-                break
-            fit = other
-        if self.learners & {"forest", "boosting"}:
+        fit, left = self._with_high_leverage(fit)
+        unfitted = unfitted if len(unfitted) else left
+        if self.traits.piecewise_constant:
             fit = self._with(fit, _held_out_in_ranges(fit.split)) or fit
-        if not self.projects:
-            if len(fit.projected):
-                fit = replace(fit, projected=fit.projected[:0])
-            return fit, notes
-        if "stack" in self.learners and not self.random:
-            fit = _linear_only_in_ranges(fit)
-        if len(projected := fit.projected):
-            terms = data.names.control_terms
-            names = [
-                t.name
-                for t in terms
-                if np.isin(range(t.start, t.stop), projected).any()
-            ]
-            text = (
-                "The folds hold out a range or an extreme value of "
-                f"{listing(names, 4)}, so the linear part of that was fitted on all "
-                "rows, with no penalty."
-            )
-            notes.append(Note(text))
-        return fit, notes
+        if len(fit.projected) and not self.projects:
+            fit = replace(fit, projected=fit.projected[:0])
+        return fit, _notes(data.names, fit.projected, unfitted)
+
+    def _with_high_leverage(self, fit: CrossFit) -> tuple[CrossFit, Ints]:
+        """Project the controls that rest on one fold, and give any that are left."""
+        for _ in range(3):  # projecting some can reveal others
+            task, columns = fit.variables.task, fit.variables.columns
+            spreads = whole_covariances(task), training_covariances(task), len(columns)
+            unfitted = columns[_unfitted_controls(*spreads)]
+            if len(unfitted):
+                if not (other := self._with(fit, unfitted, clipped=True)):
+                    return fit, unfitted
+            else:
+                high = columns[_high_leverage_controls(*spreads)]
+                other = self._with(fit, high, clipped=True)
+                if not (other and _predicts_better(other, fit)):
+                    break
+            fit = other
+        return fit, np.empty(0, dtype=int)
 
     def _with(
         self, fit: CrossFit, columns: Ints, clipped: bool = False
     ) -> CrossFit | None:
         """Project more controls, if there are any and they are few enough."""
         data = fit.data
-        if not (self.built_in and len(columns)):
+        if not (self.traits.built_in and len(columns)):
             return None
         categorical = {factor.name for factor in data.template.categories}
         columns = _with_their_terms(data.names, columns, categorical)
         columns = np.union1d(fit.projected, columns)
-        if len(columns) > min(data.nobs / 3, _MAX_PROJECTED):
+        if len(columns) > min(data.nobs / _ROWS_PER_CONTROL, _MAX_PROJECTED):
             return None
         bounds = _shared_range(fit.split, columns) if clipped else fit.bounds
         return replace(fit, projected=columns, bounds=bounds)
 
 
-def _linear_only_in_ranges(fit: CrossFit) -> CrossFit:
-    """Hide from the learner the projected controls of which folds hold out ranges.
-
-    Clipping each column is not enough for the stack: the columns of a spline still
-    meet in combinations that its training rows lack.
-    """
-    if fit.bounds is None or not len(fit.projected):
-        return fit
-    ranges = np.intersect1d(fit.projected, _held_out_in_ranges(fit.split))
-    bounds = fit.bounds.copy()
-    bounds[:, ranges] = 0.0
-    return replace(fit, bounds=bounds)
+def _notes(names: Names, projected: Ints, unfitted: Ints) -> list[Note]:
+    """Name the controls that were fitted on all rows, and warn of unfitted ones."""
+    notes = []
+    if len(unfitted):
+        shown = listing([names.controls[j] for j in unfitted], 4)
+        text = (
+            f"{len(unfitted):,} controls ({shown}) are constant in the training rows "
+            "of the fold where they vary, so they are never fitted and the estimate "
+            f"may be biased. {DUMMY_ADVICE}"
+        )
+        notes.append(Note(text, warning=True))
+    if len(projected):
+        shown = listing([term.name for term in _terms_of(names, projected)], 4)
+        text = (
+            f"The folds hold out a range or an extreme value of {shown}, so the "
+            "linear part of that was fitted on all rows, with no penalty."
+        )
+        notes.append(Note(text))
+    return notes
 
 
 def _predicts_better(other: CrossFit, fit: CrossFit) -> bool:
@@ -145,7 +128,7 @@ def _predicts_better(other: CrossFit, fit: CrossFit) -> bool:
     The bias is at most the lost share of the error times sqrt(n) standard errors.
     """
     first = next(iter(fit.learners.values()))
-    learner = first if isinstance(first, Linear) else BUILT_IN["lasso"]
+    learner = first if first.traits.linear else LASSO
 
     def error(one: CrossFit) -> Floats:
         task = one.variables.task
@@ -168,16 +151,6 @@ def _unfitted_controls(
     # For a dummy, this is the share of rows on which it is not its usual value.
     share = float((gap / (gap + whole.scale[0, columns] ** 2)).sum())
     return unfitted & matters(len(columns), share)
-
-
-def _never_fitted(names: Sequence[str]) -> Note:
-    """Warn of unfitted controls that cannot be fitted on all the rows either."""
-    return Note(
-        f"{len(names):,} controls ({listing(names, 4)}) are constant in the training "
-        "rows of the fold where they vary, so they are never fitted and the estimate "
-        f"may be biased. {DUMMY_ADVICE}",
-        warning=True,
-    )
 
 
 def _high_leverage_controls(
@@ -209,20 +182,32 @@ def _high_leverage_controls(
     return marked
 
 
-def _has_extreme_row(block: Block) -> bool:
-    """Tell whether a small sample has a row of high leverage.
+def _has_extreme_row(fit: CrossFit) -> bool:
+    """Tell whether one row's leverage h is reason to project every control.
 
-    That is three times the mean, or twice and above a half, and enough to matter
-    beside a standard error. A row with a dummy of its own does not count.
+    It must be three times the mean, or twice and above a half, and h / (1 − h) must
+    matter beside a standard error. It must also pass n / 400, so that the rule fades as
+    out-of-fold errors get precise enough for `_predicts_better` to judge each control.
+    A row with a dummy of its own does not count.
     """
-    x = block.dense - block.dense.mean(axis=0)
+    nobs, task = fit.data.nobs, fit.variables.task
+    least = nobs / _LEVERAGE_ROWS
+    if least >= 1 or len(task.controls) > nobs / _ROWS_PER_CONTROL:
+        return False
+    x = task.subsample(nobs).dense
+    x = x - x.mean(axis=0)
     x = x[:, x.any(axis=0)] / np.linalg.norm(x[:, x.any(axis=0)], axis=0)
     axes, sizes, _ = np.linalg.svd(x, full_matrices=False)
-    leverage = (axes[:, sizes > 1e-7] ** 2).sum(axis=1) + 1 / block.nobs
-    largest = leverage[leverage < 1 - 1e-9].max(initial=0.0)
-    held_out = largest / (1 - largest)
-    extreme = largest > min(3 * leverage.mean(), max(2 * leverage.mean(), 0.5))
-    return bool(extreme and held_out > 0.1 * block.nobs**0.5)
+    leverage = (axes[:, sizes > 1e-7] ** 2).sum(axis=1) + 1 / nobs
+    largest, mean = leverage[leverage < 1 - 1e-9].max(initial=0.0), leverage.mean()
+    extreme = largest > max(min(3 * mean, max(2 * mean, 0.5)), least)
+    return bool(extreme and largest / (1 - largest) > 0.1 * nobs**0.5)
+
+
+def _terms_of(names: Names, columns: Sequence[int] | Ints) -> list[ControlTerm]:
+    """List the terms that have any of some columns."""
+    terms = names.control_terms
+    return [t for t in terms if np.isin(range(t.start, t.stop), columns).any()]
 
 
 def _with_their_terms(names: Names, columns: Ints, categorical: set[str]) -> Ints:
@@ -248,8 +233,7 @@ def _columns_of_products(names: Names, products: Sequence[str]) -> Ints:
 def _columns_beside(names: Names, columns: Sequence[int]) -> Ints:
     """Give the columns of the products that some columns' variables enter."""
     terms = names.control_terms
-    own = [t for t in terms if np.isin(range(t.start, t.stop), columns).any()]
-    read = {x for term in own for x in term.variables}
+    read = {x for term in _terms_of(names, columns) for x in term.variables}
     return _columns_of_products(
         names, [t.name for t in terms if read & set(t.variables)]
     )

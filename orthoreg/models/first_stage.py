@@ -24,7 +24,6 @@ from orthoreg.crossfit.remedy import Remedy, Scope
 from orthoreg.crossfit.survey import Survey
 from orthoreg.design import Design, Names
 from orthoreg.errors import IdentificationError, OrthoregError
-from orthoreg.learners.estimators import FoldByFold
 from orthoreg.models.estimand import Estimand, Repeat, Solution
 from orthoreg.notes import Note, listing
 
@@ -75,7 +74,7 @@ class _FirstStage:
             assigns=not in_time,
             clusters=not in_time,
             flexible=options.flexible,
-            trees=any(isinstance(x, FoldByFold) for x in options.learners.values()),
+            trees=options.traits.memorises,
             passed_over=estimand.encoder.passed_over,
         )
         self.hinted: set[Key] = set()
@@ -215,7 +214,8 @@ class _FirstStage:
             self.data = categories.without_dummies(group.name, data)
             self.keys = [one for one in self.keys if one.key.name != group.name]
             text += ". It cannot also be a control, and is taken to vary at random"
-        self.options = replace(options, per_cell=options.per_cell or by_heart)
+        by_heart |= options.assigned_by_group
+        self.options = replace(options, assigned_by_group=by_heart)
         self.notes += (Note(f"{text}."),)
         return True
 
