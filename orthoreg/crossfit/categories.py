@@ -194,9 +194,11 @@ def absorb_dummies(data: Dataset, most: float) -> Dataset:
         left[chosen] = False
         if len(chosen) > most and 2 * counts[chosen].sum() >= data.nobs:
             first, last = (names.controls[j] for j in columns[chosen][[0, -1]])
-            key = groups.Key(f"{first} to {last}", tuple(columns[chosen].tolist()))
-            why = _too_many(f"The set of dummies {key.name}", len(chosen))
-            data = groups.absorbing(groups.Group((key,)), data)
+            dummies = groups.GroupingVariable(
+                f"{first} to {last}", tuple(columns[chosen].tolist())
+            )
+            why = _too_many(f"The set of dummies {dummies.name}", len(chosen))
+            data = groups.absorbing(groups.Group((dummies,)), data)
             data = data.noting(Note(f"{why} It was absorbed as a fixed effect."))
     return data
 

@@ -347,7 +347,7 @@ def _demeaned(
         raw = view.raw(design) if with_raw else None
         return Block(values[:, :p], None, values[:, p:], *rest, raw)
 
-    keys = [key for group, _ in absorber.groups for key in group.keys if not key.part]
+    keys = [x for group, _ in absorber.groups for x in group.variables if not x.part]
     codes = [
         x.source for x in keys if isinstance(x.source, int) and any(names.discrete)
     ]

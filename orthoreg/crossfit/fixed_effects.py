@@ -124,7 +124,7 @@ class FixedEffects:
 
     def _smooth_part(self, factor: Any, own: slice, design: Design) -> Floats:
         """Give what the effects of a group's levels say of values that are new."""
-        (key, *others), seen = factor.group.keys, self.seen[own]
+        (key, *others), seen = factor.group.variables, self.seen[own]
         values = self.values[:, own][:, seen].T
         if others or not isinstance(key.source, int):
             smooth = np.tile(values.mean(axis=0), (design.nobs, 1))

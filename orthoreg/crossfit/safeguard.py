@@ -28,7 +28,6 @@ from orthoreg.learners.covariances import (
 from orthoreg.learners.shuffle import permute
 from orthoreg.notes import Note, listing
 
-FEW_ROWS = 200
 _LEVERAGE_ROWS = 400  # see `_has_extreme_row`
 _JOINT_WIDTH = 100  # beyond so many controls, leverage is measured one at a time
 _ROWS_PER_CONTROL, _MAX_PROJECTED = 3, 500  # limits on what is projected
@@ -64,6 +63,8 @@ class Safeguard:
         unfitted = unfitted if len(unfitted) else left
         if self.traits.piecewise_constant:
             fit = self._with(fit, _held_out_in_ranges(fit.split)) or fit
+        if _is_stack(fit) and self.projects and not self.random:
+            fit = _linear_only_in_ranges(fit)
         if len(fit.projected) and not self.projects:
             fit = replace(fit, projected=fit.projected[:0])
         return fit, _notes(data.names, fit.projected, unfitted)
@@ -80,7 +81,7 @@ class Safeguard:
             else:
                 high = columns[_high_leverage_controls(*spreads)]
                 other = self._with(fit, high, clipped=True)
-                if not (other and _predicts_better(other, fit)):
+                if not (other and (_is_stack(fit) or _predicts_better(other, fit))):
                     break
             fit = other
         return fit, np.empty(0, dtype=int)
@@ -99,6 +100,20 @@ class Safeguard:
             return None
         bounds = _shared_range(fit.split, columns) if clipped else fit.bounds
         return replace(fit, projected=columns, bounds=bounds)
+
+
+def _is_stack(fit: CrossFit) -> bool:
+    """Tell whether a learner is the stack, whose splines run wild beyond its rows."""
+    return any(one.name == "stack" for one in fit.learners.values())
+
+
+def _linear_only_in_ranges(fit: CrossFit) -> CrossFit:
+    """Hide from the learner the projected controls of which folds hold out ranges."""
+    if fit.bounds is None or not len(fit.projected):
+        return fit
+    bounds = fit.bounds.copy()
+    bounds[:, np.intersect1d(fit.projected, _held_out_in_ranges(fit.split))] = 0.0
+    return replace(fit, bounds=bounds)
 
 
 def _notes(names: Names, projected: Ints, unfitted: Ints) -> list[Note]:

@@ -24,7 +24,6 @@ from orthoreg.blocks import Blocks, InMemory, concatenate
 from orthoreg.crossfit.absorb import Absorber
 from orthoreg.crossfit.dataset import Dataset, ReadSource
 from orthoreg.crossfit.dynamics import (
-    Lag,
     find_lags,
     possible_times,
     regressor_names,
@@ -34,6 +33,7 @@ from orthoreg.crossfit.folds import is_count
 from orthoreg.crossfit.prepare import Options
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError
+from orthoreg.formula.past import Lag
 from orthoreg.inference.covariance import Covariance, Scores
 from orthoreg.inference.gmm import solve
 from orthoreg.inference.sample import Residuals, Sample

@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 import orthoreg
 
 CHECKS = {
-    "orthoreg.crossfit.survey.keys_of": [],
+    "orthoreg.crossfit.group_search.search.find_candidates": [],
     "orthoreg.models.first_stage.check_cutoffs": None,
     "orthoreg.formula.build.check_leakage": None,
     "orthoreg.formula.influence.tails_of": {},

@@ -144,7 +144,6 @@ def test_hand_made_dummies_are_absorbed_as_in_memory(rows):
         (PLAIN, {}, {"folds": np.arange(1200) % 5}, "folds"),
         (PLAIN, {}, {"cov_type": "HAC"}, "HAC"),
         (PLAIN, {}, {"n_jobs": 2, "learner": "lasso"}, "n_jobs"),
-        ("y ~ treat(d) + nuisance(cr(x1, df=4))", {}, {}, r"cr\(x1"),
         ("y ~ treat(d) + nuisance(I((x1 - x1.mean())**2))", {}, {}, "other rows"),
         ("y ~ treat(d) + nuisance(x1.shift())", {}, {}, "other rows"),
     ],

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from patsy import EvalEnvironment
 
-from orthoreg.crossfit.survey import is_nested
+from orthoreg.crossfit.groups import is_nested
 from orthoreg.design import Factor
 from orthoreg.errors import IdentificationError
 from orthoreg.formula import build_design

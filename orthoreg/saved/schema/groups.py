@@ -1,6 +1,7 @@
 """The keys of the saved records: groups."""
 
 KEYS: dict[str, str] = {
-    "group": ("keys slope"),
-    "group_key": ("name source level part zone origin step length"),
+    # A variable, and any slope, is a dict of: name source level part zone origin step
+    # length.
+    "group": "variables slope",
 }

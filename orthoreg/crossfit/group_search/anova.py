@@ -3,7 +3,8 @@
 With Sₖ a group's sum of the k-th powers of m residuals, the statistic is the sum over
 groups of (S₁² − S₂) / m. That is a sum of products of different rows, so it has mean
 zero whatever their variances, and a variance of 2 Σ (S₂² − S₄) / m². All it needs are
-sums by group, which add across blocks.
+sums by group, which add across blocks. Its tail is that of a chi-square with the same
+skewness (Hall 1983).
 """
 
 from dataclasses import dataclass
@@ -11,16 +12,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy import sparse, special
+from scipy import special
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Floats
 
 # The columns of `powers`. Those in pairs are for u, the treatment's residual, and e,
 # the structural one.
 _ROWS, _S1, _S2, _S4, _CROSS = 0, slice(1, 3), slice(3, 5), slice(5, 7), 7
-_FEW_GROUPS = 20
+LEVEL = 0.01  # the chance of a false alarm, in each family of tests
 # In variances. One value that the learner misses must not make groups of thousands.
 _LARGEST_TERM = 100.0
 _ROUGH_ROWS = 3  # in a group, from which four groups can show their own variance
@@ -35,24 +35,6 @@ def powers(residuals: Floats, counts: Floats | None = None) -> Floats:
     return np.array(
         [rows, u, e, uu, ee, uu * uu / rows, ee * ee / rows, u * e / rows]
     ).T
-
-
-def sums_by(codes: Ints, values: Floats) -> Floats:
-    """Sum the rows of `values` by codes from 0 on."""
-    n = len(codes)
-    members = np.ones(n), codes, np.arange(n + 1)
-    return sparse.csc_array(members, shape=(codes.max(initial=-1) + 1, n)) @ values
-
-
-def tabulate(keys: Floats, values: Floats) -> tuple[Floats, Floats]:
-    """Give the keys that occur, and the sums of their rows."""
-    codes, found = pd.factorize(keys)
-    return found, sums_by(codes, values)
-
-
-def merge(*tables: tuple[Floats, Floats]) -> tuple[Floats, Floats]:
-    """Merge the results of `tabulate`."""
-    return tabulate(*map(np.concatenate, zip(*tables, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -74,9 +56,14 @@ class Anova:
 
     @cached_property
     def has_mass_point(self) -> bool:
-        """Whether one of many groups dwarfs the rest, as zero earnings do."""
-        rows = self.sums[:, _ROWS]
-        return len(rows) > _FEW_GROUPS and self.largest > 3 * np.partition(rows, -2)[-2]
+        """Whether one group dwarfs the rest, as zero earnings do.
+
+        It must have r > 3 times the rows of the next, and be an outlier. Among G sizes
+        that are exponential, a ratio over r has the chance G·r·B(G, r).
+        """
+        rows, count = self.sums[:, _ROWS], self.n_groups
+        ratio = self.largest / np.partition(rows, -2)[-2] if count > 1 else 1.0
+        return bool(ratio > 3 and count * ratio * special.beta(count, ratio) < LEVEL)
 
     @cached_property
     def _rows(self) -> Floats:
@@ -103,6 +90,7 @@ class Anova:
 
     @cached_property
     def _test(self) -> tuple[Floats, Floats]:
+        """The normal scores and the intraclass correlations, of u and of e."""
         shared = self.sums[self._rows > 1]
         rows = shared[:, [_ROWS]]
         variance = self.sums[:, _S2].sum(axis=0) / self.sums[:, _ROWS].sum() + 1e-300
@@ -111,7 +99,6 @@ class Anova:
         spread = np.maximum(own**2 - shared[:, _S4] / rows**2 / variance / variance, 0)
         total = spread.sum(axis=0) + 1e-9
         z = np.minimum(terms, _LARGEST_TERM).sum(axis=0) / np.sqrt(2 * total)
-        # A chi-square with the statistic's skewness (Hall 1983).
         df = np.maximum(total**3 / ((spread**1.5).sum(axis=0) + 1e-13) ** 2, 1.0)
         chi2 = np.maximum(df + z * np.sqrt(2 * df), 0.0)
         score = _normal_score(chi2 / df, df)
@@ -144,7 +131,7 @@ class Anova:
 
     @cached_property
     def hausman(self) -> tuple[float, float]:
-        """The gap between the slopes within groups and overall, and its error."""
+        """Hausman's gap between the slopes within and overall, and its error."""
         rows, (u, e) = self.sums[:, _ROWS], self.sums[:, _S1].T
         squares, cross = self._products
         slopes, influence = [], []
@@ -205,6 +192,6 @@ def _normal_score(ratio: Any, df: Any) -> Any:
     return (ratio ** (1 / 3) - 1 + 2 / (9 * df)) * np.sqrt(4.5 * df)
 
 
-def critical_score(level: float, tests: int) -> float:
-    """Give the normal score that the largest of some null `tests` seldom passes."""
-    return float(-special.ndtri(level / max(tests, 1)))
+def critical_score(tests: int) -> float:
+    """Give Bonferroni's bound for the largest normal score of some `tests`."""
+    return float(-special.ndtri(LEVEL / max(tests, 1)))

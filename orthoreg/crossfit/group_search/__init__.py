@@ -1,0 +1,17 @@
+"""The search for groups of rows that the formula does not declare.
+
+It finds                                         It does
+a treatment that is set for whole groups         clusters by them, also in the folds
+a control's groups that share u or e             absorbs them, as confounders
+a control whose slope differs by absorbed level  absorbs those slopes
+other groups, or pairs of them, that share both  clusters by them
+
+Here u is the treatment's residual, and e = v − θu the structural one.
+
+candidates     the columns and labels that could name groups
+anova          the test that the rows of a group share their residuals
+residuals      that test for each candidate, on the residuals of one fit
+confounding    what to absorb
+dependence     what to cluster by
+search         the order of those steps, and their effect on the rows and the options
+"""

@@ -1,0 +1,195 @@
+"""Find the groups to absorb: a control's values, pairs of them, and slopes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from orthoreg._typing import Floats
+from orthoreg.crossfit.absorb import Absorber
+from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.dynamics import find_lags
+from orthoreg.crossfit.fixed_effects import Regressors
+from orthoreg.crossfit.group_search.anova import Anova, critical_score
+from orthoreg.crossfit.group_search.candidates import SearchOptions, crossed
+from orthoreg.crossfit.group_search.residuals import (
+    RESIDUALS,
+    ResidualAnalysis,
+    least_within_share,
+    with_residuals,
+)
+from orthoreg.crossfit.groups import (
+    Group,
+    GroupFactor,
+    GroupingVariable,
+    absorbing,
+    is_nested,
+    most_levels,
+)
+from orthoreg.design import Design
+
+_SLOPE_ROWS = 6  # to a level, which can then spare one for a slope
+
+
+@dataclass(frozen=True)
+class Confounder:
+    """A group to absorb, and the evidence in words."""
+
+    group: Group
+    reason: str
+
+    @classmethod
+    def sharing(cls, group: Group, what: str = "their residuals") -> "Confounder":
+        """Name a group for `what` its rows share."""
+        return cls(group, f"Rows with the same {group.name} shared {what}")
+
+
+def confounders(analysis: ResidualAnalysis, allowed: SearchOptions) -> list[Confounder]:
+    """Find the groups to absorb before the next fit."""
+    # What a learner has half fitted would mislead the finer tests, so it goes first.
+    if groups := _shared_residuals(analysis):
+        return [Confounder.sharing(group) for group in groups]
+    for found in (
+        *_passed_over(analysis, allowed),
+        *_confounded_pairs(analysis),
+        *(_slopes(analysis) if allowed.slopes else ()),
+    ):
+        if can_absorb(found.group, analysis.data, needed=not found.group.slope):
+            return [found]
+    return []
+
+
+def _shared_residuals(analysis: ResidualAnalysis) -> list[Group]:
+    """Select forwards among the controls: the clearest, then the rest net of it."""
+    groups = [
+        one.group
+        for one in analysis.candidates
+        if one.control and one.nominal and one.name not in analysis.rows.names.absorbed
+    ]
+    bar, net = critical_score(2 * len(groups)), analysis
+    found: list[Group] = []
+    while groups:
+        tables = zip(groups, net.analyse_all(groups), strict=True)
+        scores = {group: x.score for group, x in tables if x.score.max() > bar}
+        groups = sorted(scores, key=lambda group: -round(scores[group].max(), 6))
+        while groups:
+            best = groups.pop(0)
+            if can_absorb(best, net.data, needed=scores[best][1] > bar):
+                codes = analysis.codes(best)  # finer groups replace coarser ones
+                found = [x for x in found if not is_nested(codes, analysis.codes(x))]
+                found.append(best)
+                if groups:
+                    net = ResidualAnalysis(
+                        _net_of(best, net.data), net.candidates, set()
+                    )
+                break
+    return found
+
+
+def _confounds(table: Anova, analysis: ResidualAnalysis, bar: float) -> bool:
+    """Apply Hausman's test: would absorbing move the estimate by over an error?"""
+    gap, error = table.hausman
+    # A few groups cannot show that a gap is no accident, and cost little to absorb.
+    few = table.n_groups <= most_levels(analysis.data.nobs)
+    return gap > max(bar * error * (not few), analysis.largest_error)
+
+
+def _passed_over(
+    analysis: ResidualAnalysis, allowed: SearchOptions
+) -> Iterator[Confounder]:
+    """Yield the clusters that confound, so that naming them cannot bring a bias."""
+    names = set(allowed.passed_over).difference(analysis.rows.names.absorbed)
+    groups = [one.group for one in analysis.candidates if one.name in names]
+    for group in groups:
+        table, bar = analysis.analyse(group), critical_score(len(groups))
+        if table.score[0] > bar and _confounds(table, analysis, bar):
+            yield Confounder.sharing(group, "a confounder")
+
+
+def _confounded_pairs(analysis: ResidualAnalysis) -> Iterator[Confounder]:
+    """Yield the pairs of controls within which the effect is not what it is across."""
+    pairs = [
+        crossed(both)
+        for both in analysis.pairs()
+        # C(x) asks for fixed effects, which add up.
+        if all(x.control and not x.name.startswith("C(") for x in both)
+    ]
+    bar = critical_score(2 * len(pairs))
+    for pair in pairs:
+        table = analysis.analyse(pair, analysis.assigned_by)
+        if table.score[0] > bar and _confounds(table, analysis, bar):
+            yield Confounder.sharing(pair, "a confounder")
+
+
+def _slopes(analysis: ResidualAnalysis) -> Iterator[Confounder]:
+    """Yield the controls whose slopes differ by absorbed level, the clearest first."""
+    rows, found = analysis.rows, []
+    labelled = {factor.name for factor in rows.categories}
+    # Each unit's own trend would stand in for a treatment that it adopts.
+    times = {
+        x.name for x in analysis.candidates if x.periods and any(rows.names.discrete)
+    }
+    terms = {
+        term.start: term.name
+        for term in rows.names.control_terms
+        if term.stop - term.start == 1
+        and term.start < rows.dense.shape[1]
+        and term.name not in labelled | times
+    }
+    factors = [
+        factor
+        for factor in analysis.effects
+        if analysis.data.nobs >= _SLOPE_ROWS * len(factor.levels) and terms
+    ]
+    bar = critical_score(2 * len(terms) * len(factors))
+    for factor in factors:
+        by = Group((GroupingVariable(factor.name, factor.name),))
+        by = factor.group if isinstance(factor, GroupFactor) else by
+        columns = np.setdiff1d(list(terms), [x.source for x in by.variables if x.part])
+        for j, table in analysis.slopes(factor, columns.astype(int)):
+            slope = GroupingVariable(terms[j], j, origin=float(rows.dense[:, j].mean()))
+            group = replace(by, slope=slope)
+            matters = table.score.max() > bar and _confounds(table, analysis, bar)
+            if matters and group.name not in rows.names.absorbed:
+                text = f"The slope in {slope.name} differed by {factor.name}"
+                found.append((table.score.max(), Confounder(group, text)))
+    yield from (one for _, one in sorted(found, key=lambda scored: -scored[0]))
+
+
+def can_absorb(group: Group, data: Dataset, needed: bool = True) -> bool:
+    """Tell whether every treatment would still vary, beside the other effects.
+
+    Unless the outcome has `needed` it, a group must not bring Nickell's bias either.
+    """
+    data = absorbing(group, data)
+    if not needed and find_lags(data, lambda block: block.absorbed[-1]):
+        return False
+    targets = data.blocks.map(lambda block: block.targets)
+    absorber = Absorber.of(data, np.empty(0, dtype=int))
+    effects, before = absorber.fit(targets)
+
+    def squares(values: Floats, regressors: Regressors) -> Floats:
+        left = effects.remove(values.copy("F"), regressors)
+        return (regressors.weighted(left.T) * left.T).sum(axis=1)
+
+    left = targets.map(squares, absorber.regressors).reduce(lambda sums: sums)
+    left = left / absorber.weight
+    spare = 1 - len(data.template.absorbed[-1].levels) / data.nobs
+    return bool((left > least_within_share(data) * spare * before)[1:].all())
+
+
+def _net_of(group: Group, data: Dataset) -> Dataset:
+    """Absorb a group, and take it out of the residuals without fitting again."""
+    data = absorbing(group, data)
+    weighted = data.blocks.map(lambda b: replace(b, weights=b.columns[RESIDUALS][:, 2]))
+    absorber = Absorber.of(replace(data, blocks=weighted), np.empty(0, dtype=int))
+    left = absorber.demean(weighted.map(lambda b: b.columns[RESIDUALS][:, :2])).keep()
+    products = weighted.map(lambda b, x: (x[:, 0] * b.weights) @ x, left)
+    uu, ue = products.reduce(lambda sums: sums)
+
+    def netted(block: Design, values: Floats) -> Design:
+        u, e = values.T
+        e = e - u * ue / max(uu, 1e-300)
+        return with_residuals(block, np.c_[u, e, block.columns[RESIDUALS][:, 2]])
+
+    return replace(data, blocks=data.blocks.map(netted, left))

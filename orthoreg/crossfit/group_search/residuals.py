@@ -1,0 +1,354 @@
+"""Analyses of variance of one fit's residuals, by each candidate group."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.blocks import Blocks, concatenate
+from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.group_search import anova
+from orthoreg.crossfit.group_search.anova import Anova, SlopeAnova
+from orthoreg.crossfit.group_search.candidates import Candidate, crossed
+from orthoreg.crossfit.groups import Group, GroupingVariable, is_nested, level_values
+from orthoreg.design import Design, Factor
+from orthoreg.inference.covariance import pair, sum_by
+from orthoreg.learners.base import in_subsample
+
+RESIDUALS = "residuals"  # the key in Design.columns of u, e and their weight
+MANY_CLUSTERS = 30  # of two ways to cluster, one that has as many is preferred
+_ROWS, _LEAST_SHARE, _RUN = 20_000, 0.05, 100  # of the sample
+_PROMISING = 2.3  # a normal score
+_PAIRED = 5  # candidates, of which every pair is tried
+_SHORT_RUN = 4  # periods
+_WITHIN_DF = 20  # the fewest degrees of freedom that show a variance within groups
+# The share of its variance within groups below which a treatment is set for them.
+_AMOUNT_LEFT, _TWO_VALUED_LEFT = 1e-4, 0.02
+
+
+def with_residuals(block: Design, residuals: Floats | None = None) -> Design:
+    """Give a block its `RESIDUALS`; by default zeros, and the rows' own weights."""
+    values = np.zeros((block.nobs, 2)) if residuals is None else residuals
+    if values.shape[1] == 2:
+        values = np.array([*values.T, block.row_weights]).T
+    return replace(block, columns={RESIDUALS: values})
+
+
+def least_within_share(data: Dataset) -> Floats:
+    """Give per target the share within groups below which it is set for them.
+
+    A two-valued one may differ in a few rows, unless they can show an effect within.
+    """
+    two_valued = np.zeros(len(data.names.targets), dtype=bool)
+    two_valued[1 : 1 + len(data.names.discrete)] = data.names.discrete
+    few = min(_TWO_VALUED_LEFT, _WITHIN_DF / data.nobs)
+    return np.where(two_valued, few, _AMOUNT_LEFT)
+
+
+def _share(nobs: int) -> float:
+    return min(max(_ROWS / nobs, _LEAST_SHARE), 1.0)
+
+
+def sampled(nobs: int, block: Any) -> Any:
+    """Keep the runs of a block that an analysis of `nobs` rows reads."""
+    if _share(nobs) == 1 or not block.nobs:
+        return block
+    runs = block.ranks // _RUN
+    kept = in_subsample(np.arange(runs[0], runs[-1] + 1), _share(nobs))[runs - runs[0]]
+    return block if kept.all() else block.take(np.flatnonzero(kept))
+
+
+class ResidualAnalysis:
+    """Analyses of variance of the `RESIDUALS` of some rows.
+
+    Small groups are analysed on all rows. The `sampled` rows are enough for the rest,
+    and `of_sample` may give their residuals in place of the blocks' own. `promising`
+    collects the variables that have shown some sharing, here or in an earlier fit.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        candidates: Sequence[Candidate],
+        promising: set[GroupingVariable],
+        of_sample: Blocks[Floats] | None = None,
+    ) -> None:
+        self.data, self._promising, self._share = data, promising, _share(data.nobs)
+        some = data.blocks.map(partial(sampled, data.nobs))
+        if of_sample is not None:
+            some = some.map(with_residuals, of_sample)
+        self.rows = some.reduce(lambda block: block, concatenate)
+        self._moments = _mean_and_spread(self.rows)
+        self.scores = _scores(*self._moments, self.rows)
+        self._codes: dict[Group, Ints] = {}
+        self._anovas: dict[Group, Anova] = {}
+        self.candidates = [
+            one for one in candidates if not one.within or self._promises(one.within)
+        ]
+
+    def codes(self, group: Group) -> Ints:
+        """Number the sample's groups from 0 on."""
+        if group not in self._codes:
+            if len(group.variables) == 1:
+                values = group.values(self.rows)
+            else:
+                values = pair(*(self.codes(Group((x,))) for x in group.variables))
+            self._codes[group] = pd.factorize(values)[0]
+        return self._codes[group]
+
+    def n_groups(self, group: Group) -> int:
+        """Count the sample's groups."""
+        return int(self.codes(group).max()) + 1
+
+    def holds_clusters(self, group: Group) -> bool:
+        """Tell whether every cluster lies within one of the groups."""
+        codes = self.codes(group)
+        return all(is_nested(way.codes, codes) for way in self.rows.clusters)
+
+    def lies_in_clusters(self, group: Group) -> bool:
+        """Tell whether each of the groups lies within one cluster, of some way."""
+        codes = self.codes(group)
+        return any(is_nested(codes, way.codes) for way in self.rows.clusters)
+
+    @property
+    def effects(self) -> list[Factor]:
+        """The sample's absorbed constants."""
+        return [factor for factor in self.rows.absorbed if factor.slope is None]
+
+    # Whether a treatment is set for whole groups, which needs no residuals.
+
+    @cached_property
+    def has_ties(self) -> bool:
+        """Whether some treatment or instrument repeats its values."""
+        ordered = np.sort(self.rows.targets.T[1:].astype(np.float32))
+        return bool((np.diff(ordered) == 0).mean(axis=1).max() > 0.1)
+
+    @cached_property
+    def _targets(self) -> Floats:
+        """The outcome and the first and last treatments or instruments, scaled."""
+        last = self.rows.targets.shape[1] - 1
+        values = self.rows.targets.T[sorted({0, 1, min(2, last), last})].T
+        values = values - values[0]
+        values -= values.mean(axis=0)
+        return values / np.where(values.any(axis=0), values.std(axis=0), np.inf)
+
+    @cached_property
+    def _chance_to_differ(self) -> Floats:
+        """Per target, the chance that two rows differ in it."""
+        ordered, n = np.sort(self._targets.T), self.rows.nobs
+        runs = (np.diff(np.flatnonzero(np.r_[1, np.diff(x), 1])) for x in ordered)
+        return np.array([1 - x @ x / n**2 for x in runs])
+
+    def within_share(self, codes: Ints) -> Floats:
+        """Give the share of each of `_targets`' variance that lies within some groups.
+
+        It is NaN where too few rows share a group to tell.
+        """
+        counts, n = np.bincount(codes), len(codes)
+        sums = np.array([np.bincount(codes, x) for x in self._targets.T])
+        df = n - len(counts)
+        left = (n - sums**2 @ (1 / counts)) / max(df, 1)
+        return np.where(df * self._chance_to_differ >= _WITHIN_DF, left, np.nan)
+
+    @cached_property
+    def assigned_by(self) -> Ints | None:
+        """The clusters within which a treatment is constant, if there are any."""
+        ways = (pd.factorize(way.codes)[0] for way in self.rows.clusters)
+        return next((x for x in ways if (self.within_share(x)[1:] < 1e-9).any()), None)
+
+    # Whether the rows of a group share their residuals.
+
+    @cached_property
+    def _powers(self) -> Floats:
+        return anova.powers(self.scores, self.rows.frequencies)
+
+    def analyse(self, group: Group, across: Ints | None = None) -> Anova:
+        """Analyse the sample; with `across`, only pairs from different clusters."""
+        codes = self.codes(group)
+        if across is not None:
+            cells, sums = sum_by(pair(codes, across), self.scores)
+            return self._anova(codes, sum_by(cells // 2**32, anova.powers(sums))[1])
+        if group not in self._anovas:
+            self._anovas[group] = self._anova(codes, sum_by(codes, self._powers)[1])
+        return self._anovas[group]
+
+    def analyse_all(self, groups: Sequence[Group]) -> list[Anova]:
+        """Analyse groups, on all rows where the sample could miss a bias.
+
+        A score of z on a share f of the rows allows a bias of about (z + 2) / (f √size)
+        standard errors.
+        """
+        found = {group: self.analyse(group, self.assigned_by) for group in groups}
+        if self._share < 1 and self.assigned_by is None:
+            small = [
+                group
+                for group, x in found.items()
+                if (max(x.score.max(), 0) + 2) ** 2 > x.size * self._share
+            ]
+            sums_of = partial(_sums_by_group, small, *self._moments)
+            tables = self.data.blocks.reduce(sums_of, _merge) if small else []
+            for group, (_, sums) in zip(small, tables, strict=True):
+                found[group] = self._anova(self.codes(group), sums, share=1.0)
+        return [found[group] for group in groups]
+
+    def _anova(self, codes: Ints, sums: Floats, share: float | None = None) -> Anova:
+        """Allow for absorbed levels that are unions of the groups: they sum to zero."""
+        coarser = (f for f in self.effects if is_nested(codes, f.codes))
+        lost = (share or self._share) * max((len(f.levels) for f in coarser), default=0)
+        if lost >= len(sums):
+            return Anova(sums)
+        return Anova(sums, (1 - lost / len(sums)) / (1 - lost / sums[:, 0].sum()))
+
+    def roughness(self, number: Candidate) -> Floats:
+        """Give the evidence that neighbouring values of a number are unrelated."""
+        group = number.group
+        order = np.argsort(level_values(self.codes(group), group.values(self.rows)))
+        return anova.roughness(self.analyse(group).sums[order])
+
+    def slopes(self, factor: Factor, columns: Ints) -> Iterator[tuple[int, Anova]]:
+        """Analyse the residuals times some controls, within a factor's levels.
+
+        A plain F test first passes over the controls that show nothing.
+        """
+        codes, frequencies = pd.factorize(factor.codes)[0], self.rows.frequencies
+
+        def sums(values: Floats) -> Floats:
+            return sum_by(codes, values)[1]
+
+        def times_counts(values: Floats) -> Floats:
+            return values if frequencies is None else values * frequencies[:, None]
+
+        counts, x = np.bincount(codes, frequencies), self.rows.dense[:, columns]
+        x = np.subtract(x, x[0], order="C")
+        x -= (sums(times_counts(x)) / counts[:, None])[codes]
+        squares = sums(times_counts(x * x))
+        varies = squares > 1e-18 * squares.max(axis=0) + 1e-300
+        squares[~varies], df = np.inf, np.maximum(varies.sum(axis=0), 1)
+        promising: Bools = np.zeros(len(columns), dtype=bool)
+        for r in self.scores.T:
+            statistic = (sums(x * r[:, None]) ** 2 / squares).sum(axis=0)
+            promising |= statistic > df + 2 * np.sqrt(2 * df)
+        plain = sums(self.scores * self.scores[:, :1] / self.rows.counts[:, None])
+        for j in np.flatnonzero(promising & (df > 1)).tolist():
+            scaled = x[:, j] * np.sqrt(counts / squares[:, j])[codes]
+            powers = anova.powers(self.scores * scaled[:, None], frequencies)
+            table = np.hstack([sums(powers), plain])[varies[:, j]]
+            # Taking out a level's mean moves its rows' products by up to this much.
+            yield int(columns[j]), SlopeAnova(table, 1 + 3 / counts.mean())
+
+    @cached_property
+    def largest_error(self) -> float:
+        """The standard error of e's slope on u, under the widest clustering."""
+        tables = (self.analyse(one.group) for one in self._leading)
+        widest = [x.clustered_variance for x in tables if x.n_groups >= MANY_CLUSTERS]
+        counts = self.rows.counts
+        u, e = self.scores.T / counts
+        variance = max([counts * u**2 @ e**2, *widest])
+        return float(np.sqrt(variance) / max(counts @ u**2, 1e-300))
+
+    # Which pairs of candidates are worth a test.
+
+    def _promises(self, one: Candidate) -> bool:
+        """Tell whether a candidate is worth crossing with others.
+
+        Groups that share residuals leave a trace in any coarser groups, unless dummies
+        or effects have fitted those.
+        """
+        variable = one.variable
+        if not isinstance(variable.source, int) or one.name in self.rows.names.absorbed:
+            return True
+        if variable in self._promising:
+            return True
+        if self.analyse(one.group).score.max() > _PROMISING:
+            self._promising.add(variable)
+        return variable in self._promising
+
+    @cached_property
+    def _leading(self) -> list[Candidate]:
+        """The candidates to cross: fixed effects, then by how they fix a treatment."""
+        absorbed = self.rows.names.absorbed
+
+        def evidence(one: Candidate) -> float:
+            """Standardise the F ratio of the treatment that varies least within."""
+            if not one.control or one.name in absorbed:
+                return np.inf
+            count, n = self.n_groups(one.group), self.rows.nobs
+            shares = self.within_share(self.codes(one.group))[1:]
+            left = np.nan_to_num(shares, nan=1.0).min()
+            ratio = (n - (n - count) * left) / max(count - 1, 1) / max(left, 1e-9)
+            return float((ratio - 1) * np.sqrt(count / 2 * (1 - count / n)))
+
+        if not [one for one in self.candidates if self._promises(one)]:
+            return []
+        score = {
+            one: evidence(one)
+            for one in self.candidates
+            if one.nominal and (not one.variable.part or one.name in absorbed)
+        }
+        ranked = sorted(score, key=lambda one: -score[one])
+        return [one for one in ranked if score[one] > 3][:_PAIRED]
+
+    def pairs(self) -> Iterator[tuple[Candidate, ...]]:
+        """Yield the pairs of leading candidates, unless one lies within the other."""
+        for both in combinations(self._leading, 2):
+            if any(map(self._promises, both)):
+                finest = max(self.n_groups(one.group) for one in both)
+                if self.n_groups(crossed(both)) > finest:
+                    yield both
+
+    def singles_and_pairs(self) -> list[tuple[Candidate, ...]]:
+        """List each candidate alone, and then the `pairs`."""
+        return [*((one,) for one in self.candidates), *self.pairs()]
+
+    def neighbours(self) -> Iterator[tuple[Candidate | None, Candidate, Group]]:
+        """Yield short runs of each possible time: of all rows, and of each unit."""
+        for time in (one for one in self.candidates if one.periods >= 2 * _SHORT_RUN):
+            run, leads = time.runs(_SHORT_RUN), time in self._leading
+            if time.periods > max(self.data.nobs**0.5, 60):
+                yield None, time, Group((run,))
+            for unit in self._leading[:2] if leads or time.variable.zone else ():
+                if unit != time and (self._promises(unit) or self._promises(time)):
+                    yield unit, time, Group((unit.variable, run))
+
+
+def _weighted(block: Design) -> Floats:
+    u, e, weights = block.columns[RESIDUALS].T
+    return np.array([u * weights, e * weights])
+
+
+def _mean_and_spread(rows: Design) -> tuple[Floats, Floats]:
+    """Give the mean and standard deviation of one observation's weighted residuals."""
+    each, shares = _weighted(rows) / rows.counts, rows.counts / rows.counts.sum()
+    mean = each @ shares
+    spread = np.sqrt((each - mean[:, None]) ** 2 @ shares)
+    return mean, np.where(spread > 0, spread, np.inf)
+
+
+def _scores(mean: Floats, spread: Floats, block: Design) -> Floats:
+    """Standardise the weighted residuals. A row's are the sum over its frequency."""
+    return (_weighted(block) - np.outer(mean, block.counts)).T / spread
+
+
+_Sums = list[tuple[Ints, Floats]]
+
+
+def _sums_by_group(
+    groups: Sequence[Group], mean: Floats, spread: Floats, block: Design
+) -> _Sums:
+    """Sum the powers by the bits of a group's values, which all blocks agree on."""
+    powers = anova.powers(_scores(mean, spread, block), block.frequencies)
+    tables = []
+    for group in groups:
+        codes, values = pd.factorize(group.values(block))
+        tables.append((values.view(np.int64), sum_by(codes, powers)[1]))
+    return tables
+
+
+def _merge(left: _Sums, right: _Sums) -> _Sums:
+    both = zip(left, right, strict=True)
+    return [sum_by(*map(np.concatenate, zip(*one, strict=True))) for one in both]
