@@ -8,7 +8,13 @@ from orthoreg._typing import Floats
 
 
 def inverse(matrix: Floats, tolerance: float = 1e-12) -> tuple[Floats, int]:
-    """Give a generalised inverse of a semi-definite matrix, and its rank.
+    """Give a generalised inverse of a semi-definite matrix, and its rank."""
+    root = inverse_root(matrix, tolerance)
+    return root @ root.T, root.shape[1]
+
+
+def inverse_root(matrix: Floats, tolerance: float = 1e-12) -> Floats:
+    """Give R with R′·matrix·R = I, and as many columns as the matrix's rank.
 
     The rank is judged on a unit diagonal, so a small variable is not lost.
     """
@@ -16,8 +22,7 @@ def inverse(matrix: Floats, tolerance: float = 1e-12) -> tuple[Floats, int]:
     scale[scale == 0] = 1.0
     values, vectors = np.linalg.eigh(matrix / np.outer(scale, scale))
     keep = values > tolerance * max(values[-1], 0.0)
-    basis = vectors[:, keep] / scale[:, None]
-    return (basis / values[keep]) @ basis.T, int(keep.sum())
+    return vectors[:, keep] / np.sqrt(values[keep]) / scale[:, None]
 
 
 def conjugate_gradients(

@@ -14,22 +14,23 @@ from orthoreg.formula.coding import Levels
 from orthoreg.formula.columns import CleanFrame, clean
 from orthoreg.formula.expressions import Expression
 from orthoreg.formula.roles import factors_of
-from orthoreg.inference.factored import Factored
-from orthoreg.inference.intervals import simultaneous_critical_value
+from orthoreg.inference.effects import Effects
+from orthoreg.inference.simultaneous import check_alpha, familywise_level
 from orthoreg.notes import Note, listing
-from orthoreg.results import prediction, support
+from orthoreg.results import support
 from orthoreg.results.fit import Fit
+from orthoreg.results.new_rows import encoder_of
 
 _POINTS, _MAX_DRAWN, _DRAWS = 50, 300, 20_000
 _NO_RANGE = "The fit has no range for {}: dates, streams and older files keep none."
 
 
 def trace(
-    fit: Fit, over: Any, values: Any, treatment: Any, at: Mapping[Any, Any] | None
-) -> tuple[pd.DataFrame, Any, list[Note]]:
-    """Give the curve with its errors, and the matrix that makes it of the effects."""
-    encoder = _with_plain_categories(original := prediction._encoder(fit))
-    seen = fit.sections.get("support", support.Support({}, {}, {}))
+    fit: Fit, over: Any, values: Any, treatment: Any, at: Any, alpha: float
+) -> tuple[pd.DataFrame, list[Note]]:
+    """Give the curve with its uniform band. Each point is a map of the effects."""
+    encoder = _with_plain_categories(original := encoder_of(fit))
+    seen = support.support_of(fit)
     levels = {
         encoder.expressions[name].variables[0]: coding
         for name in factors_of(encoder.roles.treatments)
@@ -87,7 +88,9 @@ def trace(
         del held[moved]
     else:
         what = f"Slope in {logarithm}({moved})" if logarithm else f"Slope in {moved}"
-        low, high = either_side(columns[moved].to_numpy(float), seen.ranges.get(moved))
+        low, high = either_side(
+            columns[moved].to_numpy(float), seen["ranges"].get(moved)
+        )
         scale = getattr(np, logarithm or "asarray")
         ends, step = [{moved: low}, {moved: high}], (scale(high) - scale(low))[:, None]
     old, new = (_design(encoder, columns | end) for end in ends)
@@ -100,37 +103,33 @@ def trace(
         what = f"Elasticity to {moved}"
     if held:
         what += ", at " + ", ".join(f"{x} = {_show(v)}" for x, v in held.items())
-    errors = np.sqrt(fit.variance_of(matrix))
-    table = pd.DataFrame({"effect": fit.effect_of(matrix), "std_err": errors}, grid)
+    effects = replace(fit.effects, df=getattr(fit.cov, "df", fit.effects.df))
+    table = effects.table(matrix, _pointwise_level(effects, matrix, alpha))
     # The default values lie inside the range, if not inside that of every level.
-    chosen = {x: np.asarray(columns[x], float) for x in seen.ranges if x in columns}
+    chosen = {x: np.asarray(columns[x], float) for x in seen["ranges"] if x in columns}
     asked = replace(old, variables={**old.variables, **chosen})
     ranges = {
-        x: seen.ranges[x]
+        x: seen["ranges"][x]
         for x in chosen
         if x in given or (x == over and values is not None)
     }
-    narrowed = fit.extended(support=replace(seen, ranges=ranges))
-    return (
-        table.rename_axis(columns=what),
-        matrix,
-        support.beyond_range(narrowed, asked),
-    )
+    narrowed = fit.extended(support=seen | {"ranges": ranges})
+    table = table.set_axis(grid).rename_axis(columns=what)
+    return table, support.beyond_range(narrowed, asked)
 
 
-def critical_value(fit: Fit, matrix: Any, alpha: float, df: float | None) -> Any:
-    """Give the quantile of the largest |t| on the curve, or Šidák's bound on it."""
-    count, read = matrix.shape[0], abs(matrix) > 0
-    each, rank = -np.expm1(np.log1p(-alpha) / count), np.count_nonzero(read.sum(axis=0))
-    if isinstance(fit.cov, Factored) and rank >= count > 1:
-        # Each point is a level, whose standard error rests on few rows.
-        return stats.t.isf(each / 2, 1 / (read @ (1 / fit.cov.df)))
-    if count <= _MAX_DRAWN:
-        draws = max(_DRAWS, int(np.ceil(10 / alpha)))
-        return simultaneous_critical_value(fit.cov_of(matrix), alpha, df, draws, 0)
-    # Scheffé's bound is the smaller one for a fine grid on a few effects.
-    scheffe = np.sqrt(rank * stats.f.isf(alpha, rank, df or 1e9))
-    return min(stats.t.isf(each / 2, df or 1e9), scheffe)
+def _pointwise_level(effects: Effects, matrix: Any, alpha: float) -> float:
+    """Give the level of intervals that miss the curve anywhere with the chance `alpha`.
+
+    It is drawn where the points' covariance can be formed. Elsewhere it is the better
+    of two bounds: Šidák's suits a point per level, and Scheffé's a fine grid.
+    """
+    count, rank = matrix.shape[0], np.count_nonzero(abs(matrix).sum(axis=0))
+    draws = max(_DRAWS, int(np.ceil(10 / check_alpha(alpha))))
+    if count <= _MAX_DRAWN and (isinstance(effects.cov, np.ndarray) or rank < count):
+        return familywise_level(effects.cov_of(matrix), alpha, draws, 0)
+    scheffe = stats.chi2.sf(stats.chi2.isf(alpha, rank), 1)
+    return max(-np.expm1(np.log1p(-alpha) / count), scheffe)
 
 
 def _with_plain_categories(encoder: Encoder) -> Encoder:
@@ -192,10 +191,10 @@ def _grid(over: Any, values: Any, levels: dict[Any, Levels], seen: Any) -> pd.In
         grid = pd.Index(values if np.ndim(values) else [values])
     elif over in levels:
         grid = levels[over].levels
-    elif over in seen.central:
-        low, high = seen.central[over]
+    elif over in seen["central"]:
+        low, high = seen["central"][over]
         if low == high:
-            low, high = seen.ranges[over][0].min(), seen.ranges[over][1].max()
+            low, high = seen["ranges"][over][0].min(), seen["ranges"][over][1].max()
         grid = pd.Index(np.linspace(low, high, _POINTS))
     else:
         remedy = f"Give the points, as in effect_curve({over!r}, values=[...])."
@@ -209,7 +208,7 @@ def _grid(over: Any, values: Any, levels: dict[Any, Levels], seen: Any) -> pd.In
 
 def _usual(name: Any, levels: dict[Any, Levels], seen: Any) -> Any:
     coding = levels.get(name)
-    return coding.levels[coding.reference] if coding else seen.means.get(name)
+    return coding.levels[coding.reference] if coding else seen["means"].get(name)
 
 
 def either_side(x: Any, ends: Any) -> tuple[Any, Any]:

@@ -8,7 +8,6 @@ import pandas as pd
 from statsmodels.base.model import Model
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
@@ -72,34 +71,6 @@ class Fit:
             names = replace(names, treatments=effects.names, discrete=(), varying=False)
         numbers = {"params": effects.params, "cov": effects.cov, "df": effects.df}
         return replace(self, names=names, df_inference=effects.max_df, **numbers)
-
-    def effect_of(self, matrix: Any) -> Floats:
-        """To be deleted."""
-        return self.effects.values_of(matrix)
-
-    def variance_of(self, matrix: Any) -> Floats:
-        """To be deleted."""
-        return self.effects.variances_of(matrix)
-
-    def cov_of(self, matrix: Any) -> Floats:
-        """To be deleted."""
-        return self.effects.cov_of(matrix)
-
-    def linear_predictor(self, design: Design) -> Floats:
-        """Give q̂(x) + θ′(t − ĝ(x)) and any offset, for new rows."""
-        assert self.encoder is not None
-        predictor: Any = self.predictors[VARIABLES]
-        fitted = predictor.predict(design)
-        if self.encoder.by_level and (term := self.encoder.level_term):
-            linear = self.encoder.treatment_matrix(design) @ np.nan_to_num(self.params)
-            # A level with no effect is known only at the one value that it had.
-            codes, value = term.codes(design), design.treatment[:, 0]
-            moved = ~np.isclose(value, predictor.held[codes], 1e-6, 1e-12)
-            linear[moved & np.isnan(self.params[term.effects])[codes]] = np.nan
-        else:
-            surprise = design.treatment - fitted[:, 1 : 1 + len(self.params)]
-            linear = surprise @ self.params
-        return fitted[:, 0] + linear + (0.0 if design.offset is None else design.offset)
 
     def table(self, name: str, why_not: str) -> pd.DataFrame:
         """Give a copy of a section's table, or say why there is none."""

@@ -3,22 +3,32 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from orthoreg.notes import warn
 from orthoreg.results import curves, plots, prediction, scenarios
 from orthoreg.results.base import EffectResults
-from orthoreg.results.fit import Fit
+from orthoreg.results.mean import Mean, PartiallyLinearMean
 
 
 class PredictiveResults(EffectResults):
     """Results that can predict the outcome under other treatments."""
 
+    @property
+    def _mean(self) -> Mean:
+        return PartiallyLinearMean(self._fit)
+
+    @property
+    def _mean_of_totals(self) -> Mean:
+        return self._mean
+
     def predict(
         self, exog: Any = None, *, controls: Any = None, levels: bool = False
     ) -> pd.Series:
-        """Predict the outcome: q̂(x) + θ′(t − ĝ(x)), averaged over the fold models.
+        """Predict the outcome's mean, averaged over the fold models.
+
+        For `plr` it is q̂(x) + θ′(t − ĝ(x)), through a family's inverse link. For `irm`
+        it is the learnt mean of the row's arm.
 
         Parameters
         ----------
@@ -30,7 +40,7 @@ class PredictiveResults(EffectResults):
         levels : bool
             Undo the log of the outcome, with the retransformation correction. An
             outcome that is a plain column is taken to hold natural logs. It is
-            refused with an instrument; use `scenario`.
+            for `plr` without a family. With an instrument, use `scenario`.
 
         Returns
         -------
@@ -42,7 +52,8 @@ class PredictiveResults(EffectResults):
             self._need_rows("predict() without new rows")
             values = self.fittedvalues
         else:
-            values = prediction.predict(self._fit, exog, controls)
+            values, notes = prediction.predict(self._mean, exog, controls)
+            warn(notes)
         return prediction.in_levels(self._fit, values) if levels else values
 
     def effect(
@@ -110,15 +121,12 @@ class PredictiveResults(EffectResults):
             totals ``before`` and ``after``, their relative ``change``, and its
             ``ci_lower`` and ``ci_upper``. ``attrs["notes"]`` says what was assumed.
         """
-        options = by, price, levels, self._critical_value(alpha)
-        fit, detail = self._for_totals(), self._detail
-        table, notes = scenarios.compare(fit, detail, before, after, *options)
+        table, notes = scenarios.scenario(
+            self._mean_of_totals, self._detail, before, after, by, price, levels, alpha
+        )
         warn(notes)
         table.attrs["notes"] = [note.text for note in notes]
         return table
-
-    def _for_totals(self) -> Fit:
-        return self._fit
 
     def effect_curve(
         self,
@@ -156,11 +164,9 @@ class PredictiveResults(EffectResults):
             band ``ci_lower`` and ``ci_upper``. The columns' name says what the effect
             is, and what was held.
         """
-        least = self._critical_value(alpha)
-        table, matrix, notes = curves.trace(self._fit, over, values, treatment, at)
+        table, notes = curves.trace(self._fit, over, values, treatment, at, alpha)
         warn(notes)
-        uniform = curves.critical_value(self._fit, matrix, alpha, self._df)
-        return _with_interval(table, np.maximum(uniform, least))
+        return table
 
     def plot_effect(
         self, over: str, values: Any = None, *, alpha: float = 0.05, **options: Any
@@ -173,8 +179,3 @@ class PredictiveResults(EffectResults):
         """
         curve = self.effect_curve(over, values, alpha=alpha, **options)
         return plots.curve(curve, alpha)
-
-
-def _with_interval(table: pd.DataFrame, critical: Any) -> pd.DataFrame:
-    effect, half = table["effect"].to_numpy(), critical * table["std_err"].to_numpy()
-    return table.assign(ci_lower=effect - half, ci_upper=effect + half)

@@ -7,19 +7,13 @@ import pandas as pd
 
 from orthoreg import saved
 from orthoreg.results import base, plots
-from orthoreg.results.cross_fitted import ScoreResults
+from orthoreg.results.cross_fitted import MomentResults, ScoreResults
 from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.predictive import PredictiveResults
 
 
-@saved.record("results", "plr")
-class OrthoResults(PredictiveResults, ScoreResults):
-    """Results of `OrthoGMM.fit`.
-
-    They are statsmodels GMM results, so ``params``, ``bse``, ``tvalues``, ``pvalues``,
-    ``nobs``, ``cov_params`` and ``f_test`` are as usual, and carry names. With
-    ``n_rep > 1``, residuals and diagnostics are those of the repeat nearest the median.
-    """
+class ResidualResults(PredictiveResults, MomentResults):
+    """Results of a regression of the outcome's residual on the treatments'."""
 
     @property
     def resid(self) -> pd.Series | None:
@@ -55,6 +49,16 @@ class OrthoResults(PredictiveResults, ScoreResults):
         detail, rows = self._need_rows("resid_treatment")
         names = list(self._fit.names.treatments)
         return pd.DataFrame(rows.treatment, detail.index, names, copy=True)
+
+
+@saved.record("results", "plr")
+class OrthoResults(ResidualResults, ScoreResults):
+    """Results of `OrthoGMM.fit`.
+
+    They are statsmodels GMM results, so ``params``, ``bse``, ``tvalues``, ``pvalues``,
+    ``nobs``, ``cov_params`` and ``f_test`` are as usual, and carry names. With
+    ``n_rep > 1``, residuals and diagnostics are those of the repeat nearest the median.
+    """
 
     def test_normality(self) -> pd.DataFrame:
         """Test whether each treatment's residual, and the structural one, is Gaussian.

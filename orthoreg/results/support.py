@@ -2,9 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from orthoreg.formula import Encoder, diagnose
 from orthoreg.formula.roles import Term, factors_of
 from orthoreg.notes import Note
 from orthoreg.results.fit import Fit
-from orthoreg.saved import record
 
 _MARGIN = 0.25  # of an end of the range, by which a value may pass it in silence
 _TAIL = 0.01  # of the rows, which a curve leaves out at each end
@@ -23,19 +21,20 @@ _TAIL = 0.01  # of the rows, which a curve leaves out at each end
 _SPREAD = np.sort(np.arange(10_000) * (math.sqrt(5) - 1) / 2 % 1)
 
 
-@record("support")
-@dataclass(frozen=True)
-class Support:
-    """A section that the summary does not print, by column that the treatments read."""
+class Support(TypedDict):
+    """What a fit keeps of each column that the treatments read."""
 
     ranges: dict[Any, Floats]  # (2, levels) where effects are by level, or else (2, 1)
     means: dict[Any, float]
     central: dict[Any, Floats]  # the 1st and 99th percentiles
     # With `Encoder.by_level`, each level's mean of the design's treatment columns.
-    centres: Floats | None = None
+    centres: Floats | None
 
-    def table(self) -> None:
-        """Print nothing."""
+
+def support_of(fit: Fit) -> Support:
+    """Give the fit's `Support`, or an empty one."""
+    empty = Support(ranges={}, means={}, central={}, centres=None)
+    return fit.sections.get("support", empty)
 
 
 def treatment_columns(encoder: Encoder) -> tuple[Any, ...]:
@@ -96,17 +95,17 @@ def recorded(fit: Fit, data: Dataset) -> Fit:
             x: [f(*two) for f, *two in zip(how, a[x], b[x], strict=True)] for x in a
         }
 
-    support = Support({}, {}, {})
+    support = support_of(fit)
     for name, (ends, sums, some) in data.blocks.reduce(summarise, merge).items():
         if len(some):
             cut = int(_TAIL * len(some))
-            support.ranges[name] = ends * [[1], [-1]]
-            support.means[name] = float(sums[0] / sums[1])
-            support.central[name] = np.sort(some)[[cut, -1 - cut]]
+            support["ranges"][name] = ends * [[1], [-1]]
+            support["means"][name] = float(sums[0] / sums[1])
+            support["central"][name] = np.sort(some)[[cut, -1 - cut]]
     if encoder.by_level:
         total = data.blocks.reduce(partial(_level_sums, keys, shape, fit.link == "log"))
-        centres = total[:, 1:] / np.where(total[:, :1] > 0, total[:, :1], 1.0)
-        support = replace(support, centres=centres)
+        weights = np.where(total[:, :1] > 0, total[:, :1], 1.0)
+        support["centres"] = total[:, 1:] / weights
     return fit.extended(support=support)
 
 
@@ -121,11 +120,11 @@ def _level_sums(keys: Term, shape: Any, by_outcome: bool, block: Design) -> Floa
 
 def beyond_range(fit: Fit, *designs: Design) -> list[Note]:
     """Warn of rows that lie well outside the range seen, in any of `designs`."""
-    if (support := fit.sections.get("support")) is None or fit.encoder is None:
+    if not (ranges := support_of(fit)["ranges"]) or fit.encoder is None:
         return []
     encoder, notes = fit.encoder, []
     keys, shape, by_level = _levels(encoder)
-    for name, ends in support.ranges.items():
+    for name, ends in ranges.items():
         limits = _limits(ends, bool(logarithm_of(encoder, name)))
         values = np.concatenate([design.variables[name] for design in designs])
         codes = np.zeros(len(values), int)

@@ -7,35 +7,33 @@ import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Design
 from orthoreg.errors import DataError
 from orthoreg.formula import Encoder, diagnose
 from orthoreg.formula.coding import absorbed_key
 from orthoreg.formula.roles import factors_of
 from orthoreg.notes import Note
-from orthoreg.results import prediction
-from orthoreg.results.fit import Fit
+from orthoreg.results.mean import Mean
+from orthoreg.results.new_rows import left_out
 
 
-def encode(fit: Fit, frame: pd.DataFrame) -> tuple[Design, Floats, list[Note]]:
+def encode(mean: Mean, frame: pd.DataFrame) -> tuple[Design, Floats, list[Note]]:
     """Encode rows, with a fitted level standing in for each new one.
 
     Also give what to add to each row's index to make that level an average one. For a
     crossed effect such as store:week, the average is over the same store's weeks. Rows
     in a level that the fit dropped are left out.
     """
-    encoder, shift = prediction._encoder(fit), np.zeros(len(frame))
+    encoder, shift = mean.encoder, np.zeros(len(frame))
     try:
         design = _widened(encoder, frame).encode_new(frame)
     except DataError as error:
         hint = " A scenario takes new levels only in absorb()."
         raise DataError(f"{error}{hint * ('unseen level' in str(error))}") from None
-    notes = prediction.left_out(
+    notes = left_out(
         len(frame) - design.nobs, len(frame), "a value is missing", "totals"
     )
-    predictor: Any = fit.predictors[VARIABLES]
-    effects = getattr(predictor, "effects", None)
+    effects = getattr(mean.predictor, "effects", None)
     if effects is None:
         return design, shift, notes
     fitted = encoder.encode_new(frame[:0])
@@ -49,24 +47,22 @@ def encode(fit: Fit, frame: pd.DataFrame) -> tuple[Design, Floats, list[Note]]:
         if name in found:  # a new value of a number or a date needs no guess
             continue
         factor, size = given[name], len(seen)
-        families = _families(factor.levels, known[name])
-        cells = np.flatnonzero(seen)
-        first = np.full(families.max() + 1, -1)
-        first[families[cells]] = cells
-        own = np.append(np.where(seen, np.arange(size), -1), first[families[size:]])
+        strata = _strata(factor.levels, known[name])
+        present = np.flatnonzero(seen)
+        first = np.full(strata.max() + 1, -1)
+        first[strata[present]] = present
+        own = np.append(np.where(seen, np.arange(size), -1), first[strata[size:]])
         codes = own[factor.codes]
         why = f"the fit has no effect for their {name}"
-        notes += prediction.left_out(
-            int((codes[kept] < 0).sum()), len(frame), why, "totals"
-        )
+        notes += left_out(int((codes[kept] < 0).sum()), len(frame), why, "totals")
         kept &= codes >= 0
         design = _recoded(design, name, codes, known[name])
-        probes.append((factor, factor.codes >= size, families, cells))
+        probes.append((factor, factor.codes >= size, strata, present))
 
-    for factor, new, families, cells in probes:
+    for factor, new, strata, present in probes:
         if len(rows := np.flatnonzero(new & kept)):
             shift[design.positions[rows]] += _to_average(
-                fit, design.take(rows), factor.name, families, cells
+                mean, design.take(rows), factor.name, strata, present
             )
             labels = diagnose.some(factor.levels[np.unique(factor.codes[rows])], 3)
             text = (
@@ -92,7 +88,7 @@ def _widened(encoder: Encoder, frame: pd.DataFrame) -> Encoder:
     return encoder.with_cells(encoder.cells_of(rows))
 
 
-def _families(levels: pd.Index, fitted: pd.Index) -> Ints:
+def _strata(levels: pd.Index, fitted: pd.Index) -> Ints:
     """Number the groups of levels that differ only in the factors with new labels."""
     if not isinstance(levels, pd.MultiIndex) or not isinstance(fitted, pd.MultiIndex):
         return np.zeros(len(levels), int)
@@ -108,21 +104,21 @@ def _recoded(design: Design, name: str, codes: Ints, levels: Any = None) -> Desi
 
 
 def _to_average(
-    fit: Fit, rows: Design, name: str, families: Ints, cells: Ints
+    mean: Mean, rows: Design, name: str, strata: Ints, present: Ints
 ) -> Floats:
-    """Predict a row in each level of its family; give the mean less its own."""
+    """Predict a row in each level of its stratum; give the mean less its own."""
     codes = next(f.codes for f in rows.absorbed if f.name == name)
-    own = fit.linear_predictor(rows)
-    # The last row of each family that has a prediction speaks for it.
-    speaker, usable = np.full(families.max() + 1, -1), np.flatnonzero(~np.isnan(own))
-    speaker[families[codes[usable]]] = usable
-    cells = cells[speaker[families[cells]] >= 0]
-    at = speaker[families[cells]]
-    gaps = fit.linear_predictor(_recoded(rows.take(at), name, cells)) - own[at]
+    own = mean.index(rows)
+    # The last row of each stratum that has a prediction speaks for it.
+    speaker, usable = np.full(strata.max() + 1, -1), np.flatnonzero(~np.isnan(own))
+    speaker[strata[codes[usable]]] = usable
+    present = present[speaker[strata[present]] >= 0]
+    at = speaker[strata[present]]
+    gaps = mean.index(_recoded(rows.take(at), name, present)) - own[at]
     return (
         pd.Series(gaps)
-        .groupby(families[cells])
+        .groupby(strata[present])
         .mean()
-        .reindex(families[codes])
+        .reindex(strata[codes])
         .to_numpy()
     )

@@ -383,8 +383,8 @@ def test_what_is_not_supported_is_refused(rows, formula, family, options, messag
 def test_results_refuse_what_has_no_meaning(rows):
     results = plr(COUNTS, rows, family="poisson").fit(learner="lasso")
     for call, message in [
-        (results.sensitivity, "family="),
-        (results.plot_diagnostics, "family="),
+        (lambda: results.sensitivity(), "family="),
+        (lambda: results.plot_diagnostics(), "family="),
         (lambda: results.predict(rows, levels=True), "already"),
         (lambda: results.get_margeff(at="mean"), "overall"),
         (lambda: results.get_margeff(count=True), "count"),

@@ -134,13 +134,13 @@ class IndexFit:
         labels = (*self.labels[:kept], last.labels[0])
         return replace(state, steps=tuple(steps), labels=labels)
 
-    def solve(self, tolerance: float, limit: int) -> tuple[Self, bool]:
+    def solve(self, tolerance: float, limit: int) -> tuple["IndexFit", bool]:
         """Solve the scores of θ and the absorbed effects, holding the learners' part.
 
         The index moves along u, not T, which is what makes the estimate orthogonal.
         """
 
-        def propose(state: Self) -> NewtonStep[Self] | None:
+        def propose(state: IndexFit) -> NewtonStep[IndexFit] | None:
             solved = state is not self and not state.moved > tolerance
             return None if solved else state._scoring_step()
 
@@ -169,7 +169,7 @@ class IndexFit:
         effects = self._absorber().fit(unlearnt)[0].combine(first[:, None])
         return Predictor((), effects, names=last.names, summands=summands)
 
-    def _scoring_step(self) -> NewtonStep[Self]:
+    def _scoring_step(self) -> NewtonStep["IndexFit"]:
         """Regress the working residual on u and the absorbed effects."""
         both = self.blocks.map(
             lambda b: np.vstack([b.columns[RESIDUAL], b.columns[_LEARNT_U].T]).T
@@ -187,7 +187,7 @@ class IndexFit:
         state = self._with(self.blocks.map(proposed, left))
         *earlier, (last, loadings) = self.steps
 
-        def to(length: float) -> Self:
+        def to(length: float) -> IndexFit:
             steps = (*earlier, (last, loadings - np.append(0.0, length * change)))
             return replace(state._stepped(length, change, unlearnt), steps=steps)
 

@@ -1,12 +1,13 @@
-"""Average marginal effects, debiased for the error in the learned index.
+"""Average marginal effects, debiased for the error in the learnt index.
 
 The mean of m(η, θ) is estimated by that of m + (∂m/∂η)·(y − μ) / μ′. The second term
 makes it orthogonal to errors in η (Chernozhukov, Newey and Singh 2022).
 """
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from statsmodels.genmod.families import Binomial, Family, links
@@ -17,128 +18,135 @@ from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Design
 from orthoreg.errors import OrthoregError
-from orthoreg.inference.covariance import with_unknown
-from orthoreg.models.estimand import Repeat, ScoreColumns, Solution, sampling
+from orthoreg.formula import Encoder
+from orthoreg.inference.effects import Effects, Influence
+from orthoreg.inference.score import ScoreRows
+from orthoreg.models.estimand import Repeat, Solution, sampling
 from orthoreg.models.glm import moves, observed
 from orthoreg.models.glm.family import second_derivative
 from orthoreg.models.glm.irls import ETA, RESIDUAL
 from orthoreg.models.glm.moves import Move
-from orthoreg.saved import record
+from orthoreg.results.mean import with_treatment
 
 METHODS = ("dydx", "eyex", "dyex", "eydx")
-_LEVEL = "level"  # in Design.columns; see `_level`
+_NO_LOG = (
+    "Some absorbed levels have one outcome only, so the log of their chance is "
+    'unknown. Use method="dydx" or "dyex", or family="poisson".'
+)
 
 
-@record("margins")
-@dataclass(frozen=True)
-class Margins:
-    """By method, the effects in the first row and their covariance below."""
+class Margins(TypedDict):
+    """What ``get_margeff`` reads. Results need not keep the rows that it is from."""
 
-    found: dict[str, Floats]
-    names: tuple[str, ...] = ()  # older files have an effect for each column
-    refused: dict[str, str] = field(default_factory=dict)  # by method, the reason
-    shortfall: float = 0.0  # the share by which small levels may understate them
-    # Likewise the θ in the fitted index, if absorbing has inflated it.
-    inflated: Floats | None = None
-
-    def table(self) -> None:
-        """Stay out of the summary."""
+    methods: dict[str, Effects | str]  # the effects, or why there are none
+    shortfall: float  # the share by which small levels may understate them
+    inflated: NotRequired[Effects | None]  # the θ in the index, if it is inflated
 
 
-def _level(data: Dataset, family: Family) -> float:
+class RowEffects(NamedTuple):
+    """A block's marginal effects m(η, θ), with a column for each treatment."""
+
+    values: Floats
+    slopes: Floats  # ∂m/∂η
+    gradient: Floats  # the weighted sum of ∂m/∂θ, shape (treatments, effects)
+
+    def debiased(self, block: Design) -> Floats:
+        """Give m + (∂m/∂η)·(y − μ) / μ′."""
+        return self.values + self.slopes * block.columns[RESIDUAL][:, None]
+
+
+# Gives the weighted mean of the debiased rows, under these names.
+Average = Callable[[Blocks[RowEffects], tuple[str, ...]], Effects]
+
+
+def dilution(data: Dataset, family: Family) -> float:
     """Give what an average effect is proportional to, when levels are dropped.
 
     Those that are always 0 or 1 add nothing to the sum over rows. With the log link,
     each row adds its outcome times the effect.
     """
     weight, total = data.blocks.reduce(
-        lambda block: np.array(
-            [block.row_weights.sum(), block.row_weights @ block.outcome]
-        )
+        lambda b: np.array([b.row_weights.sum(), b.row_weights @ b.outcome])
     )
     if isinstance(family.link, links.Log):
         return total / weight
     return 1 / weight if isinstance(family, Binomial) else 1.0
 
 
-def remembering_level(data: Dataset, family: Family) -> Dataset:
-    """Let the averages be over these rows, even if the fit drops some."""
-    level = _level(data, family)
-    return data.map(
-        lambda b: b.with_columns(**{_LEVEL: np.broadcast_to(level, b.nobs)})
-    )
+def average_effects(
+    encoder: Encoder,
+    family: Family,
+    data: Dataset,
+    given: float,
+    params: Floats,
+    average: Average,
+    index_params: Floats | None = None,
+) -> Margins:
+    """Work out every method, on rows that have the columns `ETA` and `RESIDUAL`.
+
+    `given` is the `dilution` before any rows were dropped. Levels with few rows inflate
+    the `index_params` and deflate μ′, and the two cancel in a slope of the mean.
+    """
+    try:
+        each = moves.find(encoder, data.blocks)
+    except OrthoregError as error:
+        return Margins(methods=dict.fromkeys(METHODS, str(error)), shortfall=0.0)
+    share, names = given / dilution(data, family), tuple(move.name for move in each)
+    dropped = isinstance(family, Binomial) and share < 1 - 1e-9
+    dummies = any(move.dummy for move in each)
+    found: dict[str, Effects | str] = {}
+    for method in METHODS:
+        of_mean = method.startswith("dy")
+        if dropped and not of_mean and not isinstance(family.link, links.Log):
+            found[method] = _NO_LOG
+            continue
+        theta = index_params if of_mean and index_params is not None else params
+        for dummy in (False, True) if dummies and method.endswith("dx") else (False,):
+            function = partial(_row_effects, family.link, each, method, dummy, theta)
+            effects = average(data.blocks.map(function).keep(), names)
+            scale = np.eye(len(names)) * (share if of_mean else 1.0)
+            found[f"{method}, dummy" if dummy else method] = effects.map(scale, names)
+    return Margins(methods=found, shortfall=_shortfall(data) if dropped else 0.0)
 
 
-def _parts(
+def _row_effects(
     link: Any, each: list[Move], method: str, dummy: bool, params: Floats, block: Design
-) -> tuple[Floats, Floats, Floats]:
-    """Give each row's m and ∂m/∂η by treatment, and the weighted sum of ∂m/∂θ."""
-    eta, mean, weights = block.columns[ETA], block.columns["mean"], block.row_weights
+) -> RowEffects:
+    eta, weights = block.columns[ETA], block.row_weights
     first, second = link.inverse_deriv(eta), second_derivative(link, eta)
     if method.startswith("ey"):
+        mean = link.inverse(eta)
         first, second = first / mean, second / mean - (first / mean) ** 2
-    value, slope = np.zeros((2, block.nobs, len(each)))
+    values, slopes = np.zeros((2, block.nobs, len(each)))
     gradient = np.zeros((len(each), len(params)))
-
-    def total(weights: Floats, x: Floats) -> Floats:
-        return weights @ x if len(x) == len(weights) else weights.sum() * x[0]
-
     for j, move in enumerate(each):
-        at = move.columns
         if not (dummy and move.dummy):
+            at, x = _by_effect(move, block, move.slope(block))
             times = move.value(block) if method.endswith("ex") else 1.0
-            change = times * ((x := move.slope(block)) @ params[at])
-            value[:, j], slope[:, j] = first * change, second * change
-            gradient[j, at] = total(weights * first * times, x)
+            change = times * (x @ params[at])
+            values[:, j], slopes[:, j] = first * change, second * change
+            gradient[j, at] = weights * first * times @ x
             continue
-        own = block.treatment[:, at]
+        own = block.treatment[:, move.columns]
         for sign, end in zip((-1, 1), move.ends, strict=True):
-            index = eta + (x := move.at(block, end)) @ params[at] - own @ params[at]
+            at, x = _by_effect(move, block, move.at(block, end) - own)
+            index = eta + x @ params[at]
             level, rise = link.inverse(index), link.inverse_deriv(index)
             if method == "eydx":
                 level, rise = np.log(level), rise / level
-            value[:, j] += sign * level
-            slope[:, j] += sign * rise
-            gradient[j, at] += sign * (total(weights * rise, x) - weights * rise @ own)
-    return value, slope, gradient
+            values[:, j] += sign * level
+            slopes[:, j] += sign * rise
+            gradient[j, at] += sign * (weights * rise @ x)
+    return RowEffects(values, slopes, gradient)
 
 
-def average_effects(model: Any, solution: Solution, repeat: Repeat) -> Margins:
-    """Work every method out now, as results need not keep their rows."""
-    link, data, found = model.family.link, repeat.fit.data, {}
-    # Levels with few rows inflate the fitted θ and deflate μ′, and the two cancel.
-    index: Any = repeat.fit.fitted[VARIABLES]
-    fitted = index.params + solution.params - solution.estimate.params
-    average, inflated = _Average(solution, repeat), None
-    if not np.allclose(fitted, solution.params, rtol=1e-4, atol=0):
-        inflated = np.vstack([fitted, average.cov_of_index()])
-    try:
-        each = moves.find(model.encoder, data.blocks)
-    except OrthoregError as error:
-        refused = dict.fromkeys(METHODS, str(error))
-        return Margins({}, refused=refused, inflated=inflated)
-    given = data.blocks.reduce(lambda b: b.columns[_LEVEL][:1].max(initial=0.0), max)
-    share = given / _level(data, model.family)
-    refused, shortfall = {}, 0.0
-    if isinstance(model.family, Binomial) and share < 1 - 1e-9:  # levels were dropped
-        shortfall = _shortfall(data)
-        text = (
-            "Some absorbed levels have one outcome only, so the log of their chance is "
-            'unknown. Use method="dydx" or "dyex", or family="poisson".'
-        )
-        refused = {} if model.link == "log" else {"eyex": text, "eydx": text}
-    dummies = any(move.dummy for move in each)
-    for method in (x for x in METHODS if x not in refused):
-        params, scale = (fitted, share) if method[0] == "d" else (solution.params, 1.0)
-        for dummy in (False, True)[: 1 + (dummies and method.endswith("dx"))]:
-            effects, cov = average.of(
-                partial(_parts, link, each, method, dummy, params)
-            )
-            table = np.vstack([scale * effects, scale**2 * cov])
-            found[method + ", dummy" * dummy] = table
-    return Margins(
-        found, tuple(move.name for move in each), refused, shortfall, inflated
-    )
+def _by_effect(move: Move, block: Design, change: Floats) -> tuple[Any, Any]:
+    """Give the effects that a change in a move's columns reads, and its matrix."""
+    if not move.encoder.by_level:
+        return move.columns, np.broadcast_to(change, (block.nobs, change.shape[1]))
+    treatment = np.zeros(block.treatment.shape)
+    treatment[:, move.columns] = change
+    return slice(None), move.encoder.treatment_matrix(with_treatment(block, treatment))
 
 
 def _shortfall(data: Dataset) -> float:
@@ -163,54 +171,57 @@ def _shortfall(data: Dataset) -> float:
     return float(within * (rows - 1) / rows**4)
 
 
-class _Average:
-    """Debiased means over the rows of one repeat."""
+class IndexErrors:
+    """The θ in the fitted index as `effects`, and the averages that depend on it.
 
-    def __init__(self, solution: Solution, repeat: Repeat) -> None:
-        self.fit, sample = repeat.fit, repeat.sample
-        blocks = self.fit.data.blocks
-        self.sample = replace(
-            sample, weight=blocks.reduce(lambda b: b.row_weights.sum())
+    Absorbed levels with few rows inflate that θ beyond the reported one.
+    """
+
+    def __init__(self, repeat: Repeat, solution: Solution, reported: Effects) -> None:
+        self.fit, self.blocks, sample = (
+            repeat.fit,
+            repeat.fit.data.blocks,
+            repeat.sample,
         )
-        self.errors = observed.influence(blocks).keep()
-        # The effects' own errors may be a jackknife's, or span several repeats.
-        plain = observed.cov(sample, sample.cov(solution.estimate.influence))
-        self.ratio = np.diag(solution.cov) / np.diag(plain)
+        self.textbook = self.fit.split.layout.k == 1
+        weight = self.blocks.reduce(lambda block: block.row_weights.sum())
+        self.sample = replace(sample, weight=weight)
+        index: Any = self.fit.fitted[VARIABLES]
+        params = index.params + solution.params - solution.estimate.params
+        influence = observed.influence(self.blocks).map(lambda x: x * weight)
+        own = self._effects(reported, params, influence)
+        # The reported errors may be a jackknife's, or span several repeats.
+        widened = 1 + 0 * reported.std_err
+        if sample.covariance.jackknife or not self.textbook:
+            plain = (
+                own.cov if self.textbook else sample.cov(solution.estimate.influence)
+            )
+            widened = reported.std_err / np.sqrt(np.diag(plain))
+        self.effects = replace(own, cov=own.cov * np.outer(widened, widened))
 
-    def cov_of_index(self) -> Floats:
-        """Give the covariance of the θ that is in the fitted index."""
-        scale = self.sample.weight * np.sqrt(self.ratio)
-        return self._cov(self.errors) * np.outer(scale, scale)
+    def average(self, rows: Blocks[RowEffects], names: tuple[str, ...]) -> Effects:
+        """Give the mean of the debiased rows, which is a function of θ too."""
+        textbook, weight = self.textbook, self.sample.weight
+        if textbook:  # the delta method, in which only a linear fit of ∂m/∂η counts
+            slopes = observed.projected(self.fit, rows.map(lambda x: x.slopes))
+            rows = rows.map(lambda x, y: x._replace(slopes=y), slopes)
+        debiased = rows.map(RowEffects.debiased, self.blocks).keep()
+        sums = self.blocks.map(lambda block, x: block.row_weights @ x, debiased)
+        values = sums.reduce(np.copy) / weight
+        gradient = rows.reduce(lambda x: x.gradient) / weight
+        # statsmodels holds the rows fixed, where we average over draws.
+        errors = debiased.map(lambda x, m: x - (m.values if textbook else values), rows)
+        like = replace(self.effects, names=names, df=self.effects.df_of(gradient))
+        both = Effects.stack(self._effects(like, values, errors), self.effects)
+        jacobian = np.c_[np.eye(len(names)), gradient]
+        return replace(both, influence=None).transform(values, jacobian, names)
 
-    def _cov(self, values: Blocks[Floats]) -> Floats:
-        rows = self.fit.data.blocks.map(
-            lambda block, x: ScoreColumns({"rows": x}, **sampling(block)), values
+    def _effects(self, like: Effects, params: Floats, rows: Blocks[Floats]) -> Effects:
+        """Give estimates with these influence rows, and the names and df of `like`."""
+        blocks = self.blocks.map(
+            lambda block, x: ScoreRows({"influence": x}, **sampling(block)), rows
         )
-        return replace(self.sample, blocks=rows).cov(lambda x: x.columns["rows"])
-
-    def of(self, function: Any) -> tuple[Floats, Floats]:
-        """Give the means of a function like `_parts`, and their covariance."""
-        blocks, textbook = self.fit.data.blocks, self.fit.split.layout.k == 1
-        parts = blocks.map(function).keep()
-        slopes = parts.map(lambda part: part[1])
-        if textbook:
-            # The delta method: only a linear fit of ∂m/∂η counts.
-            slopes = observed.projected(self.fit, slopes)
-
-        def debiased(block: Design, part: Any, slope: Floats) -> Floats:
-            return part[0] + slope * block.columns[RESIDUAL][:, None]
-
-        values = blocks.map(debiased, parts, slopes).keep()
-        total = blocks.map(lambda block, x: block.row_weights @ x, values).reduce(
-            np.copy
-        )
-        effects, gradient = total / self.sample.weight, parts.reduce(lambda x: x[2])
-        unknown = (gradient[:, np.isnan(self.ratio)] != 0).any(axis=1)
-        gradient = gradient * np.sqrt(np.nan_to_num(self.ratio))
-
-        def influence(error: Floats, part: Any, value: Floats) -> Floats:
-            # statsmodels holds the rows fixed, where we average over draws.
-            return value - (part[0] if textbook else effects) + error @ gradient.T
-
-        cov = self._cov(self.errors.map(influence, parts, values))
-        return effects, with_unknown(cov, unknown)
+        sample = replace(self.sample, blocks=blocks.keep())
+        influence = Influence(sample, lambda rows: rows.columns["influence"])
+        cov = sample.cov(influence.rows)
+        return replace(like, params=params, cov=cov, influence=influence)

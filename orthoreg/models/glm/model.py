@@ -1,6 +1,5 @@
 """The generalised partially linear model: its iteration, its score and its report."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,25 +16,21 @@ from orthoreg.crossfit.folds import Split
 from orthoreg.design import Design
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import Encoder
-from orthoreg.inference import strength
-from orthoreg.inference.sample import Residuals, Sample
+from orthoreg.inference.sample import Residuals
 from orthoreg.learners import LASSO, joint_traits
 from orthoreg.learners.families import check_outcome, read_family
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sampling
 from orthoreg.models.glm import incidental, margins, observed, separation
 from orthoreg.models.glm.family import check_offset
-from orthoreg.models.glm.irls import (
-    ETA,
-    WEIGHT,
-    FittedIndex,
-    IndexFit,
-)
-from orthoreg.models.glm.results import FamilyResults, link_name
+from orthoreg.models.glm.irls import ETA, WEIGHT, FittedIndex, IndexFit
+from orthoreg.models.glm.margins import IndexErrors
+from orthoreg.models.glm.results import FamilyResults
 from orthoreg.models.plr.model import PartiallyLinear
 from orthoreg.models.plr.moments import First
 from orthoreg.newton import NewtonStep, newton
 from orthoreg.notes import Note, listing
 from orthoreg.results import Fit
+from orthoreg.results.mean import link_name
 
 # Changes in the index at which to stop. Newton's next would be about their square.
 _EXACT, _LINEAR, _FLEXIBLE, _SOLVED = 1e-5, 0.03, 0.1, 1e-7
@@ -82,7 +77,8 @@ class Generalised(Estimand):
         checked = data.blocks.map(lambda b: check_outcome(family, b.outcome, name))
         checked.reduce(lambda _: 0)  # Dask is lazy
         check_offset(data, family)
-        return margins.remembering_level(data, family)
+        self.given = margins.dilution(data, family)
+        return data
 
     def informative(self, data: Dataset) -> Dataset:
         """Drop the absorbed levels that have one outcome only."""
@@ -130,7 +126,7 @@ class Generalised(Estimand):
         blocks = blocks.map(finished).keep()
         fit = state.fit.with_data(replace(state.fit.data, blocks=blocks))
         if fit.split.layout.k == 1:
-            fit = observed.with_influence(fit, state.family)
+            fit = observed.with_information(fit, state.family)
         last = fit.fitted[VARIABLES]
         whole = FittedIndex(
             state.predictor(),
@@ -151,11 +147,7 @@ class Generalised(Estimand):
             v,
             u,
             u[:, :0],
-            columns={
-                key: values
-                for key, values in block.columns.items()
-                if key in ("mean", observed.INFLUENCE)
-            },
+            columns={"mean": block.columns["mean"]},
             absorbed=tuple(f.codes for f in block.absorbed if f.slope is None),
             **sampling(block),
         )
@@ -183,15 +175,22 @@ class Generalised(Estimand):
             lambda block, x: np.c_[x, block.row_weights], left
         ), params
 
-    def solve(self, samples: Sequence[Sample], misfit: bool) -> Solution:
-        """Solve the score. The textbook fit has the observed information."""
-        solution = super().solve(samples, misfit)
-        return replace(solution, cov=observed.cov(samples[0], solution.cov))
-
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
         """Add the family, and the marginal effects."""
-        sample = repeat.sample
-        products = strength.cross_products(sample)
+        sample, index = repeat.sample, IndexErrors(repeat, solution, fit.effects)
+        if observed.differs(repeat.fit) and not sample.covariance.jackknife:
+            fit = fit.with_effects(replace(fit.effects, cov=index.effects.cov))
+        found = margins.average_effects(
+            self.encoder,
+            self.family,
+            repeat.fit.data,
+            self.given,
+            solution.params,
+            index.average,
+            index.effects.params,
+        )
+        inflated = not np.allclose(index.effects.params, fit.params, 1e-4, 0)
+        found["inflated"] = replace(index.effects, influence=None) if inflated else None
         # The working weights can be small just where a treatment varies.
         squares = sample.total(lambda rows: rows.counts @ rows.treatment**2)
         left = np.append(0.0, squares / sample.nobs)
@@ -203,8 +202,7 @@ class Generalised(Estimand):
                 "working weights."
             ),
             *variation_notes(sample.names, repeat.findings, left),
-            *strength.thin_support(sample, products),
-            margins=margins.average_effects(self, solution, repeat),
+            margins=found,
         )
         model, _, *rest = fit.left
         family = ("Family", type(self.family).__name__), ("Link", self.link)

@@ -70,8 +70,10 @@ class Move:
         }
 
     def _terms(self) -> Iterator[tuple[Any, range]]:
-        start = 0
-        for term in self.encoder.layout.treatments:
+        start, terms = 0, self.encoder.layout.treatments
+        if self.encoder.by_level and (by_level := self.encoder.level_term):
+            terms = (by_level.treatment, *by_level.pooled)  # the design's columns
+        for term in terms:
             at = range(start, start := start + term.width)
             if not set(term.term).isdisjoint(self.factors):
                 yield term, at

@@ -13,25 +13,17 @@ from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
 from orthoreg.crossfit.engine import CrossFit, Nuisance
 from orthoreg.design import Design
-from orthoreg.inference.covariance import with_unknown
-from orthoreg.inference.sample import Sample
 from orthoreg.linalg import inverse
 from orthoreg.models.glm.family import kappa
-from orthoreg.models.glm.irls import (
-    ETA,
-    RESIDUAL,
-    WEIGHT,
-    U,
-)
+from orthoreg.models.glm.irls import ETA, RESIDUAL, WEIGHT, U
 
-# Keys of Design.columns, where the two kinds of information differ: the observed one,
-# u under it, and the influence on the effects of a row with a working weight of 1.
-_OBSERVED, _LEFT, INFLUENCE = "observed weight", "observed u", "influence"
+# Keys of Design.columns: the observed information and u under it, where they differ.
+_OBSERVED, _LEFT = "observed weight", "observed u"
 _SUMS, _FIT = "observed sums", "observed fit"
 
 
-def with_influence(fit: CrossFit, family: Family) -> CrossFit:
-    """Add each row's influence, unless the two kinds of information are the same."""
+def with_information(fit: CrossFit, family: Family) -> CrossFit:
+    """Add the observed information, and u under it, unless it is the expected one."""
 
     def observed(block: Design) -> Design:
         c = block.columns
@@ -51,23 +43,12 @@ def with_influence(fit: CrossFit, family: Family) -> CrossFit:
     blocks = blocks.map(
         lambda block, x: block.with_columns(**{_LEFT: block.columns[U] - x}), fitted
     ).keep()
-    bread = weight * _bread(blocks)
-
-    def finished(block: Design) -> Design:
-        score = _left(block) * block.columns[RESIDUAL][:, None]
-        return block.with_columns(**{INFLUENCE: score @ bread})
-
-    return fit.with_data(replace(fit.data, blocks=blocks.map(finished).keep()))
+    return fit.with_data(replace(fit.data, blocks=blocks))
 
 
-def cov(sample: Sample, expected: Floats) -> Floats:
-    """Give the sandwich of the rows' influence, if they have any; or `expected`."""
-    if sample.covariance.jackknife or not sample.blocks.reduce(
-        lambda rows: INFLUENCE in rows.columns, max
-    ):
-        return expected
-    found = sample.cov(lambda rows: rows.columns[INFLUENCE])
-    return with_unknown(found, np.isnan(np.diag(expected)))
+def differs(fit: CrossFit) -> bool:
+    """Tell whether the rows have an observed information of their own."""
+    return fit.data.blocks.reduce(lambda block: _OBSERVED in block.columns, max)
 
 
 def influence(blocks: Blocks[Design]) -> Blocks[Floats]:

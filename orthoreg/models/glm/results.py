@@ -5,32 +5,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from statsmodels.genmod.families import links
 
 from orthoreg import saved
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
-from orthoreg.formula.roles import factors_of
-from orthoreg.models.glm.margins import METHODS
-from orthoreg.notes import Note, listing, warn
-from orthoreg.results import Fit, OrthoResults, make_results, prediction
+from orthoreg.models.glm.margins import METHODS, Margins
+from orthoreg.notes import Note, warn
+from orthoreg.results.base import EffectResults, make_results
+from orthoreg.results.mean import Mean, PartiallyLinearMean
+from orthoreg.results.results import ResidualResults
 from orthoreg.results.tables import Summary
-
-
-def link_name(link: Any) -> str:
-    """Name a link, so that saved results need not hold the object."""
-    if type(link).__module__ == links.__name__:
-        if (name := type(link).__name__.lower()) in prediction.LINKS:
-            return name
-        if isinstance(link, links.Power):
-            return f"power({link.power:g})"
-        if isinstance(link, links.NegativeBinomial):
-            return f"nbinom({link.alpha:g})"
-    plain = [kind.__name__ for kind in prediction.LINKS.values()]
-    raise OrthoregError(
-        f"The link {type(link).__name__} is not supported. Use one of statsmodels' "
-        f"{listing([*plain, 'Power', 'NegativeBinomial'], 10)}."
-    )
 
 
 class MarginalEffects:
@@ -74,49 +58,8 @@ _HEADINGS = dict(
 )
 
 
-@saved.record("family_results")
-class FamilyResults(OrthoResults):
-    """Results of `plr` with a family.
-
-    ``params`` and `effect` are on the link's scale: for the log link, ``np.expm1``
-    turns them into relative changes in the mean. ``resid_outcome`` and
-    ``resid_treatment`` are those of the last weighted least squares.
-    """
-
-    @property
-    def fittedvalues(self) -> pd.Series | None:
-        """The cross-fitted means."""
-        if self._removed:
-            return None
-        detail, rows = self._need_rows("fittedvalues")
-        return pd.Series(rows.columns["mean"], detail.index, copy=True)
-
-    @property
-    def resid(self) -> pd.Series | None:
-        """The outcome less `fittedvalues`."""
-        if self._removed:
-            return None
-        detail, rows = self._need_rows("resid")
-        outcome = np.asarray(detail.targets)[:, 0]
-        return pd.Series(outcome - rows.columns["mean"], detail.index)
-
-    def predict(
-        self, exog: Any = None, *, controls: Any = None, levels: bool = False
-    ) -> pd.Series:
-        """Predict the outcome's mean. See `OrthoResults.predict`."""
-        if levels:
-            raise OrthoregError(
-                "levels=True is for a logged outcome. With family=, predict() already "
-                "gives the outcome's mean."
-            )
-        if exog is None and controls is None:
-            return super().predict()
-        return prediction.predict(self._fit, exog, controls)
-
-    def _for_totals(self) -> Fit:
-        # Small absorbed levels flatten the fitted means, which only their own θ undoes.
-        fit, own = self._fit, self._fit.sections["margins"].inflated
-        return fit if own is None else replace(fit, params=own[0], cov=own[1:])
+class MarginResults(EffectResults):
+    """Results whose fit has worked out its `Margins`."""
 
     def get_margeff(
         self,
@@ -160,32 +103,23 @@ class FamilyResults(OrthoResults):
         if dummy and method.endswith("ex"):
             raise OrthoregError('dummy=True needs method="dydx" or "eydx".')
         fit = self._fit
-        margins = fit.sections["margins"]
-        if method in margins.refused:
-            raise OrthoregError(margins.refused[method])
-        if not margins.names and _moves_together(fit):
-            raise OrthoregError(
-                "This file is from an older version, which moved each column of a "
-                "treatment alone. Fit the model again, or use scenario()."
-            )
-        found = margins.found
-        found = found.get(method + ", dummy" * bool(dummy), found[method])
-        names = margins.names or fit.names.treatments
+        margins: Margins = fit.sections["margins"]
+        methods, shortfall = margins["methods"], margins["shortfall"]
+        effects = methods.get(f"{method}, dummy" if dummy else method, methods[method])
+        if isinstance(effects, str):
+            raise OrthoregError(effects)
         notes = []
-        if (margins.shortfall * abs(found[0]) > np.diag(found[1:]) ** 0.5 / 2).any():
+        if (shortfall * abs(effects.params) > effects.std_err / 2).any():
             text = (
                 "With so few rows to an absorbed level, the data do not pin down the "
                 "average effect on the chance: it may be understated by about "
-                f"{min(margins.shortfall, 0.5):.0%}. The coefficients are not affected."
+                f"{min(shortfall, 0.5):.0%}. The coefficients are not affected."
             )
             notes.append(Note(text, warning=True))
             warn(notes)
         shown = [x for x in fit.left if x[0] in ("Family", "Link", "Covariance Type")]
         table = replace(
-            fit,
-            names=replace(fit.names, treatments=names, discrete=(), varying=False),
-            params=found[0],
-            cov=found[1:],
+            fit.with_effects(effects),
             title="Average Marginal Effects",
             left=tuple(shown),
             right=(("Method", method), ("At", at), ("Dummy", str(bool(dummy)))),
@@ -194,30 +128,40 @@ class FamilyResults(OrthoResults):
         )
         return MarginalEffects(make_results(table)._results, method)
 
-    def sensitivity(self, *args: Any, **kwargs: Any) -> Any:
-        """Not supported: the bounds are those of the linear model."""
-        raise _linear_only("sensitivity")
 
-    def plot_diagnostics(self, treatment: str | None = None) -> Any:
-        """Not supported: the plots are those of the linear model's moments."""
-        raise _linear_only("plot_diagnostics")
+@saved.record("results", "family")
+class FamilyResults(ResidualResults, MarginResults):
+    """Results of `plr` with a family.
 
-    def compare_moments(self) -> pd.DataFrame:
-        """Not supported: a family has one score."""
-        raise _linear_only("compare_moments")
+    ``params`` and `effect` are on the link's scale: for the log link, ``np.expm1``
+    turns them into relative changes in the mean. ``resid_outcome`` and
+    ``resid_treatment`` are those of the last weighted least squares.
+    """
 
-
-def _moves_together(fit: Fit) -> bool:
-    """Tell whether some treatment's column cannot change while the others stay."""
-    if fit.encoder is None or fit.encoder.formula is None:
-        return False
-    factors = factors_of(fit.encoder.roles.treatments)
-    variables = {x for f in factors for x in fit.encoder.expressions[f].variables}
-    return fit.names.varying or fit.names.discrete.count(False) > len(variables)
-
-
-def _linear_only(name: str) -> OrthoregError:
-    return OrthoregError(
-        f"{name} is not supported with family=, as it rests on the linear model's "
-        "residuals. For it, fit without family=."
+    _lacking = (
+        "With family=, there is none of what rests on the linear model's residuals: "
+        "sensitivity, higher-order moments and their tests and plots."
     )
+
+    @property
+    def _mean_of_totals(self) -> Mean:
+        # Small absorbed levels flatten the fitted means, which only their own θ undoes.
+        fit, own = self._fit, self._fit.sections["margins"].get("inflated")
+        return PartiallyLinearMean(fit if own is None else fit.with_effects(own))
+
+    @property
+    def fittedvalues(self) -> pd.Series | None:
+        """The cross-fitted means."""
+        if self._removed:
+            return None
+        detail, rows = self._need_rows("fittedvalues")
+        return pd.Series(rows.columns["mean"], detail.index, copy=True)
+
+    @property
+    def resid(self) -> pd.Series | None:
+        """The outcome less `fittedvalues`."""
+        if self._removed:
+            return None
+        detail, rows = self._need_rows("resid")
+        outcome = np.asarray(detail.targets)[:, 0]
+        return pd.Series(outcome - rows.columns["mean"], detail.index)

@@ -32,12 +32,8 @@ from orthoreg.models.estimand import (
 )
 from orthoreg.models.irm import arms, blocks, overlap
 from orthoreg.models.irm.arms import Arms, arm_of
-from orthoreg.models.irm.results import (
-    OUTCOME,
-    PROPENSITY,
-    UPTAKE,
-    AverageEffectResults,
-)
+from orthoreg.models.irm.mean import OUTCOME, PROPENSITY, UPTAKE, correction
+from orthoreg.models.irm.results import AverageEffectResults
 from orthoreg.models.irm.score import DoublyRobust
 from orthoreg.notes import Note, listing
 from orthoreg.results import Fit, sections
@@ -319,8 +315,9 @@ class Interactive(Estimand):
             *arms.reference_notes(self.encoder, moment.on_treated),
         )
         if self.names.instruments:
-            fit = _with_compliance(fit, solution.estimate, sample)
-        return fit
+            return _with_compliance(fit, solution.estimate, sample)
+        floors = propensity_floors(self.counts, False, self.weights)
+        return fit.extended(correction=correction(self.encoder, repeat, floors))
 
     def _in_words(self) -> list[str]:
         """Say what was estimated, and on whom."""

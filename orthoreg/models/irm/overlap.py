@@ -21,7 +21,7 @@ from orthoreg.results.tables import Table
 from orthoreg.saved import record
 
 _EDGES = np.linspace(0, 1, 41)
-_UNMATCHED = 0.05  # the share of the population without counterparts that warns
+UNMATCHED = 0.05  # the share of the population without counterparts that warns
 _SHOWN = 15  # controls in the plot
 
 
@@ -198,7 +198,7 @@ def unmatched(sample: Sample, counts: Floats, weights: Floats) -> Floats:
 
 def warning(shares: Floats, arms: Arms, on_treated: bool) -> list[Note]:
     """Warn of poor overlap, from the `unmatched` shares, and say what can be had."""
-    everyone, treated, reference = shares > _UNMATCHED
+    everyone, treated, reference = shares > UNMATCHED
     if not (treated if on_treated else everyone):
         return []
     two = len(arms.labels) == 2
@@ -218,7 +218,7 @@ def warning(shares: Floats, arms: Arms, on_treated: bool) -> list[Note]:
             )
         remedy += ". plr gives an overlap-weighted effect"
     advice = f"The data better support {remedy}."
-    if shares[0] > 1 - _UNMATCHED and treated:  # trimming would leave nothing
+    if shares[0] > 1 - UNMATCHED and treated:  # trimming would leave nothing
         advice = "If the controls decide the arm, as post × group does, use did or plr."
     text = (
         f"Overlap is poor: {shares[int(on_treated)]:.0%} of {whom} have almost no "

@@ -1,26 +1,32 @@
 """The results of `irm`."""
 
-from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats
-from orthoreg.design import Design
 from orthoreg.errors import OrthoregError
-from orthoreg.models.irm.arms import arm_of, effect_arms
+from orthoreg.models.irm.arms import effect_arms
+from orthoreg.models.irm.mean import ArmMeans
 from orthoreg.models.irm.overlap import Overlap
-from orthoreg.results import OrthoResults, prediction
-from orthoreg.results.base import NoRowsError
+from orthoreg.notes import warn
+from orthoreg.results import prediction
+from orthoreg.results.cross_fitted import ScoreResults
+from orthoreg.results.new_rows import encode, encoder_of, frame_of
+from orthoreg.results.predictive import PredictiveResults
 from orthoreg.saved import record
 
-PROPENSITY, OUTCOME, UPTAKE = "propensity", "outcome", "uptake"  # the nuisances
 
+@record("results", "irm")
+class AverageEffectResults(PredictiveResults, ScoreResults):
+    """Results of `irm`, with the propensities and their diagnostics."""
 
-@record("irm_results")
-class AverageEffectResults(OrthoResults):
-    """Results of `irm`: those of `plr`, with the propensities and their diagnostics."""
+    _lacking = "See resid, propensity, balance() and plot_overlap()."
+
+    @property
+    def _mean(self) -> ArmMeans:
+        return ArmMeans(self._fit)
 
     @property
     def _overlap(self) -> Overlap:
@@ -87,57 +93,6 @@ class AverageEffectResults(OrthoResults):
         arm = self._column("fittedvalues", "arm")[0]
         return pd.Series(means[np.arange(len(arm)), 0, arm], index)
 
-    @property
-    def resid_outcome(self) -> NoReturn:
-        """Not supported: irm does not partial out the controls."""
-        raise NoRowsError("irm has no resid_outcome, which is plr's. See resid.")
-
-    @property
-    def resid_treatment(self) -> NoReturn:
-        """Not supported: irm does not partial out the controls."""
-        raise NoRowsError("irm has no resid_treatment, which is plr's. See propensity.")
-
-    def plot_diagnostics(self, treatment: str | None = None) -> NoReturn:
-        """Not supported: use `plot_overlap`."""
-        raise OrthoregError("plot_diagnostics shows plr's residuals. Use plot_overlap.")
-
-    def predict(
-        self, exog: Any = None, *, controls: Any = None, levels: bool = False
-    ) -> pd.Series:
-        """Predict the outcome in each row's arm, averaged over the fold models.
-
-        Parameters
-        ----------
-        exog : DataFrame or dict, optional
-            New rows, with the treatment and the controls. By default, `fittedvalues`
-            are given.
-        controls, levels
-            Only for `plr`.
-
-        Returns
-        -------
-        Series
-            On the new rows' index; NaN where a value that it needs is missing.
-        """
-        if levels:
-            raise OrthoregError("irm has no levels=True. Fit the outcome in levels.")
-        if exog is None and controls is None:
-            self._need_rows("predict() without new rows")
-            return self.fittedvalues
-        if self._fit.names.instruments:
-            raise OrthoregError(
-                "With an instrument, irm models the outcome given the instrument and "
-                "not the treatment, so it cannot predict. effect() gives the effect."
-            )
-        design, index = prediction._encode(self._fit, exog, controls, True)
-        values, predictors = np.full(len(index), np.nan), self._fit.predictors
-        if design.nobs:
-            propensity = predictors[PROPENSITY].predict(design)
-            means = predictors[OUTCOME].predict(design, propensity)  # type: ignore[call-arg]
-            arms = arm_of(self._dummies(design))
-            values[design.positions] = means[np.arange(design.nobs), arms]
-        return pd.Series(values, index)
-
     def effect(
         self, before: Any, after: Any, *, average: bool = False, alpha: float = 0.05
     ) -> pd.DataFrame:
@@ -146,25 +101,24 @@ class AverageEffectResults(OrthoResults):
         It is the estimand's average, and depends on a row only through the modifiers in
         the formula. So a part of the data, whose own effect may differ, is refused.
         """
-        fit, arms = self._fit, self._overlap.treatment
+        fit, arms, encoder = self._fit, self._overlap.treatment, encoder_of(self._fit)
         old, new = (
-            self._dummies(prediction._encode(fit, rows, None, False)[0])
+            arms.dummies(encoder, encode(fit, rows, with_controls=False)[0])
             for rows in (before, after)
         )
-        self._refuse_segment(prediction._frame(before), (old, new), average)
+        self._refuse_segment(frame_of(before), (old, new), average)
         # The effects are of a whole step between two values, not of one unit.
-        step = (arms.high - arms.low)[effect_arms(prediction._encoder(fit)) - 1]
-        per_unit = replace(
-            fit, params=fit.params / step, cov=fit.cov / np.outer(step, step)
-        )
-        plain = OrthoResults(self.model, per_unit, None)
-        return plain.effect(before, after, average=average, alpha=alpha)
+        step = (arms.high - arms.low)[effect_arms(encoder) - 1]
+        fit = fit.with_effects(fit.effects.map(np.diag(1 / step), fit.effects.names))
+        table, notes = prediction.effect(fit, before, after, average, alpha)
+        warn(notes)
+        return table
 
     def _refuse_segment(
         self, rows: pd.DataFrame, arms: tuple[Floats, Floats], average: bool
     ) -> None:
         """Refuse rows that stand for other units than those that the effect is for."""
-        encoder, facts = prediction._encoder(self._fit), dict(self._fit.left)
+        encoder, facts = encoder_of(self._fit), dict(self._fit.left)
         read = list(encoder.reads(encoder.roles.treatments))
         if rows.columns.isin(read).all():
             return
@@ -176,10 +130,7 @@ class AverageEffectResults(OrthoResults):
             return
         raise OrthoregError(
             "The fit has the average effect over its estimand's rows, and that of "
-            "these may differ. For a segment, put it in a column and fit "
-            f"treat({read[0]}):C(segment). For the average itself, pass only the "
-            f"columns {read}."
+            "these may differ. For a segment, use scenario(), or put it in a column "
+            f"and fit treat({read[0]}):C(segment). For the average itself, pass only "
+            f"the columns {read}."
         )
-
-    def _dummies(self, design: Design) -> Floats:
-        return self._overlap.treatment.dummies(prediction._encoder(self._fit), design)

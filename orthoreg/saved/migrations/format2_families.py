@@ -1,14 +1,23 @@
 """From format 2 to format 3: families."""
 
+import re
+
 import numpy as np
 
 from orthoreg.saved.migrations.nodes import (
     Node,
     array_node,
+    as_dict,
+    dict_node,
+    plain,
+    read,
     read_array,
+    rename,
     step,
     tuple_node,
 )
+
+rename(2, irm_results="results/irm")
 
 
 @step(2, "index_predictor")
@@ -30,3 +39,48 @@ def _index_predictor(node: Node) -> Node:
         "names": last["names"],
         "summands": tuple_node(*(tuple_node(x, array_node(y)) for x, y in summands)),
     }
+
+
+@step(2, "support")
+def _support(node: Node) -> Node:
+    keys = "ranges", "means", "central", "centres"
+    return dict_node(**{key: node.get(key) for key in keys})
+
+
+@step(2, "family_results")
+def _family_results(node: Node) -> Node:
+    """Each margin was a table, with the effects above their covariance."""
+    fit = node["fit"]
+    sections, treatments = as_dict(fit["sections"]), read(fit["names"]["treatments"])
+    old, most = sections["margins"], fit.get("df_inference") or fit["df_resid"]
+    names = read(old.get("names"))
+
+    def effects(names: tuple[str, ...], table: Node) -> Node:
+        rows = read_array(table)
+        df = np.full(len(names), most if fit["use_t"] else np.inf)
+        parts = {"names": names, "params": rows[0], "cov": rows[1:], "df": df}
+        keys = {key: plain(part) for key, part in parts.items()}
+        return {"$": "effects", "max_df": float(df[0]), **keys}
+
+    found = as_dict(old["found"])
+    methods: Node = {key: effects(names or treatments, x) for key, x in found.items()}
+    if found and not names and _move_together(fit["names"]):
+        text = (
+            "This file is from an older version, which moved each column of a "
+            "treatment alone. Fit the model again, or use scenario()."
+        )
+        methods = dict.fromkeys(found, text)
+    sections["margins"] = dict_node(
+        methods=dict_node(**methods, **read(old.get("refused", dict_node()))),
+        shortfall=old.get("shortfall", 0.0),
+        inflated=old.get("inflated") and effects(treatments, old["inflated"]),
+    )
+    fit = fit | {"sections": dict_node(**sections)}
+    return node | {"$": "results/family", "fit": fit}
+
+
+def _move_together(names: Node) -> bool:
+    """Tell whether the treatments have more columns of numbers than variables."""
+    written = " ".join(read(names["treatments"]))
+    variables = set(re.findall(r"\b[^\W\d]\w*\b(?![(.=])", written))
+    return names["varying"] or read(names["discrete"]).count(False) > len(variables)

@@ -15,7 +15,6 @@ from typing import Any
 from orthoreg.saved.schema import (
     did,
     encoder,
-    families,
     groups,
     levels,
     predictors,
@@ -26,7 +25,6 @@ from orthoreg.saved.schema import (
 KEYS = (
     did.KEYS
     | encoder.KEYS
-    | families.KEYS
     | groups.KEYS
     | levels.KEYS
     | predictors.KEYS

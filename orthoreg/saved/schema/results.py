@@ -41,5 +41,4 @@ KEYS: dict[str, str] = {
     "conditions/smooth": ("basis phi correction mean freedom"),
     "arms": ("role labels low high"),
     "overlap": ("treatment frame histogram balance"),
-    "irm_results": ("model fit detail removed"),
 }
