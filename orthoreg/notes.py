@@ -15,6 +15,7 @@ class Note:
 
     text: str
     warning: bool = False
+    kind: str = ""  # a key for code that acts on the finding; the text is for people
 
 
 def warn(notes: Iterable[Note]) -> None:

@@ -13,7 +13,6 @@ from orthoreg.learners.linear import LinearFolds
 from orthoreg.saved import record
 
 
-@record("learner_view")
 @dataclass(frozen=True)
 class View:
     """How a design's controls become those that a learner sees."""
@@ -37,7 +36,7 @@ class View:
 
     def block(self, design: Design) -> Block:
         """Give the block of some rows, with their targets as they are."""
-        rest = design.targets, design.weights, design.cells, design.ranks
+        rest = design.targets, design.weights, design.subfolds, design.ranks
         if self.effects is None or self.columns is None:
             others = design.sparse if self.columns is None else None
             return Block(self.raw(design), others, *rest)
@@ -55,6 +54,21 @@ class Part:
     models: FoldModels
     loadings: Floats
     view: View = View()
+
+    def _to_state(self) -> dict[str, Any]:
+        return {"models": self.models, "loadings": self.loadings} | vars(self.view)
+
+    @classmethod
+    def _from_state(
+        cls,
+        models: FoldModels,
+        loadings: Floats,
+        columns: Ints | None = None,
+        varying: Ints | None = None,
+        effects: Any = None,
+        bounds: Floats | None = None,
+    ) -> "Part":
+        return cls(models, loadings, View(columns, varying, effects, bounds))
 
 
 @record("predictor")

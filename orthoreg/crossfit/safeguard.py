@@ -63,8 +63,6 @@ class Safeguard:
         unfitted = unfitted if len(unfitted) else left
         if self.traits.piecewise_constant:
             fit = self._with(fit, _held_out_in_ranges(fit.split)) or fit
-        if _is_stack(fit) and self.projects and not self.random:
-            fit = _linear_only_in_ranges(fit)
         if len(fit.projected) and not self.projects:
             fit = replace(fit, projected=fit.projected[:0])
         return fit, _notes(data.names, fit.projected, unfitted)
@@ -81,7 +79,7 @@ class Safeguard:
             else:
                 high = columns[_high_leverage_controls(*spreads)]
                 other = self._with(fit, high, clipped=True)
-                if not (other and (_is_stack(fit) or _predicts_better(other, fit))):
+                if not (other and _predicts_better(other, fit)):
                     break
             fit = other
         return fit, np.empty(0, dtype=int)
@@ -100,20 +98,6 @@ class Safeguard:
             return None
         bounds = _shared_range(fit.split, columns) if clipped else fit.bounds
         return replace(fit, projected=columns, bounds=bounds)
-
-
-def _is_stack(fit: CrossFit) -> bool:
-    """Tell whether a learner is the stack, whose splines run wild beyond its rows."""
-    return any(one.name == "stack" for one in fit.learners.values())
-
-
-def _linear_only_in_ranges(fit: CrossFit) -> CrossFit:
-    """Hide from the learner the projected controls of which folds hold out ranges."""
-    if fit.bounds is None or not len(fit.projected):
-        return fit
-    bounds = fit.bounds.copy()
-    bounds[:, np.intersect1d(fit.projected, _held_out_in_ranges(fit.split))] = 0.0
-    return replace(fit, bounds=bounds)
 
 
 def _notes(names: Names, projected: Ints, unfitted: Ints) -> list[Note]:

@@ -6,8 +6,9 @@ from typing import Any
 
 from orthoreg.errors import OrthoregError
 from orthoreg.learners import adapter
-from orthoreg.learners.auto import Auto, AutoFit
+from orthoreg.learners.auto import Auto
 from orthoreg.learners.base import Learner, Traits
+from orthoreg.learners.blend import FoldFit
 from orthoreg.learners.estimators import FoldByFold
 from orthoreg.learners.linear import Linear, LinearFit
 from orthoreg.notes import listing
@@ -51,10 +52,12 @@ def joint_traits(learners: Iterable[Learner]) -> Traits:
     )
 
 
-def with_names(model: Any, columns: tuple[str, ...]) -> Any:
-    """Let one fold's model pick a frame's columns by name, if it is one of ours."""
-    ours = isinstance(model, LinearFit | AutoFit)
-    return replace(model, columns=columns) if ours else model
+def with_names(models: Iterable[Any], columns: tuple[str, ...]) -> list[Any]:
+    """Let the folds' models pick a frame's columns by name, if they are ours."""
+    return [
+        replace(one, columns=columns) if isinstance(one, LinearFit | FoldFit) else one
+        for one in models
+    ]
 
 
 def _read(learner: Any) -> Learner:

@@ -4,72 +4,15 @@ scikit-learn is slow to import, so that waits for the first estimator.
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
-import pandas as pd
-from scipy import sparse
 
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
+from orthoreg.learners.estimator_sum import EstimatorSum, as_frame
 from orthoreg.learners.shuffle import is_unseeded_splitter
 from orthoreg.notes import listing
-from orthoreg.saved import record
-
-
-@record("constant")
-@dataclass(frozen=True)
-class Constant:
-    """The model of a target that the features cannot predict."""
-
-    value: float
-
-    def predict(self, features: Any) -> Floats:
-        """Give the same value for every row."""
-        return np.full(features.shape[0], self.value)
-
-
-@record("probability")
-@dataclass(frozen=True)
-class Probability:
-    """A classifier, read as the mean of a target that is `low` or `high`."""
-
-    classifier: Any
-    low: float
-    high: float
-
-    def predict(self, features: Any) -> Floats:
-        """Give the expected value."""
-        chance = np.asarray(self.classifier.predict_proba(features), dtype=float)[:, 1]
-        return self.low + (self.high - self.low) * chance
-
-
-@record("by_name")
-@dataclass(frozen=True)
-class ByName:
-    """An estimator that picks its columns by name."""
-
-    estimator: Any
-    columns: tuple[str, ...]
-
-    def predict(self, features: Any) -> Floats:
-        """Predict from an array of the controls."""
-        return self.estimator.predict(_frame(features, self.columns))
-
-
-def _frame(features: Any, columns: Sequence[str]) -> pd.DataFrame:
-    values = features.toarray() if sparse.issparse(features) else features
-    return pd.DataFrame(values, columns=list(columns))
-
-
-def unwrap(model: Any) -> Any:
-    """Give the estimator itself, as its user would call it."""
-    if isinstance(model, ByName):
-        return unwrap(model.estimator)
-    return model.classifier if isinstance(model, Probability) else model
 
 
 def last_step(estimator: Any) -> Any:
@@ -274,7 +217,9 @@ def fit_estimator(
             _fit_weighted(estimator, features, values, weights)
         with suppress(AttributeError):  # by which saving finds the rows that it keeps
             estimator.n_samples_fit_ = len(target)
-        return Probability(estimator, low, high) if classifies else estimator
+        if classifies:
+            return EstimatorSum((estimator,), (high - low,), low, probability=True)
+        return estimator
 
     # Some estimators index by position and others by name, and neither kind says so.
     try:
@@ -283,7 +228,8 @@ def fit_estimator(
         raise
     except (ValueError, TypeError, LookupError, AttributeError):
         try:
-            return ByName(fitted(_frame(features, columns)), columns)
+            by_name = fitted(as_frame(features, columns))
+            return EstimatorSum((by_name,), (1.0,), columns=columns)
         except Exception as error:
             error.add_note(f"The learner's columns are {listing(columns, 30)}.")
             raise

@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from scipy import linalg, special
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks, concatenate
-from orthoreg.learners.base import Block, Task, in_subsample
+from orthoreg.learners.base import Block, FoldModels, Task, in_subsample
 from orthoreg.learners.basis import Features, Term, TermBasis
-from orthoreg.learners.boosting import Ensemble, boost
+from orthoreg.learners.blend import FoldFit
+from orthoreg.learners.boosting import Ensemble, boost, sum_trees
 from orthoreg.learners.evidence import FIXED, LINEAR, GroupRidge, working
 from orthoreg.learners.growth import Growth
 from orthoreg.learners.search_rows import SearchRows
@@ -37,10 +39,14 @@ def own_arm(block: Block, values: Floats) -> Floats:
     return values[np.arange(block.nobs), :, block.arms]
 
 
-@record("auto_adaptive")
+@record("basis_regression")
 @dataclass(frozen=True)
-class Adaptive:
-    """Every fold's coefficients and trees, for one target."""
+class BasisRegression:
+    """Every fold's fit of one target, with a column per arm.
+
+    Its mean is centre + scale·g(coef·terms + trees + offset), where g is the logistic
+    function or the identity.
+    """
 
     basis: TermBasis
     coef: Floats  # (folds, terms)
@@ -49,6 +55,18 @@ class Adaptive:
     logit: bool
     centre: float
     scale: float
+    offset: FoldModels | None = None  # its means, on the link's scale
+
+    def predict(self, block: Block, fold: int | None = None) -> Floats:
+        """Predict by one fold's model, or by the mean over folds of the scores."""
+        scores = self.scores(block)
+        offset = None if self.offset is None else self.offset.predict(block, fold)
+        score = scores.mean(axis=2) if fold is None else scores[..., fold]
+        return self.mean(score, offset)
+
+    def by_fold(self, column: int) -> list[Any]:
+        """Give each fold's model of one arm."""
+        return [FoldFit(self, column, fold) for fold in range(len(self.coef))]
 
     def scores(self, block: Block, folds: Ints | None = None) -> Floats:
         """Predict on the link's scale, (rows, arms, folds); or by given folds alone."""
@@ -60,7 +78,7 @@ class Adaptive:
                 each = np.clip(self.coef @ self.basis.at(z), *self.bounds)
                 for fold, trees in enumerate(self.trees):
                     mine = slice(None) if folds is None else folds[rows] == fold
-                    each[fold, mine] += trees.predict(z[:, mine])
+                    each[fold, mine] += sum_trees(trees, z[:, mine])
                 if folds is not None:
                     each = np.take_along_axis(each, folds[None, rows], 0)
                 scores[rows, arm] = each.T
@@ -69,14 +87,10 @@ class Adaptive:
     def mean(self, scores: Floats, offset: Floats | None) -> Floats:
         """Turn scores into the target's units, on top of another model's means."""
         if offset is not None:
-            scores = scores + self.link(offset)
+            scores = scores + _link(offset, self.centre, self.scale, self.logit)
         return self.centre + self.scale * (
             special.expit(scores) if self.logit else scores
         )
-
-    def link(self, means: Floats) -> Floats:
-        """Turn means into scores."""
-        return _link(means, self.centre, self.scale, self.logit)
 
 
 def _link(means: Floats, centre: float, scale: float, logit: bool) -> Floats:
@@ -165,14 +179,14 @@ class Fitter:
         strict = replace(self.table, alone=True)
         return not all(map(strict.allows, self._last.strong()))
 
-    def curved(self, model: Adaptive) -> list[int]:
+    def curved(self, model: BasisRegression) -> list[int]:
         """List the features of the last model's main steps, curves and products."""
         assert self._last is not None
         basis, values = model.basis, self._last.table.at(model.basis.terms)
         sizes = np.abs(model.coef.mean(axis=0)) * values.std(axis=1)
         main = (basis.terms[i] for i in np.flatnonzero(sizes > 0.05 * sizes.max()))
         used = {atom[0] for term in main for atom in term}
-        used |= {j for trees in model.trees for j in trees.features[0, :2].tolist()}
+        used |= {j for features, *_ in model.trees for j in features[0, :2].tolist()}
         p = basis.indices.shape[1]
         for direction in np.abs(basis.indices[[j - p for j in used if j >= p]]):
             used |= set(np.flatnonzero(direction > 0.1 * direction.max()).tolist())
@@ -198,7 +212,7 @@ class Fitter:
 
     def fit(
         self, columns: Blocks[Floats], limits: tuple[float, float] | None, offset: bool
-    ) -> tuple[Adaptive, Floats]:
+    ) -> tuple[BasisRegression, Floats]:
         """Fit the first of some columns.
 
         It is a probability between any `limits`. With `offset`, the second column is
@@ -248,14 +262,16 @@ class Fitter:
         fitted = coef @ (terms if task.demean is None else growth.table.at(basis.terms))
         margin = np.ptp(fitted) / 2
         bounds = float(fitted.min() - margin), float(fitted.max() + margin)
-        model = Adaptive(basis, by_fold, trees, bounds, logit, centre[0], scale[0])
+        model = BasisRegression(
+            basis, by_fold, trees, bounds, logit, centre[0], scale[0]
+        )
         rare = int(min(np.sum(target == 0), np.sum(target == 1))) * logit
         wrong = np.sum((ridge.score > 0) != (target > 0.5))
         self.separated = rare if wrong < 0.02 * rare else 0
         return model, slopes * scale[0] / scale[len(scale) - k :]
 
     def held_out(
-        self, model: Adaptive, offset: Blocks[Floats] | None
+        self, model: BasisRegression, offset: Blocks[Floats] | None
     ) -> Blocks[Floats]:
         """Predict every row by its own fold, with a column per arm."""
         task, fold_of = self.task, self.task.layout.fold_of

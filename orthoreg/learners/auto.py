@@ -8,7 +8,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from statsmodels.genmod.families import Binomial
@@ -16,105 +15,18 @@ from statsmodels.genmod.families import Binomial
 from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks, add_each
 from orthoreg.errors import IdentificationError
-from orthoreg.learners.adaptive import Adaptive, Fitter, Subsample, own_arm
+from orthoreg.learners.adaptive import BasisRegression, Fitter, Subsample, own_arm
 from orthoreg.learners.base import Block, FoldModels, Learned, Task, Traits
 from orthoreg.learners.basis import LINE
-from orthoreg.learners.linear import Linear, in_order
+from orthoreg.learners.blend import Blend
+from orthoreg.learners.linear import Linear
 from orthoreg.learners.screening import screen
 from orthoreg.notes import Note, listing
-from orthoreg.saved import record
 
 _LASSO = Linear("lasso")
-KEPT_APART = "Those products stay out"
 _MIN_ROWS = 50
 _NARROW = 160  # with more controls, the basis takes the leading ones
 _LEADING = 50
-
-
-@record("auto_member")
-@dataclass(frozen=True)
-class Member:
-    """One target's flexible fit, which with many controls builds on a lasso."""
-
-    adaptive: Adaptive
-    base: FoldModels | None
-
-    def predict(self, block: Block, fold: int | None) -> Floats:
-        """Predict by one fold or by all, with a column per arm."""
-        n_arms = self.adaptive.basis.features.n_arms
-        scores = self.adaptive.scores(block)
-        offset = None if self.base is None else _linear(self.base, n_arms, block, fold)
-        score = scores.mean(axis=2) if fold is None else scores[..., fold]
-        return self.adaptive.mean(score, offset)
-
-
-def _linear(models: FoldModels, width: int, block: Block, fold: int | None) -> Floats:
-    if fold is None:
-        return models.predict(block)
-    fits = (models.by_fold(j)[fold] for j in range(width))
-    return np.column_stack([fit.predict(block.dense) for fit in fits])
-
-
-@record("auto_blend")
-@dataclass(frozen=True)
-class Blend:
-    """How the lasso's predictions and the flexible ones are put together."""
-
-    shares: Floats  # (targets, arms), of the flexible fit
-    # The first target is learnt net of `slopes` times the others. Learnt whole, its
-    # error would not cancel the treatments' in y − θd, and leave a bias growing with θ.
-    slopes: Floats
-    limits: Floats  # (2, targets)
-
-    def __call__(self, lasso: Floats, *flexible: Floats) -> Floats:
-        """Mix columns per target and arm; `flexible` are those with a share."""
-        mixed = lasso.reshape(len(lasso), *self.shares.shape).copy()
-        mixed[:, 0] -= self.slopes @ mixed
-        for j, values in zip(
-            np.flatnonzero(self.shares.any(axis=1)), flexible, strict=True
-        ):
-            mixed[:, j] = (1 - self.shares[j]) * mixed[:, j] + self.shares[j] * values
-        mixed = np.clip(mixed, *self.limits[..., None])
-        mixed[:, 0] += self.slopes @ mixed
-        return np.asfortranarray(mixed.reshape(lasso.shape))
-
-
-@record("auto_folds")
-@dataclass(frozen=True)
-class AutoFolds:
-    """The fold models of every target."""
-
-    lasso: FoldModels
-    members: tuple[Member, ...]
-    blend: Blend
-    width: int
-
-    def predict(self, block: Block, fold: int | None = None) -> Floats:
-        """Predict new rows, by the mean over folds unless one is named."""
-        lasso = _linear(self.lasso, self.width, block, fold)
-        return self.blend(lasso, *(one.predict(block, fold) for one in self.members))
-
-    def by_fold(self, column: int) -> list[Any]:
-        """Give each fold's model of one column."""
-        n_folds = len(self.lasso.by_fold(column))
-        return [AutoFit(self, column, fold) for fold in range(n_folds)]
-
-
-@dataclass(frozen=True, repr=False)
-class AutoFit:
-    """One fold's fit of one target."""
-
-    models: AutoFolds
-    column: int
-    fold: int
-    columns: tuple[str, ...] = ()
-
-    def predict(self, controls: Any) -> Floats:
-        """Predict from an array or a frame with a column per control."""
-        dense = in_order(controls, self.columns)
-        ranks = np.arange(len(dense))
-        block = Block(dense, None, dense[:, :0], None, 0 * ranks, ranks)
-        return self.models.predict(block, self.fold)[:, self.column]
 
 
 @dataclass(frozen=True)
@@ -141,13 +53,13 @@ class Auto:
         fitted = own_arm(sample, pick.columns(task, lasso.predictions))
         missed, ranked = screen(sample, fitted, k)
         limits = _limits(task, sample)
-        strays = _strays(task, lasso.predictions, limits)
-        if not len(ranked) or not (missed or strays):
+        out_of_range = _out_of_range(task, lasso.predictions, limits)
+        if not len(ranked) or not (missed or out_of_range):
             return lasso
         wide = sample.n_controls > min(_NARROW, sample.nobs // 4)
         leading = ranked[: min(_LEADING, sample.nobs // 10)] if wide else ranked
         fitter = Fitter(task, pick, sample, np.sort(leading))
-        return _climb(fitter, lasso, limits, wide, inputs, strays)
+        return _fit_flexibly(fitter, lasso, limits, wide, inputs, out_of_range)
 
 
 def _limits(task: Task, sample: Block) -> Floats:
@@ -168,7 +80,7 @@ def _limits(task: Task, sample: Block) -> Floats:
     return np.where(two.any() and two & (task.blocks.reduce(others) == 0), ends, limits)
 
 
-def _strays(task: Task, predictions: Blocks[Floats], limits: Floats) -> bool:
+def _out_of_range(task: Task, predictions: Blocks[Floats], limits: Floats) -> bool:
     """Tell whether a prediction is past its limits, or far past all of its target."""
 
     def extremes(block: Block, fitted: Floats) -> Floats:
@@ -183,13 +95,13 @@ def _strays(task: Task, predictions: Blocks[Floats], limits: Floats) -> bool:
     return bool((fitted > np.minimum(far, limits * [[-1], [1]])).any())
 
 
-def _climb(
+def _fit_flexibly(
     fitter: Fitter,
     lasso: Learned,
     limits: Floats,
     wide: bool,
     inputs: list[bool],
-    strays: bool,
+    out_of_range: bool,
 ) -> Learned:
     """Fit every target flexibly, and keep what lowers its out-of-fold error.
 
@@ -211,17 +123,17 @@ def _climb(
         # the treatment gets such products only if the outcome has shown some.
         if alone and not inputs[j] and fitter.uses_products():
             fitter.keep_apart([])
-            return _climb(fitter, lasso, limits, wide, inputs, strays)
+            return _fit_flexibly(fitter, lasso, limits, wide, inputs, out_of_range)
         net = np.eye(t)[j] - slopes
         errors, counts = _error_products(task, net, lasso.predictions, predicted)
         left = errors[:, 1, 1].sum() / max(errors[:, 0, 0].sum(), 1e-300)
         # In a few rows the classes can be separated by chance.
         separated = fitter.separated > (20 if left < 0.7 else 100)
         if inputs[j] and (separated or left < 1e-3):
-            note = _keep_apart(fitter, member.adaptive, task.targets[j], left)
+            note = _keep_apart(fitter, member, task.targets[j], left)
             # A logit, or clipping to the target's two values, would multiply them too.
             free = np.where(inputs, [[-np.inf], [np.inf]], limits)
-            again = _climb(fitter, lasso, free, wide, inputs, strays=False)
+            again = _fit_flexibly(fitter, lasso, free, wide, inputs, out_of_range=False)
             return replace(again, notes=(*again.notes, *note))
         shares[j] = list(map(_share, errors, counts))
         if shares[j].any():
@@ -231,18 +143,38 @@ def _climb(
         for (j, _), share in np.ndenumerate(shares)
     )
     # One linear fit is no better than another, unless the lasso's runs wild.
-    if set(labels) <= {"lasso", "ridge", "lasso+ridge"} and not strays:
+    if set(labels) <= {"lasso", "ridge", "lasso+ridge"} and not out_of_range:
         return lasso
-    blend, order = Blend(shares, slopes, limits), sorted(kept)
-    predictions = lasso.predictions.map(blend, *(kept[j][1] for j in order)).keep()
-    models = AutoFolds(
-        lasso.models, tuple(kept[j][0] for j in order), blend, shares.size
-    )
+    order = sorted(kept)
+    members = lasso.models, *(kept[j][0] for j in order)
+    net_blend, models = _blends(members, shares, slopes, limits)
+    predictions = lasso.predictions.map(
+        lambda *each: models.mix(net_blend.mix(*each)), *(kept[j][1] for j in order)
+    ).keep()
     notes = *lasso.notes, *_gains(task, order, lasso.predictions, predictions)
     return Learned(predictions, models, labels, notes)
 
 
-def _keep_apart(fitter: Fitter, model: Adaptive, name: str, left: float) -> list[Note]:
+def _blends(
+    members: tuple[FoldModels, ...], shares: Floats, slopes: Floats, limits: Floats
+) -> tuple[Blend, Blend]:
+    """Mix the lasso with the flexible fits, which have (targets, arms) `shares`.
+
+    The first target was learnt net of `slopes` times the others. Learnt whole, its
+    error would not cancel the treatments' in y − θd, and leave a bias growing with θ.
+    Gives the blend of the net targets, and then that of the targets themselves.
+    """
+    (t, n_arms), every = shares.shape, np.eye(shares.size)
+    others = np.kron(np.outer(slopes, np.eye(t)[0]), np.eye(n_arms))
+    flexible = np.diag(shares.ravel())[np.repeat(shares.any(axis=1), n_arms)]
+    weights = np.vstack([(every - others) * (1 - shares.ravel()), flexible])
+    net = Blend(members, weights, np.repeat(limits, n_arms, axis=1))
+    return net, Blend((net,), every + others)
+
+
+def _keep_apart(
+    fitter: Fitter, model: BasisRegression, name: str, left: float
+) -> list[Note]:
     """Keep out the products that reproduce a treatment, or refuse if that cannot do.
 
     The `model` leaves that share of the lasso's error.
@@ -263,10 +195,10 @@ def _keep_apart(fitter: Fitter, model: Adaptive, name: str, left: float) -> list
     fitter.keep_apart(features, alone=True)
     text = (
         f"Products of {shown} would reproduce {name}, as in a difference in "
-        f"differences. {KEPT_APART}, so the estimate takes the effects of "
+        "differences. Those products stay out, so the estimate takes the effects of "
         "these controls to add up."
     )
-    return [] if hopeless else [Note(text)]
+    return [] if hopeless else [Note(text, kind="determined_treatment")]
 
 
 def _fit_target(
@@ -275,7 +207,7 @@ def _fit_target(
     given: list[int],
     ends: tuple[float, float] | None,
     lasso: Blocks[Floats] | None,
-) -> tuple[Member, Blocks[Floats], Floats]:
+) -> tuple[BasisRegression, Blocks[Floats], Floats]:
     """Fit target j net of the `given` ones.
 
     With the `lasso`'s predictions there are too many controls for the basis to hold
@@ -285,7 +217,7 @@ def _fit_target(
     target = task.blocks.map(lambda block: block.targets[:, [j, *given]])
     if lasso is None:
         model, slopes = fitter.fit(target, ends, offset=False)
-        return Member(model, None), fitter.held_out(model, None), slopes
+        return model, fitter.held_out(model, None), slopes
     family, slopes = None, np.empty(0)
     if ends is not None:
         family, rest = Binomial(), target.map(lambda y: (y - ends[0]) / np.ptp(ends))
@@ -303,7 +235,7 @@ def _fit_target(
     offset = base.predictions.keep()
     columns = target.map(lambda *x: np.hstack(x), task.blocks.map(_own, offset))
     model = fitter.fit(columns, ends, offset=True)[0]
-    return Member(model, base.models), fitter.held_out(model, offset), slopes
+    return replace(model, offset=base.models), fitter.held_out(model, offset), slopes
 
 
 def _own(block: Block, values: Floats) -> Floats:
@@ -348,8 +280,7 @@ def _share(errors: Floats, nobs: int) -> float:
     return 1.0 if flexible - least <= 2 * least / nobs else float(share)
 
 
-def _label(member: Member, share: float) -> str:
-    model = member.adaptive
+def _label(model: BasisRegression, share: float) -> str:
     atoms = [term[0][1] for term in model.basis.terms if len(term) == 1]
     parts = {
         "lasso": share < 0.9,
@@ -363,11 +294,11 @@ def _label(member: Member, share: float) -> str:
 
 
 def _gains(
-    task: Task, climbed: list[int], lasso: Blocks[Floats], final: Blocks[Floats]
+    task: Task, improved: list[int], lasso: Blocks[Floats], final: Blocks[Floats]
 ) -> list[Note]:
     """Say how much lower the error is than the lasso's."""
     n_arms, gains = task.n_arms, []
-    for j in climbed:
+    for j in improved:
         own = final.map(
             partial(np.take, indices=range(j * n_arms, (j + 1) * n_arms), axis=1)
         )

@@ -1,19 +1,20 @@
 """What every learner is given, and what it gives back."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from statsmodels.genmod.families import Family
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks, concatenate
+from orthoreg.errors import DataError
 from orthoreg.learners.layout import Layout
-from orthoreg.notes import Note
-from orthoreg.saved import record
+from orthoreg.notes import Note, listing
 
 _GOLDEN = (np.sqrt(5) - 1) / 2  # its multiples spread evenly, with no period
 
@@ -72,6 +73,18 @@ class Block:
         return Block(**parts)
 
 
+def in_order(controls: Any, names: tuple[str, ...]) -> Floats:
+    """Give an array of the controls. A frame's columns are picked by name."""
+    if names and isinstance(controls, pd.DataFrame):
+        if absent := [name for name in names if name not in controls]:
+            raise DataError(
+                f"The frame lacks {listing(absent)}. Pass the columns of "
+                "control_names, as a frame or an array."
+            )
+        controls = controls[list(names)]
+    return np.asarray(controls, dtype=float)
+
+
 def in_subsample(ranks: Ints, share: float) -> Bools:
     """Pick about a `share` of the rows, the same ones however they are partitioned."""
     turns = ranks * _GOLDEN
@@ -120,11 +133,12 @@ class Task:
         return {}
 
 
+@runtime_checkable
 class FoldModels(Protocol):
     """Fitted models, one per fold. They hold no rows, and are saved with the fit."""
 
-    def predict(self, block: Block) -> Floats:
-        """Predict new rows by the mean over folds. Only their controls are read."""
+    def predict(self, block: Block, fold: int | None = None) -> Floats:
+        """Predict from rows' controls, by one fold's model or the mean over folds."""
 
     def by_fold(self, column: int) -> list[Any]:
         """Give each fold's model of one column, for ``first_stage_models``."""
@@ -180,45 +194,3 @@ class Learner(Protocol):
 
         With fixed effects, predictions need only be right up to those effects.
         """
-
-
-@record("side_by_side")
-@dataclass(frozen=True)
-class SideBySide:
-    """The fold models of several columns that were fitted one at a time."""
-
-    columns: tuple[FoldModels, ...]
-
-    def predict(self, block: Block) -> Floats:
-        """Predict every column."""
-        return np.hstack([models.predict(block) for models in self.columns])
-
-    def by_fold(self, column: int) -> list[Any]:
-        """Give each fold's model of one column."""
-        return self.columns[column].by_fold(0)
-
-
-def one_at_a_time(
-    fit: Callable[[Task], Learned], task: Task, wanted: Sequence[int]
-) -> Learned:
-    """Fit each wanted target on each arm's rows, as a task of its own."""
-    each = [fit(_one(task, j, arm)) for j in wanted for arm in range(task.n_arms)]
-    first, *rest = (learned.predictions for learned in each)
-    return Learned(
-        first.map(lambda *columns: np.hstack(columns), *rest),
-        SideBySide(tuple(learned.models for learned in each)),
-        tuple(learned.labels[0] for learned in each),
-        tuple(note for learned in each for note in learned.notes),
-    )
-
-
-def _one(task: Task, target: int, arm: int) -> Task:
-    def narrow(block: Block) -> Block:
-        weights = block.weights
-        if block.arms is not None:
-            weights = (block.arms == arm) * (1.0 if weights is None else weights)
-        targets = block.targets[:, [target]]
-        return replace(block, targets=targets, weights=weights, arms=None)
-
-    blocks, names = task.blocks.map(narrow), (task.targets[target],)
-    return replace(task, blocks=blocks, targets=names, n_arms=1, n_treatments=0)

@@ -1,9 +1,9 @@
 """Functions of the controls: lines, natural splines, steps, and products of those."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import linalg, special
@@ -54,7 +54,6 @@ def fences(ordered: Floats) -> tuple[Floats, Floats]:
     return -bounds[0], bounds[1]
 
 
-@record("auto_features")
 @dataclass(frozen=True)
 class Features:
     """Bounded, standardised controls and earlier predictions; then the arms."""
@@ -94,7 +93,6 @@ def _inputs(block: Block, columns: Ints) -> Floats:
     return x if block.extra is None else np.vstack([x, block.extra.T])
 
 
-@record("auto_spline")
 @dataclass(frozen=True)
 class SmoothingSpline:
     """A smoothing spline's functions from smooth to rough (Demmler and Reinsch)."""
@@ -103,11 +101,12 @@ class SmoothingSpline:
     knots: Floats
     weights: Floats  # a row per function; see _radial
     sizes: Floats  # the prior standard deviations of all but the tails
+    reach: float  # how far past the outer knots the functions go on
 
     def __call__(self, z: Floats) -> Floats:
         """Evaluate every function. They go on a little way, then level off."""
-        u, reach = _warped(z, self.warp), (self.knots[-1] - self.knots[0]) / 6
-        u = np.clip(u, self.knots[0] - reach, self.knots[-1] + reach)
+        ends = self.knots[0] - self.reach, self.knots[-1] + self.reach
+        u = np.clip(_warped(z, self.warp), *ends)
         return self.weights @ _radial(u, self.knots)
 
 
@@ -177,10 +176,10 @@ def _spline(quantiles: bytes, count: int) -> SmoothingSpline | None:
     if len(knots) >= 8:
         weights = np.vstack([weights, tails])
     weights /= (weights @ radial).std(axis=1, keepdims=True)
-    return SmoothingSpline(warp, knots, weights, sizes)
+    return SmoothingSpline(warp, knots, weights, sizes, float(knots[-1] - knots[0]) / 6)
 
 
-@record("auto_basis")
+@record("term_basis")
 @dataclass(frozen=True)
 class TermBasis:
     """Terms in the features and in linear indices of them, which come last."""
@@ -198,6 +197,28 @@ class TermBasis:
     def at(self, z: Floats, out: Floats | None = None) -> Floats:
         """Give a row per term, in `out` and in its precision if it is given."""
         return evaluate(self.terms, z, self.splines, {}, out)
+
+    def _to_state(self) -> dict[str, Any]:
+        splines = tuple(one and astuple(one) for one in self.splines)
+        own = {"indices": self.indices, "splines": splines, "terms": self.terms}
+        return vars(self.features) | own
+
+    @classmethod
+    def _from_state(
+        cls,
+        columns: Ints,
+        low: Floats,
+        high: Floats,
+        centre: Floats,
+        scale: Floats,
+        n_arms: int,
+        indices: Floats,
+        splines: tuple[Any, ...],
+        terms: tuple[Term, ...],
+    ) -> "TermBasis":
+        features = Features(columns, low, high, centre, scale, n_arms)
+        splines = tuple(one and SmoothingSpline(*one) for one in splines)
+        return cls(features, indices, splines, terms)
 
 
 def evaluate(

@@ -3,8 +3,8 @@
 Such a tree is a few arrays, and numpy grows and evaluates it quickly.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from scipy import special
@@ -12,7 +12,10 @@ from scipy import special
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.learners.basis import first_argmax
 from orthoreg.learners.search_rows import SearchRows
-from orthoreg.saved import record
+
+# Features and cuts, (trees, depth), and leaves, (trees, 2 ** depth). A row's leaf is
+# the binary number of its answers to ``feature > cut``.
+Ensemble: TypeAlias = tuple[Ints, Floats, Floats]
 
 _BINS = 64
 _RATE = 0.15
@@ -22,21 +25,12 @@ _COLUMNS = 10  # drawn for each tree
 _ROWS = 2500  # choose a tree's splits; all the training rows set its leaves
 
 
-@record("auto_trees")
-@dataclass(frozen=True)
-class Ensemble:
-    """Trees whose leaf is the binary number of the answers to their questions."""
-
-    features: Ints  # (trees, depth)
-    cuts: Floats  # (trees, depth)
-    leaves: Floats  # (trees, 2 ** depth)
-
-    def predict(self, z: Floats) -> Floats:
-        """Sum the trees, for a row per feature."""
-        total = np.zeros(z.shape[1])
-        for tree in zip(self.features, self.cuts, self.leaves, strict=True):
-            total += tree[2].take(_leaf(z, tree[0], tree[1]))
-        return total
+def sum_trees(trees: Ensemble, z: Floats) -> Floats:
+    """Add up the trees' leaves, for a row per feature."""
+    total = np.zeros(z.shape[1])
+    for features, cuts, leaves in zip(*trees, strict=True):
+        total += leaves.take(_leaf(z, features, cuts))
+    return total
 
 
 def _leaf(z: Floats, features: Ints, cuts: Floats) -> Ints:
@@ -100,10 +94,12 @@ def boost(
     gain = first - best
     if gain.sum() <= max(0.002 * first.sum(), np.sqrt(gain @ gain)):
         return ()
-    return tuple(
-        Ensemble(*map(np.array, zip(*own, strict=True)))
-        for own in zip(*trees[:count], strict=True)
-    )
+    return tuple(_gathered(own) for own in zip(*trees[:count], strict=True))
+
+
+def _gathered(trees: Sequence[tuple[Ints, Floats, Floats]]) -> Ensemble:
+    features, cuts, leaves = map(np.array, zip(*trees, strict=True))
+    return features, cuts, leaves
 
 
 def _grow(

@@ -13,15 +13,10 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import InMemory
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.learners import adapter
-from orthoreg.learners.base import (
-    Block,
-    Learned,
-    SideBySide,
-    Task,
-    Traits,
-    one_at_a_time,
-)
-from orthoreg.learners.layout import Layout
+from orthoreg.learners.base import Block, Learned, Task, Traits
+from orthoreg.learners.blend import Blend, one_at_a_time
+from orthoreg.learners.estimator_sum import EstimatorSum, unwrap
+from orthoreg.learners.layout import INNER_FOLDS, Layout
 from orthoreg.learners.shuffle import derive
 from orthoreg.learners.stack import fit_stack
 from orthoreg.learners.trees import fit_boosting, fit_forest
@@ -46,9 +41,10 @@ class FoldEstimators:
     varying: Ints | None = None  # the controls that fixed effects do not explain
     bounds: tuple[float, float] = (-np.inf, np.inf)  # of the family's mean
 
-    def predict(self, block: Block) -> Floats:
-        """Predict by the mean over folds."""
-        features, models = _features(block, self.dense, self.varying), self.models.value
+    def predict(self, block: Block, fold: int | None = None) -> Floats:
+        """Predict by one of the models, or by their mean."""
+        features = _features(block, self.dense, self.varying)
+        models = self.models.value if fold is None else [self.models.value[fold]]
         total = sum(self._checked(model, features) for model in models)
         return np.reshape(total / len(models), (-1, 1))
 
@@ -63,7 +59,7 @@ class FoldEstimators:
 
     def by_fold(self, column: int) -> list[Any]:
         """Give the estimators."""
-        return [adapter.unwrap(model) for model in self.models.value]
+        return [unwrap(model) for model in self.models.value]
 
     def _checked(self, model: Any, features: Any) -> Floats:
         if not (nobs := features.shape[0]):
@@ -97,11 +93,6 @@ class FoldByFold:
             return Traits(piecewise_constant=self.estimator != "stack", memorises=True)
         classifier = adapter.is_classifier(self.estimator)
         return Traits(built_in=False, classifier=classifier, memorises=True)
-
-    @property
-    def classifies(self) -> bool:
-        """Whether the estimator needs a target with two values."""
-        return self.traits.classifier
 
     def fit(self, task: Task, wanted: Sequence[int]) -> Learned:
         """Cross-fit the `wanted` targets."""
@@ -144,7 +135,8 @@ class FoldByFold:
         calls = (
             delayed(_fit_fold)(
                 self.estimator, names, features, rows.targets[:, target],
-                self._weights(rows, target), rows.subfolds, layout, task.seed, fold,
+                self._weights(rows, target), rows.subfolds, rows.clusters, layout,
+                task.seed, fold,
             )
             for target in wanted
             for fold in folds.tolist()
@@ -169,7 +161,7 @@ class FoldByFold:
         text = f"{self.name} was trained on {rows.nobs:,} of the {task.nobs:,} rows."
         return Learned(
             task.blocks.map(partial(_held_out, columns, layout, folds)),
-            SideBySide(tuple(columns)),
+            Blend(tuple(columns)),
             (self.name,) * len(wanted),
             (Note(text),) * (rows.nobs < task.nobs),
         )
@@ -192,7 +184,7 @@ class FoldByFold:
         return gathered
 
     def _check_classifier(self, task: Task, rows: Block, target: int) -> None:
-        if not self.classifies:
+        if not self.traits.classifier:
             return
         name, term = self.name, task.targets[target]
         if task.demean is not None:
@@ -260,6 +252,7 @@ def _fit_fold(
     target: Floats,
     weights: Floats | None,
     subfolds: Ints,
+    clusters: Ints | None,
     layout: Layout,
     seed: int,
     fold: int,
@@ -272,20 +265,25 @@ def _fit_fold(
         # Weights that only pick the rows need no support from the estimator.
         weights = weights if np.ptp(weights) else None
     if not features.shape[1] or not np.ptp(target):
-        return adapter.Constant(float(np.average(target, weights=weights)))
+        return EstimatorSum((), (), float(np.average(target, weights=weights)))
     if isinstance(estimator, str):
-        inner = _inner_folds(layout, subfolds[train])
-        return _FITS[estimator](features[train], target, weights, inner, seed)
+        rows = replace(
+            Block.of(np.asfortranarray(features[train]), target[:, None]),
+            weights=weights,
+            subfolds=_inner_folds(layout, subfolds[train]),
+            clusters=None if clusters is None else clusters[train],
+        )
+        return _FITS[estimator](rows, seed)
     return adapter.fit_estimator(
         estimator, names, features[train], target, weights, seed
     )
 
 
 def _inner_folds(layout: Layout, subfolds: Ints) -> Ints:
-    """Group training rows into up to four folds that keep clusters or blocks whole."""
+    """Group training rows into inner folds that keep clusters or blocks whole."""
     if layout.ways == 2:
         subfolds = subfolds // (layout.k * layout.parts)
     rank = np.unique(subfolds, return_inverse=True)[1]
     if not rank.any():
         rank = np.arange(len(subfolds))
-    return rank * min(rank.max() + 1, 4) // (rank.max() + 1)
+    return rank * min(rank.max() + 1, INNER_FOLDS) // (rank.max() + 1)

@@ -10,6 +10,8 @@ import numpy as np
 
 from orthoreg._typing import Bools, Ints
 
+INNER_FOLDS = 4  # into which a learner that is fitted on rows splits its training rows
+
 
 @dataclass(frozen=True)
 class InnerSplits:

@@ -10,12 +10,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from statsmodels.genmod.families import links
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.errors import DataError
-from orthoreg.learners.base import Block, Learned, Task, Traits, one_at_a_time
+from orthoreg.learners.base import Block, Learned, Task, Traits, in_order
+from orthoreg.learners.blend import one_at_a_time
 from orthoreg.learners.covariances import (
     FoldCovariances,
     RowSummary,
@@ -28,23 +27,10 @@ from orthoreg.learners.grams import centre_sparse
 from orthoreg.learners.layout import Layout
 from orthoreg.learners.penalty import coefficients
 from orthoreg.linalg import inverse
-from orthoreg.notes import listing
 from orthoreg.saved import record
 
 # Under separation an unpenalised index grows without end. exp(-20) is as good as 0.
 _LARGEST_LOG_ODDS = 20.0
-
-
-def in_order(controls: Any, names: tuple[str, ...]) -> Floats:
-    """Give an array of the controls. A frame's columns are picked by name."""
-    if names and isinstance(controls, pd.DataFrame):
-        if absent := [name for name in names if name not in controls]:
-            raise DataError(
-                f"The frame lacks {listing(absent)}. Pass the columns of "
-                "control_names, as a frame or an array."
-            )
-        controls = controls[list(names)]
-    return np.asarray(controls, dtype=float)
 
 
 @dataclass(frozen=True)
@@ -85,9 +71,10 @@ class LinearFolds:
             index.T[:, rows] = piece.take(own)
         return _mean(self.link, index)
 
-    def predict(self, block: Block) -> Floats:
-        """Predict by the mean of the folds' coefficients."""
-        coef, intercept = (x[self.used].mean(0) for x in (self.coef, self.intercept))
+    def predict(self, block: Block, fold: int | None = None) -> Floats:
+        """Predict by one fold's coefficients, or by the mean of the folds'."""
+        folds = self.used if fold is None else [fold]
+        coef, intercept = (x[folds].mean(axis=0) for x in (self.coef, self.intercept))
         index = np.empty((block.nobs, len(coef)), order="F")
         for rows, piece in _products(block, self.centre, coef):
             index[rows] = piece.T + intercept

@@ -1,48 +1,18 @@
 """Forests and boosted trees that need no tuning and ignore the columns' units."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
-from orthoreg._typing import Bools, Floats, Ints
-from orthoreg.saved import record
+from orthoreg._typing import Bools, Floats
+from orthoreg.learners.base import Block
+from orthoreg.learners.estimator_sum import EstimatorSum, binned, limited_threads
+from orthoreg.learners.layout import INNER_FOLDS
 
 _STAGE = 30  # trees added between looks at the validation error
 _MAX_TREES = 600
-
-
-@record("trees")
-@dataclass(frozen=True)
-class Trees:
-    """A sum of tree ensembles, on binned controls and a standardised target."""
-
-    edges: tuple[Floats, ...]
-    ensembles: tuple[Any, ...]
-    mean: float
-    scale: float
-
-    def predict(self, features: Floats) -> Floats:
-        """Predict in the target's units."""
-        binned, total = _binned(features, self.edges), np.zeros(len(features))
-        with _threads(len(features)):
-            for ensemble in self.ensembles:
-                total += ensemble.predict(binned)
-        return self.mean + self.scale * total
-
-
-@cache
-def _controller() -> ThreadpoolController:
-    import sklearn.ensemble  # noqa: F401  (loads the OpenMP runtime to be limited)
-
-    return ThreadpoolController().select(user_api="openmp")
-
-
-def _threads(nobs: int) -> Any:
-    # On few rows, threads wait for one another longer than they work.
-    return _controller().limit(limits=1 if nobs < 20_000 else None)
+_VALIDATED_ON = 125  # rows, at least, on which the number of trees is chosen
 
 
 def _edges(features: Floats, bins: int) -> tuple[Floats, ...]:
@@ -60,28 +30,22 @@ def _edges(features: Floats, bins: int) -> tuple[Floats, ...]:
     return tuple(edges)
 
 
-def _binned(features: Floats, edges: tuple[Floats, ...]) -> Floats:
-    binned = np.empty(features.shape, order="F")
-    for j, cuts in enumerate(edges):
-        binned[:, j] = cuts.searchsorted(features[:, j])
-    return binned
-
-
 def _standardised(target: Floats) -> tuple[Floats, float, float]:
     mean, scale = float(target.mean()), float(target.std()) or 1.0
     # On a grid, rounding in the units cannot break ties between splits.
     return np.round((target - mean) / scale * 4096) / 4096, mean, scale
 
 
-def fit_forest(
-    features: Floats, target: Floats, weights: Floats | None, inner: Ints, seed: int
-) -> Trees:
+def fit_forest(rows: Block, seed: int) -> EstimatorSum:
     """Fit a random forest. Large samples are thinned, which bounds its size."""
     from sklearn.ensemble import RandomForestRegressor
 
-    nobs, p = features.shape
-    edges, (y, mean, scale) = _edges(features, 1024), _standardised(target)
-    leaf, drawn = 5 if nobs >= 200 else 2, min(nobs, 20_000)
+    (nobs, p), weights = rows.dense.shape, rows.weights
+    edges, (y, mean, scale) = (
+        _edges(rows.dense, 1024),
+        _standardised(rows.targets[:, 0]),
+    )
+    leaf, drawn = int(np.clip(nobs // 40, 2, 5)), min(nobs, 20_000)
     forest = RandomForestRegressor(
         n_estimators=100,
         min_samples_leaf=leaf,
@@ -91,8 +55,8 @@ def fit_forest(
         max_samples=drawn if drawn < nobs else None,
         random_state=seed,
     )
-    forest.fit(_binned(features, edges), y, sample_weight=weights)
-    return Trees(edges, (forest,), mean, scale)
+    forest.fit(binned(rows.dense, edges), y, sample_weight=weights)
+    return EstimatorSum((forest,), (scale,), mean, edges)
 
 
 @dataclass(frozen=True)
@@ -101,9 +65,17 @@ class Boosting:
 
     edges: tuple[Floats, ...]
     binned: Floats
+    target: Floats
     weights: Floats | None
     seed: int
     rate: float
+
+    @classmethod
+    def of(cls, rows: Block, seed: int, rate: float = 0.1) -> "Boosting":
+        """Bin the controls once, for any number of boosted fits."""
+        edges = _edges(rows.dense, 255)
+        bins = binned(rows.dense, edges)
+        return cls(edges, bins, rows.targets[:, 0], rows.weights, seed, rate)
 
     def _booster(self, trees: int) -> Any:
         from sklearn.ensemble import HistGradientBoostingRegressor
@@ -119,22 +91,20 @@ class Boosting:
             random_state=self.seed,
         )
 
-    def search(
-        self, target: Floats, held: Bools, hurdle: float = np.inf
-    ) -> tuple[int, Floats]:
+    def search(self, held: Bools, hurdle: float = np.inf) -> tuple[int, Floats]:
         """Find the best number of trees for the `held` rows, and their predictions.
 
         Gives up once the pace shows that the mean squared error will stay far above
         `hurdle`.
         """
-        y, mean, scale = _standardised(target)
+        y, mean, scale = _standardised(self.target)
         train, test = self.binned[~held], self.binned[held]
         left, goal, fitted = y[~held], y[held], np.zeros(len(test))
         w = None if self.weights is None else self.weights[~held]
         w_held = None if self.weights is None else self.weights[held]
         least = float(np.average(goal**2, weights=w_held))
         best, count, grown = fitted, 0, 0
-        with _threads(len(train)):
+        with limited_threads(len(train)):
             while grown < _MAX_TREES:
                 booster = self._booster(max(_STAGE, grown // 2))
                 booster.fit(train, left, sample_weight=w)
@@ -150,29 +120,21 @@ class Boosting:
                 left = left - booster.predict(train)
         return count, mean + scale * best
 
-    def fit(self, target: Floats, trees: int) -> Trees:
+    def fit(self, trees: int) -> EstimatorSum:
         """Fit so many trees to all the rows."""
-        y, mean, scale = _standardised(target)
-        with _threads(len(y)):
+        y, mean, scale = _standardised(self.target)
+        with limited_threads(len(y)):
             booster = self._booster(max(trees, 1))
             booster.fit(self.binned, y, sample_weight=self.weights)
-        return Trees(self.edges, (booster,), mean, scale)
+        return EstimatorSum((booster,), (scale,), mean, self.edges)
 
 
-def prepare_boosting(
-    features: Floats, weights: Floats | None, seed: int, rate: float = 0.1
-) -> Boosting:
-    """Bin the controls once, for any number of boosted fits."""
-    edges = _edges(features, 255)
-    return Boosting(edges, _binned(features, edges), weights, seed, rate)
-
-
-def fit_boosting(
-    features: Floats, target: Floats, weights: Floats | None, inner: Ints, seed: int
-) -> Trees:
-    """Fit boosted trees, whose number is chosen on the `inner` folds."""
-    boosting = prepare_boosting(features, weights, seed)
-    # One inner fold of a small sample is too noisy a judge.
-    judges = range(2 if len(target) < 500 else 1)
-    counts = [boosting.search(target, inner == fold)[0] for fold in judges]
-    return boosting.fit(target, round(1.2 * sum(counts) / len(counts)))
+def fit_boosting(rows: Block, seed: int) -> EstimatorSum:
+    """Fit boosted trees, whose number is chosen on the rows' inner folds."""
+    boosting, first = Boosting.of(rows, seed), rows.subfolds == 0
+    count = float(boosting.search(first)[0])
+    # A second inner fold counts in proportion to the rows that the first one lacks.
+    if lacking := np.clip(_VALIDATED_ON * INNER_FOLDS / rows.nobs - 1, 0, 1):
+        second = boosting.search(rows.subfolds == 1)[0]
+        count = (count + lacking * second) / (1 + lacking)
+    return boosting.fit(round(1.2 * count))

@@ -1,7 +1,6 @@
 """Results of a cross-fitted model: its first stage, and the rows of its score."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,7 @@ from orthoreg.inference.covariance import meat, with_unknown
 from orthoreg.inference.gmm import jackknife
 from orthoreg.inference.intervals import anderson_rubin
 from orthoreg.inference.simultaneous import check_alpha
-from orthoreg.learners.auto import AutoFit
-from orthoreg.learners.linear import LinearFit
+from orthoreg.learners import with_names
 from orthoreg.linalg import inverse
 from orthoreg.results.base import EffectResults
 from orthoreg.results.sensitivity import Sensitivity, analyse
@@ -49,13 +47,9 @@ class FirstStageResults(EffectResults):
         predictors = [p for p in self._fit.predictors.values() if hasattr(p, "by_fold")]
         if not predictors:
             raise OrthoregError("A stream has no folds, and so no fold models.")
-
-        def named(model: Any) -> Any:
-            ours = isinstance(model, LinearFit | AutoFit)
-            return replace(model, columns=self._fit.names.controls) if ours else model
-
         found = {name: x for p in predictors for name, x in p.by_fold().items()}
-        return {name: list(map(named, models)) for name, models in found.items()}
+        columns = self._fit.names.controls
+        return {name: with_names(models, columns) for name, models in found.items()}
 
     @property
     def control_names(self) -> list[str]:

@@ -6,7 +6,6 @@ the owners of bound methods and the attributes of classes.
 
 import io
 import math
-import re
 import types
 from collections.abc import Callable, Collection
 from functools import partial
@@ -83,8 +82,8 @@ def _parts(value: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
 def _is_parameters(value: Any) -> bool:
     """Tell a tree, a random state, or one of our own learners."""
     kind = type(value)
-    ours = re.match(r"orthoreg\.learners\.(?!adapter)", str(kind.__module__))
-    return bool(ours) or kind.__name__ in _NO_ROWS
+    ours = hasattr(kind, "holds_no_rows") and value.holds_no_rows
+    return ours or kind.__name__ in _NO_ROWS
 
 
 def _is_frame(value: Any) -> bool:

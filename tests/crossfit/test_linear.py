@@ -36,7 +36,7 @@ def residuals(design, **options):
 def test_lasso_at_a_fixed_penalty_is_scikit_learns(build, p, rho, penalty):
     y, d, x = draw(100, p, rho)
     design = build(y, d, x)
-    grams = accumulate(View().block(replace(design, cells=np.zeros(100, int))), 1)
+    grams = accumulate(View().block(design.with_subfolds(np.zeros(100, int))), 1)
     whole = samples.select(grams, np.ones((1, 1), bool))
     cross, penalties = whole.with_targets(2), np.full((1, 2), penalty)
     live = np.ones((1, 2), bool)
@@ -148,7 +148,7 @@ def test_far_more_controls_than_rows_fit(build, slope):
 
 def test_grams_about_different_centres_add_up_to_those_of_the_whole(build):
     y, d, x = draw(500, 8, 0.6)
-    design = replace(build(y, d, x + 1e4), cells=np.arange(500) % 5)
+    design = build(y, d, x + 1e4).with_subfolds(np.arange(500) % 5)
     parts = np.split(np.arange(500), [3, 3, 180])
     first, *rest = (accumulate(View().block(design.take(r)), 5) for r in parts)
     whole = samples.select(sum(rest, first), np.ones((1, 5), bool))

@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 import patsy
 import pytest
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import GradientBoostingRegressor, RandomForestRegressor
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LassoCV, LinearRegression
-from sklearn.neighbors import KNeighborsRegressor
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVR
@@ -112,21 +113,27 @@ def test_constants_are_kept_and_a_moment_is_not_needed(data):
 
 
 @pytest.mark.filterwarnings("ignore:.*worse than")
-@pytest.mark.parametrize("kind", ["neighbours", "kernel", "vectors", "function"])
+@pytest.mark.parametrize(
+    "kind", ["neighbours", "by name", "classes", "kernel", "vectors", "function"]
+)
 def test_a_learner_that_holds_rows_is_left_out(data, kind):
     step = FunctionTransformer(dragging(data)["list"])
+    by_name = make_column_transformer(("passthrough", ["x"]))
     learner = {
         "neighbours": make_pipeline(StandardScaler(), KNeighborsRegressor(50)),
+        "by name": make_pipeline(by_name, KNeighborsRegressor(50)),
+        "classes": {"outcome": "ols", "treatment": KNeighborsClassifier(50)},
         "kernel": KernelRidge(),
         "vectors": SVR(),
         "function": make_pipeline(step, LinearRegression()),
     }[kind]
-    res = orthoreg.plr("y ~ treat(d) + nuisance(x)", data).fit(learner=learner, folds=2)
+    rows = data.assign(d=data.d > 0)
+    res = orthoreg.plr("y ~ treat(d) + nuisance(x)", rows).fit(learner=learner, folds=2)
     with pytest.warns(OrthoregWarning, match="learner"):
         content = small(res)
     assert found_in(content, data) < 5
     with pytest.raises(OrthoregError, match="may hold rows"):
-        pickle.loads(content).predict(data)
+        pickle.loads(content).predict(rows)
 
 
 @pytest.mark.filterwarnings("ignore:.*worse than")
@@ -134,6 +141,7 @@ def test_a_learner_that_holds_rows_is_left_out(data, kind):
     "learner",
     [
         "boosting",
+        "stack",
         LassoCV(cv=2),
         RandomForestRegressor(3),
         GradientBoostingRegressor(n_estimators=5),

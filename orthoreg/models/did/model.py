@@ -15,7 +15,7 @@ from orthoreg.crossfit.folds import is_count, read_folds
 from orthoreg.crossfit.prepare import Options
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import as_frame
-from orthoreg.learners import BUILT_IN
+from orthoreg.learners import OLS
 from orthoreg.models import fitting
 from orthoreg.models.base import CrossFitGMM, refuse_unknown
 from orthoreg.models.did.cohorts import Cohorts
@@ -156,7 +156,7 @@ class DidGMM(CrossFitGMM):
         )
         if not rows.names.controls:  # folds have no work to do, but must make sense
             read_folds(options.folds, Dataset.of(units), options.n_rep or 1, 0, False)
-            learners = dict.fromkeys(options.learners, BUILT_IN["ols"])
+            learners = dict.fromkeys(options.learners, OLS)
             options = replace(options, learners=learners, folds=1, n_rep=1, rivals=())
 
         source = MemorySource(units, source.encoder, None)

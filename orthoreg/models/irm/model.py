@@ -21,7 +21,6 @@ from orthoreg.inference.gmm import Estimate, find
 from orthoreg.inference.projection import ScoreConditions
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.score import ScoreRows
-from orthoreg.learners import BUILT_IN
 from orthoreg.models.doubly_robust import Calibration, propensity_floors, tail_floor
 from orthoreg.models.estimand import (
     Estimand,
@@ -141,7 +140,7 @@ class Interactive(Estimand):
 
         def yes_no(role: str) -> Binomial | None:
             # A caller's own regressor is left as it is, to predict outside 0 and 1.
-            return Binomial() if fit.learners[role].name in BUILT_IN else None
+            return Binomial() if fit.learners[role].traits.built_in else None
 
         modelled = np.arange(self.size == 2, self.size)  # two arms need one model
         propensity = Nuisance(

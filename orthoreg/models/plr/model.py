@@ -17,7 +17,6 @@ from orthoreg.design import Design
 from orthoreg.errors import FormulaError
 from orthoreg.inference import normality, strength
 from orthoreg.inference.sample import Residuals, Sample
-from orthoreg.learners.auto import KEPT_APART
 from orthoreg.learners.base import in_subsample
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sample_of, sampling
 from orthoreg.models.irm import arms
@@ -102,7 +101,7 @@ class PartiallyLinear(Estimand):
         sample, params = repeat.sample, solution.params
         products = strength.cross_products(sample)
         # Where the controls determine a treatment, it has no chance to weigh by.
-        determined = any(KEPT_APART in note.text for note in fit.notes)
+        determined = any(note.kind == "determined_treatment" for note in fit.notes)
         fit = fit.extended(
             *([] if determined else self._weighting(repeat, solution.name)),
             *variation_notes(sample.names, repeat.findings, np.diag(products)),

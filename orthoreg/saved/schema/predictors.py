@@ -1,27 +1,17 @@
 """The keys of the saved records: predictors."""
 
 KEYS: dict[str, str] = {
-    "linear_folds": ("centre coef intercept used link"),
-    "side_by_side": ("columns"),
-    "curve": ("column mean scale spline sizes"),
-    "splines": ("curves pairs coef"),
-    "trees": ("edges ensembles mean scale"),
-    "line": ("centre coef intercept"),
-    "smooth": ("line columns splines"),
-    "auto_folds": ("lasso members blend width"),
-    "auto_blend": ("shares slopes limits"),
-    "auto_member": ("adaptive base"),
-    "auto_adaptive": ("basis coef trees bounds logit centre scale"),
-    "auto_basis": ("features indices splines terms"),
-    "auto_features": ("columns low high centre scale n_arms"),
-    "auto_spline": ("warp knots weights sizes"),
-    "auto_trees": ("features cuts leaves"),
-    "stack": ("members mean scale"),
-    "constant": ("value"),
-    "probability": ("classifier low high"),
-    "by_name": ("estimator columns"),
-    "fold_estimators": ("models dense what varying bounds"),
-    "learner_view": ("columns varying effects bounds"),
-    "predictor_part": ("models loadings view"),
-    "predictor": ("parts effects common names summands"),
+    # A function of new rows: fixed effects, plus models times their loadings.
+    "predictor": "parts effects common names summands",
+    "predictor_part": "models loadings columns varying effects bounds",
+    # The four kinds of model. Each holds every fold's.
+    "linear_folds": "centre coef intercept used link",
+    "basis_regression": "basis coef trees bounds logit centre scale offset",
+    "fold_estimators": "models dense what varying bounds",
+    "blend": "members weights bounds",
+    # A spline is (warp, knots, weights, sizes, reach), and a term is a tuple of factors
+    # (feature, kind, cut).
+    "term_basis": "columns low high centre scale n_arms indices splines terms",
+    # One fold's model, within the pickle of "fold_estimators".
+    "estimator_sum": "members weights intercept edges columns probability",
 }

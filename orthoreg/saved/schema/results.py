@@ -2,7 +2,7 @@
 
 KEYS: dict[str, str] = {
     "foreign": ("label pickled"),
-    "note": ("text warning"),
+    "note": ("text warning kind"),
     "fit": (
         "names params cov nobs df_resid moment left right sections notes title "
         "cov_type cov_kwds use_t df_inference j_statistic j_df encoder predictors "
