@@ -18,6 +18,7 @@ from orthoreg.crossfit.group_search.search import GroupSearch
 from orthoreg.crossfit.prepare import Options, Prepared, Progress, prepare
 from orthoreg.design import Design, Names
 from orthoreg.errors import IdentificationError, OrthoregError
+from orthoreg.inference.effects import Effects
 from orthoreg.models.estimand import Estimand, Repeat, Solution
 from orthoreg.notes import Note, listing
 
@@ -106,7 +107,9 @@ class _FirstStage:
         return self.estimand.residuals(first)[1]
 
 
-def smooth_notes(prepared: Prepared, solution: Solution, names: Names) -> list[Note]:
+def smooth_notes(
+    prepared: Prepared, solution: Solution | Effects, names: Names
+) -> list[Note]:
     """Give the other estimate too, if absorbing a number moved it by over an error."""
     if prepared.smooth is None or not prepared.smooth[0]:
         return []

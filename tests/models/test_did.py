@@ -10,7 +10,6 @@ from scipy import stats
 
 import orthoreg
 from orthoreg import OrthoregError, OrthoregWarning
-from orthoreg.simulation import staggered
 from orthoreg.simulation.staggered import staggered_data, states_data
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
@@ -173,7 +172,7 @@ def test_one_treated_state_gets_an_error_of_the_right_size():
     first = [fit.aggregate("event").summary_frame().loc["event[0]"] for fit in fits]
     # One step of the AR(1) noise has a variance of 2 / 1.8.
     assert np.mean([row["std_err"] for row in first]) == pytest.approx(1.08, rel=0.12)
-    assert "fewer than 10 treated clusters" in str(fits[0].notes)
+    assert "rests on one treated cluster" in str(fits[0].notes)
 
 
 def test_a_noisier_treated_state_gets_a_wider_interval():
@@ -304,9 +303,10 @@ def test_saved_results_aggregate_test_and_plot(res, remove_data):
     "member",
     ["resid", "predict", "effect", "scenario", "sensitivity", "plot_diagnostics"],
 )
-def test_members_of_a_regression_are_refused(res, member):
-    with pytest.raises(OrthoregError, match="not supported for did"):
-        getattr(res, member)()
+def test_members_of_a_regression_are_not_offered(res, member):
+    assert member not in dir(res)
+    with pytest.raises(OrthoregError, match=r"See aggregate\(\)"):
+        getattr(res, member)
 
 
 def test_a_cohort_without_counterparts_is_warned_of(data):
@@ -346,9 +346,8 @@ def test_bad_panels_are_refused(data, message):
         ("", {"panel": None}, {}, "needs the unit and the time"),
         ("", {"control": "all"}, {}, "not_yet"),
         ("", {"controls": "never"}, {}, "Did you mean control"),
-        ("", {"freq_weights": "w"}, {}, "freq_weights"),
         ("", {"cluster": "year"}, {}, "year changes for unit"),
-        ("", {"cluster": ["region", "unit"]}, {}, "one way"),
+        ("", {"cluster": ["region", "unit"]}, {"cov_type": "CR3"}, "one way"),
         ("", {}, {"cov_type": "HAC"}, "cov_type='HAC'"),
         ("", {}, {"folds": "year"}, "folds split the rows of unit"),
         ("", {}, {"folds": 0}, "folds must be"),
@@ -358,8 +357,3 @@ def test_bad_panels_are_refused(data, message):
 def test_unsupported_options_are_refused(data, more, model, fit, message):
     with pytest.raises(OrthoregError, match=message):
         did(PLAIN + more, data, **model).fit(**fit)
-
-
-def test_the_study_runs():
-    found = staggered.trial(0, "ten single states", "auto")
-    assert abs(found["error"]) < 4 * found["std_err"]

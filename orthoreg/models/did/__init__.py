@@ -1,14 +1,28 @@
 """Difference in differences with staggered adoption (Callaway and Sant'Anna 2021).
 
-cohorts       units by periods, and which units each cell compares
-counterparts  the groups within which a treated unit needs an untreated one
-controls      controls with gaps, and those that restate or set adoption
-regression    least squares on the groups and the controls
-nuisances     the untreated trend and each cohort's propensity
-score         the cells' doubly robust effects, and their influence by cluster
-aggregates    means of the cells, their covariance, and the test of pre-trends
-estimand      those steps in the engine's terms, and the summary
-model         `did`, whose fit runs on a row per unit
-results       `aggregate`, `test_pretrends` and the plot
-adoption      plr's warning of staggered adoption
+The panel
+  gather       a Dask frame's columns, in memory
+  controls     controls with gaps, and those that restate or set adoption
+  cohorts      periods by units, and each unit's date of adoption
+  copies       units with frequency weights, dealt over the folds
+  comparisons  the units that each cell compares
+
+The estimates
+  regression   least squares on the groups and the controls
+  nuisances    the untreated trend and each cohort's propensity
+  score        the doubly robust effect and its influence
+  estimates    that score for each comparison in turn
+  aggregates   means of the cells, and the test of pre-trends
+
+Their errors
+  clusters     a comparison's score by cluster
+  sums         the covariance and degrees of freedom of means of cells
+  noise        the variance that few treated clusters borrow from the untreated
+
+The fit
+  estimand     one split, in the terms of the shared first stage
+  report       the summary's facts, tables and notes
+  model        `did`, whose folds are of units
+  results      `aggregate`, `test_pretrends` and the plot
+  adoption     plr's warning of staggered adoption
 """

@@ -1,4 +1,4 @@
-"""A panel as units by periods, and the units that each cell compares."""
+"""A panel as periods by units, with each unit's date of adoption."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,31 +8,14 @@ import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.crossfit.groups import is_nested
 from orthoreg.design import Design, Factor
-from orthoreg.errors import DataError, IdentificationError, OrthoregError
+from orthoreg.errors import DataError, IdentificationError
 from orthoreg.formula.diagnose import show, some
-from orthoreg.models.did.counterparts import Unmatched, kinds_of
-from orthoreg.notes import Note, listing
+from orthoreg.notes import Note
 
-_MAX_SIZE = 2e8  # units times periods, and units times cells
+MAX_NUMBERS = 2e8  # in one array
 _MAX_SKIP = 5  # periods; a longer jump may be a code's, as from 201912 to 202001
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The cells of one cohort that compare the same two sets of units."""
-
-    cohort: int  # the period of adoption
-    base: int  # the period from which changes are taken
-    periods: Ints
-    treated: Ints  # those that have a counterpart
-    untreated: Ints
-    unmatched: Ints  # the other treated units
-
-    @property
-    def rows_after(self) -> int:
-        """The number of treated rows in the cells from adoption on."""
-        return len(self.treated) * int(np.count_nonzero(self.periods >= self.cohort))
 
 
 @dataclass(frozen=True)
@@ -44,24 +27,21 @@ class Cohorts:
     at: Ints  # (periods, units): the row, or -1
     adopts: Ints  # the first period seen treated; the number of periods if never
     last_untreated: Ints
+    left_out: tuple[str, ...] = ()  # sentences on the rows that were dropped
 
     @classmethod
-    def of(cls, rows: Design, control: str) -> "Cohorts":
+    def of(cls, rows: Design, control: str, left_out: Sequence[str] = ()) -> "Cohorts":
         """Check a design with a panel, and lay it out."""
-        if len(rows.clusters) > 1:
-            raise OrthoregError(
-                "did clusters one way, by the unit or by something coarser, and not by "
-                f"both {' and '.join(way.name for way in rows.clusters)}."
-            )
         unit, time = panel = tuple(map(_compact, rows.panel))
         clusters = tuple(map(_compact, rows.clusters)) or (unit,)
         rows = replace(rows, panel=panel, clusters=clusters)
-        if (stray := _stray(time)).any():
+        if (stray := _stray(time, rows.counts)).any():
             text = (
                 f"Hardly any unit has a row where {time.name} is "
                 f"{some(time.levels[stray])}, so those rows are left out."
             )
-            return cls.of(_keep(rows, ~stray[time.codes], Note(text)), control)
+            rows = _keep(rows, ~stray[time.codes], Note(text))
+            return cls.of(rows, control, (*left_out, text))
         name, values = rows.names.treatments[0], rows.treatment[:, 0]
         if len(other := values[(values != 0) & (values != 1)]):
             raise DataError(
@@ -69,92 +49,117 @@ class Cohorts:
                 f"and {name} also has {some(np.unique(other), 3)}. If it is the date "
                 f"of adoption, make a column that is 1 once {time.name} reaches it."
             )
-        shape = len(time.levels), len(unit.levels)
-        _check_size(shape[1], shape[0], "periods")
-        at = np.full(shape, -1)
-        at[time.codes, unit.codes] = np.arange(rows.nobs)
+        at = _layout(unit, time)
         on, off = ((at >= 0) & (values[at] == x) for x in (1, 0))
-        period = np.arange(shape[0])[:, None]
-        adopts = np.where(on, period, shape[0]).min(axis=0)
+        period = np.arange(len(at))[:, None]
+        adopts = np.where(on, period, len(at)).min(axis=0)
         last = np.where(off, period, -1).max(axis=0)
-        self = cls(rows, control, at, adopts, last)
-        if (last > adopts).any() and not (on[1:] & np.cumsum(off, 0, bool)[:-1]).any():
+        self = cls(rows, control, at, adopts, last, tuple(left_out))
+        self._check_lasting(on, off)
+        self._check_counts()
+        return self._without_always_treated()
+
+    def _check_lasting(self, on: Bools, off: Bools) -> None:
+        """Refuse a treatment that is `on` in a period and `off` in a later one."""
+        name, ends = self.rows.names.treatments[0], self.last_untreated > self.adopts
+        if not ends.any():
+            return
+        if not (on[1:] & np.cumsum(off, 0, bool)[:-1]).any():
             raise DataError(
-                f"{name} goes from 1 to 0 for {self.named(last > adopts)}, and never "
+                f"{name} goes from 1 to 0 for {self.named(ends)}, and never "
                 "from 0 to 1. did needs a treatment that is 1 from adoption on, and of "
                 "two labels it takes the later in order as 1. If it is the wrong way "
                 "round, say which is treated, as in treat(status == 'after')."
             )
-        if (last > adopts).any():
+        raise DataError(
+            f"{name} switches off again for {self.named(ends)}. did needs "
+            "a treatment that is 1 from adoption on. Drop those units, or their "
+            "rows from the switch on, or estimate the effect of ever adopting."
+        )
+
+    def _check_counts(self) -> None:
+        """Refuse frequency weights that do not count whole histories."""
+        counts = self.rows.frequencies
+        if counts is not None and (moves := self.changing(counts)).any():
             raise DataError(
-                f"{name} switches off again for {self.named(last > adopts)}. did needs "
-                "a treatment that is 1 from adoption on. Drop those units, or their "
-                "rows from the switch on, or estimate the effect of ever adopting."
+                "In did, freq_weights count the units that share a whole history, and "
+                f"they change over time for {self.named(moves)}. Such counts do not "
+                "say which rows are of the same unit. For sizes such as population, "
+                "use weights=."
             )
-        if not (always := last < 0).any():
+
+    def _without_always_treated(self) -> "Cohorts":
+        name, always = self.rows.names.treatments[0], self.last_untreated < 0
+        if not always.any():
             return self
-        if not (adopts[~always] < shape[0]).any():
-            raise IdentificationError(
+        if not self.ever[~always].any():
+            raise self.unidentified(
                 f"No unit is seen both before and after adoption: {name} is always 1 "
                 f"for {self.named(always)}. It must be 0 until a unit adopts."
-                + self._dropped()
             )
         text = (
             f"{name} is 1 in every row of {self.named(always)}. With no period "
             "before adoption, such units are left out."
         )
-        if suspect := bool(always.mean() > 0.25 and (adopts < shape[0]).all()):
+        many = np.average(always, weights=self.counts) > 0.25
+        if suspect := bool(many and self.ever.all()):
             text += (
                 " No unit is 0 in every row. If a date of adoption such as 0 stands "
                 f"for never, make {name} 0 for those units."
             )
-        return cls.of(_keep(rows, ~always[unit.codes], Note(text, suspect)), control)
+        kept = ~always[self.rows.panel[0].codes]
+        rows = _keep(self.rows, kept, Note(text, suspect))
+        return Cohorts.of(rows, self.control, self.left_out)
 
-    def _dropped(self) -> str:
-        """Recall what was left out, which may be why nothing can be compared."""
-        signs = "missing values", "Hardly any", "is set for whole"
-        texts = [x.text for x in self.rows.notes if any(s in x.text for s in signs)]
-        return "".join(f" {text}" for text in texts)
+    def unidentified(self, text: str) -> IdentificationError:
+        """Make an error that recalls what was left out, which may be its cause."""
+        texts = [text, *self.left_out]
+        if count := self.rows.n_missing:
+            texts.insert(1, f"Rows with missing values were dropped ({count:,}).")
+        return IdentificationError(" ".join(texts))
 
-    def checked(self) -> "Cohorts":
-        """Refuse a panel in which too little can be compared."""
-        name, ever = self.rows.names.treatments[0], self.adopts < len(self.periods)
-        (cluster,) = self.rows.clusters
-        moves = (cluster.codes[self.at] != cluster.codes[self.first]) & self.seen
-        if moves.any():
-            raise DataError(
-                f"did compares each unit with its own past, so a unit must stay in one "
-                f"cluster, and {cluster.name} changes for {self.named(moves.any(0))}. "
-                "Cluster by the unit, or by something coarser."
+    def check_clusters(self) -> None:
+        """Refuse clusters that cut across units."""
+        for way in self.rows.clusters:
+            if not (moves := self.changing(way.codes)).any():
+                continue
+            text = (
+                "did compares each unit with its own past, so a unit must stay in one "
+                f"cluster, and {way.name} changes for {self.named(moves)}. Cluster by "
+                "the unit, or by something coarser."
             )
-        if not ever.any():
-            raise IdentificationError(
-                f"{name} is 0 in every row, so no unit adopts.{self._dropped()}"
-            )
-        kept = sum(one.rows_after for one in self.comparisons)
-        if self._compared[1].rows > kept:
-            raise IdentificationError(
-                f"{self._compared[1].text} That is most of them. Leave that control "
-                "out, and pass it as cluster= if adoption is mostly set by it; or keep "
-                "its other levels with subset=."
-            )
-        if self.comparisons:
-            return self
-        why = (
-            "did needs other units, in at least two clusters, that are still untreated "
-            "when these adopt"
+            if is_nested(self.rows.panel[1].codes, way.codes):
+                text += (
+                    " Periods cannot be clusters: a shock to all units cancels in each "
+                    "comparison, and one to a cohort cannot be told from its effect."
+                )
+            raise DataError(text)
+
+    def changing(self, values: np.ndarray) -> Bools:
+        """Mark the units whose rows differ in some `values`."""
+        unit = self.rows.panel[0].codes
+        return np.bincount(unit, values != values[self.first][unit]) > 0
+
+    def copies(self, way: Factor) -> Floats:
+        """Count the clusters that each stands for. A unit's copies are independent."""
+        own = way.name == self.rows.panel[0].name
+        return self.counts if own else np.ones(len(way.levels))
+
+    def span_clusters(self, units: Ints) -> bool:
+        """Tell whether some units lie in at least two clusters of each way."""
+        return len(units) > 0 and all(
+            np.ptp(codes := way.codes[units]) or self.copies(way)[codes[0]] > 1
+            for way in self.units.clusters
         )
-        if self.control == "never" and ever.all():
-            why = 'every unit adopts. With control="not_yet", later adopters serve'
-        raise IdentificationError(
-            f"There is no comparison group for {self.named(ever)}: {why}."
-            + self._dropped()
-        )
+
+    def count(self, marked: Bools) -> int:
+        """Count some units, or some of their periods, with their copies."""
+        return int((marked @ self.counts).sum())
 
     def named(self, units: Bools) -> str:
         """List some units, for a message."""
         unit = self.rows.panel[0]
-        return f"{unit.name} {some(unit.levels[units])}"
+        return f"{unit.name} {some(unit.levels[units].unique())}"
 
     @property
     def periods(self) -> pd.Index:
@@ -186,6 +191,16 @@ class Cohorts:
         return np.cumsum([0, *(whole if clear else np.ones_like(whole))]).astype(int)
 
     @cached_property
+    def ever(self) -> Bools:
+        """Which units adopt."""
+        return self.adopts < len(self.periods)
+
+    @cached_property
+    def counts(self) -> Floats:
+        """How many alike units each stands for."""
+        return self.rows.counts[self.first]
+
+    @cached_property
     def seen(self) -> Bools:
         """Which periods and units have a row."""
         return self.at >= 0
@@ -206,8 +221,7 @@ class Cohorts:
 
         After a gap in its rows, a unit may belong to one of the others' cohorts.
         """
-        n = len(self.periods)
-        ever = self.adopts < n
+        n, ever = len(self.periods), self.ever
         exact = ever & (self.adopts == self.last_untreated + 1)
         reached = np.cumsum(np.bincount(self.adopts, exact, n + 1))
         return exact | (ever & (reached[self.adopts] == reached[self.last_untreated]))
@@ -219,8 +233,7 @@ class Cohorts:
     def untreated(self, period: int) -> Bools:
         """Mark the units that can be compared with, up to a period."""
         still = self.last_untreated >= period
-        never = self.adopts == len(self.periods)
-        return still & never if self.control == "never" else still
+        return still & ~self.ever if self.control == "never" else still
 
     def base(self, cohort: int) -> int:
         """Choose the last period before adoption, unless an earlier one loses less."""
@@ -231,47 +244,10 @@ class Cohorts:
         others = self.seen[cohort:] & np.array([self.untreated(t) for t in after])
 
         def cells(period: int) -> int:
-            sizes = [(arm & self.seen[period]).sum(axis=1) for arm in (treated, others)]
+            sizes = [(x & self.seen[period]) @ self.counts for x in (treated, others)]
             return int(np.count_nonzero((sizes[0] > 0) & (sizes[1] > 1)))
 
         return max(range(cohort - 1, -1, -1)[:_MAX_SKIP], key=cells)
-
-    @property
-    def comparisons(self) -> list[Comparison]:
-        """The cells that have treated units, and others in at least two clusters."""
-        return self._compared[0]
-
-    @cached_property
-    def _compared(self) -> tuple[list[Comparison], Unmatched]:
-        """The comparisons, and the treated rows that have no counterpart in them."""
-        clusters, found = self.rows.clusters[0].codes[self.first], []
-        cohorts, unmatched = np.unique(self.adopts[self.dated]).tolist(), Unmatched()
-        _check_size(len(clusters), len(cohorts) * (len(self.periods) - 1), "cells")
-        for g in cohorts:
-            members, base = self.members(g), self.base(g)
-            alike: dict[bytes, tuple[Bools, list[int]]] = {}
-            for t in (*range(base), *range(g, len(self.periods))):
-                both = self.seen[t] & self.seen[base]
-                used = both & (members | self.untreated(max(t, g)))
-                alike.setdefault(used.tobytes(), (used, []))[1].append(t)
-            own, kinds = [], kinds_of(self.before(g))
-            for used, periods in alike.values():
-                treated, others = (
-                    np.flatnonzero(used & x) for x in (members, ~members)
-                )
-                if len(others) and np.ptp(clusters[others]):
-                    after = sum(t >= g for t in periods)
-                    alone = unmatched.find(kinds, treated, others, after)
-                    arms = treated[~alone], others, treated[alone]
-                    own.append(Comparison(g, base, np.array(periods), *arms))
-            if any(one.rows_after for one in own):
-                found += [one for one in own if len(one.treated)]
-        return found, unmatched
-
-    @cached_property
-    def estimated(self) -> list[int]:
-        """The cohorts that have an effect."""
-        return sorted({one.cohort for one in self.comparisons})
 
     @cached_property
     def varying(self) -> bool:
@@ -305,8 +281,10 @@ class Cohorts:
     @cached_property
     def slopes(self) -> tuple[Floats, Floats]:
         """Each unit's untreated trend, less the last group's, and its precision."""
-        steps = np.diff(self.outcomes[:, self.adopts == self.adopts.max()], axis=0)
-        common = np.nansum(steps, axis=1) / np.maximum(np.isfinite(steps).sum(1), 1)
+        last = self.adopts == self.adopts.max()
+        steps, counts = np.diff(self.outcomes[:, last], axis=0), self.counts[last]
+        common = np.nan_to_num(steps) @ counts
+        common /= np.maximum(np.isfinite(steps) @ counts, 1)
         y = np.nan_to_num(self.outcomes - np.r_[0, common.cumsum()][:, None])
         t = np.arange(len(y))[:, None]
         used = self.seen & (t <= self.last_untreated)
@@ -314,15 +292,17 @@ class Cohorts:
         squares = (t**2).sum(axis=0)
         return (t * y).sum(axis=0) / np.maximum(squares, 0.5), squares
 
-    def grouped(self, absorbed: Sequence[Factor], cluster: Factor) -> "Cohorts":
-        """Compare units within these groups of them, and cluster them by another."""
+    def grouped(
+        self, absorbed: Sequence[Factor], clusters: Sequence[Factor]
+    ) -> "Cohorts":
+        """Compare units within these groups of them, and cluster them by others."""
         unit = self.rows.panel[0].codes
-        absorbed, clusters = (
-            tuple(x.take(unit) for x in absorbed),
-            (cluster.take(unit),),
+        rows = replace(
+            self.rows,
+            names=replace(self.rows.names, absorbed=tuple(x.name for x in absorbed)),
+            absorbed=tuple(x.take(unit) for x in absorbed),
+            clusters=tuple(x.take(unit) for x in clusters),
         )
-        names = replace(self.rows.names, absorbed=tuple(x.name for x in absorbed))
-        rows = replace(self.rows, names=names, absorbed=absorbed, clusters=clusters)
         return replace(self, rows=rows)
 
     def before(self, cohort: int) -> Design:
@@ -341,10 +321,9 @@ class Cohorts:
         return np.where(rows < 0, self.first, rows)
 
     def notes(self) -> list[Note]:
-        """Say what was left out, and how the rows were read."""
+        """Say how the rows were read."""
         rows, texts = self.rows, []
-        ever = self.adopts < len(self.periods)
-        if (undated := ever & ~self.dated).any():
+        if (undated := self.ever & ~self.dated).any():
             texts.append(
                 "A gap in the rows hides the date of adoption for "
                 f"{self.named(undated)}. Their later changes are not used."
@@ -357,47 +336,23 @@ class Cohorts:
                 f"{self.labels[t + 1]}. Event time counts {what}, and a unit is taken "
                 "to adopt when it is first seen treated."
             )
-        for g, base in {one.cohort: one.base for one in self.comparisons}.items():
-            if base < g - 1:
-                texts.append(
-                    f"Rows are lacking in {self.labels[g - 1]}, so for the units first "
-                    f"seen treated in {self.labels[g]}, changes are from "
-                    f"{self.labels[base]}."
-                )
-        left = self.seen & self.dated
-        left &= np.arange(len(self.periods))[:, None] >= self.adopts
-        total, unmatched = left.sum(), self._compared[1]
-        for one in self.comparisons:
-            left[np.ix_(one.periods, one.treated)] = False
-        if left.sum() > unmatched.rows:
-            when = [self.labels[t] for t in np.flatnonzero(left.any(axis=1))]
-            texts.append(
-                f"{left.sum():,} of the {total:,} treated rows, in {listing(when, 4)}, "
-                "have too few untreated units to be compared with. They are left out "
-                "of the effect."
-            )
-        first = self.first[rows.panel[0].codes]
-        if rows.weights is not None and (rows.weights != rows.weights[first]).any():
+        if rows.weights is not None and self.changing(rows.weights).any():
             texts.append(
                 f"{rows.names.weights} changes over time. Each unit has the weight of "
                 "its first period."
             )
         if self.varying:
             texts.append("Controls are taken from the period before a cohort adopts.")
-        notes = [Note(text) for text in texts]
-        if unmatched.rows:
-            text = f"{unmatched.text} The effect is that on the other treated rows."
-            notes.append(Note(text, warning=True))
-        return notes
+        return [Note(text) for text in texts]
 
 
-def _stray(time: Factor) -> Bools:
+def _stray(time: Factor, counts: Floats) -> Bools:
     """Mark the times that are no period of the panel, such as a mistyped date.
 
     Such a time would hide when everyone else adopts, and shift event time. A cell needs
     three units, and a period has a tenth of those seen before and after it.
     """
-    counts = np.bincount(time.codes)
+    counts = np.bincount(time.codes, counts)
     peaks = (np.maximum.accumulate(counts[::way])[::way] for way in (1, -1))
     stray = (counts < 3) | (10 * counts < np.minimum(*peaks))
     return stray & (np.count_nonzero(~stray) > 1)
@@ -415,10 +370,15 @@ def _compact(factor: Factor) -> Factor:
     return Factor(factor.name, (np.cumsum(used) - 1)[factor.codes], factor.levels[used])
 
 
-def _check_size(units: int, count: int, what: str) -> None:
-    if units * count > _MAX_SIZE:
+def _layout(unit: Factor, time: Factor) -> Ints:
+    """Give the row of each period and unit, or -1."""
+    periods, units = len(time.levels), len(unit.levels)
+    if periods * units > MAX_NUMBERS:
         raise DataError(
-            f"{units:,} units by {count:,} {what} are more than the "
-            f"{_MAX_SIZE / 1e6:.0f} million that did can hold. Use longer periods, "
+            f"{units:,} units by {periods:,} periods are more than the "
+            f"{MAX_NUMBERS / 1e6:.0f} million that did can hold. Use longer periods, "
             "such as months for days, or a sample of the units."
         )
+    at = np.full((periods, units), -1)
+    at[time.codes, unit.codes] = np.arange(len(unit.codes))
+    return at

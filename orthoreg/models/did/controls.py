@@ -1,6 +1,6 @@
 """Controls that a panel cannot use as they come: with gaps, or that fix adoption."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, cast
 
@@ -17,7 +17,7 @@ from orthoreg.formula.columns import check_frame, distinct, read_columns
 from orthoreg.formula.panel import Panel
 from orthoreg.formula.rows import BoundFormula
 from orthoreg.models.did.cohorts import Cohorts
-from orthoreg.models.did.counterparts import labels_of, without
+from orthoreg.models.did.regression import labels_of, without
 from orthoreg.notes import Note, listing
 
 _CHANCE = 1e-5  # that a control would group the adopters by cohort, were it unrelated
@@ -33,11 +33,13 @@ def repaired(
     check_frame(data)
     bound = resolve(formula, data, env, panel=options["panel"])
     roles, panel = bound.roles, cast(Panel, bound.panel)
-    others = [*bound.reads([(roles.outcome,)], roles.treatments), options["weights"]]
-    others += [*panel.unit, panel.time, cluster := options["cluster"]]
-    others += cluster.split(":") if isinstance(cluster, str) else []
-    taken = {x for x in others if pd.api.types.is_hashable(x)}
-    names = [x for x in bound.reads(roles.controls) if x in data and x not in taken]
+    others = [
+        *bound.reads([(roles.outcome,)], roles.treatments),
+        *panel.unit,
+        panel.time,
+    ]
+    others += option_columns(options)
+    names = [x for x in bound.reads(roles.controls) if x in data and x not in others]
     if len(roles.treatments) > 1 or data.empty:
         return data, []
     columns = read_columns(data, [panel.time, *names])
@@ -49,7 +51,7 @@ def repaired(
         return data, []
     bare = f"{roles.outcome} ~ treat({':'.join(roles.treatments[0])})"
     complete: dict[str, Any] = options | {"missing": "drop"}
-    design = build_design(bare, data, env=env, **complete)[0]
+    design = build_design(bare, data, env=env, repeat_rows=False, **complete)[0]
     if len(design.names.treatments) > 1:
         return data, []
     cohorts = Cohorts.of(design, "not_yet")
@@ -65,6 +67,16 @@ def repaired(
         )
     text = f"`...` left out {listing(found)}: each is {fact}."
     return data.drop(columns=found), [*notes, Note(text)]
+
+
+def option_columns(options: dict[str, Any]) -> list[Any]:
+    """List the names that the clusters and the weights may have as columns."""
+    ways = options["cluster"]
+    ways = ways if isinstance(ways, list | tuple) and len(ways) <= 2 else [ways]
+    given = [*ways, options["weights"], options["freq_weights"]]
+    names = [x for x in given if isinstance(x, str | int)]
+    crossed = (x.split(":") for x in names if isinstance(x, str))
+    return [*names, *(part.strip() for parts in crossed for part in parts)]
 
 
 def _filled(
@@ -120,15 +132,27 @@ def _restates_adoption(column: pd.Series, cohorts: Cohorts) -> bool:
     dates = np.append(cohorts.periods.astype(object).get_indexer(values), -1)[codes]
     if (dates == cohort)[cohort < n].all() and (dates[cohort == n] < 0).all():
         return bool((cohort < n).any())
-    if 2 * len(np.unique(cohort)) > len(sure):  # too few share a cohort to tell
+    if (
+        2 * len(np.unique(cohort)) > cohorts.counts[sure].sum()
+    ):  # too few share a cohort to tell
         return False
     return is_nested(t * (n + 1) + cohort, codes) and not is_nested(t, codes)
 
 
-def is_coarser(way: Factor, cluster: Factor) -> bool:
-    """Tell whether `way` joins whole clusters."""
-    fewer = len(np.unique(way.codes)) < len(cluster.levels)
-    return fewer and is_nested(cluster.codes, way.codes)
+def coarsened(cohorts: Cohorts, groups: Iterable[Factor]) -> tuple[Factor, ...]:
+    """Give the units' clusters, each way replaced by any group that joins its own."""
+    ways = list(cohorts.units.clusters)
+    for group in groups:
+        for j, way in enumerate(ways):
+            if _joins(group, way, cohorts):
+                ways[j] = group
+    return tuple({way.name: way for way in ways}.values())
+
+
+def _joins(group: Factor, way: Factor, cohorts: Cohorts) -> bool:
+    """Tell whether a group joins whole clusters."""
+    fewer = len(np.unique(group.codes)) < cohorts.copies(way).sum()
+    return fewer and is_nested(way.codes, group.codes)
 
 
 def _adopt_together(group: Factor, cohorts: Cohorts) -> bool:
@@ -140,11 +164,11 @@ def _adopt_together(group: Factor, cohorts: Cohorts) -> bool:
 
 def _shared_values(cohorts: Cohorts) -> Iterator[Factor]:
     """Yield the numeric controls whose values so many adopters share as to tell."""
-    units, adopts = cohorts.units, cohorts.adopts
-    ever, shares = adopts < len(cohorts.periods), np.bincount(adopts) / len(adopts)
+    units, adopts, ever = cohorts.units, cohorts.adopts, cohorts.ever
+    shares = np.bincount(adopts, cohorts.counts) / cohorts.counts.sum()
     for name, x in zip(units.names.controls, units.dense.T, strict=False):
-        repeats = pd.Index(x[ever]).duplicated()
-        if np.log(shares[adopts[ever][repeats]]).sum() < np.log(_CHANCE):
+        repeats = cohorts.counts[ever] - ~pd.Index(x[ever]).duplicated()
+        if repeats @ np.log(shares[adopts[ever]]) < np.log(_CHANCE):
             codes, values = pd.factorize(x, sort=True)
             yield Factor(name, codes, pd.Index(values))
 
@@ -156,18 +180,19 @@ def clustered_if_set_per_level(cohorts: Cohorts, numbers: bool = False) -> Cohor
     """
     units = cohorts.units
     labels = [x for x in labels_of(units) if _adopt_together(x, cohorts)]
-    found, cluster = list(labels), units.clusters[0]
+    found = list(labels)
     for one in _shared_values(cohorts) if numbers else ():
-        if _adopt_together(one, cohorts) and is_coarser(one, cluster):
+        joins = (_joins(one, way, cohorts) for way in units.clusters)
+        if _adopt_together(one, cohorts) and any(joins):
             found.append(one)
     if not found:
         return cohorts
-    for one in found:
-        cluster = one if is_coarser(one, cluster) else cluster
+    clusters = coarsened(cohorts, found)
     text = (
         f"Adoption is set for whole levels of {listing([x.name for x in found])}, "
         "whose own trends therefore cannot be removed. They count as noise: errors are "
-        f"clustered by {cluster.name}."
+        f"clustered by {' and '.join(way.name for way in clusters)}."
     )
-    rows = without(cohorts.grouped(units.absorbed, cluster).rows, labels)
-    return Cohorts.of(replace(rows, notes=(*rows.notes, Note(text))), cohorts.control)
+    rows = without(cohorts.grouped(units.absorbed, clusters).rows, labels)
+    rows = replace(rows, notes=(*rows.notes, Note(text)))
+    return Cohorts.of(rows, cohorts.control, (*cohorts.left_out, text))

@@ -13,19 +13,24 @@ from orthoreg.crossfit.checks import MIN_ROWS
 from orthoreg.crossfit.dataset import Dataset, MemorySource
 from orthoreg.crossfit.folds import is_count, read_folds
 from orthoreg.crossfit.prepare import Options
+from orthoreg.design import Design
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import as_frame
 from orthoreg.learners import OLS
-from orthoreg.models import fitting
+from orthoreg.models import fitting  # noqa: F401 (before base, which it imports in turn)
 from orthoreg.models.base import CrossFitGMM, refuse_unknown
 from orthoreg.models.did.cohorts import Cohorts
+from orthoreg.models.did.comparisons import Cells
 from orthoreg.models.did.controls import clustered_if_set_per_level, repaired
-from orthoreg.models.did.estimand import CONTROLS, Staggered
+from orthoreg.models.did.copies import Dealer, in_pieces
+from orthoreg.models.did.estimand import Staggered
+from orthoreg.models.did.report import CONTROLS, report
+from orthoreg.models.did.results import DidResults
+from orthoreg.models.first_stage import cross_fit
 from orthoreg.notes import Note
 from orthoreg.results import Detail, Fit
-from orthoreg.saved import record
 
-_CLUSTERS = 5  # with fewer than the default's folds, those are of units
+_CLUSTERS = 5  # a way with fewer than the default's folds does not shape them
 
 
 def did(
@@ -36,6 +41,7 @@ def did(
     control: str = "not_yet",
     cluster: Any = None,
     weights: Any = None,
+    freq_weights: Any = None,
     subset: Any = None,
     missing: str | None = None,
     eval_env: int | EvalEnvironment = 0,
@@ -53,15 +59,19 @@ def did(
         from adoption on. Trends need only be parallel given the controls, which are
         taken from the period before adoption and may be left out.
     data : DataFrame
-        A pandas or polars frame, or an Arrow table, with a row per unit and period.
+        A pandas or polars frame, or an Arrow table, with a row per unit and period. Of
+        a Dask frame, the columns that the model reads are brought into memory.
     panel : (str, str)
         The unit, such as ``"store:brand"``, and the time.
     control : {"not_yet", "never"}
         Compare with the units that have not yet adopted, or with those that never do.
-    cluster : str, optional
-        A column that is coarser than the unit. By default, errors cluster by unit.
+    cluster : str or list of two, optional
+        Columns that are the same in all of a unit's rows, such as its state and its
+        industry. By default, errors cluster by unit.
     weights : str, optional
         The column of the units' weights.
+    freq_weights : str, optional
+        The column that says how many units share each unit's whole history.
     subset, missing, eval_env
         As in `plr`.
 
@@ -78,30 +88,28 @@ def did(
     >>> list(model.fit().aggregate("cohort").params.index)
     ['cohort[2003]', 'cohort[2004]', 'cohort[2005]']
     """
-    if "freq_weights" in unknown:
-        raise OrthoregError("did does not take freq_weights. Use weights= for units.")
     refuse_unknown(unknown, did, "did")
-    if hasattr(data, "__dask_graph__"):
-        raise OrthoregError(
-            "did is not supported for Dask frames, as it needs each unit's rows "
-            "together. Pass the columns that it uses, as in data[columns].compute()."
-        )
     if panel is None:
         raise OrthoregError(
             'did needs the unit and the time: panel=("county", "year").'
         )
     if not isinstance(control, str) or control not in CONTROLS:
         raise OrthoregError(f'control must be "not_yet" or "never", not {control!r}.')
-    options = {"cluster": cluster, "weights": weights, "subset": subset}
-    options |= {"panel": panel, "missing": missing}
+    options = {"cluster": cluster, "weights": weights, "freq_weights": freq_weights}
+    options |= {"panel": panel, "subset": subset, "missing": missing}
     notes: list[Note] = []
+    gathered = hasattr(data, "__dask_graph__") and hasattr(data, "columns")
     if isinstance(eval_env, int | EvalEnvironment):
         eval_env = EvalEnvironment.capture(eval_env, reference=1)
+        if gathered:
+            from orthoreg.models.did.gather import gather
+
+            data = gather(formula, data, eval_env, options)
         data, notes = repaired(formula, as_frame(data), eval_env, options)
-    return DidGMM.build(Staggered(control, notes), formula, data, eval_env, **options)
+    estimand = Staggered(control, notes, gathered)
+    return DidGMM.build(estimand, formula, data, eval_env, repeat_rows=False, **options)
 
 
-@record("did_model")
 class DidGMM(CrossFitGMM):
     """The model that `did` builds. Its folds and its scores are of units, not rows."""
 
@@ -110,7 +118,11 @@ class DidGMM(CrossFitGMM):
         rows = replace(source.design, notes=(*source.design.notes, *estimand.notes))
         cohorts = Cohorts.of(rows, estimand.control)
         self._source = replace(source, design=cohorts.rows)
-        self._cohorts = clustered_if_set_per_level(cohorts).checked()
+        self._cells = Cells.of(clustered_if_set_per_level(cohorts))
+
+    def _without_rows(self) -> Any:
+        """Give a plain model, as only the fitting of rows is did's own."""
+        return CrossFitGMM._from_state(**self._to_state())
 
     def _read(
         self, learner: Any, folds: Any, n_rep: Any, seed: Any, cov: Any, *rest: Any
@@ -123,56 +135,101 @@ class DidGMM(CrossFitGMM):
         options = super()._read(learner, folds, n_rep, seed, cov, *rest)
         if not options.covariance.df_correction:
             raise OrthoregError("did does not take df_correction. Use use_t=False.")
+        estimand: Any = self._estimand
+        if estimand.gathered:
+            from orthoreg.models.did.gather import check_options
+
+            check_options(folds, options.covariance.groups)
         return options
 
     def _estimate(self, options: Options, moment: Any) -> tuple[Fit, Detail, Any]:
-        source, asked = self._need_source("Fitting"), options.covariance
-        (data, folds), cohorts = source.read((), options), self._cohorts
-        if asked.groups is not None:
+        source, errors = self._need_source("Fitting"), options.covariance
+        estimand: Any = copy.copy(self._estimand.with_moment(moment))
+        (data, folds), cohorts = source.read((), options), self._cells.cohorts
+        asked = [str(name) for name in source.encoder.clusters]
+        if errors.groups is not None:
             rows = data.blocks.reduce(lambda block: replace(block, notes=data.notes))
             cohorts = Cohorts.of(rows, cohorts.control)
+            asked = [way.name for way in rows.clusters]
         # The textbook estimator takes numbers as they are written.
-        textbook = is_count(folds) and folds == 1
-        cohorts = clustered_if_set_per_level(cohorts, not textbook).checked()
-        rows, units = cohorts.rows, cohorts.units
-        if units.nobs < MIN_ROWS:
-            raise DataError(
-                f"There are {units.nobs} usable units, and did needs {MIN_ROWS}, as it "
-                "learns the noise from how units differ. Add untreated units."
-            )
-        if len(units.clusters[0].levels) < _CLUSTERS:
-            units = replace(units, clusters=(rows.panel[0].take(cohorts.first),))
+        cohorts = clustered_if_set_per_level(cohorts, numbers=not options.textbook)
+        if isinstance(folds, np.ndarray):
+            folds = _by_unit(folds, cohorts)
+        cohorts, folds = _with_pieces(cohorts, folds)
+        estimand.cells = (
+            self._cells if cohorts is self._cells.cohorts else Cells.of(cohorts)
+        )
+        estimand.regrouped, estimand.correction = {}, _correction(options, cohorts)
 
-        estimand: Any = copy.copy(self._estimand.with_moment(moment))
-        estimand.cohorts, estimand.grouped = cohorts, {}
-        correction = "CR3" if asked.jackknife else "CR2"
-        estimand.correction = correction if asked.use_correction else None
+        units = MemorySource(_units(cohorts), source.encoder, None)
         options = replace(
             options,
-            folds=_by_unit(folds, cohorts) if isinstance(folds, np.ndarray) else folds,
+            folds=folds,
             # Each split fits many learners, so repeats take too long to make unasked.
             n_rep=options.n_rep or 1,
-            cov_arguments=("CR3" if asked.jackknife else "cluster", None, asked.use_t),
+            cov_arguments=(
+                "CR3" if errors.jackknife else "cluster",
+                None,
+                errors.use_t,
+            ),
         )
-        if not rows.names.controls:  # folds have no work to do, but must make sense
-            read_folds(options.folds, Dataset.of(units), options.n_rep or 1, 0, False)
+        if not cohorts.rows.names.controls:  # folds have no work, but must make sense
+            read_folds(folds, Dataset.of(units.design), options.n_rep or 1, 0, False)
             learners = dict.fromkeys(options.learners, OLS)
             options = replace(options, learners=learners, folds=1, n_rep=1, rivals=())
+        prepared, repeats = cross_fit(estimand, units, options)
+        return *report(estimand, prepared, repeats, asked), DidResults
 
-        source = MemorySource(units, source.encoder, None)
-        fit, detail = fitting.fit(estimand, source, options)
-        folds = np.asarray(detail.folds)[rows.panel[0].codes]
-        detail = replace(detail, index=rows.index, targets=rows.targets, folds=folds)
-        return fit, detail, estimand.results
+
+def _correction(options: Options, cohorts: Cohorts) -> str | None:
+    """Name the correction of the clusters' residuals for their leverage."""
+    errors = options.covariance
+    if errors.jackknife and len(cohorts.rows.clusters) > 1:
+        raise OrthoregError(
+            'cov_type="CR3" is for one way of clustering. Cluster by the way with '
+            'fewer clusters, or use cov_type="cluster" for both.'
+        )
+    if not errors.use_correction:
+        return None
+    return "CR3" if errors.jackknife else "CR2"
+
+
+def _units(cohorts: Cohorts) -> Design:
+    """Give a row per unit, with the clusters that the folds keep whole."""
+    units = cohorts.units
+    if units.nobs < MIN_ROWS:
+        raise DataError(
+            f"There are {units.nobs} usable units, and did needs {MIN_ROWS}, as it "
+            "learns the noise from how units differ. Add untreated units."
+        )
+    ways = tuple(way for way in units.clusters if len(way.levels) >= _CLUSTERS)
+    return replace(units, clusters=ways or (cohorts.rows.panel[0].take(cohorts.first),))
+
+
+def _with_pieces(cohorts: Cohorts, folds: Any) -> tuple[Cohorts, Any]:
+    """Cut up units with frequency weights, if the folds or their number ask for it."""
+    if cohorts.rows.frequencies is None:
+        return cohorts, folds
+    independent = [x.name for x in cohorts.rows.clusters] == [
+        cohorts.rows.panel[0].name
+    ]
+    learns = bool(cohorts.rows.names.controls)
+    deals = independent and learns and is_count(folds) and folds > 1
+    pieces = folds if deals else 1
+    if np.minimum(cohorts.counts, pieces).sum() < MIN_ROWS:
+        pieces *= MIN_ROWS
+    cohorts, origin = in_pieces(cohorts, pieces)
+    if isinstance(folds, np.ndarray):
+        return cohorts, folds[origin]
+    return cohorts, Dealer(origin, folds) if deals else folds
 
 
 def _by_unit(folds: Any, cohorts: Cohorts) -> Ints:
     """Turn a fold label for each row into one for each unit."""
-    labels, unit = pd.factorize(folds, sort=True)[0], cohorts.rows.panel[0].codes
-    first = labels[cohorts.first]
-    if (split := np.bincount(unit, labels != first[unit]) > 0).any():
+    labels = pd.factorize(folds, sort=True)[0]
+    if (split := cohorts.changing(labels)).any():
         raise DataError(
             f"The folds split the rows of {cohorts.named(split)}. did holds out whole "
             "units: give all of a unit's rows the same label."
         )
-    return first
+    return labels[cohorts.first]

@@ -12,13 +12,14 @@ import numpy as np
 from statsmodels.genmod.families import Binomial
 
 from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.blocks import InMemory
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import CrossFit, Nuisance
 from orthoreg.design import Design
-from orthoreg.models.did.cohorts import Cohorts, Comparison
-from orthoreg.models.did.counterparts import without
-from orthoreg.models.did.regression import Regression, regressors
-from orthoreg.models.doubly_robust import calibrated, propensity_floors
+from orthoreg.models.did.cohorts import Cohorts
+from orthoreg.models.did.comparisons import Cells, Comparison
+from orthoreg.models.did.regression import Regression, regressors, without
+from orthoreg.models.doubly_robust import Calibration, propensity_floors
 
 FEWEST = 5  # units to train on, as a learner may tune itself on five folds of them
 _CLEAR = 2.0  # the t statistic at which predictions improve on least squares
@@ -42,49 +43,65 @@ class FirstStage:
     """Fits the nuisances of one split, as cells ask for them."""
 
     fit: CrossFit  # on `Cohorts.units`; it gathers the fitted learners
-    cohorts: Cohorts
+    cells: Cells
+    _controls: dict[int, Design] = field(default_factory=dict)
     _trends: dict[int, Trend] = field(default_factory=dict)
     _propensities: dict[int, Floats | None] = field(default_factory=dict)
+
+    @property
+    def cohorts(self) -> Cohorts:
+        """The panel."""
+        return self.cells.cohorts
+
+    @property
+    def learns(self) -> bool:
+        """Whether there are controls to learn from."""
+        return bool(self.cohorts.rows.names.controls)
 
     @property
     def splits(self) -> bool:
         """Whether the units are split into folds."""
         return self.fit.split.layout.k > 1
 
+    def controls(self, cohort: int) -> Design:
+        """Give the units as they were before a cohort adopts."""
+        if cohort not in self._controls:  # cohorts come one after another
+            self._controls = {cohort: self.cohorts.before(cohort)}
+        return self._controls[cohort]
+
     def trend(self, cohort: int) -> Trend | None:
         """Predict the untreated outcome.
 
         Without splitting, the score's own least squares is the whole prediction.
         """
-        if not self.splits:
+        if not (self.learns and self.splits):
             return None
-        key = cohort if self.cohorts.varying else self.cohorts.estimated[0]
+        key = cohort if self.cohorts.varying else self.cells.estimated[0]
         if key not in self._trends:
-            self._trends = {key: self._trend(key)}  # cohorts come one after another
+            self._trends[key] = self._trend(key)
         return self._trends[key]
 
-    def odds(self, cell: Comparison) -> Floats | None:
-        """Give the odds of being in the cohort, among the units of some cells."""
-        cohorts, g, last = self.cohorts, cell.cohort, cell.periods[-1]
-        arms = np.array([len(cell.untreated), len(cell.treated)])
+    def odds(self, one: Comparison, untreated: Ints) -> Floats | None:
+        """Give the odds of being in the cohort, for the treated and the `untreated`."""
+        if not self.learns:
+            return None
+        cohorts, g, last = self.cohorts, one.cohort, one.periods[-1]
+        units = np.concatenate([one.treated, untreated])
+        arms = np.array([cohorts.counts[x].sum() for x in (untreated, one.treated)])
         if not self.splits:  # the textbook has a logit for each comparison
             if arms.min() < FEWEST:
                 return None
-            rows, used = (
-                np.union1d(cell.treated, cell.untreated),
-                np.ones(arms.sum(), bool),
-            )
-            found = self._adoption(g, rows, used, f"for {cohorts.labels[last]}")
+            used, name = np.ones(len(units), bool), f"for {cohorts.labels[last]}"
+            found = self._adoption(g, np.sort(units), used, name)[units]
             return found / (1 - found)
         if (own := self._propensity(g)) is None:
             return None
         odds = own / (1 - own)
-        for k in cohorts.estimated if cohorts.control == "not_yet" else ():
+        for k in self.cells.estimated if cohorts.control == "not_yet" else ():
             if g < k <= last and (later := self._propensity(k)) is not None:
                 odds /= 1 - later
         largest = 1 / propensity_floors(arms, on_treated=True)[0] - 1
-        odds[cell.untreated] = np.minimum(odds[cell.untreated], largest)
-        return odds
+        return np.r_[odds[one.treated], np.minimum(odds[untreated], largest)]
 
     def _trend(self, cohort: int) -> Trend:
         """Predict each period's untreated outcome, up to a level for each unit."""
@@ -102,7 +119,7 @@ class FirstStage:
                 nuisance = Nuisance(names[0], names, ("outcome",) * len(some))
                 targets = np.where(used, steps[some], 0.0).T
                 found = self._learn(nuisance, design, None, targets, used).T
-                curves, share = _curves(design, targets.T, found, used)
+                curves, share = _curves(cohorts, design, targets.T, found, used)
                 trend[1:][some] = found - (1 - share) * curves
         path = trend.cumsum(axis=0)
         # Each change alone may be too noisy to show a curve that all of them share.
@@ -112,7 +129,7 @@ class FirstStage:
             return Trend(path, path[:0])
         nuisance = Nuisance(name := f"trend{whose}", (name,), ("outcome",))
         found = self._learn(nuisance, design, None, slopes, weights).T
-        share = _curves(design, slopes[None], found, weights)[1]
+        share = _curves(cohorts, design, slopes[None], found, weights)[1]
         return Trend(path, found if share else path[:0])
 
     def _propensity(self, cohort: int) -> Floats | None:
@@ -124,9 +141,10 @@ class FirstStage:
             if all(self._enough(arm & seen) for arm in arms):
                 rows = np.flatnonzero(arms[0] | arms[1])
                 found = self._adoption(cohort, rows, seen[rows])
-                weights = cohorts.units.weights
-                weights = seen[rows] * (1.0 if weights is None else weights[rows])
-                found[rows] = calibrated(found[rows], arms[0][rows], weights)
+                weights = (seen * cohorts.units.row_weights)[rows]
+                block = InMemory((found[rows], 1.0 * arms[0][rows], weights))
+                calibration = Calibration.fit(block, cohorts.counts[rows].sum())
+                found[rows] = calibration(found[rows])
             self._propensities[cohort] = found
         return self._propensities[cohort]
 
@@ -142,8 +160,8 @@ class FirstStage:
 
     def _enough(self, used: Bools) -> bool:
         """Tell whether every fold has enough of some units to train on."""
-        layout = self.fit.split.layout
-        counts = np.bincount(rows_of(self.fit).cells, used, layout.n_cells)
+        layout, used = self.fit.split.layout, used * self.cohorts.counts
+        counts = np.bincount(rows_of(self.fit).subfolds, used, layout.n_subfolds)
         return bool((layout.training @ counts).min() >= FEWEST)
 
     def _learn(
@@ -156,8 +174,9 @@ class FirstStage:
     ) -> Floats:
         """Predict `targets` for some `rows`, which are `used` with these weights."""
         if not design.names.controls:
-            return np.full((len(used), 1), np.mean(targets[used > 0]))
-        design = replace(design, cells=rows_of(self.fit).cells)
+            counts = (used > 0) * design.counts[slice(None) if rows is None else rows]
+            return np.full((len(used), 1), np.average(targets, weights=counts))
+        design = design.with_subfolds(rows_of(self.fit).subfolds)
         data = Dataset.of(design if rows is None else design.take(rows))
         weight = None if (used == 1).all() else lambda _: 1.0 * used
         nuisance = replace(nuisance, target=lambda _: targets, weight=weight)
@@ -169,22 +188,31 @@ class FirstStage:
 
 
 def _curves(
-    design: Design, targets: Floats, found: Floats, used: Bools | Floats
+    cohorts: Cohorts,
+    design: Design,
+    targets: Floats,
+    found: Floats,
+    used: Bools | Floats,
 ) -> tuple[Floats, float]:
     """Give what predictions add to least squares, and the share of it that holds.
 
     As in stacking, the share is the targets' slope on it, out of fold. It is zero if it
     may be chance, as the answer would then only vary with the folds.
     """
-    weights = used * (1.0 if design.weights is None else design.weights)
+    weights = used * design.row_weights
     weights, units = weights / weights.sum(), np.arange(design.nobs)
     groups, x, exact = regressors(design, units, learnt=True)
-    fit = Regression.of(groups, x, weights, exact + int((used > 0).sum()) // 2)
+    n = cohorts.count(used > 0)
+    fit = Regression.of(groups, x, weights, n, exact + n // 2)
     left, curves = fit.residuals(targets), fit.residuals(found)
     products = [(a * curves).sum(axis=0) * weights for a in (left, curves)]
     cross, squares = np.sum(products, axis=1)
     slope = cross / max(squares, 1e-300)
-    scores = np.bincount(design.clusters[0].codes, products[0] - slope * products[1])
-    plain = squares * (left**2 @ weights).mean() * (weights @ weights)
-    clear = cross > _CLEAR * np.sqrt(max(plain, scores @ scores))
+    scores = products[0] - slope * products[1]
+    plain = squares * (left**2 @ weights).mean() * (weights**2 / cohorts.counts).sum()
+    clustered = (
+        (np.bincount(way.codes, scores) ** 2 / cohorts.copies(way)).sum()
+        for way in design.clusters
+    )
+    clear = cross > _CLEAR * np.sqrt(max(plain, *clustered))
     return curves, float(min(slope, 1)) if clear else 0.0

@@ -1,26 +1,22 @@
 """The results of `did`: aggregates, the test of pre-trends and the event study."""
 
-from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 from statsmodels.stats.contrast import ContrastResults
 
 from orthoreg.errors import OrthoregError
-from orthoreg.inference.intervals import simultaneous_critical_value
-from orthoreg.models.did.aggregates import (
-    FEW_TREATED,
-    MAX_CELLS,
-    Effects,
-    pretrend_test,
-)
+from orthoreg.inference.effects import Effects
+from orthoreg.inference.factored import MAX_MATRIX
+from orthoreg.inference.leverage import describe_df
+from orthoreg.models.did.aggregates import Aggregates, hotelling
 from orthoreg.notes import Note
-from orthoreg.results import Fit, OrthoResults, OrthoResultsWrapper, make_results, plots
-from orthoreg.results.base import NoRowsError, check_alpha
-from orthoreg.results.fit import NamesOnly
+from orthoreg.results import Fit, NamesOnly, OrthoResultsWrapper, make_results, plots
+from orthoreg.results.base import NoRowsError
+from orthoreg.results.cross_fitted import FirstStageResults
 from orthoreg.saved import record
 
 _MEANINGS = {
@@ -31,43 +27,58 @@ _MEANINGS = {
     "cell": "cell[g, t] is the effect in t on those who adopt in g. Changes are from "
     "the period before adoption, which is not listed.",
 }
+_BORROWING = (
+    "Where an effect rests on few treated clusters, their noise is estimated partly "
+    "from the untreated ones."
+)
 
 
-def with_effects(fit: Fit, effects: Effects, meaning: str) -> Fit:
-    """Make some `effects` a fit's parameters, and say what they are."""
-    frame, texts = effects.frame, [meaning]
-    low, high = frame["df"].min(), frame["df"].max()
+@dataclass(frozen=True)
+class OnDemand:
+    """A fit's aggregates, as medians over its repeats. It holds the rows."""
+
+    repeats: Sequence[Aggregates]
+    found: dict[str, Effects | None]  # so far, beginning with the "pretrends"
+
+    def get(self, by: str) -> Effects | None:
+        """Give one kind of aggregate."""
+        if by not in self.found:
+            self.found[by] = Effects.median([one.by(by) for one in self.repeats])
+        return self.found[by]
+
+    def to_keep(self) -> dict[str, Effects | None]:
+        """Give them all, but for cells whose covariance would swamp a file."""
+        first = self.repeats[0]
+        fits = first.holds_cells and len(first.sums.att) <= MAX_MATRIX
+        kinds = [by for by in (*_MEANINGS, "pretrends") if by != "cell" or fits]
+        return {by: self.get(by) for by in kinds}
+
+
+def described(fit: Fit, effects: Effects, meaning: str) -> Fit:
+    """Report some `effects`, and say what they and their errors are."""
     errors = f"Standard errors are clustered by {fit.cov_kwds['groups']}"
-    errors += " (CR3 jackknife)" * (fit.cov_type == "CR3")
+    if fit.cov_type == "CR3":
+        errors += " (CR3 jackknife)"
     if fit.use_t:
-        span = " to ".join(dict.fromkeys([f"{low:.0f}", f"{high:.0f}"]))
-        errors += f", with t on {span} effective degrees of freedom"
-    texts.append(f"{errors}.")
-    if few := int(frame["borrows"].sum()):
-        which = "The effect rests" if len(frame) == 1 else f"{few} of the effects rest"
-        texts.append(
-            f"{which} on fewer than {FEW_TREATED} treated clusters, in effect. Their "
-            "noise is then estimated partly from the untreated ones."
-        )
+        errors += f", {describe_df(effects.df)}"
     return replace(
-        fit,
-        names=replace(fit.names, treatments=tuple(frame.index), discrete=()),
-        params=frame["coef"].to_numpy(copy=True),
-        cov=effects.cov,
-        df_inference=float(low),
+        fit.with_effects(effects),
         cov_kwds=fit.cov_kwds | {"description": errors},
-        sections=fit.sections | {"own": effects},
-        notes=(*map(Note, texts), *fit.notes),
+        notes=(Note(meaning), Note(f"{errors}."), *fit.notes),
     )
 
 
-@record("did_results")
-class DidResults(OrthoResults):
+@record("results", "did")
+class DidResults(FirstStageResults):
     """Results of `did`, and of their `aggregate`.
 
-    Each effect has its own degrees of freedom, which intervals and ``pvalues`` use.
-    ``t_test`` and ``wald_test`` take the least of them.
+    Each effect has its own degrees of freedom, `df`.
     """
+
+    _lacking = (
+        "did compares changes cell by cell, and has no one regression of the outcome. "
+        "See aggregate(), test_pretrends() and plot_event_study()."
+    )
 
     def aggregate(self, by: str) -> OrthoResultsWrapper:
         """Give the effects by time since adoption, by cohort, by period or by cell.
@@ -88,17 +99,16 @@ class DidResults(OrthoResults):
                 f'by must be "event", "cohort", "period" or "cell", not {by!r}.'
             )
         fit = self._fit
-        if by not in fit.sections:
+        if (effects := fit.sections["aggregates"].get(by)) is None:
             raise OrthoregError(
-                f"There are more than {MAX_CELLS:,} cells, too many to keep. Aggregate "
-                'by "event", "cohort" or "period", or use longer periods.'
+                "There were too many cells to keep without the rows. Fit again, and "
+                'save the results of aggregate("cell") themselves.'
             )
-        kept = {key: x for key, x in fit.sections.items() if isinstance(x, Effects)}
-        kept["first_stage"] = replace(fit.sections["first_stage"], title="")
-        warned = tuple(note for note in fit.notes if note.warning)
-        fit = replace(fit, sections=kept, notes=warned)
-        fit = with_effects(fit, fit.sections[by], _MEANINGS[by])
-        return make_results(fit, kind=DidResults)
+        stage = replace(fit.sections["first_stage"], title="")
+        kept = {"aggregates": fit.sections["aggregates"], "first_stage": stage}
+        notes = Note(_BORROWING), *(note for note in fit.notes if note.warning)
+        fit = replace(fit, sections=kept, notes=notes)
+        return make_results(described(fit, effects, _MEANINGS[by]), kind=DidResults)
 
     def test_pretrends(self) -> ContrastResults:
         """Test that the event study's effects before adoption are all zero.
@@ -109,12 +119,13 @@ class DidResults(OrthoResults):
             An F test, with ``statistic``, ``pvalue``, ``df_num`` and ``df_denom``. With
             few clusters, neighbouring periods are averaged, and ``df_num`` is smaller.
         """
-        if (test := pretrend_test(self._fit.sections["event"])) is None:
+        if (leads := self._fit.sections["aggregates"].get("pretrends")) is None:
             raise OrthoregError(
                 "There is no pre-trend to test: no cohort has two periods before "
                 "adoption, or the outcome has no noise in them."
             )
-        return ContrastResults(F=test[0], df_num=test[1], df_denom=test[2])
+        statistic, df_num, df_denom = hotelling(leads)
+        return ContrastResults(F=statistic, df_num=df_num, df_denom=df_denom)
 
     def plot_event_study(self, alpha: float = 0.05) -> Any:
         """Plot the effects against the time since adoption, with a uniform band.
@@ -128,13 +139,14 @@ class DidResults(OrthoResults):
         -------
         matplotlib.figure.Figure
         """
-        events, time = self.aggregate("event"), self._fit.sections["event"].frame["key"]
+        events = self.aggregate("event")
+        time = [int(name[len("event[") : -1]) for name in events.params.index]
         columns = (
             events.params,
             events.conf_int(alpha),
             events.simultaneous_conf_int(alpha),
         )
-        table = pd.DataFrame(np.column_stack(columns), time.to_numpy())
+        table = pd.DataFrame(np.column_stack(columns), time)
         table.loc[-1] = 0.0
         table = table.sort_index()
         coef, low, high, lower, upper = (table[j] for j in range(5))
@@ -159,58 +171,23 @@ class DidResults(OrthoResults):
         """The fitted learners, if any; see `OrthoResults`."""
         return super().first_stage_models if self._fit.predictors else {}
 
-    @property
-    def _dfs(self) -> Any:
-        return (
-            self._fit.sections["own"].frame["df"].to_numpy() if self.use_t else np.inf
-        )
-
-    @cached_property
-    def pvalues(self) -> Any:
-        """The two-sided p-values."""
-        return 2 * stats.t.sf(np.abs(self.tvalues), self._dfs)
-
-    def _critical_value(self, alpha: float) -> Any:
-        return stats.t.isf(check_alpha(alpha) / 2, self._dfs)
-
-    def simultaneous_conf_int(
-        self, alpha: float = 0.05, *, draws: int = 20_000, seed: int = 0
-    ) -> pd.DataFrame:
-        """Give intervals that cover all the effects at once; see `OrthoResults`."""
-        fit, alpha = self._fit, check_alpha(alpha)
-        # Each effect gets the same chance of a miss, on its own degrees of freedom.
-        normal = simultaneous_critical_value(fit.cov, alpha, None, draws, seed)
-        half = self._critical_value(min(2 * stats.norm.sf(normal), alpha)) * self.bse
-        ends = {"lower": self.params - half, "upper": self.params + half}
-        return pd.DataFrame(ends, list(fit.names.treatments))
-
     def _need_detail(self, what: str) -> Any:
-        if what != "folds":
-            raise _refusal(what)
         if isinstance(self.model, NamesOnly):
-            raise NoRowsError("An aggregate has no folds. Ask the fit that it is from.")
+            raise NoRowsError(
+                f"An aggregate has no {what}. Ask the fit that it is from."
+            )
         return super()._need_detail(what)
 
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        """Not supported: `did` has no model of the outcome's level."""
-        raise _refusal("predict")
+    def _without_rows(self) -> Self:
+        return type(self)(self.model._without_rows(), self._lasting_fit(), None, True)
 
-    def effect(self, *args: Any, **kwargs: Any) -> Any:
-        """Not supported: use `aggregate`."""
-        raise _refusal("effect")
+    def _to_state(self) -> dict[str, Any]:
+        state = super()._to_state()
+        return state if self._removed else state | {"fit": self._lasting_fit()}
 
-    def effect_curve(self, *args: Any, **kwargs: Any) -> Any:
-        """Not supported: use `aggregate`."""
-        raise _refusal("effect_curve")
-
-    def scenario(self, *args: Any, **kwargs: Any) -> Any:
-        """Not supported: `did` has no model of the outcome's level."""
-        raise _refusal("scenario")
-
-
-def _refusal(what: str) -> NoRowsError:
-    return NoRowsError(
-        f"{what} is not supported for did, which compares changes cell by cell and has "
-        "no one regression of the outcome. See aggregate(), test_pretrends() and "
-        "plot_event_study()."
-    )
+    def _lasting_fit(self) -> Fit:
+        """Give the record with its aggregates computed, so that it holds no rows."""
+        found = self._fit.sections["aggregates"]
+        if isinstance(found, OnDemand):
+            return self._fit.extended(aggregates=found.to_keep())
+        return self._fit

@@ -13,7 +13,6 @@ saved under its own names.
 from typing import Any
 
 from orthoreg.saved.schema import (
-    did,
     encoder,
     groups,
     levels,
@@ -23,8 +22,7 @@ from orthoreg.saved.schema import (
 )
 
 KEYS = (
-    did.KEYS
-    | encoder.KEYS
+    encoder.KEYS
     | groups.KEYS
     | levels.KEYS
     | predictors.KEYS

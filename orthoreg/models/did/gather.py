@@ -1,0 +1,51 @@
+"""Bring the columns that `did` reads from a Dask frame into memory.
+
+A cell compares each unit with its own past, so `did` works on arrays of periods by
+units. Those hold every row's outcome, and no sum over partitions is smaller.
+"""
+
+from typing import Any
+
+import pandas as pd
+from patsy import EvalEnvironment
+
+from orthoreg.crossfit.distributed.tasks import unsupported
+from orthoreg.formula.build import resolve
+from orthoreg.formula.columns import sort_order
+from orthoreg.models.did.controls import option_columns
+
+
+def gather(
+    formula: str, data: Any, env: EvalEnvironment, options: dict[str, Any]
+) -> pd.DataFrame:
+    """Compute the columns that the formula and the `options` name, in one pass."""
+    if options["subset"] is not None:
+        raise unsupported("subset=", "Filter the frame first, as in data[data.x > 0].")
+    ways = options["cluster"]
+    ways = ways if isinstance(ways, list | tuple) else [ways]
+    given = [("cluster", way) for way in ways]
+    given += [(key, options[key]) for key in ("weights", "freq_weights")]
+    for key, name in given:
+        if not isinstance(name, str | None):
+            raise unsupported(f"{key}= as values", "Give a column name.")
+
+    empty = pd.DataFrame(columns=data.columns, index=pd.Index([], name=data.index.name))
+    bound = resolve(formula, empty, env, panel=options["panel"])
+    wanted = {*bound.variables, *option_columns(options)}
+    wanted |= {source for source, _ in bound.lags.values()}
+    data = data[[name for name in data.columns.unique() if name in wanted]]
+    frame = data.compute()
+    # Categories that Dask does not know would come in the order of the partitions.
+    for name in frame.select_dtypes("category"):
+        if not data[name].cat.known:
+            labels = frame[name].cat.categories
+            frame[name] = frame[name].cat.reorder_categories(labels[sort_order(labels)])
+    return frame
+
+
+def check_options(folds: Any, groups: Any) -> None:
+    """Refuse options of ``fit`` that read more of the Dask frame than was gathered."""
+    if isinstance(folds, str) or pd.api.types.is_list_like(folds):
+        raise unsupported("folds= as labels", "Give a count or a splitter.")
+    if groups is not None:
+        raise unsupported('cov_kwds["groups"]', "Pass cluster= to the model.")

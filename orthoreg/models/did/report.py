@@ -1,0 +1,208 @@
+"""The record of a fit of `did`: its facts, tables and notes, and its rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from orthoreg.blocks import InMemory
+from orthoreg.crossfit.prepare import Prepared
+from orthoreg.inference.covariance import Covariance
+from orthoreg.inference.effects import Effects
+from orthoreg.inference.projection import Projection
+from orthoreg.inference.sample import Sample
+from orthoreg.inference.score import Score, ScoreRows
+from orthoreg.models.did.aggregates import Aggregates, hotelling, pretrends
+from orthoreg.models.did.comparisons import Cells
+from orthoreg.models.did.copies import Dealer
+from orthoreg.models.did.estimand import Diagnostics, Staggered, split_of
+from orthoreg.models.did.nuisances import rows_of
+from orthoreg.models.did.results import OnDemand, described
+from orthoreg.models.estimand import Repeat, nearest_repeat
+from orthoreg.models.first_stage import smooth_notes
+from orthoreg.models.fitting import between_splits, first_stage_table, with_reasons
+from orthoreg.notes import Note, listing
+from orthoreg.results import Detail, Fit, sections
+from orthoreg.results.tables import statistic
+
+CONTROLS = {"not_yet": "not yet treated", "never": "never treated"}
+_MAX_SHOWN = 15  # rows of a table in the summary
+
+
+def report(
+    estimand: Staggered,
+    prepared: Prepared,
+    repeats: Sequence[Repeat],
+    asked: Sequence[str],
+) -> tuple[Fit, Detail]:
+    """Take the median over the repeats, and describe the one nearest to it.
+
+    `asked` names the clusters that the caller chose.
+    """
+    splits, names = [split_of(repeat)[0] for repeat in repeats], estimand.names
+    each = [one.sums.effects(one.overall, names.treatments) for one in splits]
+    overall, params = Effects.median(each), np.array([one.params for one in each])
+    number = nearest_repeat(params, overall.params, overall.cov)
+    used, diagnostics = split_of(repeats[number])
+    first, errors = used.first_stage, prepared.options.covariance
+    cells, cohorts, fitted = first.cells, first.cohorts, first.fit.fitted
+
+    by_cohort = Effects.median([one.by("cohort") for one in splits])
+    leads = pretrends(splits)
+    pvalue = None if leads is None else float(stats.f.sf(*hotelling(leads)))
+    ways = cohorts.units.clusters
+    clusters = [way.name for way in ways]
+    cov_type = "CR3" if errors.jackknife else "cluster"
+    left = {
+        "Model": estimand.label,
+        "Learner": prepared.options.label if first.learns else "none",
+        "Covariance Type": cov_type,
+        "Weights": names.weights,
+        "Absorbed": with_reasons(cohorts.rows.names.absorbed, ()),
+        "Clustered By": with_reasons(clusters, asked, [cohorts.rows.panel[0].name]),
+        "Comparison": CONTROLS[cohorts.control],
+        "Prob (pre-trends)": pvalue is not None and statistic(pvalue),
+    }
+    folds = first.fit.split.description
+    if isinstance(prepared.options.folds, Dealer):
+        folds = f"{prepared.options.folds.n_splits}, by cluster"
+    right = {
+        "No. Units": f"{cohorts.counts.sum():.0f}",
+        "No. Periods": str(len(cohorts.periods)),
+        "Rows Dropped (missing)": str(cohorts.rows.n_missing),
+        "No. Controls": str(len(cohorts.rows.names.controls)),
+        "Folds": folds,
+        "Repeats": str(len(repeats)),
+        "No. Clusters": ", ".join(f"{cohorts.copies(x).sum():.0f}" for x in ways),
+    }
+    stage = sections.first_stage(first_stage_table(fitted))
+    if not first.splits or len(stage.frame) > _MAX_SHOWN:
+        stage = replace(stage, title="")
+    fit = Fit(
+        first.fit.data.names,
+        overall.params,
+        overall.cov,
+        cohorts.count(cohorts.seen),
+        cohorts.counts.sum() - 1.0,
+        "first",
+        tuple((label, value) for label, value in left.items() if value),
+        tuple(right.items()),
+        title=estimand.title,
+        cov_type=cov_type,
+        cov_kwds={
+            "groups": " and ".join(clusters),
+            "use_correction": bool(estimand.correction),
+        },
+        use_t=bool(errors.use_t),
+        encoder=estimand.encoder,
+        predictors={key: one.predictor for key, one in fitted.items()},
+    ).extended(
+        *_borrowing(used),
+        *prepared.data.notes,
+        *smooth_notes(prepared, overall, names),
+        *repeats[number].findings.notes,
+        *cohorts.rows.notes,
+        *cohorts.notes(),
+        *cells.notes(),
+        *_diagnosed(diagnostics, cohorts.labels, pvalue),
+        cohorts=_cohort_table(cells, by_cohort),
+        splits=between_splits(params, names.treatments),
+        first_stage=stage,
+        aggregates=OnDemand(splits, {"pretrends": leads, "cohort": by_cohort}),
+    )
+    meaning = (
+        f"{names.treatments[0]} is the mean effect over the treated units and periods. "
+        "See aggregate() for it by event time, cohort or period."
+    )
+    return described(fit, overall, meaning), _detail(used, fit, number)
+
+
+def _detail(used: Aggregates, fit: Fit, repeat: int) -> Detail:
+    """Give each unit the score θ̂ + nψ of the overall effect, and each row its fold.
+
+    A cluster's units share its influence ψ equally.
+    """
+    first, sums = used.first_stage, used.sums.ways[-1]
+    counts, codes = first.cohorts.counts, sums.clusters.codes
+    (influence,) = sums.influence(used.overall, used.sums.att, np.ones(1))
+    influence, n = (influence / np.bincount(codes, counts))[codes], counts.sum()
+    score = used.sums.values(used.overall) + n * influence - counts @ influence
+    units = first.cohorts.units
+    rows = ScoreRows(
+        {}, units.frequencies, (codes,), units.frequencies, (Score(1.0, score),)
+    )
+    sample = Sample(InMemory(rows), fit.names, int(n), n, Covariance())
+    folds = first.fit.split.layout.fold_of[rows_of(first.fit).subfolds]
+    panel = first.cohorts.rows
+    # The pieces of a unit with a frequency weight repeat its rows.
+    given = np.unique(panel.positions, return_index=True)[1]
+    return Detail(
+        sample,
+        Projection().bind(sample),
+        np.eye(1),
+        fit.params,
+        fit.cov,
+        repeat,
+        panel.index[given],
+        panel.targets[given],
+        folds[panel.panel[0].codes[given]],
+    )
+
+
+def _cohort_table(cells: Cells, effects: Effects) -> sections.Section:
+    cohorts = cells.cohorts
+    table = {
+        "units": [cohorts.count(cohorts.members(g)) for g in cells.estimated],
+        "coef": effects.params,
+        "std err": effects.std_err,
+    }
+    frame = pd.DataFrame(table, [cohorts.labels[g] for g in cells.estimated])
+    return sections.Section(frame, "Cohort" if 1 < len(frame) <= _MAX_SHOWN else "")
+
+
+def _borrowing(used: Aggregates) -> list[Note]:
+    """Say how much of the overall effect's error comes from the untreated."""
+    (count,), (borrowed,), _ = used.sums.support(used.overall)
+    clusters = (
+        "one treated cluster" if count < 1.05 else f"{count:.3g} treated clusters"
+    )
+    text = (
+        f"The effect rests on {clusters}, in effect. So {borrowed:.0%} of the treated "
+        "units' noise is estimated from the untreated ones."
+    )
+    return [Note(text)] if round(borrowed, 2) else []
+
+
+def _diagnosed(
+    found: Diagnostics, labels: list[str], pvalue: float | None
+) -> list[Note]:
+    """Tell of cohorts without a propensity or overlap, and of pre-trends."""
+    small, apart = (
+        listing([labels[g] for g in sorted(cohorts)])
+        for cohorts in (found.no_propensity, found.no_overlap)
+    )
+    notes = []
+    if small:
+        text = (
+            "There are too few units or clusters for a propensity of adopting in "
+            f"{small}. The untreated units are weighted to match the means of the "
+            "controls instead."
+        )
+        notes.append(Note(text))
+    if apart:
+        text = (
+            f"The units that adopt in {apart} have few counterparts with like "
+            "controls, so their effects rest on extrapolation. Remove the controls "
+            "that set them apart, or use fewer."
+        )
+        notes.append(Note(text, warning=True))
+    if pvalue is not None and pvalue < 0.001:
+        text = (
+            f"Trends differ before adoption (p = {pvalue:.2g}), so they may after it "
+            "too. See plot_event_study(). Add the controls that explain it or, if "
+            "units anticipate, start the treatment earlier."
+        )
+        notes.append(Note(text, warning=True))
+    return notes
