@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -118,14 +118,21 @@ class Dataset:
     def without_singletons(self) -> "Dataset":
         """Drop the rows that are alone in an absorbed level, until none is left."""
         data = self
-        while True:
-            alone = [counts == 1 for counts in data.level_counts(lambda b: b.absorbed)]
+        while data.template.absorbed:
+            counts = data.blocks.reduce(_observations_by_level, add_each)
+            alone = [count == 1 for count in counts]
             if not any(map(np.any, alone)):
-                return data
-            data = data.where(lambda block, alone=alone: _shares_levels(block, alone))  # type: ignore[misc]
+                break
+            data = data.where(partial(_shares_levels, alone))
+        return data
 
 
-def _shares_levels(block: Design, alone: list[Bools]) -> Bools:
+def _observations_by_level(block: Design) -> list[Floats]:
+    weights = block.frequencies
+    return [np.bincount(f.codes, weights, len(f.levels)) for f in block.absorbed]
+
+
+def _shares_levels(alone: list[Bools], block: Design) -> Bools:
     pairs = zip(block.absorbed, alone, strict=True)
     return ~np.logical_or.reduce([single[f.codes] for f, single in pairs])
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -64,6 +65,9 @@ class FoldRule:
             return self._in_blocks(data, k, repeat)
         if data.template.clusters:
             return _by_cluster(data, k, seed, repeat)
+        if data.template.frequencies is not None:
+            dealt = partial(_deal_copies, k, derive(seed, repeat), nobs)
+            return Split(_with_subfolds(data, dealt), Layout(k), f"{k}, stratified")
         if any(data.names.discrete):
             return Split(
                 _by_stratum(data, k, seed, repeat), Layout(k), f"{k}, stratified"
@@ -133,6 +137,17 @@ def _deal(k: int, places: Ints) -> Ints:
     parts = Layout(k).parts
     turn = np.arange(k * parts)
     return (turn % k * parts + turn // k)[places % len(turn)]
+
+
+def _deal_copies(k: int, key: int, nobs: int, block: Design) -> Ints:
+    """Deal the copies of each counted row to the folds in turn, from a random one on.
+
+    A copy stands for several observations. Shuffled copies would make the folds differ
+    by far more than those observations would, and add noise that no error shows.
+    """
+    _, first, row = np.unique(block.positions, return_index=True, return_inverse=True)
+    start = permute(block.ranks[first], nobs, key) - first
+    return _deal(k, start[row] + np.arange(block.nobs))
 
 
 def _strata(discrete: Floats, highest: Floats) -> Ints:

@@ -50,7 +50,9 @@ from orthoreg.formula.rows import (
 )
 from orthoreg.notes import Note, listing
 
-MAX_REPEATED = 2e7  # numbers in a design whose rows frequency weights repeat
+# Limits on the copies of rows with frequency weights; see `limit_copies`.
+SPARE_COPIES, COPIES_PER_ROW = 50_000, 10
+MAX_REPEATED = 2e7  # numbers in their design
 
 
 def build_design(
@@ -230,8 +232,8 @@ def row_labels(data: pd.DataFrame) -> set[Any]:
     return found
 
 
-def uncollapsed_size(bound: BoundFormula, table: CleanFrame) -> tuple[float, int]:
-    """Count the rows that frequency weights stand for, and roughly the columns."""
+def uncollapsed_size(bound: BoundFormula, table: CleanFrame) -> tuple[int, float, int]:
+    """Count the rows, those that their frequencies stand for, and about the columns."""
     widths, roles = {}, bound.roles
     for name, expression in bound.expressions.items():
         column = table.column(expression.variables[0])
@@ -240,21 +242,30 @@ def uncollapsed_size(bound: BoundFormula, table: CleanFrame) -> tuple[float, int
             widths[name] = len(distinct(column.present(), name).levels)
     terms = roles.treatments + roles.instruments + roles.controls
     width = sum(min(math.prod(widths[f] for f in term), 200) for term in terms)
-    return frequencies(table, bound.freq_weights).sum(), width
+    return len(table), frequencies(table, bound.freq_weights).sum(), width
 
 
-def limit_copies(bound: BoundFormula, rows: float, width: int) -> BoundFormula:
-    """Let each copy of a row stand for several, if all would take too much room."""
-    if (share := math.ceil(rows * (width + 8) / MAX_REPEATED)) <= 1:
+def limit_copies(
+    bound: BoundFormula, given: int, rows: float, width: int
+) -> BoundFormula:
+    """Let each copy of a row stand for several, so that memory follows the rows given.
+
+    The observations of one row belong in different folds, so it needs a few copies.
+    Their number does not grow with the frequencies.
+    """
+    most = min(SPARE_COPIES + COPIES_PER_ROW * given, MAX_REPEATED / (width + 8))
+    if (share := math.ceil(rows / most)) <= 1:
         return bound
     text = (
-        f"The frequency weights add up to {rows:,.0f} rows, so folds and transforms "
-        f"such as center() see up to {share:,} equal rows as one."
+        f"The frequency weights add up to {rows:,.0f} rows. The folds, and any lags "
+        f"over the rows' order, take about {share:,} equal rows as one."
     )
-    learned = any(bound.expressions[f].calls for t in bound.roles.treatments for f in t)
-    return replace(
-        bound, rows_per_copy=share, notes=(*bound.notes, Note(text, learned))
-    )
+    # Our own transforms read the counts.
+    functions = (call[0] for e in bound.expressions.values() for call in e.calls)
+    if foreign := any(not isinstance(function, str) for function in functions):
+        text += " So does a stateful transform of your own."
+    notes = *bound.notes, Note(text, warning=foreign)
+    return replace(bound, rows_per_copy=share, notes=notes)
 
 
 def _clusters(cluster: Any, data: pd.DataFrame) -> list[Any]:

@@ -235,6 +235,8 @@ class BoundFormula:
         given, n_absent = data if isinstance(data, CleanFrame) else self.read(data), 0
         if self.freq_weights is not None:
             copies = np.ceil(frequencies(given, self.freq_weights) / self.rows_per_copy)
+            if self.rows_per_copy > 1:  # a multiple of ten fills five folds alike
+                copies -= np.where(copies > 10, copies % 10, 0)
             n_absent = int((copies == 0).sum())
             given = replace(given, rows=given.positions.repeat(copies.astype(int)))
         table, lacking, controls_only = self.complete_rows(given)

@@ -1,9 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 from first_stage import cross_fit
 from scipy import stats
 from sklearn import model_selection as ms
 
+import orthoreg
 from orthoreg import DataError, OrthoregError
 from orthoreg.crossfit.folds import random_subfolds
 from orthoreg.learners.layout import Layout
@@ -181,3 +184,11 @@ def test_bad_options_say_what_is_allowed(build, data, options, message):
 def test_too_few_clusters_are_counted(build, data, count, message):
     with pytest.raises(DataError, match=message):
         cross_fit(build(*data, clusters={"g": np.arange(300) % count}))
+
+
+def test_repeats_fall_by_at_most_one_as_rows_are_added(frame):
+    def repeats(nobs):
+        fit = orthoreg.plr("y ~ treat(d) + nuisance(x1)", frame[:nobs]).fit()
+        return int(re.search(r"Repeats: +(\d+)", str(fit.summary()))[1])
+
+    assert [repeats(n) for n in (400, 499, 500, 1000)] == [3, 2, 2, 1]

@@ -89,10 +89,10 @@ def scan(
         if expression.lagged:
             raise _reads_other_rows(expression.name)
     if bound.freq_weights is not None and bound.rows_per_copy == 1:
-        rows, widths = zip(
+        given, rows, widths = zip(
             *dask.compute(*each(partial(_size, bound), partitions)), strict=True
         )
-        bound = limit_copies(bound, sum(rows), max(widths))
+        bound = limit_copies(bound, sum(given), sum(rows), max(widths))
     bound = with_states(bound, partitions)
     seen = merged(
         each(partial(_see, bound), partitions, range(len(partitions))), _Seen.merge
@@ -126,7 +126,7 @@ def _reads_other_rows(name: str) -> Exception:
     )
 
 
-def _size(bound: BoundFormula, frame: pd.DataFrame) -> tuple[float, int]:
+def _size(bound: BoundFormula, frame: pd.DataFrame) -> tuple[int, float, int]:
     return uncollapsed_size(bound, bound.read(frame))
 
 

@@ -22,7 +22,7 @@ SHARE_BOTH = "share the residuals of both treatment and outcome"
 _MEMORISED = 0.1  # a treatment's share of variance within groups that trees can learn
 # The fewest groups to cluster by. With fewer, the controls determine the treatment.
 # A pair, or a label that would stop being a control, needs more.
-_MIN_GROUPS, _MIN_CELLS = 8, 20
+_MIN_GROUPS, _MANY_GROUPS = 8, 20
 _MIN_EFFECTIVE_GROUPS = 4.8  # by Kish's count
 
 
@@ -67,7 +67,8 @@ def _assigns(
     if not (analysis.within_share(analysis.codes(group))[1:] < bar).any():
         return False
     label = group.name in analysis.rows.absorbable
-    if analysis.n_groups(group) < (_MIN_GROUPS if single and not label else _MIN_CELLS):
+    fewest = _MIN_GROUPS if single and not label else _MANY_GROUPS
+    if analysis.n_groups(group) < fewest:
         return False
     if absorbable:
         _check_mixed(members[0], analysis, bar)

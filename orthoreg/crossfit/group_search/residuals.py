@@ -50,16 +50,22 @@ def least_within_share(data: Dataset) -> Floats:
     return np.where(two_valued, few, _AMOUNT_LEFT)
 
 
-def _share(nobs: int) -> float:
-    return min(max(_ROWS / nobs, _LEAST_SHARE), 1.0)
+def sampled_share(data: Dataset) -> float:
+    """Give the share of the rows that an analysis reads.
+
+    Counted rows are all read. A sample of them is far noisier than their counts say.
+    """
+    if data.template.frequencies is not None:
+        return 1.0
+    return min(max(_ROWS / data.nobs, _LEAST_SHARE), 1.0)
 
 
-def sampled(nobs: int, block: Any) -> Any:
-    """Keep the runs of a block that an analysis of `nobs` rows reads."""
-    if _share(nobs) == 1 or not block.nobs:
+def sampled(share: float, block: Any) -> Any:
+    """Keep a `share` of a block's rows, in runs."""
+    if share == 1 or not block.nobs:
         return block
     runs = block.ranks // _RUN
-    kept = in_subsample(np.arange(runs[0], runs[-1] + 1), _share(nobs))[runs - runs[0]]
+    kept = in_subsample(np.arange(runs[0], runs[-1] + 1), share)[runs - runs[0]]
     return block if kept.all() else block.take(np.flatnonzero(kept))
 
 
@@ -78,8 +84,8 @@ class ResidualAnalysis:
         promising: set[GroupingVariable],
         of_sample: Blocks[Floats] | None = None,
     ) -> None:
-        self.data, self._promising, self._share = data, promising, _share(data.nobs)
-        some = data.blocks.map(partial(sampled, data.nobs))
+        self.data, self._promising, self._share = data, promising, sampled_share(data)
+        some = data.blocks.map(partial(sampled, self._share))
         if of_sample is not None:
             some = some.map(with_residuals, of_sample)
         self.rows = some.reduce(lambda block: block, concatenate)
@@ -171,8 +177,8 @@ class ResidualAnalysis:
         """Analyse the sample; with `across`, only pairs from different clusters."""
         codes = self.codes(group)
         if across is not None:
-            cells, sums = sum_by(pair(codes, across), self.scores)
-            return self._anova(codes, sum_by(cells // 2**32, anova.powers(sums))[1])
+            both, sums = sum_by(pair(codes, across), self.scores)
+            return self._anova(codes, sum_by(both // 2**32, anova.powers(sums))[1])
         if group not in self._anovas:
             self._anovas[group] = self._anova(codes, sum_by(codes, self._powers)[1])
         return self._anovas[group]

@@ -34,6 +34,7 @@ from orthoreg.crossfit.group_search.dependence import (
 from orthoreg.crossfit.group_search.residuals import (
     ResidualAnalysis,
     sampled,
+    sampled_share,
     with_residuals,
 )
 from orthoreg.crossfit.prepare import Options
@@ -102,7 +103,7 @@ class GroupSearch:
 
     def review_least_squares(self, fit: CrossFit) -> bool:
         """Look for what a learner would memorise, and so hide from its residuals."""
-        some = partial(sampled, fit.data.nobs)
+        some = partial(sampled, sampled_share(fit.data))
         residuals = least_squares_residuals(fit.variables.task, some)
         return self._review(fit.data, fitted=False, of_sample=residuals)
 

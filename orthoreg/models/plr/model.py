@@ -83,10 +83,13 @@ class PartiallyLinear(Estimand):
     def _with_subsample(
         self, columns: Ints, share: float, block: Design
     ) -> tuple[Residuals, Residuals]:
-        rows = self.score_rows(block)
-        picked = np.flatnonzero(in_subsample(block.ranks // _RUN, share))
+        rows, counted = self.score_rows(block), block.frequencies is not None
+        runs = block.ranks if counted else block.ranks // _RUN
+        some = rows.take(picked := np.flatnonzero(in_subsample(runs, share)))
         return rows, replace(
-            rows.take(picked),
+            some,
+            # A sample of counted rows is as noisy as if each were one observation.
+            frequencies=some.frequencies if share >= 1 else None,
             clusters=tuple(codes[picked] for codes in rows.clusters),
             controls=block.control_columns(columns, rows=picked),
             absorbed=tuple(codes[picked] for codes in rows.absorbed),
