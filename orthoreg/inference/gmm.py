@@ -12,6 +12,7 @@ from scipy import optimize
 from orthoreg._typing import Floats
 from orthoreg.errors import DataError, IdentificationError, OrthoregError
 from orthoreg.inference.covariance import Block
+from orthoreg.inference.leverage import leave_one_out
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.linalg import inverse
 from orthoreg.notes import Note, listing
@@ -360,9 +361,5 @@ def jackknife(
     unit[unit == 0] = 1.0
     moved = [lost(params + h) @ bread.T / sample.weight for h in np.diag(unit)]
     leverage = np.stack([(influence - each) / unit for each in moved], axis=2)
-    # An effect that one cluster alone identifies is left to `check_errors`.
-    left, values, right = np.linalg.svd(np.eye(k) - leverage)
-    values[values < 1e-9] = np.inf
-    along = np.einsum("gji,gj->gi", left, influence / unit) / values
-    changes = np.einsum("gij,gi->gj", right, along) * unit
+    changes = leave_one_out(influence / unit, leverage) * unit
     return sample.covariance.correction * changes.T @ changes

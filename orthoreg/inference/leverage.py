@@ -24,6 +24,17 @@ def inflation(leverage: Floats, kind: str | None) -> Floats:
     return (1 - np.minimum(leverage, ALONE)) ** -_POWERS.get(kind or "", 0.0)
 
 
+def leave_one_out(influence: Floats, leverage: Floats) -> Floats:
+    """Give (I − H_g)⁻¹ ψ_g for each unit, from ψ of shape (G, k) and H of (G, k, k).
+
+    A direction that one unit alone identifies gets zero; see `Concentration.alone`.
+    """
+    left, values, right = np.linalg.svd(np.eye(influence.shape[1]) - leverage)
+    values[values < 1e-9] = np.inf
+    along = np.einsum("gji,gj->gi", left, influence) / values
+    return np.einsum("gij,gi->gj", right, along)
+
+
 @dataclass(frozen=True)
 class Concentration:
     """Sums over units that say how few of them each effect rests on.
@@ -91,6 +102,11 @@ def allowing_for_bias(df: Floats, bias: Floats) -> Floats:
 def coverage(df_used: Floats | float, df: Floats) -> Floats:
     """Give what a 95% interval on `df_used` covers, if t has only `df`."""
     return 2 * special.stdtr(df, special.stdtrit(np.minimum(df_used, 1e9), 0.975)) - 1
+
+
+def needs_t(df: Floats) -> bool:
+    """Tell whether z's 95% interval would cover a point less than t's on these `df`."""
+    return bool((coverage(np.inf, df) < 0.94).any())
 
 
 def describe_df(df: Floats) -> str:

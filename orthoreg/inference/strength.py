@@ -19,7 +19,6 @@ from orthoreg.linalg import inverse
 from orthoreg.notes import Note, listing
 
 WEAK_F = 10.0  # Staiger and Stock's (1997) rule of thumb
-FEW_CLUSTERS = 30  # to be deleted
 
 
 def cross_products(sample: Sample) -> Floats:

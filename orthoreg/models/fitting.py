@@ -24,7 +24,7 @@ from orthoreg.inference.covariance import (
     small_sample_correction,
 )
 from orthoreg.inference.gmm import find
-from orthoreg.inference.leverage import coverage, describe_df
+from orthoreg.inference.leverage import coverage, describe_df, needs_t
 from orthoreg.inference.sample import Sample
 from orthoreg.models import panel_errors, short_panel
 from orthoreg.models.did.adoption import adoption_notes
@@ -33,7 +33,7 @@ from orthoreg.models.first_stage import cross_fit, smooth_notes
 from orthoreg.notes import Note, listing
 from orthoreg.results import Detail, Fit, sections, support
 
-_CLOSE, _TOO_LOW = 0.94, 0.90  # what a 95% interval covers
+_TOO_LOW = 0.90  # what a 95% interval covers
 
 
 def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Detail]:
@@ -145,7 +145,7 @@ def t_distribution(
     used, use_t = usual, bool(errors.use_t)
     if not _as_statsmodels(options):
         used = df
-        use_t |= asked is None and bool((coverage(np.inf, df) < _CLOSE).any())
+        use_t |= asked is None and needs_t(df)
     covers = coverage(used if use_t else np.inf, df)
     if not (short := covers < _TOO_LOW).any():
         return use_t, used, []

@@ -106,13 +106,14 @@ def _by_moment(axes: Any, fit: Fit, name: str, critical: float) -> None:
     axes.set_xlabel(f"Effect of {_plain(name)}")
 
 
-def convergence(trace: pd.DataFrame, critical: float) -> Any:
+def convergence(trace: pd.DataFrame, critical: Floats) -> Any:
     """Draw a stream's path, a panel for each of the first effects."""
     names = list(trace["coef"].columns)[:_MAX_PANELS]
     size = (7, 1 + 2.4 * len(names))
     figure, panels = _subplots(len(names), 1, figsize=size, sharex=True, squeeze=False)
+    halves = trace["std_err"] * critical
     for axes, name in zip(panels[:, 0], names, strict=True):
-        coef, half = trace["coef"][name], critical * trace["std_err"][name]
+        coef, half = trace["coef"][name], halves[name]
         axes.plot(trace.index, coef, ".-", markersize=3, label="Estimate")
         axes.fill_between(
             trace.index, coef - half, coef + half, alpha=0.25, label="95% interval"

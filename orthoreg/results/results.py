@@ -109,18 +109,6 @@ class OrthoResults(ResidualResults, ScoreResults):
         _, rows = self._need_rows("plot_diagnostics")
         return plots.diagnostics(self._fit, rows, treatment, self._critical_value(0.05))
 
-    def plot_convergence(self) -> Any:
-        """Plot a stream's estimates and intervals against the rows seen.
-
-        Returns
-        -------
-        matplotlib.figure.Figure
-        """
-        trace = self._fit.table(
-            "trace", "Only the results of OrthoSGD have a path to plot"
-        )
-        return plots.convergence(trace, self._critical_value(0.05))
-
 
 def make_results(
     fit: Fit, model: Any = None, detail: Detail | None = None, kind: Any = OrthoResults

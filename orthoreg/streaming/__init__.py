@@ -1,17 +1,22 @@
 """Double machine learning on data that keeps arriving.
 
-model, report          OrthoSGD and its checkpoints; a state -> results
+model, checkpoint      OrthoSGD; a stream as plain data
 warmup, stream         chunks of frames -> mini-batches of rows
 identification         rows that cannot identify the effect
-batch, engine          a mini-batch, and one step on θ
-monitor, clusters      drift and outliers; dependent rows
+batch, engine, state   a mini-batch, one step on θ, and what is remembered
 sieve, ridge, learner  the nuisances: ours, its algebra, or a user's
-basis, selection       features of the controls, and their choice
+basis, selection       the default learner's terms as features, and their choice
+waves                  the features of streams that were saved in formats 1 and 2
+clusters, variance     scores summed by cluster; errors and degrees of freedom
+monitor                drift, outliers and dependent neighbours
+report, results        a state -> its record and notes; StreamResults
+predictor              the nuisances that results predict with
 paper                  the paper's algorithms, on arrays
 """
 
 from orthoreg.learners.families import Loss
 from orthoreg.streaming.model import OrthoSGD
 from orthoreg.streaming.paper import osgd, sgd
+from orthoreg.streaming.results import StreamResults
 
-__all__ = ["Loss", "OrthoSGD", "osgd", "sgd"]
+__all__ = ["Loss", "OrthoSGD", "StreamResults", "osgd", "sgd"]

@@ -1,81 +1,72 @@
-"""Features of the controls."""
+"""A stream's features: the default learner's terms, and a line in every control."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.learners.base import Block
+from orthoreg.learners.basis import TermBasis
+from orthoreg.learners.evidence import FIXED, LINEAR
 from orthoreg.saved import record
 from orthoreg.streaming.batch import padded
+from orthoreg.streaming.waves import steps_and_waves
 
-# Groups of features that share a penalty. Each control's steps are a further one.
-CONSTANT, LINEAR, PRODUCTS, WAVES, STEPS = range(5)
 _FAR = 1e15  # its square is finite in single precision
-_CLIP = 10.0  # standard deviations; only the linear features extrapolate
 
 
 @record("stream_basis")
 @dataclass(frozen=True)
-class Basis:
-    """A constant, steps, products, waves and, last, the controls themselves.
+class StreamBasis:
+    """A constant, the nonlinear terms and, last, the standardised controls.
 
-    With z the standardised controls, a step is tanh((z_j − knot) / width) and a
-    product is z_i·z_j, z_i·z_j·z_k or z_i times a step. A wave is cos(frequency′v +
-    phase), where v_j is z_j or, if that has a long tail, the sum of its steps.
+    Only the lines extrapolate, and a control that first varies late adds one at the
+    end. In g, the features of a group share a penalty, which is divided by each one's
+    squared size.
     """
 
     center: Floats
     scale: Floats
     linear: Ints  # the controls that have varied so far
-    curved: Ints  # the controls in nonlinear features; indices below are into these
-    stepped: Ints
-    knots: Floats
-    widths: Floats
-    products: Ints  # (3, products), into (z, steps); −1 stands for no third factor
-    warp: Floats  # gives v from (z, steps)
-    frequencies: Floats  # (waves, curved)
-    phases: Floats
+    groups: Ints
+    sizes: Floats  # prior standard deviations within the groups
+    terms: TermBasis | None = None
+    waves: dict[str, np.ndarray] | None = None  # in the terms' place; see `waves`
 
-    @cached_property
-    def groups(self) -> Ints:
-        """Each feature's group."""
-        sizes = [self.products.shape[1], len(self.phases), len(self.linear)]
-        rest = np.repeat([PRODUCTS, WAVES, LINEAR], sizes)
-        return np.concatenate([[CONSTANT], STEPS + self.stepped, rest]).astype(int)
+    def __len__(self) -> int:
+        return len(self.groups)
 
     def standardise(self, controls: Floats, columns: Ints) -> Floats:
         """Give some controls in standard units, one control to a row."""
         shifted = controls.T[columns] - self.center[columns, None]
         return shifted / self.scale[columns, None]
 
-    def curves(self, controls: Floats) -> tuple[Floats, Floats]:
-        """Give z and the steps."""
-        z = self.standardise(controls, self.curved).clip(-_FAR, _FAR).astype(np.float32)
-        steps = z[self.stepped]
-        steps -= self.knots[:, None]
-        steps /= self.widths[:, None]
-        return z.clip(-_CLIP, _CLIP), np.tanh(steps, out=steps)
-
     def expand(self, controls: Floats) -> Floats:
         """Give the features, one feature to a row.
 
-        They are in single precision, where cos and tanh are ten times faster. Sums
-        of their products need double.
+        They are in single precision, for speed. Sums of their products need double.
         """
-        z, steps = self.curves(controls)
-        ends = np.cumsum([1, len(steps), self.products.shape[1], len(self.phases)])
-        features = np.empty((ends[-1] + len(self.linear), len(controls)), np.float32)
-        one, stepped, products, waves, linear = np.split(features, ends)
-        one[:], stepped[:] = 1, steps
-        factors = np.vstack([z, steps, one])
-        np.multiply(factors[self.products[0]], factors[self.products[1]], out=products)
-        products *= factors[self.products[2]]
-        np.matmul(self.frequencies, self.warp @ factors[:-1], out=waves)
-        waves += self.phases[:, None]
-        np.cos(waves, out=waves)
-        linear[:] = self.standardise(controls, self.linear).clip(-_FAR, _FAR)
+        features = np.empty((len(self), len(controls)), np.float32)
+        one, curves, lines = np.split(features, [1, len(self) - len(self.linear)])
+        one[:] = 1
+        if self.terms is not None:
+            self.terms.at(self.terms.read(Block.of(controls)), out=curves)
+        elif self.waves is not None:
+            z = self.standardise(controls, self.waves["curved"])
+            curves[:] = steps_and_waves(z, self.waves)
+        lines[:] = self.standardise(controls, self.linear).clip(-_FAR, _FAR)
         return features
+
+    def with_terms(
+        self, terms: TermBasis, groups: Ints, sizes: Floats
+    ) -> "StreamBasis":
+        """Add nonlinear terms to a basis of lines."""
+        return replace(
+            self,
+            terms=terms,
+            groups=np.insert(self.groups, 1, groups),
+            sizes=np.insert(self.sizes, 1, sizes),
+        )
 
     def unseen(self, controls: Floats) -> Bools:
         """Mark the entries in which a control that was constant so far is not."""
@@ -85,19 +76,25 @@ class Basis:
         marks[:, idle] = controls[:, idle] != padded(self.center, width)[idle]
         return marks
 
-    def widened(self, controls: Floats) -> "Basis":
+    def widened(self, controls: Floats) -> "StreamBasis":
         """Append the controls that vary here for the first time, as late levels do."""
         width = controls.shape[1]
         if width == len(self.linear):
             return self
         new = np.flatnonzero(self.unseen(controls).any(axis=0))
-        center, scale = padded(self.center, width), padded(self.scale, width, 1).copy()
+        center, scale = padded(self.center, width), padded(self.scale, width, 1)
         scale[new] = np.abs(controls[:, new] - center[new]).max(axis=0)
-        linear = np.concatenate([self.linear, new])
-        return replace(self, center=center, scale=scale, linear=linear)
+        return replace(
+            self,
+            center=center,
+            scale=scale,
+            linear=np.concatenate([self.linear, new]),
+            groups=padded(self.groups, len(self) + len(new), LINEAR),
+            sizes=padded(self.sizes, len(self) + len(new), 1),
+        )
 
 
-def linear_basis(controls: Floats) -> Basis:
+def linear_basis(controls: Floats) -> StreamBasis:
     """Give the basis of a constant and the standardised controls."""
     low, high = controls.min(axis=0), controls.max(axis=0)
     varies = low < high
@@ -112,17 +109,6 @@ def linear_basis(controls: Floats) -> Basis:
         scale[~dummy] = np.where(
             np.ptp(numeric, axis=0) > 0, numeric.std(axis=0), scale[~dummy]
         )
-    none, empty = np.zeros(0, dtype=int), np.zeros(0, dtype=np.float32)
-    return Basis(
-        center=center,
-        scale=scale,
-        linear=np.flatnonzero(varies),
-        curved=none,
-        stepped=none,
-        knots=empty,
-        widths=empty,
-        products=none.reshape(3, 0),
-        warp=empty.reshape(0, 0),
-        frequencies=empty.reshape(0, 0),
-        phases=empty,
-    )
+    groups = np.repeat([FIXED, LINEAR], [1, varies.sum()])
+    sizes = np.ones(len(groups))
+    return StreamBasis(center, scale, np.flatnonzero(varies), groups, sizes)

@@ -8,11 +8,10 @@ import pandas as pd
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design
-from orthoreg.saved import record
+from orthoreg.learners.families import NamedLoss
 from orthoreg.streaming.clusters import keys_of
 
 
-@record("stream_rows")
 @dataclass(frozen=True)
 class Batch:
     """An outcome (n,), treatments (n, k) and controls (n, d)."""
@@ -20,6 +19,8 @@ class Batch:
     outcome: Floats
     treatment: Floats
     controls: Floats
+    weights: Floats
+    offset: Floats
     clusters: tuple[Ints, ...] = ()  # each way's keys
 
     def __len__(self) -> int:
@@ -27,10 +28,22 @@ class Batch:
 
     def take(self, rows: slice | Ints) -> "Batch":
         """Keep some rows."""
-        keys = tuple(way[rows] for way in self.clusters)
         return Batch(
-            self.outcome[rows], self.treatment[rows], self.controls[rows], keys
+            self.outcome[rows],
+            self.treatment[rows],
+            self.controls[rows],
+            self.weights[rows],
+            self.offset[rows],
+            tuple(way[rows] for way in self.clusters),
         )
+
+    def derivative(self, loss: NamedLoss, index: Floats) -> Floats:
+        """Give each row's weight times ℓ′, at an index that leaves out the offset."""
+        return self.weights * loss.derivative(self.outcome, index + self.offset)
+
+    def curvature(self, loss: NamedLoss, index: Floats) -> Floats:
+        """Give each row's weight times ℓ″, at an index that leaves out the offset."""
+        return self.weights * loss.curvature(self.outcome, index + self.offset)
 
 
 def batch_of(design: Design, controls: tuple[str, ...]) -> Batch:
@@ -41,7 +54,10 @@ def batch_of(design: Design, controls: tuple[str, ...]) -> Batch:
     if controls != design.names.controls:
         values = values[:, pd.Index(design.names.controls).get_indexer(controls)]
     keys = tuple(map(keys_of, design.clusters))
-    return Batch(design.outcome, design.treatment, values, keys)
+    offset = np.zeros(design.nobs) if design.offset is None else design.offset
+    return Batch(
+        design.outcome, design.treatment, values, design.row_weights, offset, keys
+    )
 
 
 def stack(parts: Sequence[Batch]) -> Batch:
@@ -56,10 +72,15 @@ def stack(parts: Sequence[Batch]) -> Batch:
     for part in parts:
         controls[start : start + len(part), : part.controls.shape[1]] = part.controls
         start += len(part)
-    treatment = np.asfortranarray(np.vstack([part.treatment for part in parts]))
-    outcome = np.concatenate([part.outcome for part in parts])
     ways = zip(*(part.clusters for part in parts), strict=True)
-    return Batch(outcome, treatment, controls, tuple(map(np.concatenate, ways)))
+    return Batch(
+        outcome=np.concatenate([part.outcome for part in parts]),
+        treatment=np.asfortranarray(np.vstack([part.treatment for part in parts])),
+        controls=controls,
+        weights=np.concatenate([part.weights for part in parts]),
+        offset=np.concatenate([part.offset for part in parts]),
+        clusters=tuple(map(np.concatenate, ways)),
+    )
 
 
 def padded(values: Floats, size: int, fill: float = 0.0) -> Floats:

@@ -1,24 +1,21 @@
-"""Dependent rows in a stream: scores summed by cluster, and a test of neighbours."""
+"""The running sums of a stream's scores, by cluster."""
 
 import datetime
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Factor
 from orthoreg.errors import DataError
-from orthoreg.inference.covariance import pair, sum_by, two_way
-from orthoreg.saved import record
+from orthoreg.inference.covariance import sum_by
+from orthoreg.inference.leverage import inflation
 
 _MOST_SUMS = 2**26  # half a gigabyte
-_MOST_LEVERAGE = 0.8  # beyond it, what is left of the means is mostly noise
-_BLOCKS = (4, 32, 256, 2048)  # lengths of the blocks of neighbouring rows
-_LEVEL = 1e-5  # of the test of each length
 
 
 def keys_of(cluster: Factor) -> Ints:
@@ -41,7 +38,6 @@ def _text(label: Any) -> str:
     return str(int(label) if whole else label)
 
 
-@record("stream_cluster_sums")
 @dataclass(frozen=True)
 class ClusterSums:
     """Each cluster's score as a linear function of θ: a + Hθ.
@@ -72,7 +68,7 @@ class ClusterSums:
         sizes = [len(keys) for keys, _ in both.parts]
         if sum(sizes[1:]) < sizes[0]:
             return both
-        keys, sums = both.merged()
+        keys, sums = both._merged
         if sums.size > _MOST_SUMS:
             raise DataError(
                 f"{len(keys):,} clusters of {sums.shape[1]:,} sums each are more than "
@@ -80,9 +76,10 @@ class ClusterSums:
             )
         return ClusterSums(((keys, sums),))
 
-    def merged(self) -> tuple[Ints, Floats]:
-        """Give the keys and sums with one row per cluster."""
-        return sum_by(*map(np.concatenate, zip(*self.parts, strict=True)))
+    @property
+    def hessians(self) -> Floats:
+        """Each cluster's H, for the treatments."""
+        return self._split()[1][:, :-1, :-1]
 
     def scores(self, theta: Floats, df: float) -> Floats:
         """Give the clusters' scores at `theta`.
@@ -95,17 +92,16 @@ class ClusterSums:
         constant, hessian = self._split()
         scores = constant + hessian[:, :, :-1] @ theta
         mean_residual = hessian[:, -1, :-1] / (hessian[:, -1, -1:] + 1e-300)
-        leverage = np.clip(df / len(scores), 0, _MOST_LEVERAGE)
-        lost = ((1 - leverage) ** -0.5 - 1) * mean_residual * scores[:, -1:]
+        leverage = np.full(1, max(df, 0) / len(scores))
+        lost = (inflation(leverage, "CR2") - 1) * mean_residual * scores[:, -1:]
         return scores[:, :-1] + lost
 
-    def effective(self) -> Floats:
-        """Give each treatment's effective number of clusters, (ΣH)² / ΣH²."""
-        diagonal = np.diagonal(self._split()[1], axis1=1, axis2=2)[:, :-1]
-        return diagonal.sum(axis=0) ** 2 / (diagonal**2).sum(axis=0)
+    @cached_property
+    def _merged(self) -> tuple[Ints, Floats]:
+        return sum_by(*map(np.concatenate, zip(*self.parts, strict=True)))
 
     def _split(self) -> tuple[Floats, Floats]:
-        sums = self.merged()[1]
+        sums = self._merged[1]
         size = math.isqrt(sums.shape[1])
         return sums[:, :size], sums[:, size:].reshape(-1, size, size)
 
@@ -120,58 +116,3 @@ def between_df(whitened: Floats, keys: Ints) -> float:
     several = sums[sums[:, 0] > 1]
     leverage = ((several[:, 2:] ** 2).sum(axis=1) - several[:, 1]) / (several[:, 0] - 1)
     return float(leverage.mean() * len(sums)) if len(several) else 0.0
-
-
-def clustered_meat(scores: list[Floats], by_row: Floats) -> Floats:
-    """Give the meat from each way's cluster scores, times G / (G − 1).
-
-    Two ways take out the rows' own meat, and not that of the intersections, which
-    may be as many as the rows. The errors are then a little too large, if anything.
-    """
-    grams, fewest = [s.T @ s for s in scores], min(map(len, scores))
-    meat = grams[0] if len(grams) == 1 else two_way(grams[0], grams[1], by_row)
-    return meat * (fewest / (fewest - 1) if fewest > 1 else np.nan)
-
-
-def independent_share(clusters: tuple[Ints, ...]) -> float:
-    """Give Kish's effective number of clusters in these rows, per row."""
-    sizes = [np.unique(keys, return_counts=True)[1] for keys in clusters]
-    return min((float(n.sum() / (n @ n)) for n in sizes), default=1.0)
-
-
-def neighbour_sums(scores: Floats, clusters: tuple[Ints, ...]) -> Floats:
-    """Sum over blocks of consecutive rows, for a variance-ratio test.
-
-    A unit is a row, or a cluster's rows within a block. For each length of block and
-    each treatment, this gives the sum of products of different units' scores, its
-    variance under independence, the sum of the units' squares, and that of the rows'.
-    """
-    sums = np.zeros((4, len(_BLOCKS), scores.shape[1]))
-    if len(clusters) > 1:  # nothing further could be allowed for
-        return sums
-    sums[3] = (scores**2).sum(axis=0)
-    codes = pd.factorize(clusters[0])[0] if clusters else None
-    for i, length in enumerate(_BLOCKS):
-        units, starts = scores, np.arange(0, len(scores), length)
-        if codes is not None:
-            cells, units = sum_by(pair(np.arange(len(codes)) // length, codes), scores)
-            starts = np.unique(cells // 2**32, return_index=True)[1]
-        total, square, fourth = (
-            np.add.reduceat(x, starts) for x in (units, units**2, (units**2) ** 2)
-        )
-        by_block = total**2 - square, 2 * (square**2 - fourth), square
-        sums[:3, i] = np.sum(by_block, axis=1)
-    return sums
-
-
-def missed_variance(sums: Any) -> Floats:
-    """Give the variance that dependence between neighbours adds, where it is plain.
-
-    It is a multiple of the variance for independent rows, from `neighbour_sums`. The
-    test takes the variance ratio to be a scaled chi-square, after Satterthwaite.
-    """
-    products, variance, squares, by_row = sums
-    with np.errstate(all="ignore"):
-        df = 2 * squares**2 / variance
-        plain = stats.chi2.sf(df * (1 + products / squares), df) < _LEVEL
-        return np.where(plain, products / by_row, 0.0).max(axis=0)

@@ -6,23 +6,32 @@ Every function returns a new state and changes none, so a failure costs nothing.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from orthoreg._typing import Floats
 from orthoreg.design import Names
+from orthoreg.inference.covariance import CovarianceOptions
 from orthoreg.learners.families import Diverged, FamilyLoss, NamedLoss, proximal
-from orthoreg.saved import record
-from orthoreg.streaming import clusters, identification, learner, monitor, sieve
-from orthoreg.streaming.basis import Basis
+from orthoreg.streaming import (
+    clusters,
+    identification,
+    learner,
+    monitor,
+    ridge,
+    sieve,
+    variance,
+)
+from orthoreg.streaming.basis import StreamBasis
 from orthoreg.streaming.batch import Batch, stack
 from orthoreg.streaming.clusters import ClusterSums
 from orthoreg.streaming.learner import Learners
 from orthoreg.streaming.monitor import Drift, Extremes
-from orthoreg.streaming.selection import choose_basis, whitened
+from orthoreg.streaming.selection import choose_basis
 from orthoreg.streaming.sieve import Prediction, Sieve
+from orthoreg.streaming.state import State, Totals
 
 BATCH_SIZE = 2048
 _GROWTH = 8  # the basis is chosen anew each time the rows have grown so many times
@@ -35,9 +44,10 @@ class Method:
     """What the user chose."""
 
     loss: NamedLoss
-    orthogonal: bool = True
-    learner: Any = None
-    seed: int = 0
+    errors: CovarianceOptions
+    orthogonal: bool
+    learner: Any
+    seed: int
 
     def capped(self, cap: float) -> "Method":
         """Bound the weight of a count."""
@@ -46,108 +56,24 @@ class Method:
         return replace(self, loss=replace(self.loss, cap=cap))
 
 
-@record("stream_totals")
-@dataclass(frozen=True)
-class Totals:
-    """Sums over the rows seen, with u = x − γ, s = u·ℓ′ and c = ℓ″."""
-
-    hessian: Floats  # Σcuu′
-    meat: Floats  # Σss′
-    score_fourth_moment: Floats  # Σs⁴, for the effective number of rows
-    leverage: Floats  # the largest cu² of any row
-    spread: Floats  # Σc, Σcx and Σcx², a column per treatment
-    powers: Floats  # weighted, of u, of ℓ′, and of ℓ′ at the profile
-    weight: float  # the sum of the rows' weights in the gradient
-    neighbours: Floats | float = 0.0  # see clusters.neighbour_sums
-    by_cluster: tuple[ClusterSums, ...] = ()  # for each way of clustering
-
-    def plus(self, other: "Totals") -> "Totals":
-        """Add other rows."""
-        ours, theirs = vars(self), vars(other)
-        summed = {name: ours[name] + theirs[name] for name in ours}
-        summed["leverage"] = np.maximum(self.leverage, other.leverage)
-        ways = map(ClusterSums.plus, self.by_cluster, other.by_cluster)
-        summed["by_cluster"] = tuple(ways)
-        return Totals(**summed)
-
-
-@record("stream_state")
-@dataclass(frozen=True)
-class State:
-    """All that is remembered. Treatments, and so θ, are in standard units."""
-
-    center: Floats
-    scale: Floats
-    variance_share: Floats  # of each treatment, that its modifiers leave unexplained
-    theta: Floats
-    nuisance: Sieve | Learners
-    totals: Totals
-    columns: Drift  # outcome, treatments, controls
-    extremes: Extremes  # outcome, treatments
-    scores: Drift
-    trace: Floats  # rows seen, estimates, standard errors
-    cap: float  # on the weight of a count
-    warm_up: int
-    grow_at: int
-    # How many standard errors a user's learner moves the warm-up's estimate.
-    learner_gap: float
-    window: tuple[Batch, ...] = ()
-    between_df: tuple[float, ...] = ()  # of the basis, for each way of clustering
-
-    @property
-    def nobs(self) -> int:
-        """The number of rows seen."""
-        return self.columns.nobs
-
-    @property
-    def params(self) -> Floats:
-        """θ in the treatments' own units."""
-        return self.theta / self.scale
-
-    @cached_property
-    def cluster_scores(self) -> list[Floats]:
-        """For each way of clustering, the clusters' scores."""
-        ways = zip(self.totals.by_cluster, self.between_df, strict=True)
-        return [way.scores(self.theta, df) for way, df in ways]
-
-    @property
-    def meat(self) -> Floats:
-        """The covariance of the summed scores; NaN if there is only one cluster."""
-        if not self.cluster_scores:
-            return self.totals.meat
-        return clusters.clustered_meat(self.cluster_scores, self.totals.meat)
-
-    @property
-    def cov(self) -> Floats:
-        """The sandwich covariance of `params`."""
-        bread = np.linalg.inv(self.totals.hessian) / self.scale[:, None]
-        return bread @ self.meat @ bread.T
-
-    def traced(self) -> Floats:
-        """Give the estimate's path, up to these rows."""
-        if len(self.trace) and self.trace[-1, 0] == self.nobs:
-            return self.trace
-        point = np.r_[self.nobs, self.params, np.sqrt(np.diag(self.cov))]
-        return monitor.traced(self.trace, point)
-
-
 def start(method: Method, rows: Batch, names: Names) -> State:
     """Fit the warm-up rows by cross-fitting."""
     with _bounded():
         cap = _CAP * float(rows.outcome.mean())
         method = method.capped(cap)
         loss, rng = method.loss, np.random.default_rng([method.seed, 0])
-        independent = clusters.independent_share(rows.clusters)
+        independent = monitor.independent_share(rows.clusters)
         k, columns = len(names.treatments), Drift.start(_columns(rows), independent)
         extremes = Extremes.start(_columns(rows)[:, : 1 + k])
         center, scale = rows.treatment.mean(axis=0), rows.treatment.std(axis=0)
-        rows = replace(rows, treatment=(rows.treatment - center) / scale)
-        basis = choose_basis(rows.controls, rows.treatment, len(rows), rng)
+        unit_weight = float(rows.weights.mean())
+        rows = _standardised(rows, center, scale, unit_weight)
+        basis = choose_basis(rows, len(rows), rng)
         features = basis.expand(rows.controls)
         share = identification.check_residuals(features, basis.groups, rows, names)
 
         nuisance: Sieve | Learners
-        nuisance = sieve.blank(basis, k, _constant(loss, rows.outcome))
+        nuisance = sieve.blank(basis, k, _constant(loss, rows))
         nuisance, fitted = sieve.cross_fit(nuisance, loss, rows, features, None, rng)
         # Under separation the ridge keeps coefficients finite, but Σℓ″ falls to zero.
         least = 0.02 * len(rows) * rows.outcome.var()
@@ -169,6 +95,7 @@ def start(method: Method, rows: Batch, names: Names) -> State:
         state = State(
             center=center,
             scale=scale,
+            unit_weight=unit_weight,
             variance_share=share,
             theta=theta,
             nuisance=nuisance,
@@ -183,7 +110,7 @@ def start(method: Method, rows: Batch, names: Names) -> State:
             between_df=_between_df(nuisance.basis, rows, rng),
             learner_gap=float(np.abs((theta - default) / error).max()),
         )
-        return _recorded(state)
+        return _recorded(method, state)
 
 
 def advance(method: Method, state: State, rows: Batch) -> State:
@@ -191,17 +118,17 @@ def advance(method: Method, state: State, rows: Batch) -> State:
     with _bounded():
         method = method.capped(state.cap)
         loss, nuisance = method.loss, state.nuisance
-        values, independent = _columns(rows), clusters.independent_share(rows.clusters)
+        values, independent = _columns(rows), monitor.independent_share(rows.clusters)
         columns, drifted = state.columns.plus(values, independent)
         extremes = state.extremes.plus(values[:, : 1 + len(state.theta)])
-        rows = replace(rows, treatment=(rows.treatment - state.center) / state.scale)
+        rows = _standardised(rows, state.center, state.scale, state.unit_weight)
         trained = False
         if isinstance(nuisance, Learners):
             fitted = nuisance.predict(rows.controls)
         else:
             nuisance = nuisance.widened(rows.controls)
             features = nuisance.basis.expand(rows.controls)
-            fitted = nuisance.predict(loss, features)
+            fitted = nuisance.predict(loss, rows, features)
             index = fitted.index(rows.treatment, state.theta)
             trained = drifted or sieve.is_unlike_the_past(
                 nuisance, loss, rows, features, index
@@ -227,27 +154,39 @@ def advance(method: Method, state: State, rows: Batch) -> State:
             extremes=extremes,
             scores=state.scores.plus(scores, independent)[0],
         )
-        return _recorded(
-            _grown(method, state, rows) if len(rows) == BATCH_SIZE else state
-        )
+        if len(rows) == BATCH_SIZE:
+            state = _grown(method, state, rows)
+        return _recorded(method, state)
 
 
 def neighbour_sums(method: Method, state: State, rows: Batch) -> Floats | float:
     """Score rows that the stream has seen in another order, and sum neighbours."""
     method, nuisance = method.capped(state.cap), state.nuisance
-    rows = replace(rows, treatment=(rows.treatment - state.center) / state.scale)
+    rows = _standardised(rows, state.center, state.scale, state.unit_weight)
     with _bounded():
         if isinstance(nuisance, Learners):
             fitted = nuisance.predict(rows.controls)
         else:
-            fitted = nuisance.predict(method.loss, nuisance.basis.expand(rows.controls))
+            features = nuisance.basis.expand(rows.controls)
+            fitted = nuisance.predict(method.loss, rows, features)
         step = _descend(method, rows, fitted, state.theta, state.totals.hessian)
     return step[2].neighbours
 
 
+def traced(method: Method, state: State) -> Floats:
+    """Give the estimate's path up to these rows."""
+    trace, std_err = state.trace, np.full(len(state.theta), np.nan)
+    if len(trace) and trace[-1, 0] == state.nobs:
+        return trace
+    if 1 not in state.totals.n_clusters:
+        std_err = np.sqrt(np.diag(variance.cov_params(state, method.errors)))
+    return monitor.traced(trace, np.r_[state.nobs, state.params, std_err])
+
+
 def could_diverge(method: Method, state: State, rows: Batch) -> bool:
-    """Say whether these rows have outliers, or reach a user's loss or learner."""
-    if method.learner is not None or method.loss.name == "own":
+    """Say whether these rows have outliers, or parts whose range is not watched."""
+    own = method.learner is not None or method.loss.name == "own"
+    if own or rows.offset.any() or (rows.weights != 1).any():
         return True
     past = state.columns
     values = _columns(rows)[:, : len(past.mean)]
@@ -264,32 +203,37 @@ def _descend(
     """
     loss, y, x = method.loss, rows.outcome, rows.treatment
     u, base = (x - fitted.gamma, fitted.profile) if method.orthogonal else (x, fitted.g)
-    weights = fitted.weights
-    theta = theta + proximal(loss, y, base + u @ theta, u, weights, precision)
+    weights, start = fitted.weights * rows.weights, base + u @ theta + rows.offset
+    theta = theta + proximal(loss, y, start, u, weights, precision)
     index = base + u @ theta
-    derivative, c = loss.derivative(y, index), weights * loss.curvature(y, index)
+    derivative = loss.derivative(y, index + rows.offset)
+    c = weights * loss.curvature(y, index + rows.offset)
     scores = u * (weights * derivative)[:, None]
+    hessian = (u.T * c) @ u
+    bread = np.linalg.inv(precision + hessian)
+    q = ((bread / np.diag(bread)).T @ u.T) ** 2 * c
     parts = u, c, weights * derivative, theta
-    residuals = x - fitted.gamma, derivative, _outcome_error(loss, y, fitted)
+    profile = fitted.profile + rows.offset
+    residuals = x - fitted.gamma, derivative, _outcome_error(loss, y, profile)
     totals = Totals(
-        hessian=(u.T * c) @ u,
+        hessian=hessian,
         meat=scores.T @ scores,
-        score_fourth_moment=((scores**2) ** 2).sum(axis=0),
-        leverage=(u.T**2 * c).max(axis=1),
+        information=np.array([q.sum(axis=1), (q**2).sum(axis=1)]),
+        largest=q.max(axis=1),
         spread=np.array([np.full(len(theta), c.sum()), c @ x, c @ x**2]),
-        powers=monitor.power_sums(_side_by_side(*residuals), weights),
-        weight=float(weights.sum()),
-        neighbours=clusters.neighbour_sums(scores, rows.clusters),
+        powers=monitor.power_sums(_side_by_side(*residuals), fitted.weights),
+        weight=float(fitted.weights.sum()),
+        neighbours=monitor.neighbour_sums(scores, rows.clusters),
         by_cluster=tuple(ClusterSums.of(keys, *parts) for keys in rows.clusters),
     )
     return theta, index, totals, scores
 
 
-def _outcome_error(loss: NamedLoss, y: Floats, fitted: Prediction) -> Floats:
+def _outcome_error(loss: NamedLoss, y: Floats, profile: Floats) -> Floats:
     """Give the error of predicting the outcome from the controls alone."""
     if isinstance(loss, FamilyLoss) and loss.name == "poisson":
-        return np.exp(np.minimum(fitted.profile, np.log(y.max() + loss.cap))) - y
-    return loss.derivative(y, fitted.profile)
+        return np.exp(np.minimum(profile, np.log(y.max() + loss.cap))) - y
+    return loss.derivative(y, profile)
 
 
 def _grown(method: Method, state: State, rows: Batch) -> State:
@@ -310,19 +254,19 @@ def _grown(method: Method, state: State, rows: Batch) -> State:
 
 
 def _between_df(
-    basis: Basis, rows: Batch, rng: np.random.Generator
+    basis: StreamBasis, rows: Batch, rng: np.random.Generator
 ) -> tuple[float, ...]:
     if not rows.clusters:
         return ()
     some = rows.take(rng.permutation(len(rows))[:8192])
-    features = whitened(basis, some.controls)
+    features = ridge.whitened(basis.expand(some.controls))
     return tuple(clusters.between_df(features, keys) for keys in some.clusters)
 
 
-def _recorded(state: State) -> State:
+def _recorded(method: Method, state: State) -> State:
     totals = state.totals
-    checked = [state.params, np.linalg.inv(totals.hessian), totals.score_fourth_moment]
-    checked += [totals.powers, state.columns.squares]
+    checked = [state.params, np.linalg.inv(totals.hessian), totals.meat]
+    checked += [totals.information, totals.powers, state.columns.squares]
     if isinstance(state.nuisance, Sieve):
         checked += [state.nuisance.sums.cross, state.nuisance.coefficients]
     if not all(np.isfinite(values).all() for values in checked):
@@ -330,7 +274,7 @@ def _recorded(state: State) -> State:
     # A clustered error takes a pass over all the clusters, so few points get one.
     if totals.by_cluster and not monitor.is_due(state.trace, state.nobs):
         return state
-    return replace(state, trace=state.traced())
+    return replace(state, trace=traced(method, state))
 
 
 @contextmanager
@@ -343,6 +287,11 @@ def _bounded() -> Iterator[None]:
         raise Diverged from None
 
 
+def _standardised(rows: Batch, center: Floats, scale: Floats, weight: float) -> Batch:
+    treatment = (rows.treatment - center) / scale
+    return replace(rows, treatment=treatment, weights=rows.weights / weight)
+
+
 def _columns(rows: Batch) -> Floats:
     return _side_by_side(rows.outcome, rows.treatment, rows.controls)
 
@@ -351,8 +300,10 @@ def _side_by_side(*parts: Floats) -> Floats:
     return np.vstack([part.T for part in parts]).T  # column-major, for fast sums
 
 
-def _constant(loss: NamedLoss, y: Floats) -> float:
+def _constant(loss: NamedLoss, rows: Batch) -> float:
     """Give the best constant index."""
-    ones, none = np.ones((len(y), 1)), np.zeros((1, 1))
-    guess = np.log(y.mean()) if loss.name == "poisson" else 0.0
-    return guess + proximal(loss, y, guess + 0 * y, ones, ones[:, 0], none)[0]
+    y, ones, none = rows.outcome, np.ones((len(rows), 1)), np.zeros((1, 1))
+    guess = -rows.offset.mean()
+    if loss.name == "poisson":
+        guess = np.log(y.sum()) - special.logsumexp(rows.offset)
+    return guess + proximal(loss, y, guess + rows.offset, ones, rows.weights, none)[0]

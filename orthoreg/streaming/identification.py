@@ -25,10 +25,10 @@ def check_values(loss: NamedLoss, design: Design) -> None:
     """Refuse values that the loss, or floating point, cannot take."""
     names = design.names
     loss.check(design.outcome, names.outcome)
-    for values, labels in (
-        (design.targets, names.targets),
-        (design.dense, names.controls),
-    ):
+    checked = [(design.targets, names.targets), (design.dense, names.controls)]
+    if design.offset is not None:
+        checked.append((design.offset[:, None], ("The offset",)))
+    for values, labels in checked:
         if values.size and max(values.max(), -values.min()) > _LARGEST:
             row, column = np.argwhere(np.abs(values) > _LARGEST)[0]
             raise DataError(
@@ -36,6 +36,11 @@ def check_values(loss: NamedLoss, design: Design) -> None:
                 "fit would diverge. If that marks a missing value, replace it by NaN; "
                 "otherwise rescale the column."
             )
+    if design.row_weights.max() / _LARGEST > design.row_weights.min():
+        raise DataError(
+            f"The weights ({names.weights}) differ by a factor of over {_LARGEST:g}, "
+            "on which the fit would diverge. Drop the rows of the extreme ones."
+        )
 
 
 def check_variation(loss: NamedLoss, design: Design) -> None:
@@ -66,13 +71,11 @@ def check_residuals(
     A product such as price * year is judged by what its modifiers leave of it. Gives
     that share of each treatment's variance.
     """
-    modifiers, zero = modifier_columns(names), np.zeros(len(rows))
+    modifiers = modifier_columns(names)
     given = rows.controls[:, modifiers] - rows.controls[:, modifiers].mean(axis=0)
     given /= np.where(given.any(axis=0), given.std(axis=0), 1.0)
     x = rows.treatment - given @ np.linalg.lstsq(given, rows.treatment, rcond=None)[0]
-    sums = ridge.accumulate(features, x, zero, zero, zero + 1)
-    root = ridge.factor(sums, ridge.least_penalty(sums, groups))
-    u = x - ridge.combine(ridge.solve(sums, root)[:, :-1], features).T
+    u = x - ridge.combine(ridge.least_squares(features, groups, x), features).T
     total = x.T @ x / len(x)
     values, vectors = linalg.eigh(
         u.T @ u / len(x), total + _PRECISION * np.eye(len(total))

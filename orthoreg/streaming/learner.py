@@ -11,46 +11,49 @@ from orthoreg._typing import Floats
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.learners.adapter import is_classifier
 from orthoreg.learners.families import NamedLoss
-from orthoreg.saved import Foreign, record
-from orthoreg.streaming.basis import Basis, linear_basis
+from orthoreg.saved import Foreign
+from orthoreg.streaming.basis import StreamBasis, linear_basis
 from orthoreg.streaming.batch import Batch
 from orthoreg.streaming.sieve import Prediction
 
 _WARM_UP_PASSES = 5
 
 
-@record("stream_learners")
 @dataclass(frozen=True)
 class Learners:
     """One fitted copy per treatment, and one for g, on standardised controls."""
 
-    basis: Basis
+    basis: StreamBasis
     models: Foreign
     theta: Floats  # g is learned from z − θ′x, with θ fixed at the warm-up's
     center: Floats  # of the targets
     scale: Floats
 
-    def inputs(self, controls: Floats) -> Floats:
-        """Standardise the controls."""
-        width = len(self.basis.center)
-        if controls[:, width:].any():
-            raise DataError(
-                "A control has a level that the warm-up rows lacked, and a learner "
-                "of your own cannot take a new column. List every level with "
-                "C(name, levels=[...]), or use the default learner."
-            )
-        return self.basis.standardise(controls, np.arange(width)).T
-
     def predict(self, controls: Floats) -> Prediction:
         """Evaluate the nuisances."""
-        inputs = self.inputs(controls)
-        fitted = np.column_stack([model.predict(inputs) for model in self.models.value])
-        fitted = fitted * self.scale + self.center
+        fitted = outputs(self.basis, self.models, controls) * self.scale + self.center
         gamma, g = fitted[:, :-1], fitted[:, -1]
         return Prediction(gamma, g, g + gamma @ self.theta, np.zeros(len(g)))
 
 
-def check(learner: Any, loss: NamedLoss) -> None:
+def outputs(basis: StreamBasis, models: Foreign, controls: Floats) -> Floats:
+    """Give each model's predictions, in standard units."""
+    inputs = _inputs(basis, controls)
+    return np.column_stack([model.predict(inputs) for model in models.value])
+
+
+def _inputs(basis: StreamBasis, controls: Floats) -> Floats:
+    width = len(basis.center)
+    if controls[:, width:].any():
+        raise DataError(
+            "A control has a level that the warm-up rows lacked, and a learner "
+            "of your own cannot take a new column. List every level with "
+            "C(name, levels=[...]), or use the default learner."
+        )
+    return basis.standardise(controls, np.arange(width)).T
+
+
+def check(learner: Any, loss: NamedLoss, weighted: bool) -> None:
     """Refuse a learner that cannot do the job."""
     methods = (getattr(learner, name, None) for name in ("partial_fit", "predict"))
     if isinstance(learner, type) or not all(map(callable, methods)):
@@ -64,10 +67,10 @@ def check(learner: Any, loss: NamedLoss) -> None:
     weighs = any(
         p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in arguments
     )
-    if loss.name != "squared" and not weighs:
+    if (weighted or loss.name != "squared") and not weighs:
         raise OrthoregError(
             f"{type(learner).__name__}.partial_fit takes no sample_weight, which "
-            'every loss but "squared" needs.'
+            'weights= and every loss but "squared" need.'
         )
 
 
@@ -108,7 +111,7 @@ def train(learners: Learners, loss: NamedLoss, rows: Batch, index: Floats) -> Le
     """Train copies of the learners, so that a failure leaves these as they were."""
     targets, weights = _targets(loss, rows, index, learners.theta)
     targets = (targets - learners.center) / learners.scale
-    inputs = learners.inputs(rows.controls)
+    inputs = _inputs(learners.basis, rows.controls)
     options = {} if weights is None else {"sample_weight": weights / weights.mean()}
     models = deepcopy(learners.models.value)
     for model, target in zip(models, targets.T, strict=True):
@@ -119,11 +122,13 @@ def train(learners: Learners, loss: NamedLoss, rows: Batch, index: Floats) -> Le
 def _targets(
     loss: NamedLoss, rows: Batch, index: Floats, theta: Floats
 ) -> tuple[Floats, Floats | None]:
-    curvature = loss.curvature(rows.outcome, index)
+    """Give the treatments and the working response less θ′x, and their weights."""
+    curvature = rows.curvature(loss, index)
     curvature = np.maximum(curvature, 1e-6 * curvature.mean())
-    working = index - loss.derivative(rows.outcome, index) / curvature
+    working = index - rows.derivative(loss, index) / curvature
     targets = np.column_stack([rows.treatment, working - rows.treatment @ theta])
-    return targets, None if loss.name == "squared" else curvature
+    alike = loss.name == "squared" and (rows.weights == 1).all()
+    return targets, None if alike else curvature
 
 
 def _fresh(learner: Any, rng: np.random.Generator) -> Any:

@@ -17,25 +17,30 @@ from patsy import EvalEnvironment
 from orthoreg import saved
 from orthoreg.errors import DataError, FormulaError, OrthoregError
 from orthoreg.formula.build import resolve, row_labels
-from orthoreg.formula.columns import as_frame, check_frame
+from orthoreg.formula.columns import CleanFrame, as_frame, check_frame, read_columns
 from orthoreg.formula.roles import DOTS, parse, parse_python
-from orthoreg.formula.rows import check_missing_option
+from orthoreg.formula.rows import check_missing_option, frequencies
+from orthoreg.inference.covariance import read_options
 from orthoreg.learners.families import read_loss
 from orthoreg.notes import warn
 from orthoreg.results import OrthoResultsWrapper, make_results
 from orthoreg.saved import Foreign
+from orthoreg.streaming import checkpoint, report
 from orthoreg.streaming import learner as learners
-from orthoreg.streaming import report
 from orthoreg.streaming import stream as streams
 from orthoreg.streaming.engine import Method
+from orthoreg.streaming.results import StreamResults
 from orthoreg.streaming.stream import WARM_UP, Stream, batch_model, conclude, feed
 from orthoreg.streaming.warmup import WarmUp
 
-_BATCH_ONLY = "weights freq_weights panel folds n_rep cov_type subset"
+_BATCH_ONLY = "panel folds n_rep cov_kwds use_t subset"
+_PIECE = 65_536  # rows of a shuffled frame that are copied at once
+# The kinds of standard error, by the number of ways of clustering.
+_COV_TYPES = ("HC1", "HC0"), ("cluster", "CR3"), ("cluster",)
 _LINEAR_ONLY = "orthoreg.plr does, for a linear model."
 
 
-@saved.record("ortho_sgd")
+@saved.record("checkpoint")
 class OrthoSGD:
     """Orthogonalized stochastic gradient descent, for data that keeps arriving.
 
@@ -54,6 +59,16 @@ class OrthoSGD:
         The column of rows that share shocks, or crossed columns, as in ``"a:b"``.
         Clusters may arrive together, as weeks do, or recur, as stores do. Memory then
         grows with their number.
+    weights : str, optional
+        The column of sampling or precision weights, as in `orthoreg.plr`. Rows of
+        weight zero are dropped.
+    freq_weights : str, optional
+        The column that says how many times each row occurs. A chunk's rows are repeated
+        and shuffled, so the time grows with the counts, and the cuts between chunks
+        decide the order.
+    cov_type : {"HC1", "HC0", "cluster", "CR3"}, optional
+        By default "HC1" or, with `cluster`, "cluster". "CR3" is the jackknife for one
+        way of clustering.
     gradient : {"orthogonal", "plugin"}
         "plugin" is the ordinary gradient. It is for comparison: its interval is not
         valid, and its results warn.
@@ -88,6 +103,9 @@ class OrthoSGD:
         *,
         loss: Any = "squared",
         cluster: Any = None,
+        weights: Any = None,
+        freq_weights: Any = None,
+        cov_type: str | None = None,
         gradient: str = "orthogonal",
         seed: int = 0,
         learner: Any = None,
@@ -99,7 +117,7 @@ class OrthoSGD:
         _refuse_unknown(unknown, batch_model(resolved))
         _check_options(gradient, seed, missing, eval_env)
         if learner is not None:
-            learners.check(learner, resolved)
+            learners.check(learner, resolved, weighted=weights is not None)
             learner = Foreign(deepcopy(learner), "learner")
         env = EvalEnvironment.capture(eval_env, reference=1)
         scope = _scope(formula, env, batch_model(resolved))
@@ -111,7 +129,11 @@ class OrthoSGD:
             "learner": learner,
             "missing": missing,
             "cluster": _cluster_names(cluster),
+            "weights": _weights_name(weights, "weights"),
+            "freq_weights": _weights_name(freq_weights, "freq_weights"),
+            "cov_type": cov_type,
         }
+        _check_cov_type(cov_type, len(_cluster_names(cluster)))
         self._scope = scope
         self._stream: Stream | None = None
 
@@ -146,7 +168,7 @@ class OrthoSGD:
 
         Returns
         -------
-        OrthoResults
+        StreamResults
             A snapshot, which later rows leave alone.
 
         Raises
@@ -160,7 +182,7 @@ class OrthoSGD:
         assert self._stream is not None
         fit = report.describe(self._method, self._stream, running)
         warn(fit.notes)
-        return make_results(fit)
+        return make_results(fit, kind=StreamResults)
 
     def fit(self, data: pd.DataFrame | Iterable[pd.DataFrame]) -> OrthoResultsWrapper:
         """Start afresh, learn from all of `data`, and give the results.
@@ -172,9 +194,11 @@ class OrthoSGD:
 
         Returns
         -------
-        OrthoResults
+        StreamResults
         """
         stream, data = None, as_frame(data)
+        if isinstance(data, pd.DataFrame) and self._options["freq_weights"] is not None:
+            data = [data]  # which is shuffled as its rows are repeated
         if isinstance(data, pd.DataFrame) and len(data):
             check_frame(data)
             stream = self._open(data)
@@ -188,7 +212,7 @@ class OrthoSGD:
         fit = report.describe(self._method, stream, running)
         self._stream = stream
         warn(fit.notes)
-        return make_results(fit)
+        return make_results(fit, kind=StreamResults)
 
     def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
         """Write a checkpoint. The file is replaced whole, or not at all.
@@ -239,20 +263,25 @@ class OrthoSGD:
         scope, read = self._scope, self._stream.plan.variables if self._stream else ()
         # A caller's array that shares a column's name must not end up in checkpoints.
         scope = {k: v for k, v in scope.items() if k not in read or callable(v.value)}
-        return {"options": self._options, "scope": scope, "stream": self._stream}
+        stream = self._stream and checkpoint.flatten(self._stream)
+        return {"options": self._options, "scope": scope, "stream": stream}
 
     @classmethod
     def _from_state(cls, options: Any, scope: Any, stream: Any) -> "OrthoSGD":
         model = cls.__new__(cls)
-        model._options, model._scope, model._stream = options, scope, stream
+        model._options, model._scope = options, scope
+        model._stream = stream and checkpoint.rebuild(stream)
         return model
 
     @property
     def _method(self) -> Method:
         options: dict[str, Any] = _opened(self._options)
-        loss, gradient = read_loss(options["loss"]), options["gradient"]
         return Method(
-            loss, gradient == "orthogonal", options["learner"], options["seed"]
+            read_loss(options["loss"]),
+            read_options(options["cov_type"], None, None, bool(options["cluster"])),
+            options["gradient"] == "orthogonal",
+            options["learner"],
+            options["seed"],
         )
 
     def _fed(self, stream: Stream | None, chunk: pd.DataFrame) -> Stream | None:
@@ -260,14 +289,27 @@ class OrthoSGD:
         check_frame(chunk)
         if not len(chunk):
             return stream
-        return feed(self._method, stream or self._open(chunk), chunk)
+        method, stream = self._method, stream or self._open(chunk)
+        if (counts := self._options["freq_weights"]) is None:
+            return feed(method, stream, chunk)
+        rng = np.random.default_rng([method.seed, stream.nobs, 2])
+        for piece in _repeated(chunk, counts, rng):
+            stream = feed(method, stream, piece)
+        return stream
 
     def _open(self, frame: pd.DataFrame) -> Stream:
         """Tie the formula to the columns of the first chunk, or of the whole data."""
         options, env = _opened(self._options), EvalEnvironment([_opened(self._scope)])
-        skip, missing = row_labels(frame), options["missing"]
-        clusters = options.get("cluster", ())  # older checkpoints have none
-        plan = resolve(self.formula, frame, env, clusters, missing=missing, skip=skip)
+        plan = resolve(
+            self.formula,
+            frame,
+            env,
+            clusters=options["cluster"],
+            weights=options["weights"],
+            freq_weights=options["freq_weights"],
+            missing=options["missing"],
+            skip=row_labels(frame),
+        )
         plan = plan.with_dates(plan.date_readings(frame))
         return Stream(WarmUp(plan, pd.DataFrame(columns=plan.variables), WARM_UP))
 
@@ -285,7 +327,10 @@ def _refuse_unknown(unknown: dict[str, Any], batch: str) -> None:
         "family": 'Use loss="poisson" or loss="logistic".',
         "data": "Pass the data to fit or to partial_fit.",
     }
-    others = "loss, cluster, gradient, seed, learner, missing and eval_env"
+    others = (
+        "loss, cluster, weights, freq_weights, cov_type, gradient, seed, learner, "
+        "missing and eval_env"
+    )
     for name in unknown:
         hint = hints.get(name, f"Its options are {others}.")
         raise OrthoregError(f"OrthoSGD has no option {name}. {hint}")
@@ -295,13 +340,36 @@ def _cluster_names(cluster: Any) -> tuple[Any, ...]:
     if cluster is None:
         return ()
     names = tuple(cluster) if isinstance(cluster, list | tuple) else (cluster,)
-    named = all(isinstance(n, str) or type(n) is int for n in names)
-    if not (named and len(set(names)) == len(names) in (1, 2)):
+    if not (all(map(_is_name, names)) and len(set(names)) == len(names) in (1, 2)):
         raise OrthoregError(
             "A stream's cluster must be the name of a column of its chunks, or a list "
             "of two different names."
         )
     return names
+
+
+def _weights_name(weights: Any, option: str) -> Any:
+    if not (weights is None or _is_name(weights)):
+        raise OrthoregError(
+            f"A stream's {option} must be the name of a column of its chunks."
+        )
+    return weights
+
+
+def _check_cov_type(cov_type: Any, ways: int) -> None:
+    allowed = _COV_TYPES[ways]
+    if cov_type is not None and str(cov_type).lower() not in map(str.lower, allowed):
+        given = ("no cluster=", "one way of clustering", "two ways of clustering")[ways]
+        hint = ' For dependence over time, use blocks of time, as in cluster="month".'
+        raise OrthoregError(
+            f"With {given}, a stream's cov_type must be "
+            f"{' or '.join(map(repr, allowed))}, not {cov_type!r}."
+            + (hint if str(cov_type).upper() == "HAC" else "")
+        )
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) or type(value) is int
 
 
 def _check_options(gradient: Any, seed: Any, missing: Any, eval_env: Any) -> None:
@@ -323,8 +391,6 @@ def _scope(formula: Any, env: EvalEnvironment, batch: str) -> dict[str, Foreign]
     roles, mentioned = parse(formula)
     if roles.instruments:
         raise FormulaError(f"Streams do not support instrument(); {_LINEAR_ONLY}")
-    if roles.offsets:
-        raise FormulaError(f"Streams do not support offset(). Use {batch}.")
     if roles.absorbed:
         raise FormulaError(
             "Streams do not support absorb(). Put the categories among the controls, "
@@ -348,8 +414,8 @@ def _scope(formula: Any, env: EvalEnvironment, batch: str) -> dict[str, Foreign]
 def _chunks(data: Any, seed: int) -> Iterator[pd.DataFrame]:
     if isinstance(data, pd.DataFrame):
         order = np.random.default_rng(seed).permutation(len(data))
-        for start in range(0, len(data), 65_536):
-            yield data.take(order[start : start + 65_536])
+        for start in range(0, len(data), _PIECE):
+            yield data.take(order[start : start + _PIECE])
     elif hasattr(data, "__dask_graph__"):
         raise DataError(
             "Pass a Dask frame as its partitions: "
@@ -359,3 +425,18 @@ def _chunks(data: Any, seed: int) -> Iterator[pd.DataFrame]:
         check_frame(data)  # which refuses it, and says why
     else:
         yield from data
+
+
+def _repeated(
+    chunk: pd.DataFrame, name: Any, rng: np.random.Generator
+) -> Iterator[pd.DataFrame]:
+    """Repeat each row as often as the column `name` says, in random order."""
+    table = CleanFrame(read_columns(chunk, [name]), chunk.index)
+    counts, chunk = frequencies(table, name), chunk.copy(deep=False)
+    # A row whose count is zero or missing goes on once, to be counted as it is dropped.
+    chunk[name] = np.where(table.any_gaps([name]), np.nan, counts.clip(max=1))
+    left = counts.clip(1).astype(np.int64)
+    for pieces in range(1 + left.sum() // max(_PIECE, len(left)), 0, -1):
+        taken = rng.binomial(left, 1 / pieces)
+        left -= taken
+        yield chunk.take(rng.permutation(np.arange(len(left)).repeat(taken)))

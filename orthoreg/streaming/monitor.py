@@ -1,21 +1,23 @@
-"""Running summaries of a stream: drift, residual shapes and the estimate's path."""
+"""Running summaries: drift, outliers, the estimate's path and dependent neighbours."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy import special, stats
 
-from orthoreg._typing import Bools, Floats
-from orthoreg.saved import record
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.inference.covariance import pair, sum_by
 from orthoreg.streaming.batch import padded
 
 # Shuffled rows pass this about once in a billion comparisons.
 DRIFT_Z = 6.0
-_LEAST_ROWS = 100
-_LEAST_CLUSTERS = 20
 _TRACE_POINTS = 200
+_BLOCKS = (4, 32, 256, 2048)  # lengths of the blocks of neighbouring rows
+_LEVEL = 1e-5  # of the test of each length
 
 
-@record("stream_drift")
 @dataclass(frozen=True)
 class Drift:
     """Each column's mean and sum of squares, and its largest shift so far."""
@@ -23,7 +25,7 @@ class Drift:
     nobs: int
     mean: Floats
     squares: Floats
-    shifts: Floats  # the largest, in standard errors
+    shifts: Floats  # the largest that was beyond chance, in standard errors
 
     @classmethod
     def start(cls, values: Floats, share: float = 1.0) -> "Drift":
@@ -44,23 +46,28 @@ class Drift:
         centred = values - new_mean
         new_squares = np.einsum("ij,ij->j", centred, centred)
         shift, total = new_mean - mean, self.nobs + size
-        z = np.zeros(width)
-        if min(size, self.nobs) >= _LEAST_ROWS:
+        z, fewer = np.zeros(width), min(size, self.nobs)
+        if fewer:
             # With the larger variance, rare levels and long tails raise no alarm.
             variance = np.maximum(squares / self.nobs, new_squares / size)
             error = np.sqrt(variance * (1 / size + 1 / self.nobs))
             z = np.abs(shift) / (error + 1e-12 * np.abs(mean) + 1e-150)
-        deflated = z * np.sqrt(share) * (size * share >= _LEAST_CLUSTERS)
+        deflated = z * np.sqrt(share)
+        deflated *= _is_drift(deflated, fewer * share)
         updated = Drift(
             total,
             mean + shift * size / total,
             squares + new_squares + shift**2 * self.nobs * size / total,
             np.maximum(padded(self.shifts, width), deflated),
         )
-        return updated, bool((z > DRIFT_Z).any())
+        return updated, bool(_is_drift(z, fewer).any())
 
 
-@record("stream_extremes")
+def _is_drift(z: Floats, units: float) -> Bools:
+    """Test shifts by t, at the level of `DRIFT_Z`, on so many independent units."""
+    return z > -special.stdtrit(units - 1, special.ndtr(-DRIFT_Z))
+
+
 @dataclass(frozen=True)
 class Extremes:
     """Each column's usual values in the warm-up, and its furthest value since."""
@@ -124,3 +131,47 @@ def traced(trace: Floats, point: Floats) -> Floats:
     if len(trace) >= _TRACE_POINTS:
         trace = trace[::2]
     return np.vstack([trace, point])
+
+
+def independent_share(clusters: tuple[Ints, ...]) -> float:
+    """Give Kish's effective number of clusters in these rows, per row."""
+    sizes = [np.unique(keys, return_counts=True)[1] for keys in clusters]
+    return min((float(n.sum() / (n @ n)) for n in sizes), default=1.0)
+
+
+def neighbour_sums(scores: Floats, clusters: tuple[Ints, ...]) -> Floats:
+    """Sum over blocks of consecutive rows, for a variance-ratio test.
+
+    A unit is a row, or a cluster's rows within a block. For each length of block and
+    each treatment, this gives the sum of products of different units' scores, its
+    variance under independence, the sum of the units' squares, and that of the rows'.
+    """
+    sums = np.zeros((4, len(_BLOCKS), scores.shape[1]))
+    if len(clusters) > 1:  # nothing further could be allowed for
+        return sums
+    sums[3] = (scores**2).sum(axis=0)
+    codes = pd.factorize(clusters[0])[0] if clusters else None
+    for i, length in enumerate(_BLOCKS):
+        units, starts = scores, np.arange(0, len(scores), length)
+        if codes is not None:
+            cells, units = sum_by(pair(np.arange(len(codes)) // length, codes), scores)
+            starts = np.unique(cells // 2**32, return_index=True)[1]
+        total, square, fourth = (
+            np.add.reduceat(x, starts) for x in (units, units**2, (units**2) ** 2)
+        )
+        by_block = total**2 - square, 2 * (square**2 - fourth), square
+        sums[:3, i] = np.sum(by_block, axis=1)
+    return sums
+
+
+def missed_variance(sums: Any) -> Floats:
+    """Give the variance that dependence between neighbours adds, where it is plain.
+
+    It is a multiple of the variance for independent rows, from `neighbour_sums`. The
+    test takes the variance ratio to be a scaled chi-square, after Satterthwaite.
+    """
+    products, variance, squares, by_row = sums
+    with np.errstate(all="ignore"):
+        df = 2 * squares**2 / variance
+        plain = stats.chi2.sf(df * (1 + products / squares), df) < _LEVEL
+        return np.where(plain, products / by_row, 0.0).max(axis=0)

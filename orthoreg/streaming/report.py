@@ -1,6 +1,5 @@
 """From a stream's state to the record that results are built from."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,22 +8,22 @@ import pandas as pd
 from orthoreg._typing import Floats
 from orthoreg.crossfit.checks import check_counts, misfit_notes
 from orthoreg.crossfit.engine import VARIABLES
-from orthoreg.design import Design, Names
-from orthoreg.errors import DataError
+from orthoreg.design import Names
 from orthoreg.formula import diagnose
 from orthoreg.formula.coding import Levels
 from orthoreg.formula.rows import dropped_notes
 from orthoreg.inference import normality
-from orthoreg.inference.strength import FEW_CLUSTERS
+from orthoreg.inference.covariance import combination_cov
+from orthoreg.inference.effects import Effects
+from orthoreg.inference.leverage import describe_df
 from orthoreg.learners.families import OwnLoss
 from orthoreg.notes import Note, listing
 from orthoreg.results import Fit, sections
-from orthoreg.saved import record
-from orthoreg.streaming import clusters, monitor, ridge
-from orthoreg.streaming.basis import Basis
-from orthoreg.streaming.batch import batch_of
-from orthoreg.streaming.engine import Method, State
+from orthoreg.streaming import monitor, variance
+from orthoreg.streaming.engine import Method, traced
 from orthoreg.streaming.learner import Learners
+from orthoreg.streaming.predictor import predictor_of
+from orthoreg.streaming.state import State
 from orthoreg.streaming.stream import WARM_UP, Running, Stream
 
 _UNDERSTATED = 1.15  # a smaller factor leaves a 95% interval covering over 91%
@@ -33,37 +32,6 @@ _LINKS = {
     "logistic": ("logit", "the log odds of"),
     "poisson": ("log", "the log of expected"),
 }
-
-
-@record("stream_predictor")
-@dataclass(frozen=True)
-class StreamPredictor:
-    """The nuisances as last fitted, in the data's own units."""
-
-    controls: tuple[str, ...]
-    fitted: "tuple[Basis, Floats] | Learners"
-    center: Floats  # of the profile, then of each treatment
-    scale: Floats
-
-    def predict(self, design: Design) -> Floats:
-        """Give the index at x = γ, then each γ."""
-        pieces = np.array_split(np.arange(design.nobs), 1 + design.nobs // 8192)
-        values = np.vstack([self._standard(design.take(rows)) for rows in pieces])
-        return self.center + self.scale * values
-
-    def _standard(self, design: Design) -> Floats:
-        controls = batch_of(design, self.controls).controls
-        if isinstance(self.fitted, Learners):
-            fitted = self.fitted.predict(controls)
-            return np.column_stack([fitted.profile, fitted.gamma])
-        basis, coefficients = self.fitted
-        if len(unseen := np.flatnonzero(basis.unseen(controls).any(axis=0))):
-            raise DataError(
-                f"{listing([self.controls[j] for j in unseen])} did not vary in the "
-                "rows that the stream's current fit comes from, so its effect is "
-                "unknown. Leave out the rows that have it."
-            )
-        return np.roll(ridge.combine(coefficients, basis.expand(controls)), 1, axis=0).T
 
 
 def describe(method: Method, stream: Stream, running: Running) -> Fit:
@@ -79,21 +47,21 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
     gradient = "orthogonal" if method.orthogonal else "plugin"
     left = {"Model": "OrthoSGD", "Loss": loss, "Gradient": gradient}
     right: dict[str, Any] = {
-        "Rows Dropped (missing)": stream.dropped,
+        "Rows Dropped (missing)": stream.dropped.missing,
         "No. Controls": len(names.controls),
     }
     if not isinstance(state.nuisance, Learners):
         right["No. Features"] = len(state.nuisance.coefficients)
+    if names.weights is not None:
+        left["Weights"] = names.weights
+    if running.encoder.freq_weights is not None:
+        left["Frequency Weights"] = str(running.encoder.freq_weights)
     right["Warm-up Rows"] = state.warm_up
-    counts = dict(
-        zip(
-            map(str, running.encoder.clusters),
-            map(len, state.cluster_scores),
-            strict=True,
-        )
-    )
+    ways = map(str, running.encoder.clusters)
+    counts = dict(zip(ways, state.totals.n_clusters, strict=True))
     check_counts(state.nobs, len(names.targets), counts)
-    cov_type = "cluster" if counts else "HC0"
+    effects = variance.effects_of(state, names.treatments, method.errors)
+    cov_type = "CR3" if method.errors.jackknife else method.errors.kind
     if counts:
         right["No. Clusters"] = ", ".join(map(str, counts.values()))
     # The tests of Gaussianity take rows to be independent.
@@ -102,10 +70,10 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         *_method_notes(method, state),
         *_data_notes(stream, running),
         *_drift_notes(state, names, running.controls),
-        *_dependence_notes(stream, state, names, counts),
+        *_dependence_notes(stream, state, effects, counts),
         *_support_notes(state, names),
         *running.notes,
-        *_covariance_notes(state, names, counts),
+        *_covariance_notes(effects, cov_type, counts),
     ]
     first_stage = _first_stage(method, state, names, learner)
     # The default's noise costs R² and no bias, and other losses fit weighted means.
@@ -117,12 +85,12 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
     if units:
         notes.append(Note(f"Effects are on {units} {names.outcome}."))
     columns = pd.MultiIndex.from_product([["coef", "std_err"], names.treatments])
-    trace = state.traced()
+    trace = traced(method, state)
     rows_seen = pd.Index(trace[:, 0].astype(int), name="rows")
     return Fit(
         names=names,
         params=state.params,
-        cov=state.cov,
+        cov=effects.cov,
         nobs=state.nobs,
         df_resid=float(state.nobs - len(names.treatments)),
         moment="first",
@@ -138,27 +106,16 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         notes=tuple(notes),
         title="Orthogonal SGD Results",
         cov_type=cov_type,
-        use_t=bool(counts),
-        df_inference=min(counts.values()) - 1.0 if counts else None,
+        use_t=bool(np.isfinite(effects.df).all()),
+        df_inference=effects.max_df,
+        df=effects.df,
         encoder=running.encoder,
         # A loss of one's own has a link that results do not know.
         predictors={}
         if isinstance(method.loss, OwnLoss)
-        else {VARIABLES: _predictor(running)},
+        else {VARIABLES: predictor_of(running.controls, state)},
         link=link,
     )
-
-
-def _predictor(running: Running) -> StreamPredictor:
-    state, nuisance = running.state, running.state.nuisance
-    scale = np.r_[1.0, state.scale]
-    if isinstance(nuisance, Learners):
-        return StreamPredictor(
-            running.controls, nuisance, np.r_[0.0, state.center], scale
-        )
-    fitted = nuisance.basis, nuisance.coefficients
-    center = np.r_[nuisance.offset, state.center]
-    return StreamPredictor(running.controls, fitted, center, scale)
 
 
 def _shapes(method: Method, state: State, names: Names) -> tuple[normality.Shape, ...]:
@@ -220,35 +177,33 @@ def _method_notes(method: Method, state: State) -> list[Note]:
     return notes
 
 
-def _covariance_notes(state: State, names: Names, counts: dict[str, int]) -> list[Note]:
-    """Say what the errors allow for, and warn of few clusters."""
-    if not counts:
-        text = "Standard errors are robust to heteroskedasticity, for independent rows."
-        return [Note(text)]
-    fewest = min(counts.values())
-    notes = [
-        Note(
-            f"Standard errors are clustered by {' and '.join(counts)}, with t on "
-            f"{fewest - 1:,} degrees of freedom."
-        )
-    ]
-    effective = min(way.effective().min() for way in state.totals.by_cluster)
-    if fewest < FEW_CLUSTERS or effective < FEW_CLUSTERS / 3:
+def _covariance_notes(
+    effects: Effects, cov_type: str, counts: dict[str, int]
+) -> list[Note]:
+    """Say what the errors allow for, and warn of those that cannot be estimated."""
+    text = "Standard errors are robust to heteroskedasticity, for independent rows"
+    if counts:
+        how = " (CR3 jackknife)" if cov_type == "CR3" else ""
+        text = f"Standard errors are clustered by {' and '.join(counts)}{how}"
+    if np.isfinite(effects.df).all():
+        text += f", {describe_df(effects.df)}"
+    notes = [Note(f"{text}.")]
+    if alone := np.array(effects.names)[np.isnan(effects.std_err)].tolist():
         text = (
-            f"There are {fewest:,} clusters, which count as {effective:.0f} of "
-            f"equal size. With fewer than about {FEW_CLUSTERS}, clustered intervals "
-            "are often too narrow."
+            f"The effect of {listing(alone, 3)} rests on a single "
+            f"{'cluster' if counts else 'row'}, so its standard error cannot be "
+            "estimated and is NaN. Look for an outlier, or wait for more rows."
         )
         notes.append(Note(text, warning=True))
     return notes
 
 
 def _dependence_notes(
-    stream: Stream, state: State, names: Names, counts: dict[str, int]
+    stream: Stream, state: State, effects: Effects, counts: dict[str, int]
 ) -> list[Note]:
     """Warn of scores that are alike along the stream: shared shocks, or drift."""
-    texts = [_dependence(stream, state, names, counts)]
-    if moved := _moved(state.scores.shifts, names.treatments):
+    texts = [_dependence(stream, state, effects, counts)]
+    if moved := _moved(state.scores.shifts, effects.names):
         texts.append(
             f"The effect of {listing(moved, 3)} drifts along the stream, and the "
             "estimate is an average of it. See results.plot_convergence()."
@@ -257,18 +212,19 @@ def _dependence_notes(
 
 
 def _dependence(
-    stream: Stream, state: State, names: Names, counts: dict[str, int]
+    stream: Stream, state: State, effects: Effects, counts: dict[str, int]
 ) -> str:
     """Describe dependence between neighbouring rows that the errors leave out."""
-    tested = [
-        sums for sums in (state.totals.neighbours, stream.neighbours) if np.ndim(sums)
-    ]
+    totals = state.totals
+    tested = [sums for sums in (totals.neighbours, stream.neighbours) if np.ndim(sums)]
     if not tested:
         return ""
-    missed = np.max([clusters.missed_variance(sums) for sums in tested], axis=0)
+    missed = np.max([monitor.missed_variance(sums) for sums in tested], axis=0)
+    slope = totals.hessian * state.scale
+    allowed_for = np.diag(combination_cov(slope, effects.cov))
     with np.errstate(all="ignore"):  # a perfect fit has no variance
-        factor = np.sqrt(1 + missed * np.diag(state.totals.meat) / np.diag(state.meat))
-    if not (found := np.array(names.treatments)[factor > _UNDERSTATED].tolist()):
+        factor = np.sqrt(1 + missed * np.diag(totals.meat) / allowed_for)
+    if not (found := np.array(effects.names)[factor > _UNDERSTATED].tolist()):
         return ""
     which, remedy = "", 'Name the column that groups them, as in cluster="week".'
     if counts:
@@ -299,26 +255,15 @@ def _moved(shifts: Floats, labels: tuple[str, ...]) -> list[str]:
 
 
 def _support_notes(state: State, names: Names) -> list[Note]:
-    """Warn of little residual variation, few influential rows, and outliers."""
-    totals, texts = state.totals, []
-    effective = np.diag(totals.meat) ** 2 / np.maximum(
-        totals.score_fourth_moment, 1e-300
-    )
-    largest = totals.leverage / np.diag(totals.hessian)
-    for name, left, rows, share in zip(
-        names.treatments, _unexplained(state), effective, largest, strict=True
-    ):
-        if left < 1e-3:
-            texts.append(
-                f"The treatment {name} has almost no variation left: the controls "
-                f"explain all but {left:.1e} of its variance. The estimate and its "
-                "interval are unreliable; look for a control that restates it."
-            )
-        elif 0 < rows < 8 or share > 0.25:
-            texts.append(
-                f"The estimate for {name} rests on a handful of rows, so its interval "
-                "is unreliable. Look for outliers, or wait for more events."
-            )
+    """Warn of little residual variation, of outliers, and of too many controls."""
+    totals = state.totals
+    texts = [
+        f"The treatment {name} has almost no variation left: the controls explain all "
+        f"but {left:.1e} of its variance. The estimate and its interval are "
+        "unreliable; look for a control that restates it."
+        for name, left in zip(names.treatments, _unexplained(state), strict=True)
+        if left < 1e-3
+    ]
     outlying = state.extremes.outlying(state.columns.squares[: len(names.targets)])
     texts += [
         f"{names.targets[j]} has the value {state.extremes.furthest[j]:g}, far beyond "
@@ -348,4 +293,4 @@ def _data_notes(stream: Stream, running: Running) -> list[Note]:
                 "column, and fit again."
             )
             notes.append(Note(text, warning=True))
-    return notes + dropped_notes(stream.nobs, stream.left_out)
+    return notes + dropped_notes(stream.nobs, stream.dropped)

@@ -11,15 +11,13 @@ import numpy as np
 from scipy import linalg
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.learners.evidence import FIXED, LINEAR, evidence_penalty, posterior
 from orthoreg.learners.families import Diverged
-from orthoreg.saved import record
-from orthoreg.streaming.basis import CONSTANT, LINEAR
 from orthoreg.streaming.batch import padded
 
 
-@record("stream_sums")
 @dataclass(frozen=True)
-class Sums:
+class RidgeSums:
     """Σcφφ′, Σcφ(x, z)′, Σcx(x, z)′ and Σℓ′², over `nobs` rows."""
 
     gram: Floats
@@ -28,12 +26,12 @@ class Sums:
     squares: float
     nobs: int
 
-    def plus(self, other: "Sums", sign: int = 1) -> "Sums":
+    def plus(self, other: "RidgeSums", sign: int = 1) -> "RidgeSums":
         """Add other rows, or take them out."""
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Sums(*(ours + sign * theirs for ours, theirs in pairs))
+        return RidgeSums(*(ours + sign * theirs for ours, theirs in pairs))
 
-    def widened(self, size: int) -> "Sums":
+    def widened(self, size: int) -> "RidgeSums":
         """Append features that were zero on these rows."""
         gram = padded(padded(self.gram, size).T, size)
         return replace(self, gram=gram, cross=padded(self.cross, size))
@@ -46,14 +44,14 @@ class Sums:
 
 def accumulate(
     features: Floats, x: Floats, index: Floats, derivative: Floats, curvature: Floats
-) -> Sums:
+) -> RidgeSums:
     """Sum over rows, with the loss expanded around `index`."""
     features = features.astype(float)
     targets = np.column_stack([x * curvature[:, None], curvature * index - derivative])
     squares = float(derivative @ derivative)
     cross = features @ targets
     features *= np.sqrt(curvature)
-    return Sums(features @ features.T, cross, x.T @ targets, squares, len(x))
+    return RidgeSums(features @ features.T, cross, x.T @ targets, squares, len(x))
 
 
 def sketch(
@@ -64,7 +62,7 @@ def sketch(
     curvature: Floats,
     coefficients: Floats,
     chances: Floats,
-) -> Sums:
+) -> RidgeSums:
     """Do as `accumulate`, but estimate Σcφφ′ by sampling rows with these `chances`.
 
     Residuals from `coefficients` are still summed over every row. So the solution
@@ -81,7 +79,7 @@ def sketch(
     rest = np.column_stack(sums) * scale
     cross = gram @ coefficients + rest
     square = coefficients.T @ cross + rest.T @ coefficients + residuals @ weighted.T
-    return Sums(gram, cross, square[:-1], float(derivative @ derivative), len(x))
+    return RidgeSums(gram, cross, square[:-1], float(derivative @ derivative), len(x))
 
 
 def combine(coefficients: Floats, features: Floats) -> Floats:
@@ -91,17 +89,17 @@ def combine(coefficients: Floats, features: Floats) -> Floats:
     return np.array([column @ features for column in columns]) * scale[:, None]
 
 
-def least_penalty(sums: Sums, groups: Ints) -> Floats:
+def least_penalty(sums: RidgeSums, groups: Ints) -> Floats:
     """Give a ridge just large enough to be stable, in rows of average weight.
 
     The bias of θ is the product of the two nuisances' shrinkage. So γ always has
     this ridge, however much g is penalised.
     """
-    rows = np.where(groups == LINEAR, 1e-6, 1e-2) * (groups != CONSTANT)
+    rows = np.where(groups == LINEAR, 1e-6, 1e-2) * (groups != FIXED)
     return rows * sums.gram[0, 0] / sums.nobs + 1e-12 * np.abs(np.diag(sums.gram))
 
 
-def factor(sums: Sums, penalty: Floats) -> Floats:
+def factor(sums: RidgeSums, penalty: Floats) -> Floats:
     """Give the lower Cholesky factor of the penalised Σcφφ′."""
     matrix = sums.gram + np.diag(penalty)
     if not np.isfinite(matrix).all():
@@ -109,36 +107,44 @@ def factor(sums: Sums, penalty: Floats) -> Floats:
     return linalg.cholesky(matrix, lower=True, overwrite_a=True, check_finite=False)
 
 
-def solve(sums: Sums, root: Floats) -> Floats:
+def solve(sums: RidgeSums, root: Floats) -> Floats:
     """Regress (x, z) on the features, given their `factor`."""
     return linalg.cho_solve((root, True), sums.cross, check_finite=False)
 
 
-def joint_effect(sums: Sums, coefficients: Floats) -> Floats:
+def joint_effect(sums: RidgeSums, coefficients: Floats) -> Floats:
     """Give x's coefficients when z is regressed on x and the features together."""
     left = sums.treatment_cross - sums.cross[:, :-1].T @ coefficients
     return np.linalg.lstsq(left[:, :-1], left[:, -1], rcond=None)[0]
 
 
-def tune(
-    sums: Sums, groups: Ints, penalties: Floats, theta: Floats, rounds: int
-) -> Floats:
-    """Tune each group's penalty for g by marginal likelihood.
+def least_squares(features: Floats, groups: Ints, targets: Floats) -> Floats:
+    """Regress the columns of `targets` on the features, with the least penalty."""
+    zero = np.zeros(len(targets))
+    sums = accumulate(features, targets, zero, zero, zero + 1)
+    return solve(sums, factor(sums, least_penalty(sums, groups)))[:, :-1]
 
-    This is MacKay's fixed point: penalty = dispersion × degrees of freedom /
-    sum of squared coefficients. With few events it leaves g nearly linear.
+
+def whitened(features: Floats) -> Floats:
+    """Give orthonormal combinations of the features, with a row per row."""
+    features = features.astype(float)
+    gram = features @ features.T
+    root = np.linalg.cholesky(gram + np.diag(1e-2 + 1e-12 * np.diag(gram)))
+    return linalg.solve_triangular(root, features, lower=True).T
+
+
+def tune(
+    sums: RidgeSums, groups: Ints, sizes: Floats, penalty: Floats, theta: Floats
+) -> Floats:
+    """Move g's penalty a step towards the greatest marginal likelihood.
+
+    With few events it leaves g nearly linear.
     """
-    least = least_penalty(sums, groups)
-    target = sums.cross @ np.append(-theta, 1.0)
-    for _ in range(rounds):
-        penalty = least + penalties[groups]
-        root = linalg.lapack.dtrtri(factor(sums, penalty), lower=True)[0]
-        g = root.T @ (root @ target)
-        freedom = 1 - penalty * np.einsum("ij,ij->j", root, root)
-        freedom = np.bincount(groups, freedom, len(penalties)).clip(0)
-        size = np.bincount(groups, g**2, len(penalties))
-        best = sums.dispersion * freedom / np.maximum(size, 1e-200)
-        # Bounded, so that a group that was switched off can come back.
-        penalties = np.clip(best, 1e-8 * sums.gram[0, 0] / sums.nobs, sums.gram[0, 0])
-        penalties[CONSTANT] = 0.0
-    return penalties
+    total = least_penalty(sums, groups) + penalty
+    if not np.isfinite(sums.gram + total).all():
+        raise Diverged
+    g, variance = posterior(sums.gram, total, sums.cross @ np.append(-theta, 1.0))
+    best = evidence_penalty(g, variance, total, groups, sizes, sums.dispersion)
+    # Bounded, so that a group that was switched off can come back.
+    bounds = np.array([1e-8 / sums.nobs, 1.0])[:, None] * sums.gram[0, 0] / sizes**2
+    return np.clip(best, *bounds) * (groups != FIXED)

@@ -1,268 +1,152 @@
-"""Choose a basis of bounded size from a sample of rows.
+"""Choose a stream's basis from a sample of its rows.
 
-Candidates are ranked by how well they predict the treatments. A confounder must predict
-them, and a choice that ignores the outcome cannot overfit it.
+The default learner's search finds the terms that predict the treatments. A confounder
+must predict them, and a choice that ignores the outcome cannot overfit it.
+
+The basis then serves many more rows than chose it, in which terms too weak for the
+sample to show would bias the estimate. So it is filled up with the smoothest splines
+and products that remain, in the order of a hyperbolic cross.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import combinations
+from math import prod
 
 import numpy as np
-from scipy import linalg
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.streaming.basis import PRODUCTS, Basis, linear_basis
+from orthoreg.learners.base import Block
+from orthoreg.learners.basis import LINE, Features, Term
+from orthoreg.learners.evidence import LINEAR, GroupRidge
+from orthoreg.learners.growth import Growth
+from orthoreg.learners.screening import rank_controls
+from orthoreg.learners.search_rows import SearchRows
+from orthoreg.learners.terms import bonferroni
+from orthoreg.streaming import ridge
+from orthoreg.streaming.basis import StreamBasis, linear_basis
+from orthoreg.streaming.batch import Batch
 
-_SAMPLE = 8192
-_CANDIDATES = 3  # waves drawn for each one kept
-_SHARP = 1e-5  # the width of a jump, in standard deviations
+_SAMPLE = 16_384
+_SEARCHED = 32  # controls; the others enter as lines only
+_TERMS = 140  # after 4,096 rows
+_ROUGHEST = 36  # the largest cost of a term that fills the basis, after 4,096 rows
+_TESTED = 3  # candidates, for each place in the basis
 
 
-def choose_basis(
-    controls: Floats, treatment: Floats, nobs: int, rng: np.random.Generator
-) -> Basis:
+def choose_basis(rows: Batch, nobs: int, rng: np.random.Generator) -> StreamBasis:
     """Choose features from these rows, for a stream that has had `nobs` rows."""
-    basis = linear_basis(controls)
-    if not len(basis.linear):
-        return basis
-    if len(controls) > _SAMPLE:
-        rows = rng.permutation(len(controls))[:_SAMPLE]
-        controls, treatment = controls[rows], treatment[rows]
+    lines = linear_basis(rows.controls)
+    if len(rows) > _SAMPLE:
+        rows = rows.take(np.sort(rng.permutation(len(rows))[:_SAMPLE]))
+    if not len(lines.linear):
+        return lines
+    search, ranked = _search(lines, rows)
+    known = {(), *search.lines}
+    found = [term for term in search.terms if term not in known]
     growth = min(nobs / 4096, 4096) ** (1 / 6)
-    room = min(nobs // 10, round(360 * growth))
-    knots = max(round(10 * growth), 6)
-    curved = _strongest(basis, controls, treatment, max(3 * room // (5 * knots), 1))
-    basis = _with_steps(basis, controls, curved, knots)
-    room = min(room - len(basis.knots), round(120 * growth))
-    if room > 0 and len(curved) > 1:
-        basis = _with_products(basis, controls, treatment, room // 2)
-        room -= basis.products.shape[1]
-        basis = _with_waves(basis, controls, treatment, room, growth, rng)
-    return _with_jumps(basis, controls, treatment, round(6 * growth))
+    room = max(min(nobs // 10, round(_TERMS * growth)) - len(found), 0)
+    costs = _hyperbolic_cross(search, ranked, _ROUGHEST * growth)
+    known.update(found)
+    candidates = [
+        term for term in sorted(costs, key=costs.__getitem__) if term not in known
+    ]
+    terms = found + _fill(search, candidates[: _TESTED * room], room)
+    basis = replace(search.table.basis, terms=tuple(terms))
+    sizes = [prod(1 + max(kind, LINE) for _, kind, _ in term) ** -2 for term in terms]
+    return lines.with_terms(basis, _groups(terms, found), np.array(sizes))
 
 
-def _strongest(basis: Basis, controls: Floats, treatment: Floats, count: int) -> Ints:
-    """Give the `count` numeric controls, and dummies, that best predict treatments."""
-    z = basis.standardise(controls, basis.linear)
-    dummy = ((z == 0) | (z == 1)).all(axis=1)
-    if max(dummy.sum(), (~dummy).sum()) <= count:
-        return basis.linear
-    strength = _relevance(z.clip(-10, 10), treatment)
-    rest = _unexplained(basis.expand(controls), treatment)
-    z = np.clip(z, -3, 3).astype(np.float32)
-    for shape in (np.square(z), np.sin(2 * z), np.cos(2 * z)):
-        strength += _relevance(shape, rest)
-    # Add each control's strongest interaction, less the largest expected by chance.
-    for column in _unit(rest).T:
-        evidence = ((z * column) @ z.T) ** 2 / (z**2 @ z.T**2 / len(rest) + 1e-12)
-        strength += (evidence.max(axis=1) - 4 * np.log(len(z))).clip(0) / len(rest)
-    order = _ranked(strength)
-    kept = [order[dummy[order] == kind][:count] for kind in (False, True)]
-    return basis.linear[np.sort(np.concatenate(kept))]
+def _search(lines: StreamBasis, rows: Batch) -> tuple[Growth, Ints]:
+    """Grow terms for each treatment in turn; also rank the search's features."""
+    features = lines.expand(rows.controls)
+    targets = rows.treatment - rows.treatment.mean(axis=0)
+    coefficients = ridge.least_squares(features, lines.groups, targets)
+    residuals = targets.T - ridge.combine(coefficients, features)
+    block = Block.of(rows.controls, targets)
+    ranked = _leading(block, lines, features[1:], residuals)
+    columns = np.sort(ranked)
+    # The lines of the other controls are fitted already.
+    coefficients[1:][np.isin(lines.linear, columns)] = 0.0
+    table = SearchRows.of(Features.of(block, columns, 1), block)
+    weights = rows.weights / rows.weights.mean()
+    clusters = rows.clusters[-1] if rows.clusters else None
+    search = None
+    for target in targets.T - ridge.combine(coefficients, features):
+        target = (target - target.mean()) / (target.std() or 1.0)
+        fit = GroupRidge(target, np.zeros(len(rows)), weights, clusters, False)
+        search, last = Growth(table, fit, None), search
+        search.grow(last)
+    assert search is not None
+    return search, columns.searchsorted(ranked)
 
 
-def _with_steps(basis: Basis, controls: Floats, curved: Ints, count: int) -> Basis:
-    # Quantiles at Chebyshev's points put more knots in the tails than equal shares.
-    shares = (1 - np.cos(np.pi * (np.arange(count) + 0.5) / count)) / 2
-    stepped: list[int] = []
-    knots: list[float] = []
-    widths: list[float] = []
-    for position, z in enumerate(basis.standardise(controls, curved)):
-        values = np.unique(z)
-        if len(values) <= 2:
-            continue
-        if len(values) <= 3 * count:  # sharp steps give each value its own mean
-            at, width = (values[1:] + values[:-1]) / 2, np.diff(values) / 4
-        else:
-            at = np.quantile(values, shares)
-            width = 1.5 * np.gradient(at)
-        stepped += [position] * len(at)
-        knots += list(at)
-        widths += list(np.maximum(width, 1e-6))
-    basis = replace(
-        basis,
-        curved=curved,
-        stepped=np.array(stepped, dtype=int),
-        knots=np.array(knots, dtype=np.float32),
-        widths=np.array(widths, dtype=np.float32),
-        frequencies=np.zeros((0, len(curved)), dtype=np.float32),
-    )
-    fourth = (basis.curves(controls)[0] ** 2) ** 2
-    member = np.arange(len(curved))[:, None] == basis.stepped
-    member &= fourth.mean(axis=1, keepdims=True) > 6
-    warp = np.hstack([np.diag(~member.any(axis=1)), member]).astype(np.float32)
-    spread = (warp @ np.vstack(basis.curves(controls))).std(axis=1)
-    return replace(basis, warp=warp / np.maximum(spread, 0.5)[:, None])
+def _leading(block: Block, lines: StreamBasis, z: Floats, residuals: Floats) -> Ints:
+    """Give the controls to search, the most promising first."""
+    ranked = rank_controls(block, residuals)
+    ranked = ranked[np.isin(ranked, lines.linear)]
+    if len(ranked) <= _SEARCHED:
+        return ranked
+    # A control that acts only in a product ranks low, so every pair is tested too.
+    z, strongest = z.clip(-3, 3), np.zeros(len(z))
+    for residual in residuals:
+        scores = z * (residual / (residual.std() or 1.0)).astype(np.float32)
+        statistics = (scores @ z.T) ** 2 / (scores**2 @ z.T**2 + 1e-6)
+        strongest = np.maximum(strongest, statistics.max(axis=1))
+    paired = np.argsort(-strongest.round(2), kind="stable")[: _SEARCHED // 2]
+    paired = paired[strongest[paired] > bonferroni(len(z) ** 2)]
+    return np.array(list(dict.fromkeys([*lines.linear[paired], *ranked]))[:_SEARCHED])
 
 
-def _with_products(
-    basis: Basis, controls: Floats, treatment: Floats, count: int
-) -> Basis:
-    """Add every pair that there is room for, and the triples that clearly matter."""
-    z = basis.curves(controls)[0]
-    first, second = np.triu_indices(len(z), 1)
-    if len(first) > count:
-        rest = _unexplained(basis.expand(controls), treatment)
-        strength = [_relevance(z[j] * z[j + 1 :], rest) for j in range(len(z) - 1)]
-        kept = _ranked(np.concatenate(strength))[:count]
-        first, second = first[kept], second[kept]
-    pairs = np.array([first, second, np.full(len(first), -1)])
+def _hyperbolic_cross(search: Growth, ranked: Ints, limit: float) -> dict[Term, float]:
+    """Give each product of smooth functions its cost c·Π(1 + k), up to a `limit`.
 
-    rest = _unexplained(replace(basis, products=pairs).expand(controls), treatment)
-    rest = _unit(rest)
-    evidence = np.zeros((len(z),) * 3)  # squared z statistics
-    for j in range(len(z)):
-        size = (z * z[j]) ** 2 @ (z**2).T / len(rest) + 1e-12
-        for column in rest.T:
-            found = ((z * (z[j] * column)) @ z.T) ** 2 / size
-            evidence[j] = np.maximum(evidence[j], found)
-    triples = np.array(np.nonzero(evidence > 12))
-    i, j, k = triples
-    triples = triples[:, (i <= j) & (j <= k) & (i < k)]
-    triples = triples[:, _ranked(evidence[tuple(triples)].round(1))[: count // 3]]
-    return replace(basis, products=np.hstack([pairs, triples]))
+    Here k numbers a feature's functions from its line on, and c is least for the sets
+    of features in which the search found strong terms.
+    """
+    table = search.table
+    strong = [term for term in search.strong() if term not in search.lines]
+    shapes = {tuple(sorted({atom[0] for atom in term})) for term in strong}
+    active = set().union(*shapes)
+    idle = [j for j in ranked.tolist() if j not in active]
+    price = dict.fromkeys(range(len(table.z)), 1.0)
+    price |= {j: 2 + place / 2 for place, j in enumerate(idle)}
+    starts: dict[tuple[int, ...], float] = {(j,): price[j] for j in price}
+    for degree, factor in (2, 4), (3, 16):
+        for shape in combinations(range(search.n_features), degree):
+            starts[shape] = factor * prod(price[j] for j in shape)
+    starts |= {shape: 0.5 * len(shape) for shape in sorted(shapes)}
 
+    def within(shape: tuple[int, ...], cost: float) -> Iterator[tuple[Term, float]]:
+        if not shape:
+            yield (), cost
+            return
+        for atom in table.smooth(shape[0], int(limit / cost) - 1):
+            for rest, total in within(shape[1:], cost * (1 + atom[1])):
+                yield (atom, *rest), total
 
-def _with_waves(
-    basis: Basis,
-    controls: Floats,
-    treatment: Floats,
-    count: int,
-    growth: float,
-    rng: np.random.Generator,
-) -> Basis:
-    """Draw candidates, mostly in controls that interact, and keep the best."""
-    v = basis.warp @ np.vstack(basis.curves(controls))
-    size, features = len(v), basis.expand(controls).astype(float)
-    count = min(count, round(20 * growth) * size * (size - 1))
-    draws = np.arange(_CANDIDATES * count)
-    chances = _interplay(v, _unexplained(features[basis.groups != PRODUCTS], treatment))
-    drawn = rng.choice(len(chances), len(draws), p=chances)
-    frequencies = np.zeros((len(draws), size))
-    # Two controls each, and a third in some: few functions need more at once.
-    third = 0.7 * rng.normal(size=len(draws)) * (rng.random(len(draws)) < 0.3)
-    frequencies[draws, rng.integers(size, size=len(draws))] = third
-    for member in np.triu_indices(size, 1):
-        frequencies[draws, member[drawn]] = rng.normal(size=len(draws))
-    frequencies *= 0.9 * np.sqrt(growth)
-
-    # Some waves follow a treatment's linear index, as in a single-index model.
-    centred = (v.T - v.mean(axis=1)).astype(float)
-    index = np.linalg.lstsq(centred, treatment, rcond=1e-6)[0]
-    index = (index / np.maximum((centred @ index).std(axis=0), 1e-12)).T
-    along = draws[: len(draws) // 8]
-    near = index[along % len(index)] * rng.normal(1, 0.1, (len(along), size))
-    frequencies[along] = near * rng.uniform(0.3, 2.5, (len(along), 1))
-
-    frequencies = frequencies.astype(np.float32)
-    phases = rng.uniform(0, 2 * np.pi, len(draws)).astype(np.float32)
-    candidates = np.cos(frequencies @ v + phases[:, None])
-    kept = _forward(features, candidates, treatment, count)
-    return replace(basis, frequencies=frequencies[kept], phases=phases[kept])
+    cheap = (within(shape, cost) for shape, cost in starts.items() if cost <= limit)
+    return {term: cost for terms in cheap for term, cost in terms}
 
 
-def _with_jumps(basis: Basis, controls: Floats, treatment: Floats, count: int) -> Basis:
-    """Add the sharp steps, alone or times a control, that smooth features miss most."""
-    z, features = basis.curves(controls)[0], basis.expand(controls).astype(float)
-    factors = np.vstack([z, np.ones_like(z[:1])])
-    rest = _unit(_unexplained(features, treatment))
-    found = []  # control, knot, factor
-    for j in np.unique(basis.stepped):
-        order = np.argsort(z[j], kind="stable")
-        ranked, values = factors[:, order], z[j, order]
-        # The residuals' cumulative sum (CUSUM) peaks at a jump.
-        peaks = sum(np.cumsum(ranked * u[order], axis=1) ** 2 for u in rest.T)
-        cuts = np.flatnonzero(np.diff(values) > 10 * _SHARP)
-        for some in filter(len, np.array_split(cuts, 4)):
-            local = np.take(peaks, some, axis=1)
-            for k in sorted({len(z), local.max(axis=1).argmax()}):
-                at = some[local[k].argmax()]
-                found.append((j, values[at : at + 2].mean(), k))
-    if not found:
-        return basis
-    stepped, knots, times = map(np.array, zip(*found, strict=True))
-    candidates = (z[stepped] > knots[:, None]) * factors[times]
-    kept = _forward(features, candidates, treatment, count)
-    steps = len(z) + len(basis.knots) + np.arange(len(kept))
-    products = np.array([steps, times[kept], np.full(len(kept), -1)])
-    return replace(
-        basis,
-        stepped=np.append(basis.stepped, stepped[kept]),
-        knots=np.append(basis.knots, knots[kept]),
-        widths=np.append(basis.widths, np.full(len(kept), _SHARP, np.float32)),
-        products=np.hstack([basis.products, products[:, times[kept] < len(z)]]),
-        warp=np.pad(basis.warp, ((0, 0), (0, len(kept)))),
-    )
+def _fill(search: Growth, candidates: list[Term], room: int) -> list[Term]:
+    """Take the candidates whose score tests stand out, then the first of the rest."""
+    if len(candidates) <= room:
+        return candidates
+    later = candidates[room:]
+    pieces = (later[start : start + 32] for start in range(0, len(later), 32))
+    tests = [search.ridge.tests(search.table.at(piece)) for piece in pieces]
+    passes = np.concatenate(tests) > bonferroni(len(later))
+    return [*(later[i] for i in np.flatnonzero(passes)), *candidates][:room]
 
 
-def _interplay(v: Floats, rest: Floats) -> Floats:
-    """Give each pair of controls a chance, by the evidence that it interacts."""
-    shapes = np.concatenate([np.sin(0.8 * v), np.cos(1.2 * v), np.sin(2 * v)])
-    shapes -= shapes.mean(axis=1, keepdims=True)
-    shapes /= np.maximum(shapes.std(axis=1, keepdims=True), 1e-3)
-    evidence = np.zeros((len(v), len(v)))
-    for column in _unit(rest).T:
-        z = (shapes * column) @ shapes.T
-        evidence += (z**2).reshape(3, len(v), 3, len(v)).mean(axis=(0, 2))
-    excess = (evidence[np.triu_indices(len(v), 1)] / rest.shape[1] - 2.5).clip(0)
-    chances = np.log1p(excess).round(3) + 0.5 / len(excess)
-    return chances / chances.sum()
+def _groups(terms: list[Term], found: list[Term]) -> Ints:
+    """Group terms by their form. Products of a form that was not found share one."""
 
+    def form(term: Term) -> tuple[tuple[int, bool], ...]:
+        return tuple((j, kind < LINE) for j, kind, _ in term)
 
-def _forward(features: Floats, candidates: Floats, targets: Floats, count: int) -> Ints:
-    """Choose `count` candidates by forward selection, given the features."""
-    both = np.vstack([candidates, targets.T])
-    solved = linalg.solve_triangular(_root(features), features @ both.T, lower=True)
-    left = both @ both.T - solved.T @ solved
-    size, nobs = candidates.shape
-    noise = np.maximum(np.diag(left)[size:], 1e-9 * nobs) / nobs
-    variance, shared = np.diag(left)[:size].copy(), left[:size, size:].copy()
-    factors = np.zeros((count, size))
-    kept = []
-    for step in range(count):
-        fresh = np.flatnonzero(variance > 0.1)  # the rest are spanned already
-        if not len(fresh):
-            break
-        gain = (shared[fresh] ** 2 / noise).sum(axis=1) / (variance[fresh] + 0.1)
-        best = fresh[np.argmax(gain)]
-        kept.append(best)
-        root = np.sqrt(variance[best])
-        factors[step] = (left[best, :size] - factors[:, best] @ factors) / root
-        shared -= np.outer(factors[step], shared[best] / root)
-        variance -= factors[step] ** 2
-    return np.array(kept, dtype=int)
-
-
-def whitened(basis: Basis, controls: Floats) -> Floats:
-    """Give orthonormal combinations of the features, with a row per row."""
-    features = basis.expand(controls).astype(float)
-    return linalg.solve_triangular(_root(features), features, lower=True).T
-
-
-def _root(features: Floats) -> Floats:
-    gram = features @ features.T
-    return np.linalg.cholesky(gram + np.diag(1e-2 + 1e-12 * np.diag(gram)))
-
-
-def _unexplained(features: Floats, targets: Floats) -> Floats:
-    features = features.astype(float, copy=False)
-    solution = linalg.cho_solve((_root(features), True), features @ targets)
-    return targets - features.T @ solution
-
-
-def _unit(columns: Floats) -> Floats:
-    sizes = np.maximum(np.linalg.norm(columns, axis=0), 1e-30)
-    return (columns / sizes).astype(np.float32)
-
-
-def _relevance(features: Floats, targets: Floats) -> Floats:
-    """Sum each feature's squared correlations with the targets."""
-    targets = targets - targets.mean(axis=0)
-    targets = targets / np.maximum(np.linalg.norm(targets, axis=0), 1e-300)
-    squares = np.einsum("ij,ij->i", features, features, dtype=float)
-    spread = squares - features.sum(axis=1, dtype=float) ** 2 / len(targets)
-    return ((features @ targets) ** 2).sum(axis=1) / np.maximum(spread, 1e-6)
-
-
-def _ranked(strength: Floats) -> Ints:
-    # Rounded, so that a change of units cannot break a tie another way.
-    return np.argsort(-strength.round(7), kind="stable")
+    own = set(map(form, found))
+    keys = [x if len(x) == 1 or x in own else () for x in map(form, terms)]
+    numbers = {key: LINEAR + 1 + i for i, key in enumerate(dict.fromkeys(keys))}
+    return np.array([numbers[key] for key in keys], dtype=int)

@@ -25,10 +25,10 @@ from orthoreg.formula.rows import (
 )
 from orthoreg.learners.families import Diverged, NamedLoss, events
 from orthoreg.notes import Note, listing
-from orthoreg.saved import record
 from orthoreg.streaming import engine, identification, warmup
 from orthoreg.streaming.batch import Batch, batch_of, stack
-from orthoreg.streaming.engine import BATCH_SIZE, Method, State
+from orthoreg.streaming.engine import BATCH_SIZE, Method
+from orthoreg.streaming.state import State
 from orthoreg.streaming.warmup import WarmUp
 
 WARM_UP = 4096
@@ -41,7 +41,6 @@ _MOST_NOTES = 50
 _CELLS = 2**24  # bounds the arrays that are made at once
 
 
-@record("stream_running")
 @dataclass(frozen=True)
 class Running:
     """A stream after its warm-up."""
@@ -54,17 +53,14 @@ class Running:
     clipped: dict[str, int] = field(default_factory=dict)  # rows beyond each bs()
 
 
-@record("stream")
 @dataclass(frozen=True)
 class Stream:
     """All that a stream remembers."""
 
     phase: WarmUp | Running
-    dropped: int = 0
-    lacking: dict[Any, int] = field(default_factory=dict)  # missing values by column
-    # Of a frame that was shuffled, clusters.neighbour_sums in its own order.
+    dropped: Dropped = field(default_factory=lambda: Dropped(0, Counter()))
+    # Of a frame that was shuffled, monitor.neighbour_sums in its own order.
     neighbours: Floats | float = 0.0
-    controls_only: int = 0  # the dropped rows that lacked nothing else
 
     @property
     def nobs(self) -> int:
@@ -72,11 +68,6 @@ class Stream:
         if isinstance(self.phase, WarmUp):
             return len(self.phase.frame)
         return self.phase.state.nobs + len(self.phase.pending or ())
-
-    @property
-    def left_out(self) -> Dropped:
-        """The counts of the rows dropped."""
-        return Dropped(self.dropped, Counter(self.lacking), 0, self.controls_only)
 
     @property
     def plan(self) -> BoundFormula:
@@ -93,11 +84,8 @@ def feed(method: Method, stream: Stream, chunk: pd.DataFrame) -> Stream:
         else:
             size = _CELLS // (len(phase.controls) + 200)
             phase, selected = _run(method, phase, chunk.iloc[:size])
-        plan, gone = stream.plan, stream.left_out + selected.dropped
-        lacking = dict(gone.by_column)
-        stream = Stream(
-            phase, gone.missing, lacking, stream.neighbours, gone.controls_only
-        )
+        plan, gone = stream.plan, stream.dropped + selected.dropped
+        stream = replace(stream, phase=phase, dropped=gone)
         # The chunk is refused, since at the end it would be too late to choose.
         if stream.nobs + gone.controls_only >= WARM_UP:
             try:
@@ -113,8 +101,8 @@ def feed(method: Method, stream: Stream, chunk: pd.DataFrame) -> Stream:
 
 def conclude(method: Method, stream: Stream | None) -> Running:
     """Give the state that the stream would have if it ended here."""
-    if stream and stream.controls_only and isinstance(stream.phase, WarmUp):
-        check_dropped(stream.phase.plan, stream.nobs, stream.left_out)
+    if stream and stream.dropped.controls_only and isinstance(stream.phase, WarmUp):
+        check_dropped(stream.phase.plan, stream.nobs, stream.dropped)
     if stream is None or stream.nobs < _LEAST_ROWS:
         raise _too_few(method, stream, _LEAST_ROWS)
     phase = stream.phase
@@ -270,7 +258,7 @@ def _too_few(method: Method, stream: Stream | None, needed: int) -> DataError:
         f"The stream is warming up: it has {diagnose.rows(nobs)}, and needs "
         f"{needed - nobs:,} more before it can give results."
     )
-    if stream and stream.dropped:
-        text += f" It dropped {stream.dropped:,} for missing values in "
-        text += f"{listing(list(stream.lacking))}."
+    if stream and stream.dropped.missing:
+        text += f" It dropped {stream.dropped.missing:,} for missing values in "
+        text += f"{listing(list(stream.dropped.by_column))}."
     return DataError(f"{text} For a small sample, use {batch_model(method.loss)}.")

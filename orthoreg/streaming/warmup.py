@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,12 +14,10 @@ from orthoreg.formula.coding import observe
 from orthoreg.formula.encoder import Encoder, learn_encoder
 from orthoreg.formula.expressions import Expression
 from orthoreg.formula.rows import BoundFormula, KeptRows, source_notes
-from orthoreg.saved import record
 
 _CONTEXT = 200  # held rows beside which a new chunk is checked
 
 
-@record("stream_warm_up")
 @dataclass(frozen=True)
 class WarmUp:
     """A formula tied to the stream's columns, and the complete rows so far."""
@@ -28,15 +25,6 @@ class WarmUp:
     plan: BoundFormula
     frame: pd.DataFrame
     target: int  # the number of rows at which to try to start
-
-    @classmethod
-    def _from_state(
-        cls, plan: BoundFormula, frame: pd.DataFrame, target: int, categories: Any = ()
-    ) -> "WarmUp":
-        # Format 1 kept the categories, which decide the reference level, apart.
-        for name, (levels, ordered) in dict(categories).items():
-            frame[name] = pd.Categorical(frame[name], levels, ordered)
-        return cls(plan, frame, target)
 
 
 def screen(warm: WarmUp, chunk: pd.DataFrame) -> tuple[KeptRows, Design | None]:

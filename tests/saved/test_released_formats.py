@@ -20,6 +20,7 @@ HERE = Path(__file__).parent
 MAKER = runpy.run_path(str(HERE / "make.py"))
 FORMATS = sorted(HERE.glob("format-*"))
 CASES = sorted(p for p in HERE.glob("format-*/*.json") if p.stem != "expected")
+WARMING = [case for case in CASES if case.stem.startswith("warming")]
 # Every kind of node in format 1: 59 records, and 16 plain kinds.
 RECORDS = """
 absorbed_effects array_names basis center constant contrast control_term covariance
@@ -61,8 +62,6 @@ def opened(case):
     if expected["kind"] == "checkpoint":
         need_its_versions(expected)
         model = orthoreg.OrthoSGD.load(io.BytesIO(content(case)))
-        if case.stem == "warming_labels" and np.__version__ < "2":
-            pytest.skip("its rows tie with those held only in numpy 2's last digits")
         return MAKER["resumed"](model), expected
     if case.stem == "subclass":  # the model itself is a foreign pickle
         need_its_versions(expected)
@@ -71,14 +70,31 @@ def opened(case):
 
 def check(results, expected, names):
     # A checkpoint learns again, in single precision.
-    relearnt = 1e-3 if np.__version__ >= "2" else 1e-2  # numpy 1 rounds otherwise
-    rtol = relearnt if expected["kind"] == "checkpoint" else 1e-5
+    rounding = 1e-3 if np.__version__ >= "2" else 1e-2  # numpy 1 rounds otherwise
+    rtol = rounding if expected["kind"] == "checkpoint" else 1e-5
     for name in set(names) & set(expected["numbers"]):
         found, numbers = MAKER["read"](results, name), expected["numbers"][name]
         np.testing.assert_allclose(found, numbers, rtol=rtol, err_msg=name)
 
 
-@each_case(CASES)
+@each_case(WARMING)
+def test_a_warm_up_goes_on_as_a_new_stream_of_its_rows_does(case):
+    # It holds only rows, so its first fit is on the present basis.
+    results, expected = opened(case)
+    (estimate,), (error,) = (expected["numbers"][key] for key in ("params", "bse"))
+    assert results.params.iloc[0] == pytest.approx(estimate, abs=error)
+    assert results.bse.iloc[0] == pytest.approx(error, rel=0.05)
+    models = (
+        orthoreg.OrthoSGD.load(io.BytesIO(content(case))),
+        next(model for name, model in MAKER["checkpoints"]() if name == case.stem),
+    )
+    old, new = (m.partial_fit(MAKER["rows"](1500)[600:]).results() for m in models)
+    assert old.control_names == new.control_names
+    expected["numbers"] = MAKER["readings"](new)
+    check(old, expected, ["params", "bse", "predict"])
+
+
+@each_case([case for case in CASES if case not in WARMING])
 def test_estimates_residuals_and_summary_are_as_they_were(case):
     results, expected = opened(case)
     names = ["params", "bse", "resid", "robust_conf_int", "sensitivity"]
@@ -90,6 +106,7 @@ def test_estimates_residuals_and_summary_are_as_they_were(case):
     shown = results.params.nsmallest(1) if case.stem == "by_level" else results.params
     assert all(name.split(":")[-1] in summary for name in shown.index)
     assert f"{shown.iloc[0]:.4f}" in summary
+    assert hasattr(results, "plot_convergence") == ("OrthoSGD" in summary)
     if expected["kind"] == "results":
         assert results.notes == expected["notes"]
 

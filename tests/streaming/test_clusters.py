@@ -11,7 +11,7 @@ from scipy import stats
 
 import orthoreg
 from orthoreg import DataError, OrthoregError, OrthoregWarning, OrthoSGD
-from orthoreg.streaming import clusters
+from orthoreg.streaming import clusters, monitor
 
 FORMULA = "y ~ treat(d) + nuisance(a)"
 
@@ -46,7 +46,8 @@ def test_errors_match_statsmodels(ways, loss):
     model = OrthoSGD("y ~ treat(d, d2) + nuisance(a)", loss=loss, cluster=ways)
     ours = model.fit([frame])
     np.testing.assert_allclose(ours.bse, theirs.bse[["d", "d2"]], rtol=0.1)
-    df = frame[ways].nunique().min() - 1
+    df, most = ours.df["d"], frame[ways].nunique().min() - 1
+    assert 0.5 * most < df <= most
     half = np.diff(ours.conf_int().loc["d"])[0] / 2
     assert half == pytest.approx(stats.t.ppf(0.975, df) * ours.bse["d"])
     assert ours.cov_type == "cluster"
@@ -106,7 +107,7 @@ def test_chunks_checkpoints_and_dtypes_change_nothing(labels, retyped):
     for chunk in frame[:7], frame[7:4500], frame[4500:6200], late:
         model = pickle.loads(pickle.dumps(model.partial_fit(chunk)))
     assert numbers(model.results()) == numbers(whole)
-    assert "t on 79 degrees" in " ".join(model.results().notes)
+    assert model.results().df["d"] == whole.df["d"] < 79
 
 
 def test_memory_follows_the_clusters_and_not_the_rows():
@@ -123,13 +124,56 @@ def test_rows_without_a_cluster_are_dropped_and_counted():
     assert "Dropped 40 rows with missing values in week (40)." in results.notes
 
 
-def test_few_clusters_warn_and_one_is_refused():
+def test_three_clusters_give_two_degrees_of_freedom_and_one_is_refused():
     frame = panel(weeks=3, stores=4200, shocks=())
     model = OrthoSGD(FORMULA, cluster="week").partial_fit(frame[:4200])
     with pytest.raises(DataError, match="week has 1 cluster"):
         model.results()
-    with pytest.warns(OrthoregWarning, match="There are 3 clusters"):
-        model.partial_fit(frame[4200:]).results()
+    results = model.partial_fit(frame[4200:]).results()
+    assert results.df["d"] == pytest.approx(2, abs=0.02)
+    assert "clustered by week, with t on 2 degrees" in " ".join(results.notes)
+
+
+@pytest.mark.parametrize("cov_type", ["cluster", "CR3"])
+def test_uneven_clusters_get_the_batch_fits_errors_and_freedom(cov_type):
+    frame, rng = panel(shocks=()), np.random.default_rng(1)
+    frame["g"] = rng.geometric(0.3, len(frame)).clip(max=12)
+    frame["y"] += frame.d2 * rng.normal(size=13)[frame.g] * 0.3
+    formula = "y ~ treat(d, d2) + nuisance(a)"
+    model = orthoreg.plr(formula, frame, cluster="g")
+    batch = model.fit(learner="ols", cov_type=cov_type)
+    stream = OrthoSGD(formula, cluster="g", cov_type=cov_type).fit(frame)
+    np.testing.assert_allclose(stream.df, batch.df, rtol=0.05)
+    assert stream.bse["d2"] == pytest.approx(batch.bse["d2"], rel=0.05)
+    assert stream.cov_type == cov_type
+
+
+def test_cr3_is_the_spread_of_the_fits_without_each_cluster():
+    frame, rng = panel(shocks=()), np.random.default_rng(1)
+    frame["g"] = rng.geometric(0.4, len(frame)).clip(max=6)
+    frame["y"] += (frame.d - frame.a) * rng.normal(size=7)[frame.g]
+    fits = [smf.ols("y ~ d + a", frame[frame.g != g]).fit() for g in range(7)]
+    whole, *without = (fit.params["d"] for fit in fits)  # no row has g = 0
+    expected = np.sqrt(6 / 5 * ((np.array(without) - whole) ** 2).sum())
+    results = OrthoSGD(FORMULA, cluster="g", cov_type="CR3").fit(frame)
+    assert results.bse["d"] == pytest.approx(expected, rel=0.03)
+
+
+def test_an_effect_that_one_cluster_decides_has_no_error():
+    frame = panel(weeks=40, shocks=())
+    frame["d"] *= frame.store == 0
+    with pytest.warns(OrthoregWarning, match="rests on a single cluster"):
+        results = OrthoSGD(FORMULA, cluster="store").fit(frame)
+    assert np.isnan(results.bse["d"])
+
+
+def test_few_rows_that_decide_get_t_as_in_the_batch_fit():
+    frame = panel(weeks=40, shocks=())
+    frame["d"] = 1.0 * (frame.index % 400 == 0)
+    batch = orthoreg.plr(FORMULA, frame).fit(learner="ols")
+    stream = OrthoSGD(FORMULA).fit(frame)
+    assert stream.use_t
+    assert stream.df["d"] == pytest.approx(batch.df["d"], rel=0.1)
 
 
 @pytest.mark.parametrize("cluster", [np.arange(9), [], ["a", "a"], list("abc"), True])
@@ -155,7 +199,7 @@ def test_dependent_neighbours_warn(shuffled, cluster, remedy):
 def test_independent_scores_with_long_tails_seldom_look_dependent():
     rng = np.random.default_rng(0)
     scores = rng.standard_t(3, (2048, 500)) * rng.lognormal(size=(2048, 500))
-    assert not clusters.missed_variance(clusters.neighbour_sums(scores, ())).any()
+    assert not monitor.missed_variance(monitor.neighbour_sums(scores, ())).any()
 
 
 @pytest.mark.parametrize("by", ["y", "d", "a", ["store", "y"]], ids=str)

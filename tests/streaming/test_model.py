@@ -17,8 +17,14 @@ from orthoreg import OrthoregError, OrthoSGD, saved
         ({"gradient": "adam"}, '"orthogonal" or "plugin"'),
         ({"seed": -1}, "whole number"),
         ({"missing": "none"}, '"drop" or "raise"'),
-        ({"weights": "size"}, "orthoreg.plr does"),
-        ({"weights": "size", "loss": "logistic"}, 'family="binomial"'),
+        ({"weights": [1, 2]}, "name of a column"),
+        ({"freq_weights": [1, 2]}, "freq_weights must be the name"),
+        ({"cov_type": "CR3"}, "no cluster=, .* 'HC1' or 'HC0'"),
+        ({"cov_type": "HC1", "cluster": "a"}, "'cluster' or 'CR3'"),
+        ({"cov_type": "CR3", "cluster": ["a", "b"]}, "two ways"),
+        ({"cov_type": "HAC"}, "blocks of time"),
+        ({"folds": 3}, "orthoreg.plr does"),
+        ({"folds": 3, "loss": "logistic"}, 'family="binomial"'),
         ({"family": "poisson"}, 'Use loss="poisson"'),
         ({"step": 0.1}, "no option step"),
         ({"learner": "lasso"}, "partial_fit and predict"),
@@ -29,13 +35,13 @@ def test_a_bad_option_says_what_is_allowed(new_model, options, cause):
         new_model(**options)
 
 
-@pytest.mark.parametrize("marker", ["instrument", "absorb", "offset"])
+@pytest.mark.parametrize("marker", ["instrument", "absorb"])
 def test_batch_only_markers_are_refused(marker):
     with pytest.raises(OrthoregError, match=f"do not support {marker}"):
         OrthoSGD(f"y ~ treat(d) + {marker}(z)")
 
 
-@pytest.mark.parametrize("term", ["offset(a)", "absorb(a)", "nuisance(I(1 + lag(a)))"])
+@pytest.mark.parametrize("term", ["absorb(a)", "nuisance(I(1 + lag(a)))"])
 def test_a_refusal_names_the_batch_model_of_the_same_family(term):
     with pytest.raises(OrthoregError, match=r'\(\)\. .*plr\(\.+, family="poisson"\)'):
         OrthoSGD(f"y ~ treat(d) + {term}", loss="poisson")

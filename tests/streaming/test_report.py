@@ -10,10 +10,10 @@ from statsmodels.iolib.summary2 import summary_col
 import orthoreg
 
 
-def test_results_are_the_batch_models_class_and_share_its_tables(frame, running):
+def test_results_share_the_batch_models_tables(frame, running):
     batch = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit(moment="first")
     results = running.results()
-    assert type(results) is type(batch)
+    assert not hasattr(batch, "plot_convergence")
     assert f"{results.params['d']:.4f}" in str(summary_col([batch, results]))
     z = (results.params["d"] - 0.5) / results.bse["d"]
     assert results.t_test("d = 0.5").pvalue == pytest.approx(2 * stats.norm.sf(abs(z)))
@@ -69,16 +69,22 @@ def test_running_moments_describe_the_residuals(draw, new_model):
         "resid_outcome",
         "resid_treatment",
         "folds",
-        "predict",
         "robust_conf_int",
         "sensitivity",
         "plot_diagnostics",
         "compare_moments",
     ],
 )
-def test_what_needs_the_rows_is_refused(running, name):
+def test_what_needs_the_rows_is_not_offered(running, name):
+    results = running.results()
+    assert name not in dir(results)
+    with pytest.raises(orthoreg.OrthoregError, match="stream keeps no rows"):
+        getattr(results, name)
+
+
+def test_predict_needs_new_rows(running):
     with pytest.raises(orthoreg.OrthoregError, match="stream"):
-        getattr(running.results(), name)()
+        running.results().predict()
 
 
 def test_the_convergence_plot_ends_at_the_estimate(draw, running):

@@ -9,7 +9,6 @@ from orthoreg.saved.migrations.nodes import Node, plain, read, rename, step
 
 rename(
     2,
-    results="results/plr",
     model="model/plr",
     cross_fit_model="model/cross_fit",
     names_only="model/names",

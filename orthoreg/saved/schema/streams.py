@@ -1,30 +1,38 @@
 """The keys of the saved records: streams."""
 
 KEYS: dict[str, str] = {
-    "stream_rows": ("outcome treatment controls clusters"),
-    "stream_basis": (
-        "center scale linear curved stepped knots widths products warp frequencies "
-        "phases"
+    "checkpoint": "options scope stream",
+    "stream_basis": "center scale linear groups sizes terms waves",
+    "stream_predictor": "controls basis intercepts coefficients models",
+}
+
+# A checkpoint's "stream" is None before any row, and then one flat dict. These are its
+# keys, by subject and written as in KEYS. A key may move to another subject freely.
+STREAM: dict[str, str] = {
+    "stream": "unshuffled_neighbours=neighbours",
+    "dropped": "dropped=missing lacking=by_column weightless controls_only",
+    # During the warm-up.
+    "warm_up": "plan held=frame start_at=target",
+    # After it.
+    "running": "encoder controls notes clipped pending",
+    "estimate": (
+        "center scale unit_weight variance_share theta trace cap warm_up grow_at "
+        "learner_gap window between_df"
     ),
-    "stream_sums": ("gram cross own=treatment_cross squares nobs"),
-    "stream_sieve": (
-        "basis sums penalties offset coefficients theta probes=projection solved_at"
-    ),
-    "stream_learners": ("basis models theta center scale"),
-    "stream_drift": ("nobs mean squares worst=shifts"),
-    "stream_extremes": ("center width furthest"),
-    "stream_cluster_sums": ("parts"),
-    "stream_totals": (
-        "hessian meat fourth=score_fourth_moment leverage spread powers weight "
+    "totals": (
+        "hessian meat information largest_information=largest spread powers weight "
         "neighbours by_cluster"
     ),
-    "stream_state": (
-        "center scale own=variance_share theta nuisance totals columns extremes "
-        "scores trace cap warm_up grow_at gap=learner_gap window between_df"
+    "columns": "nobs column_means=mean column_squares=squares column_shifts=shifts",
+    "scores": "nobs score_means=mean score_squares=squares score_shifts=shifts",
+    "extremes": "usual_value=center usual_width=width furthest",
+    # With the default learner.
+    "sieve": (
+        "basis penalty intercept coefficients fitted_at=theta projection solved_at"
     ),
-    "stream_warm_up": ("plan frame target"),
-    "stream_running": ("encoder controls notes state pending clipped"),
-    "stream": ("phase dropped lacking neighbours controls_only"),
-    "stream_predictor": ("controls fitted center scale"),
-    "ortho_sgd": ("options scope stream"),
+    "ridge": "gram cross treatment_cross residual_squares=squares summed=nobs",
+    # With a learner of one's own.
+    "learners": "basis models fitted_at=theta target_center=center target_scale=scale",
+    # "pending" is None or a dict with these keys, and "window" is a tuple of such.
+    "rows": "outcome treatment controls weights offset clusters",
 }
