@@ -1,13 +1,14 @@
 """Propensities that a doubly robust score can safely divide by, for `irm` and `did`."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import special
 
 from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks, InMemory
+from orthoreg.newton import NewtonStep, newton
 
 _GRID = special.expit(np.linspace(-15, 5, 1000))
 
@@ -46,21 +47,9 @@ class Calibration:
             )
         ).keep()
         flat = np.array([special.logit(share), 0.0])
-        line, step, least = flat, np.zeros(2), np.inf
-        for _ in range(50):
-            trial = line + step
-            sums = rows.reduce(partial(_logit_sums, trial))
-            # A weak prior, N(1, 1), settles the slope of constant predictions.
-            loss = sums[0] + (trial[1] - 1) ** 2 / 2
-            if loss > least * (1 + 1e-12):
-                step /= 2
-                continue
-            gradient = sums[1:3] - [0.0, trial[1] - 1]
-            step = np.linalg.solve(sums[3:].reshape(2, 2) + np.diag([0, 1]), gradient)
-            line, least = trial, loss
-            if step @ gradient < 1e-9:
-                break
-        intercept, slope = line + step if line[1] > 0 else flat
+        start = _Line(rows, flat)
+        line = newton(start, _Line.step, 50, lambda line: line.sums[0])[0].coef
+        intercept, slope = line if line[1] > 0 else flat
         return cls(float(intercept), float(slope), margin)
 
 
@@ -68,11 +57,34 @@ def _log_odds(propensity: Floats, margin: float) -> Floats:
     return special.logit(np.clip(propensity, margin, 1 - margin))
 
 
-def _logit_sums(line: Floats, block: tuple[Floats, Floats, Floats]) -> Floats:
-    """Give a logit's loss, its score and its information, end to end."""
+@dataclass(frozen=True)
+class _Line:
+    """A logit on blocks of (log odds, label, weight), at an intercept and a slope."""
+
+    rows: Blocks[tuple[Floats, Floats, Floats]]
+    coef: Floats
+
+    @cached_property
+    def sums(self) -> Floats:
+        """The loss, its score and its information, end to end."""
+        # A weak prior, N(1, 1), settles the slope of constant predictions.
+        gap = self.coef[1] - 1
+        prior = np.array([gap**2 / 2, 0, -gap, 0, 0, 0, 1])
+        return self.rows.reduce(partial(_logit_sums, self.coef)) + prior
+
+    def step(self) -> NewtonStep["_Line"]:
+        score = self.sums[1:3]
+        change = np.linalg.solve(self.sums[3:].reshape(2, 2), score)
+        return NewtonStep(
+            lambda length: _Line(self.rows, self.coef + length * change),
+            last=bool(change @ score < 1e-9),
+        )
+
+
+def _logit_sums(coef: Floats, block: tuple[Floats, Floats, Floats]) -> Floats:
     log_odds, labels, weights = block
     x = np.vstack([np.ones(len(log_odds)), log_odds])
-    index = line @ x
+    index = coef @ x
     mean = special.expit(index)
     loss = weights @ (np.logaddexp(0, index) - labels * index)
     information = (x * (weights * mean * (1 - mean))) @ x.T

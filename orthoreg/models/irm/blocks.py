@@ -8,11 +8,12 @@ A block that lacks an arm cannot compare them. Its rows stay in the estimand, an
 effect comes from the outcome's model.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from scipy import special
+from statsmodels.genmod.families import Binomial
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks, add_each
@@ -22,11 +23,13 @@ from orthoreg.crossfit.engine import VARIABLES, CrossFit, FittedNuisance, Nuisan
 from orthoreg.design import Design
 from orthoreg.errors import IdentificationError
 from orthoreg.linalg import inverse
+from orthoreg.newton import NewtonStep, linearise, newton
 from orthoreg.notes import Note, listing
 
 ARM, COMPARED, _CONSTANTS = "arm", "compared", "constants"  # keys of Design.columns
 _UNMATCHED = 0.05  # the share of rows in blocks of one arm, beyond chance, that warns
 _MAX_STEPS = 30
+_Point = tuple[Blocks[Floats], float]  # the log odds, and their slope
 
 
 def _absorber(data: Dataset, weights: Blocks[Floats]) -> Absorber:
@@ -127,37 +130,39 @@ def _marking_compared(data: Dataset, size: int) -> Dataset:
         blocks = blocks.map(partial(marked, complete))
 
 
-@dataclass(frozen=True)
-class _Logit:
-    """Newton's method for one arm's log odds: the blocks' constants, and one slope."""
+def _log_odds(
+    data: Dataset, arm: int, x: Blocks[Floats], share: float, calibrate: bool
+) -> Blocks[Floats]:
+    """Fit one arm's logit on the blocks' constants and x, the learnt log odds.
 
-    data: Dataset
-    arm: int
-    x: Blocks[Floats]  # the learnt propensity, on the scale of the log odds
-    calibrate: bool  # otherwise its slope is 1
+    Without `calibrate`, the slope in x is 1.
+    """
 
-    def fit(self, index: Blocks[Floats]) -> Blocks[Floats]:
-        blocks, slope = self.data.blocks, 1.0
-        for _ in range(_MAX_STEPS):
-            working = blocks.map(self._working, index, self.x).keep()
-            weights = working.map(lambda z: z[:, 2])
-            left = _absorber(self.data, weights).demean(working.map(lambda z: z[:, :2]))
-            cross, square = left.map(lambda z, w: z[:, 1] * w @ z, weights).reduce(
-                np.copy
-            )
-            # A weak prior, N(1, 1), keeps the slope finite where it separates the arms.
-            change = (cross - (slope - 1)) / (square + 1) if self.calibrate else 0.0
-            step = working.map(partial(_step, change), left).keep()
-            index, slope = index.map(np.add, step).keep(), slope + change
-            if step.map(lambda x, w: w @ x**2, weights).reduce(float) < 1e-10:
-                break
-        return index
+    def linearised(block: Design, index: Floats, x: Floats) -> Floats:
+        member = block.columns[ARM] == arm
+        residual, weight = linearise(Binomial(), member, np.clip(index, -20, 20))
+        weight *= block.row_weights * block.columns[COMPARED]
+        return np.array([residual, x, weight]).T
 
-    def _working(self, block: Design, index: Floats, x: Floats) -> Floats:
-        mean = special.expit(np.clip(index, -20, 20))
-        variance, member = mean * (1 - mean), block.columns[ARM] == self.arm
-        weights = block.row_weights * block.columns[COMPARED] * variance
-        return np.array([(member - mean) / variance, x, weights]).T
+    def propose(point: _Point) -> NewtonStep[_Point]:
+        index, slope = point
+        working = data.blocks.map(linearised, index, x).keep()
+        weights = working.map(lambda z: z[:, 2])
+        left = _absorber(data, weights).demean(working.map(lambda z: z[:, :2]))
+        cross, square = left.map(lambda z, w: z[:, 1] * w @ z, weights).reduce(np.copy)
+        # A weak prior, N(1, 1), keeps the slope finite where it separates the arms.
+        change = (cross - (slope - 1)) / (square + 1) if calibrate else 0.0
+        step = working.map(partial(_step, change), left).keep()
+
+        def to(length: float) -> _Point:
+            moved = index.map(lambda old, new: old + length * new, step)
+            return moved.keep(), slope + length * change
+
+        size = step.map(lambda x, w: w @ x**2, weights).reduce(float)
+        return NewtonStep(to, last=size < 1e-10)
+
+    start = x.map(partial(np.add, special.logit(share))), 1.0
+    return newton(start, propose, _MAX_STEPS)[0][0]
 
 
 def _step(change: float, working: Floats, left: Floats) -> Floats:
@@ -184,8 +189,7 @@ def propensities(
     width = linear.reduce(lambda x: x.shape[1], max)
     for j, arm in enumerate(range(len(shares) - width, len(shares))):
         x = data.blocks.map(partial(_on_log_odds, j, shares[arm]), within).keep()
-        start = x.map(partial(np.add, special.logit(shares[arm])))
-        found.append(_Logit(data, arm, x, calibrate).fit(start))
+        found.append(_log_odds(data, arm, x, shares[arm], calibrate))
     return found[0].map(lambda *each: special.expit(np.transpose(each)), *found[1:])
 
 
