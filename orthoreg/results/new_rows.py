@@ -45,6 +45,8 @@ def encode(
     """Give the design of the complete rows, and the index of all."""
     encoder = encoder_of(fit)
     if encoder.formula is None:
+        if with_controls and controls is None and encoder.names.controls:
+            raise DataError("This model has controls. Pass the rows' own as controls=.")
         design = encoder.encode_arrays(rows, controls)
         labelled = isinstance(rows, pd.Series | pd.DataFrame)
         return design, rows.index if labelled else pd.RangeIndex(design.n_given)

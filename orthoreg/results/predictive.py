@@ -86,6 +86,7 @@ class PredictiveResults(EffectResults):
         before: Any,
         after: Any,
         *,
+        controls: Any = None,
         by: Any = None,
         price: Any = None,
         levels: bool | None = None,
@@ -96,7 +97,8 @@ class PredictiveResults(EffectResults):
         The interval is for the change in the expected total, by the delta method. It
         allows for the sampling error of the effects and, approximately, of each row's
         share of the total. It does not allow for chance in future outcomes, for omitted
-        confounders, or for a formula of the wrong shape.
+        confounders, or for a formula of the wrong shape. The totals of `irm` are doubly
+        robust, and let the effect differ between rows.
 
         Parameters
         ----------
@@ -104,6 +106,8 @@ class PredictiveResults(EffectResults):
             The same rows under the two treatments. An absorbed level that the fit has
             not seen, such as next week, is taken to be an average one, with a warning.
             With an instrument, `before` has the rows as they occurred, outcome and all.
+        controls : array, optional
+            For a model built from arrays, the rows' controls.
         by : str or list of str, optional
             Columns of `before` to group the totals by.
         price : str, optional
@@ -122,7 +126,15 @@ class PredictiveResults(EffectResults):
             ``ci_lower`` and ``ci_upper``. ``attrs["notes"]`` says what was assumed.
         """
         table, notes = scenarios.scenario(
-            self._mean_of_totals, self._detail, before, after, by, price, levels, alpha
+            self._mean_of_totals,
+            self._detail,
+            before,
+            after,
+            controls,
+            by,
+            price,
+            levels,
+            alpha,
         )
         warn(notes)
         table.attrs["notes"] = [note.text for note in notes]

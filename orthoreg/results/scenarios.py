@@ -23,7 +23,7 @@ from orthoreg.notes import Note
 from orthoreg.results import unseen
 from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.mean import Mean, Settings
-from orthoreg.results.new_rows import frame_of, left_out, paired
+from orthoreg.results.new_rows import encode, frame_of, left_out, paired
 from orthoreg.results.prediction import LARGEST_LOG, LOGS, NO_LOG, UNKNOWN
 from orthoreg.results.scenario_checks import check_price, is_logged, outcome_of
 from orthoreg.results.support import beyond_range, level_in
@@ -133,6 +133,7 @@ def scenario(
     detail: Detail | None,
     before: Any,
     after: Any,
+    controls: Any,
     by: Any,
     price: Any,
     levels: bool | None,
@@ -140,14 +141,11 @@ def scenario(
 ) -> tuple[pd.DataFrame, list[Note]]:
     """Give the table of ``scenario``, and what it assumed."""
     fit = mean.fit
-    if mean.encoder.formula is None:
-        raise OrthoregError(
-            "scenario needs a model with a formula. For one built from arrays, use "
-            "effect() for the change in each row."
-        )
-    before, after = frame_of(before), frame_of(after)
+    old, new, shift, notes = _complete_rows(mean, before, after, controls)
+    before, after = map(
+        frame_of if mean.encoder.formula else pd.DataFrame, (before, after)
+    )
     groups, labels = _groups(before, by)
-    old, new, shift, notes = _complete_rows(mean, before, after)
     at = old.positions
     multipliers = {"outcome": np.ones((2, old.nobs))}
     if price is not None:
@@ -194,16 +192,22 @@ def scenario(
 
 
 def _complete_rows(
-    mean: Mean, before: pd.DataFrame, after: pd.DataFrame
+    mean: Mean, before: Any, after: Any, controls: Any
 ) -> tuple[Design, Design, Floats, list[Note]]:
     """Give both designs, and the shift in the index of rows in new absorbed levels."""
-    old, shift, notes = unseen.encode(mean, before)
-    fitted = old.nobs
-    old, new = paired(mean.fit, old, before.index, before, after)
+    if mean.encoder.formula and controls is None:
+        index = (frame := frame_of(before)).index
+        old, shift, notes = unseen.encode(mean, frame)
+    else:
+        old, index = encode(mean.fit, before, controls)
+        shift, notes = np.zeros(len(index)), []
+    missing, fitted = old.n_missing, old.nobs
+    old, new = paired(mean.fit, old, index, before, after)
     if not old.nobs:
         raise DataError("There is no complete row with fitted effects to total over.")
     notes += beyond_range(mean.fit, old, new)
-    notes += left_out(fitted - old.nobs, len(before), "after lacks a value", "totals")
+    notes += left_out(missing, len(index), "a value is missing", "totals")
+    notes += left_out(fitted - old.nobs, len(index), "after lacks a value", "totals")
     matrix = mean.encoder.treatment_matrix
     if not abs(matrix(new) - matrix(old)).sum():
         text = "No treatment differs between before and after, so the outcome stays."

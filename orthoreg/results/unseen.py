@@ -30,9 +30,7 @@ def encode(mean: Mean, frame: pd.DataFrame) -> tuple[Design, Floats, list[Note]]
     except DataError as error:
         hint = " A scenario takes new levels only in absorb()."
         raise DataError(f"{error}{hint * ('unseen level' in str(error))}") from None
-    notes = left_out(
-        len(frame) - design.nobs, len(frame), "a value is missing", "totals"
-    )
+    notes: list[Note] = []
     effects = getattr(mean.predictor, "effects", None)
     if effects is None:
         return design, shift, notes

@@ -340,3 +340,36 @@ def test_level_without_an_effect_spoils_no_other(catalogue):
     np.testing.assert_allclose(table["change"], [1.1 ** res.params.iloc[5] - 1, 0])
     band = res.effect_curve("sku")[["ci_lower", "ci_upper"]]
     np.testing.assert_allclose(band, res.simultaneous_conf_int(), rtol=0.01, atol=0.01)
+
+
+def test_a_model_of_arrays_has_the_totals_of_its_formula(sales):
+    res = fit(sales, "units", "treat(price)", "nuisance(feat)")
+    columns = sales["units"], sales[["price"]], sales[["feat"]]
+    arrays = orthoreg.OrthoGMM(*columns).fit(learner="ols", folds=1)
+    plans = sales[["price"]], dearer(sales)[["price"]]
+    found = arrays.scenario(*plans, controls=columns[2], price="price")
+    np.testing.assert_allclose(found, res.scenario(sales, dearer(sales), price="price"))
+    plain = orthoreg.OrthoGMM(*(x.to_numpy() for x in columns))
+    plans = [x.to_numpy() for x in plans]
+    table = plain.fit(learner="ols", folds=1).scenario(
+        *plans, controls=columns[2].to_numpy(), levels=False
+    )
+    np.testing.assert_allclose(table, found[:1])
+    for call in (lambda: arrays.scenario(*plans), lambda: arrays.predict(plans[0])):
+        with pytest.raises(OrthoregError, match="as controls="):
+            call()
+    with pytest.raises(OrthoregError, match="built from arrays"):
+        res.scenario(sales, dearer(sales), controls=columns[2])
+
+
+def test_a_stream_has_the_totals_of_its_predictions():
+    rng = np.random.default_rng(0)
+    x, noise = rng.normal(size=(2, 4000))
+    rows = pd.DataFrame({"x": x, "t": x / 2 + noise})
+    rows["y"] = rng.poisson(np.exp(1 + 0.3 * x - 0.2 * rows["t"]))
+    stream = orthoreg.OrthoSGD("y ~ treat(t) + nuisance(x)", loss="poisson")
+    res = stream.partial_fit(rows).results()
+    plans = rows, rows.assign(t=rows["t"] + 0.1)
+    found = res.scenario(*plans).iloc[0]
+    np.testing.assert_allclose(found[:2], [res.predict(x).sum() for x in plans], 1e-3)
+    np.testing.assert_allclose(found[3:], np.expm1(0.1 * res.conf_int().iloc[0]), 1e-2)

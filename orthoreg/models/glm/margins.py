@@ -191,12 +191,8 @@ class IndexErrors:
         influence = observed.influence(self.blocks).map(lambda x: x * weight)
         own = self._effects(reported, params, influence)
         # The reported errors may be a jackknife's, or span several repeats.
-        widened = 1 + 0 * reported.std_err
-        if sample.covariance.jackknife or not self.textbook:
-            plain = (
-                own.cov if self.textbook else sample.cov(solution.estimate.influence)
-            )
-            widened = reported.std_err / np.sqrt(np.diag(plain))
+        plain = np.sqrt(np.diag(sample.cov(solution.estimate.influence)))
+        widened = reported.std_err / plain
         self.effects = replace(own, cov=own.cov * np.outer(widened, widened))
 
     def average(self, rows: Blocks[RowEffects], names: tuple[str, ...]) -> Effects:

@@ -18,14 +18,12 @@ from orthoreg.formula.encoder import few_values
 from orthoreg.formula.matrices import CodedTerm, factor_width
 from orthoreg.formula.roles import factors_of
 from orthoreg.notes import Note, listing
-from orthoreg.saved import record
 
 MAX_EFFECTS = 200
 # One column of a factor: its name, whether its coding has full rank, and which column.
 Column = tuple[str, bool, int]
 
 
-@record("arms")
 @dataclass(frozen=True)
 class Arms:
     """The arms of a treatment or an instrument. Arm 0 is the reference.

@@ -19,7 +19,8 @@ from orthoreg.design import Design
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.inference.effects import Effects
-from orthoreg.inference.projection import project
+from orthoreg.inference.gmm import solve
+from orthoreg.inference.projection import Projection
 from orthoreg.inference.score import Score, ScoreRows
 from orthoreg.linalg import inverse_root
 from orthoreg.models.estimand import Repeat
@@ -28,6 +29,7 @@ from orthoreg.models.irm.overlap import UNMATCHED
 from orthoreg.notes import Note
 from orthoreg.results import Fit
 from orthoreg.results.mean import Mean, Settings
+from orthoreg.results.new_rows import encoder_of
 
 PROPENSITY, OUTCOME, UPTAKE = "propensity", "outcome", "uptake"  # the nuisances
 _CORRECTED = Note(
@@ -58,7 +60,7 @@ class ArmMeans(Mean):
 
     def arm(self, rows: Design) -> Ints:
         """Number each row's arm."""
-        treatment = self.fit.sections["overlap"].treatment
+        treatment = arms.Arms(**self.fit.sections["arms"])
         return arms.arm_of(treatment.dummies(self.encoder, rows))
 
     def index(self, rows: Design) -> Floats:
@@ -140,8 +142,9 @@ def _without_overlap(unlike: Bools) -> list[Note]:
     return [Note(text, warning=True)]
 
 
-def correction(encoder: Encoder, repeat: Repeat, floors: Floats) -> Correction:
+def correction(fit: Fit, repeat: Repeat, floors: Floats) -> Correction:
     """Solve E[1{A = a} / m_a · b(x) (r − b(x)′γ_a)] = 0 for every arm a."""
+    encoder, sample = encoder_of(fit), repeat.sample
 
     def terms(block: Design, rows: ScoreRows) -> list[Floats]:
         """Give each arm's terms, which are zero in the other arms' rows."""
@@ -159,17 +162,17 @@ def correction(encoder: Encoder, repeat: Repeat, floors: Floats) -> Correction:
 
     def scored(rows: ScoreRows, each: list[Floats]) -> ScoreRows:
         h = np.vstack([y.T @ x.T for x, y in zip(each, loadings, strict=True)]).T
-        riesz, residual = inverse_chance(rows), rows.columns["residuals"][:, 0]
-        score = Score(a=riesz, b=riesz * residual, h=h, riesz=riesz)
+        weight, residual = inverse_chance(rows), rows.columns["residuals"][:, 0]
+        score = Score(a=weight, b=weight * residual, h=h)
         return replace(rows, columns={}, scores=(score,))
 
-    sample = repeat.sample
     each = repeat.fit.data.blocks.map(terms, sample.blocks).keep()
     totals = sample.blocks.map(grams, each).reduce(list, add_each)
     loadings = [inverse_root(total, 1e-10) for total in totals]
     count = sum(x.shape[1] for x in loadings)
     names = replace(sample.names, treatments=tuple(map(str, range(count))))
     blocks = sample.blocks.map(scored, each).keep()
-    effects = project(replace(sample, blocks=blocks, names=names))
-    effects = replace(effects, influence=None)
+    found = solve(Projection(), replace(sample, blocks=blocks, names=names))
+    df, most = np.full(count, fit.effects.df.min()), fit.effects.max_df
+    effects = Effects(names.treatments, found.params, found.cov, df, most)
     return Correction(effects=effects, loadings=loadings, floors=floors)

@@ -293,16 +293,22 @@ class Interactive(Estimand):
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
         """Add the estimand in words, the overlap and the instrument's strength."""
         sample, labels, moment = repeat.sample, self.assignment.labels, self.weighting
-        table, histogram = overlap.by_arm(sample, moment, labels)
+        by_arm, histogram = overlap.by_arm(sample, moment, labels)
+        table = by_arm.frame
         balance = overlap.balance(repeat.fit.data, sample, moment, labels)
-        section = overlap.Overlap(self.treatment, table, histogram, balance)
+        own = {
+            "overlap": by_arm,
+            "histogram": histogram,
+            "balance": sections.Section(balance),
+            "arms": vars(self.treatment),
+        }
         kind = "LATE" if self.names.instruments else self.estimand.upper()
         fact = "Estimand", kind + ", trimmed" * bool(table["trimmed"].any())
         texts = self._in_words() + overlap.changes(table, self.trim)
         fit = replace(
             fit,
             left=tuple(fact if old[0] == "Moment" else old for old in fit.left),
-            sections={"overlap": section, **fit.sections},
+            sections=own | fit.sections,
             notes=(*map(Note, texts), *fit.notes),
         )
         shares = overlap.unmatched(sample, self.counts, self.weights)
@@ -316,7 +322,7 @@ class Interactive(Estimand):
         if self.names.instruments:
             return _with_compliance(fit, solution.estimate, sample)
         floors = propensity_floors(self.counts, False, self.weights)
-        return fit.extended(correction=correction(self.encoder, repeat, floors))
+        return fit.extended(correction=correction(fit, repeat, floors))
 
     def _in_words(self) -> list[str]:
         """Say what was estimated, and on whom."""

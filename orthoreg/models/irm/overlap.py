@@ -1,6 +1,5 @@
 """How well the arms overlap: the summary's table, the warning, balance and the plot."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,56 +15,40 @@ from orthoreg.models.doubly_robust import propensity_floors
 from orthoreg.models.irm.arms import Arms
 from orthoreg.models.irm.score import DoublyRobust
 from orthoreg.notes import Note
-from orthoreg.results import plots, sections
-from orthoreg.results.tables import Table
-from orthoreg.saved import record
+from orthoreg.results import plots
+from orthoreg.results.sections import Section
 
 _EDGES = np.linspace(0, 1, 41)
 UNMATCHED = 0.05  # the share of the population without counterparts that warns
 _SHOWN = 15  # controls in the plot
 
 
-@record("overlap")
-@dataclass(frozen=True)
-class Overlap:
-    """What results keep of the arms. It holds no rows."""
+def plot(histogram: pd.DataFrame, balance: pd.DataFrame) -> Any:
+    """Draw the propensities by arm, and the least balanced controls."""
+    figure, (left, right) = plots._subplots(1, 2, figsize=(11, 4.5))
+    two = len(histogram) == 2
+    for label, shares in histogram.iterrows():
+        style = {"fill": two, "alpha": 0.55 if two else 1, "linewidth": 1.5}
+        left.stairs(shares, _EDGES, label=plots._plain(label), **style)
+    of = plots._plain(histogram.index[1]) if two else "each arm"
+    left.set(title="Overlap", xlabel=f"Propensity of {of}", xlim=(0, 1))
+    left.set_ylabel("Share of the arm's rows" if two else "Share of all rows")
+    left.legend()
 
-    treatment: Arms
-    frame: pd.DataFrame  # a row per arm, of the instrument if there is one
-    histogram: Floats  # (arms, bins), the propensities' shares
-    balance: pd.DataFrame
-
-    def table(self) -> Table | None:
-        """Lay the arms out."""
-        headings = {"min": "propensity min", "effective": "effective size"}
-        return sections.Section(self.frame, "Overlap", headings, ("min", "max")).table()
-
-    def plot(self) -> Any:
-        """Draw the propensities by arm, and the least balanced controls."""
-        figure, (left, right) = plots._subplots(1, 2, figsize=(11, 4.5))
-        two = len(self.frame) == 2
-        for label, shares in zip(self.frame.index, self.histogram, strict=True):
-            style = {"fill": two, "alpha": 0.55 if two else 1, "linewidth": 1.5}
-            left.stairs(shares, _EDGES, label=plots._plain(label), **style)
-        of = plots._plain(self.frame.index[1]) if two else "each arm"
-        left.set(title="Overlap", xlabel=f"Propensity of {of}", xlim=(0, 1))
-        left.set_ylabel("Share of the arm's rows" if two else "Share of all rows")
-        left.legend()
-
-        worst = self.balance.abs().groupby("control", sort=False).max()
-        worst = worst.loc[worst.max(axis=1).nlargest(_SHOWN).index]
-        places = np.arange(len(worst))
-        for name, marker, colour in (("before", "o", "0.55"), ("after", "D", "C2")):
-            label = f"{name.capitalize()} weighting"
-            right.plot(
-                worst[name], places, marker, color=colour, label=label, clip_on=False
-            )
-        right.axvline(0.1, color="0.5", linewidth=0.8, linestyle="dashed")
-        right.set_yticks(places, map(plots._plain, worst.index))
-        right.set(title="Balance", xlabel="Absolute standardised difference")
-        right.set(xlim=(0, None), ylim=(max(len(worst), 1) - 0.5, -0.5))
-        right.legend(loc="lower right")
-        return figure
+    worst = balance.abs().groupby("control", sort=False).max()
+    worst = worst.loc[worst.max(axis=1).nlargest(_SHOWN).index]
+    places = np.arange(len(worst))
+    for name, marker, colour in (("before", "o", "0.55"), ("after", "D", "C2")):
+        label = f"{name.capitalize()} weighting"
+        right.plot(
+            worst[name], places, marker, color=colour, label=label, clip_on=False
+        )
+    right.axvline(0.1, color="0.5", linewidth=0.8, linestyle="dashed")
+    right.set_yticks(places, map(plots._plain, worst.index))
+    right.set(title="Balance", xlabel="Absolute standardised difference")
+    right.set(xlim=(0, None), ylim=(max(len(worst), 1) - 0.5, -0.5))
+    right.legend(loc="lower right")
+    return figure
 
 
 def _counts(rows: Any, nobs: int) -> Floats:
@@ -78,7 +61,7 @@ def _weights(rows: Any, nobs: int) -> Floats:
 
 def by_arm(
     sample: Sample, weighting: DoublyRobust, labels: tuple[str, ...]
-) -> tuple[pd.DataFrame, Floats]:
+) -> tuple[Section, Section]:
     """Give the summary's table, and the histogram of the propensities.
 
     Two arms show the one propensity in each arm's rows. More show each arm's in all.
@@ -127,7 +110,9 @@ def by_arm(
     )
     whole = ["rows", "effective", "clipped", "trimmed"]
     frame[whole] = frame[whole].round().astype(int)
-    return frame, bins / bins.sum(axis=1, keepdims=True)
+    headings = {"min": "propensity min", "effective": "effective size"}
+    histogram = pd.DataFrame(bins / bins.sum(axis=1, keepdims=True), list(labels))
+    return Section(frame, "Overlap", headings, ("min", "max")), Section(histogram)
 
 
 def balance(

@@ -7,9 +7,9 @@ import pandas as pd
 
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
-from orthoreg.models.irm.arms import effect_arms
+from orthoreg.models.irm import overlap
+from orthoreg.models.irm.arms import Arms, effect_arms
 from orthoreg.models.irm.mean import ArmMeans
-from orthoreg.models.irm.overlap import Overlap
 from orthoreg.notes import warn
 from orthoreg.results import prediction
 from orthoreg.results.cross_fitted import ScoreResults
@@ -28,10 +28,6 @@ class AverageEffectResults(PredictiveResults, ScoreResults):
     def _mean(self) -> ArmMeans:
         return ArmMeans(self._fit)
 
-    @property
-    def _overlap(self) -> Overlap:
-        return self._fit.sections["overlap"]
-
     def _column(self, what: str, key: str) -> tuple[Floats, pd.Index | None]:
         rows: Any
         detail, rows = self._need_rows(what)
@@ -48,12 +44,12 @@ class AverageEffectResults(PredictiveResults, ScoreResults):
         values, index = self._column("propensity", "propensity")
         if values.shape[1] == 2:
             return pd.Series(values[:, 1], index, name="propensity")
-        return pd.DataFrame(values, index, self._overlap.frame.index)
+        return pd.DataFrame(values, index, self.overlap.index)
 
     @property
     def overlap(self) -> pd.DataFrame:
         """The summary's table of overlap, with a row per arm."""
-        return self._overlap.frame.copy()
+        return self._fit.sections["overlap"].frame.copy()
 
     def balance(self) -> pd.DataFrame:
         """Compare the arms' controls, before and after weighting.
@@ -65,7 +61,7 @@ class AverageEffectResults(PredictiveResults, ScoreResults):
             arm's mean less the reference's, over their pooled standard deviation
             before weighting. With an instrument, the arms are the instrument's.
         """
-        return self._overlap.balance.copy()
+        return self._fit.sections["balance"].frame.copy()
 
     def plot_overlap(self) -> Any:
         """Plot each arm's propensities, and the balance of the controls.
@@ -74,7 +70,7 @@ class AverageEffectResults(PredictiveResults, ScoreResults):
         -------
         matplotlib.figure.Figure
         """
-        return self._overlap.plot()
+        return overlap.plot(self._fit.sections["histogram"].frame, self.balance())
 
     @property
     def resid(self) -> pd.Series | None:
@@ -101,7 +97,8 @@ class AverageEffectResults(PredictiveResults, ScoreResults):
         It is the estimand's average, and depends on a row only through the modifiers in
         the formula. So a part of the data, whose own effect may differ, is refused.
         """
-        fit, arms, encoder = self._fit, self._overlap.treatment, encoder_of(self._fit)
+        fit, encoder = self._fit, encoder_of(self._fit)
+        arms = Arms(**fit.sections["arms"])
         old, new = (
             arms.dummies(encoder, encode(fit, rows, with_controls=False)[0])
             for rows in (before, after)

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 
 from orthoreg.saved.migrations.nodes import (
     Node,
@@ -12,12 +13,9 @@ from orthoreg.saved.migrations.nodes import (
     plain,
     read,
     read_array,
-    rename,
     step,
     tuple_node,
 )
-
-rename(2, irm_results="results/irm")
 
 
 @step(2, "index_predictor")
@@ -45,6 +43,24 @@ def _index_predictor(node: Node) -> Node:
 def _support(node: Node) -> Node:
     keys = "ranges", "means", "central", "centres"
     return dict_node(**{key: node.get(key) for key in keys})
+
+
+@step(2, "irm_results")
+def _irm_results(node: Node) -> Node:
+    """One record held the arms and three tables, and each becomes a section."""
+    sections = as_dict(node["fit"]["sections"])
+    old = sections.pop("overlap")
+    headings = {"min": "propensity min", "effective": "effective size"}
+    layout = {"headings": plain(headings), "statistics": tuple_node("min", "max")}
+    histogram = pd.DataFrame(read(old["histogram"]), read(old["frame"]).index)
+    sections = dict_node(
+        overlap={"$": "section", "frame": old["frame"], "title": "Overlap", **layout},
+        histogram={"$": "section", "frame": plain(histogram)},
+        balance={"$": "section", "frame": old["balance"]},
+        arms=dict_node(**{k: x for k, x in old["treatment"].items() if k != "$"}),
+        **sections,
+    )
+    return node | {"$": "results/irm", "fit": node["fit"] | {"sections": sections}}
 
 
 @step(2, "family_results")

@@ -39,6 +39,4 @@ KEYS: dict[str, str] = {
     "basis": ("degree waves frequency by centre scale"),
     "conditions/known": ("r top lower level slope on_value on_slope mean"),
     "conditions/smooth": ("basis phi correction mean freedom"),
-    "arms": ("role labels low high"),
-    "overlap": ("treatment frame histogram balance"),
 }
