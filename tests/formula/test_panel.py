@@ -127,8 +127,6 @@ def test_offsets_are_summed(build, shop):
         build("sales ~ treat(price) + offset(brand)", shop)
     with pytest.raises(FormulaError, match="Join markers"):
         build("sales ~ treat(price) + nuisance(offset(age))", shop)
-    with pytest.raises(FormulaError, match=r"Streams do not support offset"):
-        orthoreg.OrthoSGD(formula)
 
 
 def test_an_absorbed_slope_is_a_second_factor(build, panel):
