@@ -45,7 +45,8 @@ class Concentration:
 
     diagonal: Floats  # (k,), what the units' own squares add to the sandwich's noise
     cross: Floats  # (k, parts, parts), what the fit ties together
-    shrinkage: Floats  # (k,), Σ s h
+    shrinkage: Floats  # (k,), Σ s h, by which the plain sandwich falls short
+    excess: Floats  # (k,), Σ s h / (1 − h), by which CR3 is too large
     deciding: Floats  # (k,), the number of units that decide some part alone
 
     @classmethod
@@ -60,12 +61,14 @@ class Concentration:
         counts = np.ones(shares.shape[1]) if counts is None else counts
         own, tied = shares.sum(axis=0), shares * leverages
         lost = tied.sum(axis=0)
+        excess = (tied * inflation(leverages, "CR3")).sum(axis=0)
         tied /= np.maximum(1 - lost / np.maximum(own, 1e-300), 1 - ALONE)
         root = np.sqrt(tied * counts[:, None])
         return cls(
             counts @ (own**2 - tied.sum(axis=0) ** 2),
             np.einsum("pgk,qgk->kpq", root, root),
             counts @ lost,
+            counts @ excess,
             counts @ (leverages > ALONE).any(axis=0),
         )
 
@@ -82,21 +85,17 @@ class Concentration:
         """Give Bell and McCaffrey's degrees of freedom for each effect.
 
         They are for CR2 and CR3. For the plain sandwich times `correction`, they are
-        lowered until its 95% interval is on average as wide as CR2's.
+        lowered until its 95% interval is on average as wide as CR3's. CR2's width
+        is too little where rows are correlated, or the nuisances come from few units.
         """
         noise = self.diagonal + (self.cross**2).sum(axis=(1, 2))
         df = np.maximum(1 / np.maximum(noise, 1e-300), 1.0)
         if correction is None:
             return df
-        return allowing_for_bias(df, correction * (1 - self.shrinkage))
-
-
-def allowing_for_bias(df: Floats, bias: Floats) -> Floats:
-    """Lower `df`, for a variance whose mean is only the share `bias` of the truth."""
-    bias = np.clip(bias, 1 - ALONE, 1.0)
-    wanted = special.stdtrit(df, 0.975) / np.sqrt(bias)
-    lowered = special.stdtridf(0.975, wanted)
-    return np.where(bias < 1 - 1e-9, np.fmin(lowered, df), df)
+        share = correction * (1 - self.shrinkage) / (1 + self.excess)  # of CR3's mean
+        share = np.clip(share, 1 - ALONE, 1.0)
+        lowered = special.stdtridf(0.975, special.stdtrit(df, 0.975) / np.sqrt(share))
+        return np.where(share < 1 - 1e-9, np.fmin(lowered, df), df)
 
 
 def coverage(df_used: Floats | float, df: Floats) -> Floats:

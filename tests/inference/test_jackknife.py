@@ -90,7 +90,7 @@ def test_few_deciding_clusters_get_few_degrees_of_freedom_or_else_a_warning():
     usual = model.fit(learner="ols")
     assert 3 < usual.df["law"] < 6
     assert model.fit(learner="ols", cov_type="CR3").bse["law"] > 1.1 * usual.bse["law"]
-    with pytest.warns(OrthoregWarning, match=r"in effect 5\.\d.*Leave out cov_type"):
+    with pytest.warns(OrthoregWarning, match=r"in effect [45]\.\d.*Leave out cov_type"):
         assert model.fit(learner="ols", cov_type="cluster", use_t=True).df["law"] == 49
     many = orthoreg.plr(LAW, placebo.panel(0, 25), cluster="state").fit(learner="ols")
     assert many.df["law"] > 35
