@@ -221,12 +221,13 @@ def influence_notes(
         reads = bound.expressions[name].variables
         column = reads[0] if len(reads) == 1 else name
         rest = np.delete(own.sources, apart)
+        fact = f"{column} is {diagnose.some(own.sources[apart].tolist(), 3)}"
         text = (
-            f"{column} is {diagnose.some(own.sources[apart].tolist(), 3)} in "
+            f"{fact} in "
             f"{diagnose.rows(int(own.counts[apart].sum()))}, and from {rest.min():.6g} "
             f"to {rest.max():.6g} in the others. Those rows can decide the estimate. "
             "If they hold a code for missing values, replace it by NaN or read the "
             "file with na_values=; if they are totals or errors, drop them."
         )
-        notes[column] = Note(text, warning=True)
+        notes[column] = Note(text, warning=True, kind=fact)
     return list(notes.values())

@@ -1,6 +1,7 @@
 """Double machine learning on data that keeps arriving.
 
-model, checkpoint      OrthoSGD; a stream as plain data
+model, options         OrthoSGD, and the checks of its arguments
+checkpoint             a stream as plain data
 warmup, stream         chunks of frames -> mini-batches of rows
 identification         rows that cannot identify the effect
 batch, engine, state   a mini-batch, one step on θ, and what is remembered

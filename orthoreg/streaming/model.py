@@ -1,6 +1,5 @@
 """OrthoSGD: the options, the current state, and checkpoints."""
 
-import ast
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -11,15 +10,13 @@ from typing import IO, Any
 
 import numpy as np
 import pandas as pd
-import patsy
 from patsy import EvalEnvironment
 
 from orthoreg import saved
-from orthoreg.errors import DataError, FormulaError, OrthoregError
+from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula.build import resolve, row_labels
 from orthoreg.formula.columns import CleanFrame, as_frame, check_frame, read_columns
-from orthoreg.formula.roles import DOTS, parse, parse_python
-from orthoreg.formula.rows import check_missing_option, frequencies
+from orthoreg.formula.rows import frequencies
 from orthoreg.inference.covariance import read_options
 from orthoreg.learners.families import read_loss
 from orthoreg.notes import warn
@@ -29,15 +26,17 @@ from orthoreg.streaming import checkpoint, report
 from orthoreg.streaming import learner as learners
 from orthoreg.streaming import stream as streams
 from orthoreg.streaming.engine import Method
+from orthoreg.streaming.options import (
+    check_options,
+    cluster_names,
+    refuse_unknown,
+    scope_of,
+)
 from orthoreg.streaming.results import StreamResults
 from orthoreg.streaming.stream import WARM_UP, Stream, batch_model, conclude, feed
 from orthoreg.streaming.warmup import WarmUp
 
-_BATCH_ONLY = "panel folds n_rep cov_kwds use_t subset"
 _PIECE = 65_536  # rows of a shuffled frame that are copied at once
-# The kinds of standard error, by the number of ways of clustering.
-_COV_TYPES = ("HC1", "HC0"), ("cluster", "CR3"), ("cluster",)
-_LINEAR_ONLY = "orthoreg.plr does, for a linear model."
 
 
 @saved.record("checkpoint")
@@ -114,27 +113,27 @@ class OrthoSGD:
         **unknown: Any,
     ) -> None:
         resolved = read_loss(loss)
-        _refuse_unknown(unknown, batch_model(resolved))
-        _check_options(gradient, seed, missing, eval_env)
+        refuse_unknown(unknown, batch_model(resolved))
+        if not isinstance(eval_env, int | EvalEnvironment):
+            raise OrthoregError("eval_env must be a depth or a patsy.EvalEnvironment.")
         if learner is not None:
             learners.check(learner, resolved, weighted=weights is not None)
             learner = Foreign(deepcopy(learner), "learner")
         env = EvalEnvironment.capture(eval_env, reference=1)
-        scope = _scope(formula, env, batch_model(resolved))
+        self._scope = scope_of(formula, env, batch_model(resolved))
         self._options = {
             "formula": formula,
             "loss": loss if isinstance(loss, str) else Foreign(loss, "loss"),
             "gradient": gradient,
-            "seed": int(seed),
+            "seed": seed,
             "learner": learner,
             "missing": missing,
-            "cluster": _cluster_names(cluster),
-            "weights": _weights_name(weights, "weights"),
-            "freq_weights": _weights_name(freq_weights, "freq_weights"),
+            "cluster": cluster_names(cluster),
+            "weights": weights,
+            "freq_weights": freq_weights,
             "cov_type": cov_type,
         }
-        _check_cov_type(cov_type, len(_cluster_names(cluster)))
-        self._scope = scope
+        check_options(self._options)
         self._stream: Stream | None = None
 
     @property
@@ -310,105 +309,18 @@ class OrthoSGD:
             missing=options["missing"],
             skip=row_labels(frame),
         )
+        # The counts are overwritten as the rows are repeated.
+        if (counts := plan.freq_weights) in replace(plan, freq_weights=None).variables:
+            raise OrthoregError(
+                f"{counts} is the stream's freq_weights, so it cannot have another "
+                "role. Copy it to a second column for that."
+            )
         plan = plan.with_dates(plan.date_readings(frame))
         return Stream(WarmUp(plan, pd.DataFrame(columns=plan.variables), WARM_UP))
 
 
 def _opened(values: dict[str, Any]) -> dict[str, Any]:
     return {k: v.value if isinstance(v, Foreign) else v for k, v in values.items()}
-
-
-def _refuse_unknown(unknown: dict[str, Any], batch: str) -> None:
-    hints = dict.fromkeys(
-        _BATCH_ONLY.split(), f"Streams do not support it; {batch} does."
-    )
-    hints |= {
-        "moment": f"Streams do not support it; {_LINEAR_ONLY}",
-        "family": 'Use loss="poisson" or loss="logistic".',
-        "data": "Pass the data to fit or to partial_fit.",
-    }
-    others = (
-        "loss, cluster, weights, freq_weights, cov_type, gradient, seed, learner, "
-        "missing and eval_env"
-    )
-    for name in unknown:
-        hint = hints.get(name, f"Its options are {others}.")
-        raise OrthoregError(f"OrthoSGD has no option {name}. {hint}")
-
-
-def _cluster_names(cluster: Any) -> tuple[Any, ...]:
-    if cluster is None:
-        return ()
-    names = tuple(cluster) if isinstance(cluster, list | tuple) else (cluster,)
-    if not (all(map(_is_name, names)) and len(set(names)) == len(names) in (1, 2)):
-        raise OrthoregError(
-            "A stream's cluster must be the name of a column of its chunks, or a list "
-            "of two different names."
-        )
-    return names
-
-
-def _weights_name(weights: Any, option: str) -> Any:
-    if not (weights is None or _is_name(weights)):
-        raise OrthoregError(
-            f"A stream's {option} must be the name of a column of its chunks."
-        )
-    return weights
-
-
-def _check_cov_type(cov_type: Any, ways: int) -> None:
-    allowed = _COV_TYPES[ways]
-    if cov_type is not None and str(cov_type).lower() not in map(str.lower, allowed):
-        given = ("no cluster=", "one way of clustering", "two ways of clustering")[ways]
-        hint = ' For dependence over time, use blocks of time, as in cluster="month".'
-        raise OrthoregError(
-            f"With {given}, a stream's cov_type must be "
-            f"{' or '.join(map(repr, allowed))}, not {cov_type!r}."
-            + (hint if str(cov_type).upper() == "HAC" else "")
-        )
-
-
-def _is_name(value: Any) -> bool:
-    return isinstance(value, str) or type(value) is int
-
-
-def _check_options(gradient: Any, seed: Any, missing: Any, eval_env: Any) -> None:
-    if not isinstance(gradient, str) or gradient not in ("orthogonal", "plugin"):
-        raise OrthoregError(
-            f'gradient must be "orthogonal" or "plugin", not {gradient!r}.'
-        )
-    check_missing_option(missing)
-    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
-        raise OrthoregError(f"seed must be a whole number, 0 or more, not {seed!r}.")
-    if not isinstance(eval_env, int | EvalEnvironment):
-        raise OrthoregError("eval_env must be a depth or a patsy.EvalEnvironment.")
-
-
-def _scope(formula: Any, env: EvalEnvironment, batch: str) -> dict[str, Foreign]:
-    """Check the formula, and capture the caller's names that its code mentions."""
-    if not isinstance(formula, str):
-        raise FormulaError(f"The formula must be text, not {type(formula).__name__}.")
-    roles, mentioned = parse(formula)
-    if roles.instruments:
-        raise FormulaError(f"Streams do not support instrument(); {_LINEAR_ONLY}")
-    if roles.absorbed:
-        raise FormulaError(
-            "Streams do not support absorb(). Put the categories among the controls, "
-            f"as in nuisance(C(store)), or use {batch}."
-        )
-    codes = [code for code in mentioned if code != DOTS and not code.isidentifier()]
-    nodes = [node for code in codes for node in ast.walk(parse_python(code))]
-    names = sorted({node.id for node in nodes if isinstance(node, ast.Name)})
-    scope = env.namespace
-    called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
-    if "lag" in called and not callable(scope.get("lag")):
-        raise FormulaError(
-            "Streams do not support lag(). Compute the lag as a column first, or use "
-            f"{batch} with panel=."
-        )
-    # patsy's own transforms are found by name, and copies of them would not be.
-    names = [n for n in names if n in scope and scope[n] is not vars(patsy).get(n, env)]
-    return {name: Foreign(scope[name], name) for name in names}
 
 
 def _chunks(data: Any, seed: int) -> Iterator[pd.DataFrame]:

@@ -198,8 +198,7 @@ def _run(
         # Among many chunks, some would have a far value by chance.
         tails = tails_of(selected, encoder, design)
         for note in influence_notes(tails, encoder, codes_only=True):
-            fact = note.text.partition(" in ")[0]
-            if not any(f"{fact} in " in old.text for old in notes):
+            if all(note.kind != old.kind for old in notes):
                 found.append(replace(note, text=f"In one chunk, {note.text}"))
         notes = tuple(dict.fromkeys([*notes, *found]))[:_MOST_NOTES]
     _width(method, design)

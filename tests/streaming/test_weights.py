@@ -83,3 +83,5 @@ def test_counts_give_the_fit_of_the_repeated_rows():
     pd.testing.assert_frame_equal(cells, before)
     with pytest.raises(DataError, match="count rows"):
         model.partial_fit(cells.assign(n=1.5))
+    with pytest.raises(OrthoregError, match="n is the stream's freq_weights"):
+        OrthoSGD("y ~ treat(d) + nuisance(np.log(n))", freq_weights="n").fit(cells)
