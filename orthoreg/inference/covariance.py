@@ -230,6 +230,14 @@ class CovarianceOptions:
     jackknife: bool = False  # "CR3", whose kind is "cluster"
     time: Any = None
 
+    def check_ways(self, count: int) -> None:
+        """Refuse the jackknife for more than one way of clustering."""
+        if self.jackknife and count > 1:
+            raise OrthoregError(
+                'cov_type="CR3" is for one way of clustering. Cluster by the way with '
+                'fewer clusters, or use cov_type="cluster" for both.'
+            )
+
 
 def read_options(
     cov_type: Any, cov_kwds: Any, use_t: Any, clustered: bool
@@ -303,11 +311,7 @@ def small_sample_correction(
             f"{nobs:,} rows leave no degrees of freedom for {n_fitted:,} effects and "
             "absorbed levels."
         )
-    if options.jackknife and len(n_clusters) > 1:
-        raise OrthoregError(
-            'cov_type="CR3" is for one way of clustering. Cluster by the way with '
-            'fewer clusters, or use cov_type="cluster" for both.'
-        )
+    options.check_ways(len(n_clusters))
     correction = nobs / (nobs - n_fitted)
     if options.kind == "cluster":
         fewest = min(n_clusters)

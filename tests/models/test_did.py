@@ -1,4 +1,5 @@
 import io
+import lzma
 import warnings
 from pathlib import Path
 
@@ -357,3 +358,13 @@ def test_bad_panels_are_refused(data, message):
 def test_unsupported_options_are_refused(data, more, model, fit, message):
     with pytest.raises(OrthoregError, match=message):
         did(PLAIN + more, data, **model).fit(**fit)
+
+
+def test_a_file_of_format_2_keeps_its_intervals_and_its_test():
+    path = Path(__file__).parents[1] / "saved" / "format-2" / "did.pickle.xz"
+    with lzma.open(path) as file:
+        res = sm.load(io.BytesIO(file.read()))
+    assert res.test_pretrends().pvalue == pytest.approx(0.3623944441)
+    ends = [x.conf_int().iloc[0, 1] for x in (res, *map(res.aggregate, WAYS))]
+    written = [0.0581493950, 0.0842501238, 0.1249654842, 0.1388843168, 0.1934462255]
+    np.testing.assert_allclose(ends, written, rtol=1e-8)

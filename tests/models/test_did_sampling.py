@@ -51,6 +51,14 @@ def test_a_dask_frame_gives_the_fit_of_its_rows(data, options):
     assert_same(*(did(FULL, x, **options).fit(learner="lasso") for x in frames))
 
 
+def test_a_dask_frame_refuses_what_reads_its_other_columns(data):
+    frame = pytest.importorskip("dask.dataframe").from_pandas(data, 2)
+    with pytest.raises(OrthoregError, match="subset= is not supported for Dask"):
+        did(PLAIN, frame, subset=data["n"] > 1)
+    with pytest.raises(OrthoregError, match="folds= as labels is not supported"):
+        did(FULL, frame).fit(folds="state")
+
+
 def test_two_way_errors_equal_those_of_a_regression_of_the_changes(data):
     frame = data[data["year"].isin([2002, 2004])]
     wide = frame.pivot(index="unit", columns="year")

@@ -43,19 +43,7 @@ def open_frame(
     env: EvalEnvironment,
 ) -> "DaskSource":
     """Tie a formula to a Dask frame, in one pass over it."""
-    if subset is not None:
-        raise unsupported("subset=", "Filter the frame first, as in data[data.x > 0].")
-    ways = list(cluster) if isinstance(cluster, list | tuple) else [cluster]
-    named = [("cluster", way) for way in ways]
-    named += [("weights", weights), ("freq_weights", freq_weights)]
-    for what, name in named:
-        if (
-            not isinstance(name, str | None)
-            or len(set(ways)) < len(ways)
-            or len(ways) not in (1, 2)
-        ):
-            remedy = "Give a column name, or for cluster= two different ones."
-            raise unsupported(f"{what}= as values", remedy)
+    ways = check_columns_named(subset, cluster, weights, freq_weights)
     skip = ()
     if unnamed := [c for c in data.columns if diagnose.UNNAMED.fullmatch(str(c))]:
         skip = each(row_labels, data[unnamed].to_delayed()[:1])[0].compute()
@@ -71,6 +59,26 @@ def open_frame(
     plan = _with_dates(plan, data)
     found = scan(plan, partitions, has_level_path)
     return DaskSource(data.copy(), tuple(used), partitions, found)
+
+
+def check_columns_named(
+    subset: Any, cluster: Any, weights: Any, freq_weights: Any
+) -> list[Any]:
+    """Refuse options that have a value per row, and list the ways of clustering."""
+    if subset is not None:
+        raise unsupported("subset=", "Filter the frame first, as in data[data.x > 0].")
+    ways = list(cluster) if isinstance(cluster, list | tuple) else [cluster]
+    named = [("cluster", way) for way in ways]
+    named += [("weights", weights), ("freq_weights", freq_weights)]
+    for what, name in named:
+        if (
+            not isinstance(name, str | None)
+            or len(set(ways)) < len(ways)
+            or len(ways) not in (1, 2)
+        ):
+            remedy = "Give a column name, or for cluster= two different ones."
+            raise unsupported(f"{what}= as values", remedy)
+    return ways
 
 
 def _with_dates(plan: BoundFormula, data: Any) -> BoundFormula:

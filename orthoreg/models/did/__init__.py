@@ -4,19 +4,20 @@ The panel
   gather       a Dask frame's columns, in memory
   controls     controls with gaps, and those that restate or set adoption
   cohorts      periods by units, and each unit's date of adoption
-  copies       units with frequency weights, dealt over the folds
   comparisons  the units that each cell compares
 
 The estimates
+  folds        of whole units, with the copies of a unit dealt over them
   regression   least squares on the groups and the controls
   nuisances    the untreated trend and each cohort's propensity
   score        the doubly robust effect and its influence
   estimates    that score for each comparison in turn
+  diagnostics  overlap, and the residuals that the search for groups reads
   aggregates   means of the cells, and the test of pre-trends
 
 Their errors
   clusters     a comparison's score by cluster
-  sums         the covariance and degrees of freedom of means of cells
+  sums         the clusters' influence on means of cells, and degrees of freedom
   noise        the variance that few treated clusters borrow from the untreated
 
 The fit

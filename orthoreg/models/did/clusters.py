@@ -22,7 +22,7 @@ class Arm(NamedTuple):
     influence: Floats  # (cells, clusters)
 
 
-class Arms(NamedTuple):
+class BothArms(NamedTuple):
     """Both sides of some cells. Only the untreated are corrected for leverage."""
 
     treated: Arm
@@ -32,14 +32,14 @@ class Arms(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Clusters:
+class UnitClusters:
     """One way of clustering the units."""
 
     codes: Ints  # of each unit
     copies: Floats  # how many alike clusters each stands for
 
     @classmethod
-    def each_way(cls, cohorts: Cohorts) -> list["Clusters"]:
+    def each_way(cls, cohorts: Cohorts) -> list["UnitClusters"]:
         """Give the one way, or two ways and then their intersections."""
         ways = [cls(x.codes, cohorts.copies(x)) for x in cohorts.units.clusters]
         if len(ways) == 1:
@@ -48,7 +48,7 @@ class Clusters:
         first, second = divmod(pairs, 2**32)
         return [*ways, cls(codes, ways[0].copies[first] * ways[1].copies[second])]
 
-    def arms(self, found: Estimated, correction: str | None) -> Arms:
+    def arms(self, found: Estimated, correction: str | None) -> BothArms:
         """Sum a comparison's score, with the `correction` "CR2", "CR3" or none."""
         score, fit, k = found.score, found.outcome, len(found.comparison.treated)
         codes, weights = self.codes[found.units], fit.weights[k:]
@@ -72,15 +72,11 @@ class Clusters:
         copies = self.copies[present]
         slopes = (z**2).sum(axis=0) / plain / copies
         slopes += np.maximum(share / plain - plain / copies, 0)
-        squares = tilted @ (tilted / copies)
-        influence = influence * unshrinking(
-            tilted / copies, squares, slopes, correction
-        )
-        squares = plain @ (plain / copies)
-        noise = noise * (unshrinking(plain / copies, squares, slopes, "CR2") / plain)
+        influence = influence * unshrinking(tilted / copies, copies, slopes, correction)
+        noise = noise * (unshrinking(plain / copies, copies, slopes, "CR2") / plain)
         fitted = (np.count_nonzero(np.bincount(fit.groups[k:][~alone])) or 1) + len(z)
         df = max(min(copies.sum() - 1, fit.nobs - int(fitted)), 1)
-        return Arms(treated, Arm(present, balanced, influence), noise, df)
+        return BothArms(treated, Arm(present, balanced, influence), noise, df)
 
     def _treated_means(self, found: Estimated) -> tuple[Floats, Floats]:
         """Give each untreated unit the mean residual of its group's treated units.
@@ -113,16 +109,13 @@ class Clusters:
 
 
 def unshrinking(
-    shares: Floats,
-    squares: Floats | float,
-    slopes: Floats | float,
-    correction: str | None,
+    shares: Floats, copies: Floats, slopes: Floats | float, correction: str | None
 ) -> Floats:
     """Give the factors that undo the shrinkage of clusters' residuals by a fit.
 
-    The fit is a mean with these `shares`, whose `squares` have this sum, and `slopes`
-    with this leverage. A residual from the mean has 1 − 2s + Σs² of an error's
-    variance, which CR2 restores. CR3 leaves the cluster out, which divides it by 1 − s.
+    The fit is a mean with these `shares`, and `slopes` with this leverage. A residual
+    from the mean has 1 − 2s + Σs² of an error's variance, which CR2 restores. CR3
+    leaves the cluster out, which divides it by 1 − s.
     """
-    own = shares if correction == "CR3" else 2 * shares - squares
+    own = shares if correction == "CR3" else 2 * shares - shares**2 @ copies[:, None]
     return inflation(own + slopes, correction)

@@ -1,10 +1,7 @@
 """One split of `did`, in the terms of the first stage that all models share."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any, Self
-
-import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks, InMemory
@@ -15,36 +12,11 @@ from orthoreg.formula import Encoder
 from orthoreg.models.did.aggregates import Aggregates
 from orthoreg.models.did.comparisons import Cells
 from orthoreg.models.did.controls import clustered_if_set_per_level, coarsened
-from orthoreg.models.did.estimates import Estimated, estimates
+from orthoreg.models.did.diagnostics import ControlChecks
+from orthoreg.models.did.estimates import estimates
 from orthoreg.models.did.nuisances import FirstStage, rows_of
 from orthoreg.models.estimand import Estimand, Repeat
 from orthoreg.notes import Note, listing
-
-
-@dataclass
-class Diagnostics:
-    """What one split's comparisons say of the controls."""
-
-    # By unit: its weight in the effect, which is (D − p) / (1 − p) up to a factor and
-    # so a residual of adoption; its residuals' sum after adoption; and their number.
-    totals: Floats
-    no_overlap: set[int] = field(default_factory=set)  # cohorts
-    no_propensity: set[int] = field(default_factory=set)
-
-    def watch(self, first: FirstStage) -> Iterator[Estimated]:
-        """Yield the comparisons' estimates, and take note of each."""
-        for found in estimates(first):
-            one, score = found.comparison, found.score
-            if first.learns and found.odds is None:
-                self.no_propensity.add(one.cohort)
-            if first.learns and not found.overlaps:
-                self.no_overlap.add(one.cohort)
-            if first.learns and (rows := first.cells.rows_after(one)):
-                signed, left, size = self.totals
-                signed[found.units] += rows * (score.w1 - score.balanced)
-                left[found.units] += rows * score.residuals[one.after].mean(axis=0)
-                size[found.units] += rows
-            yield found
 
 
 class Staggered(Estimand):
@@ -59,9 +31,6 @@ class Staggered(Estimand):
     ways = 1  # that are found unasked
     # Set for each fit.
     cells: Cells
-    regrouped: dict[
-        Any, Cells
-    ]  # by the names of the groups and clusters that are found
     correction: str | None  # of the clusters' residuals: "CR2" or "CR3"
 
     def __init__(self, control: str, notes: Sequence[Note], gathered: bool) -> None:
@@ -89,34 +58,34 @@ class Staggered(Estimand):
         return fit
 
     def sample(self, fit: CrossFit, findings: Findings) -> Any:
-        """Estimate the cells, and give their `Aggregates` and `Diagnostics`."""
+        """Estimate the cells, and give their `Aggregates` and `ControlChecks`."""
         first = FirstStage(fit, self._cells(fit))
-        diagnostics = Diagnostics(np.zeros((3, fit.data.nobs)))
-        aggregates = Aggregates.of(first, diagnostics.watch(first), self.correction)
-        return aggregates, diagnostics
+        kinds = "overall", "event", "cohort", "period"
+        aggregates = Aggregates(first, self.correction, kinds)
+        checks = ControlChecks(first.cells)
+        for found in estimates(first):
+            aggregates.add(found)
+            if first.learns:
+                checks.add(found)
+        return aggregates, checks
 
     def residuals(self, repeat: Repeat) -> tuple[Blocks[Floats], Floats]:
         """Give each unit's residuals of adoption and of its changes, and the effect."""
-        aggregates, diagnostics = split_of(repeat)
-        signed, left, size = diagnostics.totals
-        counts = aggregates.first_stage.cohorts.counts
-        columns = np.column_stack([signed / counts, left / np.maximum(size, 1), counts])
-        return InMemory(columns), aggregates.sums.values(aggregates.overall)
+        aggregates, checks = split_of(repeat)
+        return InMemory(checks.residuals), aggregates.values(aggregates.rows("overall"))
 
     def _cells(self, fit: CrossFit) -> Cells:
         """Give the cells with the groups and the coarser clusters that a fit has."""
         cohorts, units = self.cells.cohorts, rows_of(fit)
         clusters = coarsened(cohorts, units.clusters)
-        key = units.names.absorbed, tuple(way.name for way in clusters)
-        if key == ((), tuple(way.name for way in cohorts.units.clusters)):
+        named = [[way.name for way in x] for x in (clusters, cohorts.units.clusters)]
+        if not units.absorbed and named[0] == named[1]:
             return self.cells
-        if key not in self.regrouped:
-            cohorts = cohorts.grouped(units.absorbed, clusters)
-            self.regrouped[key] = Cells.of(clustered_if_set_per_level(cohorts))
-        return self.regrouped[key]
+        cohorts = cohorts.grouped(units.absorbed, clusters)
+        return Cells.of(clustered_if_set_per_level(cohorts))
 
 
-def split_of(repeat: Repeat) -> tuple[Aggregates, Diagnostics]:
+def split_of(repeat: Repeat) -> tuple[Aggregates, ControlChecks]:
     """Give what `Staggered.sample` found."""
     found: Any = repeat.sample
     return found

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 from patsy import EvalEnvironment
 
+from orthoreg.crossfit.distributed.source import check_columns_named
 from orthoreg.crossfit.distributed.tasks import unsupported
 from orthoreg.formula.build import resolve
 from orthoreg.formula.columns import sort_order
@@ -19,16 +20,8 @@ def gather(
     formula: str, data: Any, env: EvalEnvironment, options: dict[str, Any]
 ) -> pd.DataFrame:
     """Compute the columns that the formula and the `options` name, in one pass."""
-    if options["subset"] is not None:
-        raise unsupported("subset=", "Filter the frame first, as in data[data.x > 0].")
-    ways = options["cluster"]
-    ways = ways if isinstance(ways, list | tuple) else [ways]
-    given = [("cluster", way) for way in ways]
-    given += [(key, options[key]) for key in ("weights", "freq_weights")]
-    for key, name in given:
-        if not isinstance(name, str | None):
-            raise unsupported(f"{key}= as values", "Give a column name.")
-
+    named = "subset", "cluster", "weights", "freq_weights"
+    check_columns_named(*(options[key] for key in named))
     empty = pd.DataFrame(columns=data.columns, index=pd.Index([], name=data.index.name))
     bound = resolve(formula, empty, env, panel=options["panel"])
     wanted = {*bound.variables, *option_columns(options)}

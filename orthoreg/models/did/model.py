@@ -4,17 +4,12 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import pandas as pd
 from patsy import EvalEnvironment
 
-from orthoreg._typing import Ints
-from orthoreg.crossfit.checks import MIN_ROWS
 from orthoreg.crossfit.dataset import Dataset, MemorySource
-from orthoreg.crossfit.folds import is_count, read_folds
+from orthoreg.crossfit.folds import read_folds
 from orthoreg.crossfit.prepare import Options
-from orthoreg.design import Design
-from orthoreg.errors import DataError, OrthoregError
+from orthoreg.errors import OrthoregError
 from orthoreg.formula import as_frame
 from orthoreg.learners import OLS
 from orthoreg.models import fitting  # noqa: F401 (before base, which it imports in turn)
@@ -22,15 +17,13 @@ from orthoreg.models.base import CrossFitGMM, refuse_unknown
 from orthoreg.models.did.cohorts import Cohorts
 from orthoreg.models.did.comparisons import Cells
 from orthoreg.models.did.controls import clustered_if_set_per_level, repaired
-from orthoreg.models.did.copies import Dealer, in_pieces
 from orthoreg.models.did.estimand import Staggered
+from orthoreg.models.did.folds import folds_of_units, units_to_split
 from orthoreg.models.did.report import CONTROLS, report
 from orthoreg.models.did.results import DidResults
 from orthoreg.models.first_stage import cross_fit
 from orthoreg.notes import Note
 from orthoreg.results import Detail, Fit
-
-_CLUSTERS = 5  # a way with fewer than the default's folds does not shape them
 
 
 def did(
@@ -144,7 +137,6 @@ class DidGMM(CrossFitGMM):
 
     def _estimate(self, options: Options, moment: Any) -> tuple[Fit, Detail, Any]:
         source, errors = self._need_source("Fitting"), options.covariance
-        estimand: Any = copy.copy(self._estimand.with_moment(moment))
         (data, folds), cohorts = source.read((), options), self._cells.cohorts
         asked = [str(name) for name in source.encoder.clusters]
         if errors.groups is not None:
@@ -153,83 +145,22 @@ class DidGMM(CrossFitGMM):
             asked = [way.name for way in rows.clusters]
         # The textbook estimator takes numbers as they are written.
         cohorts = clustered_if_set_per_level(cohorts, numbers=not options.textbook)
-        if isinstance(folds, np.ndarray):
-            folds = _by_unit(folds, cohorts)
-        cohorts, folds = _with_pieces(cohorts, folds)
-        estimand.cells = (
-            self._cells if cohorts is self._cells.cohorts else Cells.of(cohorts)
-        )
-        estimand.regrouped, estimand.correction = {}, _correction(options, cohorts)
+        errors.check_ways(len(cohorts.rows.clusters))
+        cohorts, folds = folds_of_units(cohorts, folds)
 
-        units = MemorySource(_units(cohorts), source.encoder, None)
-        options = replace(
-            options,
-            folds=folds,
-            # Each split fits many learners, so repeats take too long to make unasked.
-            n_rep=options.n_rep or 1,
-            cov_arguments=(
-                "CR3" if errors.jackknife else "cluster",
-                None,
-                errors.use_t,
-            ),
-        )
+        estimand: Any = copy.copy(self._estimand.with_moment(moment))
+        same = cohorts is self._cells.cohorts
+        estimand.cells = self._cells if same else Cells.of(cohorts)
+        correction = "CR3" if errors.jackknife else "CR2"
+        estimand.correction = correction if errors.use_correction else None
+
+        # Each split fits many learners, so repeats take too long to make unasked.
+        units, n_rep = units_to_split(cohorts), options.n_rep or 1
+        cov = "CR3" if errors.jackknife else "cluster", None, errors.use_t
+        options = replace(options, folds=folds, n_rep=n_rep, cov_arguments=cov)
         if not cohorts.rows.names.controls:  # folds have no work, but must make sense
-            read_folds(folds, Dataset.of(units.design), options.n_rep or 1, 0, False)
+            read_folds(folds, Dataset.of(units), n_rep, 0, False)
             learners = dict.fromkeys(options.learners, OLS)
             options = replace(options, learners=learners, folds=1, n_rep=1, rivals=())
-        prepared, repeats = cross_fit(estimand, units, options)
-        return *report(estimand, prepared, repeats, asked), DidResults
-
-
-def _correction(options: Options, cohorts: Cohorts) -> str | None:
-    """Name the correction of the clusters' residuals for their leverage."""
-    errors = options.covariance
-    if errors.jackknife and len(cohorts.rows.clusters) > 1:
-        raise OrthoregError(
-            'cov_type="CR3" is for one way of clustering. Cluster by the way with '
-            'fewer clusters, or use cov_type="cluster" for both.'
-        )
-    if not errors.use_correction:
-        return None
-    return "CR3" if errors.jackknife else "CR2"
-
-
-def _units(cohorts: Cohorts) -> Design:
-    """Give a row per unit, with the clusters that the folds keep whole."""
-    units = cohorts.units
-    if units.nobs < MIN_ROWS:
-        raise DataError(
-            f"There are {units.nobs} usable units, and did needs {MIN_ROWS}, as it "
-            "learns the noise from how units differ. Add untreated units."
-        )
-    ways = tuple(way for way in units.clusters if len(way.levels) >= _CLUSTERS)
-    return replace(units, clusters=ways or (cohorts.rows.panel[0].take(cohorts.first),))
-
-
-def _with_pieces(cohorts: Cohorts, folds: Any) -> tuple[Cohorts, Any]:
-    """Cut up units with frequency weights, if the folds or their number ask for it."""
-    if cohorts.rows.frequencies is None:
-        return cohorts, folds
-    independent = [x.name for x in cohorts.rows.clusters] == [
-        cohorts.rows.panel[0].name
-    ]
-    learns = bool(cohorts.rows.names.controls)
-    deals = independent and learns and is_count(folds) and folds > 1
-    pieces = folds if deals else 1
-    if np.minimum(cohorts.counts, pieces).sum() < MIN_ROWS:
-        pieces *= MIN_ROWS
-    cohorts, origin = in_pieces(cohorts, pieces)
-    if isinstance(folds, np.ndarray):
-        return cohorts, folds[origin]
-    return cohorts, Dealer(origin, folds) if deals else folds
-
-
-def _by_unit(folds: Any, cohorts: Cohorts) -> Ints:
-    """Turn a fold label for each row into one for each unit."""
-    labels = pd.factorize(folds, sort=True)[0]
-    if (split := cohorts.changing(labels)).any():
-        raise DataError(
-            f"The folds split the rows of {cohorts.named(split)}. did holds out whole "
-            "units: give all of a unit's rows the same label."
-        )
-    return labels[cohorts.first]
+        fitted = cross_fit(estimand, MemorySource(units, source.encoder, None), options)
+        return *report(estimand, *fitted, asked), DidResults

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from orthoreg._typing import Floats
+from orthoreg._typing import Floats, Ints
 from orthoreg.inference.covariance import sum_by
-from orthoreg.models.did.clusters import Arms, Clusters
+from orthoreg.models.did.clusters import BothArms, UnitClusters
 from orthoreg.models.did.cohorts import Cohorts
-from orthoreg.models.did.comparisons import Cells, Comparison
+from orthoreg.models.did.comparisons import Cells, Comparison, stacked
 
 # How alike the treated and the untreated clusters' noise is taken to be, as degrees of
 # freedom. The treated clusters need no help once they have as many of their own.
@@ -32,25 +32,28 @@ def borrowed_share(count: Floats, overlap: Floats) -> Floats:
     return np.clip(1 - (count - 1) / needed, 0, 1)
 
 
-class Noise:
+class BorrowedNoise:
     """The untreated clusters' residuals, gathered comparison by comparison."""
 
-    def __init__(self, cells: Cells, clusters: Clusters) -> None:
+    def __init__(self, cells: Cells, clusters: UnitClusters) -> None:
         self.cells, self.clusters = cells, clusters
         self.noisiness = _noisiness(cells.cohorts, clusters)
         self.variances: list[Floats] = []  # of the cells, for a noisiness of one
+        self._treated: list[tuple[Ints, Floats]] = []  # clusters, and shares by cell
         # Residuals by period and cluster, up to a level for each cluster. Those of the
         # cohort at hand are from its base period, and are joined on once it is done.
         shape = len(cells.cohorts.periods), len(clusters.copies)
         self._path, self._own = np.full(shape, np.nan), np.full(shape, np.nan)
         self._cohort = cells.estimated[0]
 
-    def add(self, one: Comparison, arms: Arms) -> None:
+    def add(self, one: Comparison, arms: BothArms) -> None:
         """Take the residuals of the next comparison."""
         if one.cohort != self._cohort:
             self._join()
             self._cohort = one.cohort
-        present = arms.untreated.clusters
+        treated, present = arms.treated, arms.untreated.clusters
+        shares = np.tile(treated.shares, (len(one.periods), 1))
+        self._treated.append((treated.clusters.copy(), shares))
         copies = self.clusters.copies[present]
         total = copies @ self.noisiness[present]
         self.variances.append(arms.noise**2 @ copies / total)
@@ -97,15 +100,13 @@ class Noise:
         squares[squares == 0] = np.inf
         return np.sqrt(np.concatenate(self.variances) / squares)
 
-    def cov(self, mix: sparse.csr_array, shares: sparse.csr_array) -> Floats:
-        """Give the covariance of the treated clusters' noise in ``mix @ cells``.
-
-        The clusters have these `shares` of each cell, and a cell is in one row at most.
-        """
+    def cov(self, mix: sparse.csr_array) -> Floats:
+        """Give the covariance of the treated clusters' noise in ``mix @ cells``."""
         cov, cells, mix = np.zeros((mix.shape[0],) * 2), self.cells, mix.tocoo()
-        terms = shares[mix.col].tocoo()
-        if not terms.nnz:
+        mix.eliminate_zeros()
+        if not mix.nnz:
             return cov
+        terms = stacked(self._treated, len(self.noisiness))[mix.col].tocoo()
         effect, cell, cluster = mix.row[terms.row], mix.col[terms.row], terms.col
         size = np.sqrt(self.noisiness / self.clusters.copies)[cluster]
         weight = mix.data[terms.row] * terms.data * self._scales[cell] * size
@@ -126,7 +127,7 @@ class Noise:
         return cov
 
 
-def _noisiness(cohorts: Cohorts, clusters: Clusters) -> Floats:
+def _noisiness(cohorts: Cohorts, clusters: UnitClusters) -> Floats:
     """Give each cluster's variance of untreated changes, shrunk to their mean."""
     steps, counts = np.diff(cohorts.outcomes, axis=0).T, cohorts.counts
     used = np.arange(steps.shape[1]) < cohorts.last_untreated[:, None]

@@ -18,7 +18,7 @@ from orthoreg.crossfit.engine import CrossFit, Nuisance
 from orthoreg.design import Design
 from orthoreg.models.did.cohorts import Cohorts
 from orthoreg.models.did.comparisons import Cells, Comparison
-from orthoreg.models.did.regression import Regression, regressors, without
+from orthoreg.models.did.regression import GroupRegression, regressors, without
 from orthoreg.models.doubly_robust import Calibration, propensity_floors
 
 FEWEST = 5  # units to train on, as a learner may tune itself on five folds of them
@@ -203,7 +203,7 @@ def _curves(
     weights, units = weights / weights.sum(), np.arange(design.nobs)
     groups, x, exact = regressors(design, units, learnt=True)
     n = cohorts.count(used > 0)
-    fit = Regression.of(groups, x, weights, n, exact + n // 2)
+    fit = GroupRegression.of(groups, x, weights, n, exact + n // 2)
     left, curves = fit.residuals(targets), fit.residuals(found)
     products = [(a * curves).sum(axis=0) * weights for a in (left, curves)]
     cross, squares = np.sum(products, axis=1)

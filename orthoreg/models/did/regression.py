@@ -59,7 +59,7 @@ def group_sums(groups: Ints, values: Floats, size: int) -> Floats:
 
 
 @dataclass(frozen=True)
-class Regression:
+class GroupRegression:
     """Weighted least squares. Units of weight zero are predicted, and not fitted."""
 
     groups: Ints
@@ -70,7 +70,7 @@ class Regression:
     @classmethod
     def of(
         cls, groups: Ints, x: Floats, weights: Floats, nobs: int, most: int
-    ) -> "Regression":
+    ) -> "GroupRegression":
         """Set it up; beyond the `most` controls, on their leading components."""
         bare = cls(groups, weights, x[:0], nobs)
         if not len(x):

@@ -16,14 +16,14 @@ from orthoreg.inference.sample import Sample
 from orthoreg.inference.score import Score, ScoreRows
 from orthoreg.models.did.aggregates import Aggregates, hotelling, pretrends
 from orthoreg.models.did.comparisons import Cells
-from orthoreg.models.did.copies import Dealer
-from orthoreg.models.did.estimand import Diagnostics, Staggered, split_of
+from orthoreg.models.did.estimand import Staggered, split_of
+from orthoreg.models.did.folds import Dealer
 from orthoreg.models.did.nuisances import rows_of
 from orthoreg.models.did.results import OnDemand, described
 from orthoreg.models.estimand import Repeat, nearest_repeat
 from orthoreg.models.first_stage import smooth_notes
 from orthoreg.models.fitting import between_splits, first_stage_table, with_reasons
-from orthoreg.notes import Note, listing
+from orthoreg.notes import Note
 from orthoreg.results import Detail, Fit, sections
 from orthoreg.results.tables import statistic
 
@@ -42,10 +42,10 @@ def report(
     `asked` names the clusters that the caller chose.
     """
     splits, names = [split_of(repeat)[0] for repeat in repeats], estimand.names
-    each = [one.sums.effects(one.overall, names.treatments) for one in splits]
+    each = [one.map(one.rows("overall"), names.treatments) for one in splits]
     overall, params = Effects.median(each), np.array([one.params for one in each])
     number = nearest_repeat(params, overall.params, overall.cov)
-    used, diagnostics = split_of(repeats[number])
+    used, checks = split_of(repeats[number])
     first, errors = used.first_stage, prepared.options.covariance
     cells, cohorts, fitted = first.cells, first.cohorts, first.fit.fitted
 
@@ -106,7 +106,8 @@ def report(
         *cohorts.rows.notes,
         *cohorts.notes(),
         *cells.notes(),
-        *_diagnosed(diagnostics, cohorts.labels, pvalue),
+        *checks.notes(),
+        *_pretrend_notes(pvalue),
         cohorts=_cohort_table(cells, by_cohort),
         splits=between_splits(params, names.treatments),
         first_stage=stage,
@@ -124,11 +125,12 @@ def _detail(used: Aggregates, fit: Fit, repeat: int) -> Detail:
 
     A cluster's units share its influence ψ equally.
     """
-    first, sums = used.first_stage, used.sums.ways[-1]
+    first, sums = used.first_stage, used.ways[-1]
     counts, codes = first.cohorts.counts, sums.clusters.codes
-    (influence,) = sums.influence(used.overall, used.sums.att, np.ones(1))
+    overall = used.rows("overall")
+    (influence,) = sums.influence(overall, np.zeros(1))
     influence, n = (influence / np.bincount(codes, counts))[codes], counts.sum()
-    score = used.sums.values(used.overall) + n * influence - counts @ influence
+    score = used.values(overall) + n * influence - counts @ influence
     units = first.cohorts.units
     rows = ScoreRows(
         {}, units.frequencies, (codes,), units.frequencies, (Score(1.0, score),)
@@ -164,7 +166,7 @@ def _cohort_table(cells: Cells, effects: Effects) -> sections.Section:
 
 def _borrowing(used: Aggregates) -> list[Note]:
     """Say how much of the overall effect's error comes from the untreated."""
-    (count,), (borrowed,), _ = used.sums.support(used.overall)
+    (count,), (borrowed,), _ = used.backing(used.rows("overall"))
     clusters = (
         "one treated cluster" if count < 1.05 else f"{count:.3g} treated clusters"
     )
@@ -175,34 +177,12 @@ def _borrowing(used: Aggregates) -> list[Note]:
     return [Note(text)] if round(borrowed, 2) else []
 
 
-def _diagnosed(
-    found: Diagnostics, labels: list[str], pvalue: float | None
-) -> list[Note]:
-    """Tell of cohorts without a propensity or overlap, and of pre-trends."""
-    small, apart = (
-        listing([labels[g] for g in sorted(cohorts)])
-        for cohorts in (found.no_propensity, found.no_overlap)
+def _pretrend_notes(pvalue: float | None) -> list[Note]:
+    if pvalue is None or pvalue >= 0.001:
+        return []
+    text = (
+        f"Trends differ before adoption (p = {pvalue:.2g}), so they may after it too. "
+        "See plot_event_study(). Add the controls that explain it or, if units "
+        "anticipate, start the treatment earlier."
     )
-    notes = []
-    if small:
-        text = (
-            "There are too few units or clusters for a propensity of adopting in "
-            f"{small}. The untreated units are weighted to match the means of the "
-            "controls instead."
-        )
-        notes.append(Note(text))
-    if apart:
-        text = (
-            f"The units that adopt in {apart} have few counterparts with like "
-            "controls, so their effects rest on extrapolation. Remove the controls "
-            "that set them apart, or use fewer."
-        )
-        notes.append(Note(text, warning=True))
-    if pvalue is not None and pvalue < 0.001:
-        text = (
-            f"Trends differ before adoption (p = {pvalue:.2g}), so they may after it "
-            "too. See plot_event_study(). Add the controls that explain it or, if "
-            "units anticipate, start the treatment earlier."
-        )
-        notes.append(Note(text, warning=True))
-    return notes
+    return [Note(text, warning=True)]

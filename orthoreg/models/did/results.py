@@ -49,7 +49,7 @@ class OnDemand:
     def to_keep(self) -> dict[str, Effects | None]:
         """Give them all, but for cells whose covariance would swamp a file."""
         first = self.repeats[0]
-        fits = first.holds_cells and len(first.sums.att) <= MAX_MATRIX
+        fits = first.holds_cells and len(first.ways[0].att) <= MAX_MATRIX
         kinds = [by for by in (*_MEANINGS, "pretrends") if by != "cell" or fits]
         return {by: self.get(by) for by in kinds}
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from orthoreg._typing import Bools, Floats
-from orthoreg.models.did.regression import Regression
+from orthoreg.models.did.regression import GroupRegression
 
 
 class CellScore(NamedTuple):
@@ -28,8 +28,8 @@ def doubly_robust(
     d: Bools,
     weights: Floats,
     odds: Floats | float,
-    outcome: Regression,
-    logit: Regression | None,
+    outcome: GroupRegression,
+    logit: GroupRegression | None,
 ) -> CellScore:
     """Give ATT = Σ (w₁ − w₀)(ΔY − m(X)), where w₁ ∝ D and w₀ ∝ (1 − D) p / (1 − p).
 

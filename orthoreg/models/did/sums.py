@@ -1,4 +1,4 @@
-"""The covariance and the degrees of freedom of means of cells, by one way of clusters.
+"""The clusters' influence on means of cells, and those means' degrees of freedom.
 
 Every untreated cluster has an influence on every cell, which is far more numbers than
 the panel has rows. So it is added into the wanted means as each comparison comes.
@@ -11,16 +11,17 @@ import numpy as np
 from scipy import sparse
 
 from orthoreg._typing import Floats
+from orthoreg.inference.covariance import Covariance, sandwich
 from orthoreg.inference.leverage import Concentration
-from orthoreg.models.did.clusters import Arm, Arms, Clusters, unshrinking
-from orthoreg.models.did.comparisons import Cells, Comparison, stacked
-from orthoreg.models.did.noise import PRIOR_DF, Noise, borrowed_share
+from orthoreg.models.did.clusters import UnitClusters, unshrinking
+from orthoreg.models.did.comparisons import Cells
+from orthoreg.models.did.estimates import Estimated
+from orthoreg.models.did.noise import PRIOR_DF, BorrowedNoise, borrowed_share
 
-_NEGLIGIBLE = 1e-12  # a borrowed share that is not worth computing
-_CHUNK = 2**17  # numbers at a time, in sums over clusters
+_CHUNK = 2**16  # numbers at a time, in sums over clusters
 
 
-class Support(NamedTuple):
+class Backing(NamedTuple):
     """How many clusters each of some effects rests on."""
 
     treated: Floats  # clusters, in effect
@@ -28,132 +29,100 @@ class Support(NamedTuple):
     df: Floats
 
 
-class ClusterSums:
-    """The clusters' shares of, and influence on, the `means` of one split's cells.
+class InfluenceSums:
+    """The `means` of one split's cells, summed by one way of clustering.
 
-    The methods take a `matrix` that combines those means further.
+    The methods take a `matrix` that maps those means to the effects that are wanted.
     """
 
     def __init__(
         self,
         cells: Cells,
-        clusters: Clusters,
-        means: sparse.csr_array,
+        clusters: UnitClusters,
+        means: sparse.csc_array,
         correction: str | None,
     ) -> None:
         self.cells, self.clusters, self.correction = cells, clusters, correction
-        self.means, self.noise = means.tocsc(), Noise(cells, clusters)
-        # Of the untreated clusters, by mean.
-        self._shares, self._influence = np.zeros((2, means.shape[0], self._width))
-        # By comparison. A treated row is in one cell, so these are as many as the rows.
-        self._treated: list[Arm] = []
-        self._overlap: list[float] = []
-        self._spare: list[float] = []
-        self._added = 0  # cells
+        self.means, self.noise = means, BorrowedNoise(cells, clusters)
+        # By mean and cluster, for the treated arm and then the untreated.
+        shape = 2, 2, means.shape[0], len(clusters.copies)
+        self._shares, self._influence = self._sums = np.zeros(shape)
+        # By cell: its effect, how far its arms share clusters, and its residuals' df.
+        self._facts: list[tuple[float, float, float]] = []
 
-    @property
-    def _width(self) -> int:
-        return len(self.clusters.copies)
-
-    def add(self, one: Comparison, arms: Arms) -> None:
+    def add(self, found: Estimated) -> None:
         """Take the next comparison."""
-        means, (present, own, influences) = self.means, arms.untreated
-        shares, influence = np.zeros((2, self._width))
-        shares[present] = own
-        for cell, values in enumerate(influences, self._added):
-            influence[present] = values
-            column = slice(*means.indptr[cell : cell + 2])
-            for row, weight in zip(
-                means.indices[column], means.data[column], strict=True
-            ):
-                self._shares[row] += weight * shares
-                self._influence[row] += weight * influence
-        self._added += len(one.periods)
-        treated = Arm(*(part.copy() for part in arms.treated))  # and not the whole
-        self._treated.append(treated)
-        self._overlap.append(np.minimum(treated.shares, shares[treated.clusters]).sum())
-        self._spare.append(arms.df)
-        self.noise.add(one, arms)
+        arms, means = self.clusters.arms(found, self.correction), self.means
+        self.noise.add(found.comparison, arms)
+        shares, influence = sums = np.zeros((2, 2, len(self.clusters.copies)))
+        shares[0, arms.treated.clusters] = arms.treated.shares
+        shares[1, arms.untreated.clusters] = arms.untreated.shares
+        overlap = shares.min(axis=0)[arms.treated.clusters].sum()
+        for j, att in enumerate(found.score.att):
+            influence[0, arms.treated.clusters] = arms.treated.influence[j]
+            influence[1, arms.untreated.clusters] = arms.untreated.influence[j]
+            cell = len(self._facts)
+            for at in range(means.indptr[cell], means.indptr[cell + 1]):
+                self._sums[:, :, means.indices[at]] += means.data[at] * sums
+            self._facts.append((att, overlap, arms.df))
 
-    def support(self, matrix: sparse.csr_array) -> Support:
-        """Count the treated clusters, and give Satterthwaite's degrees of freedom.
+    @cached_property
+    def att(self) -> Floats:
+        """Each cell's effect."""
+        return np.array(self._facts)[:, 0]
 
-        Each arm has Bell and McCaffrey's, were all its clusters equally noisy.
+    def backing(self, matrix: sparse.csr_array) -> Backing:
+        """Count the treated clusters, and give the effects' degrees of freedom.
+
+        Each arm has Bell and McCaffrey's, were all its clusters equally noisy. What is
+        borrowed adds to the treated arm's. Satterthwaite's (1946) rule joins the two.
         """
-        mix, copies = matrix @ self.means, self.clusters.copies
-        shares = mix @ self._treated_shares
-        own, df_own = _arm(shares.tocsc(), copies)
-        rest, df_rest = _arm(matrix @ self._shares, copies)
-        count = own**2 / (shares**4 @ copies**-3)
-        overlap, spare = (
-            mix @ self.cells.by_cell(x) for x in (self._overlap, self._spare)
-        )
+        copies, shares = self.clusters.copies, matrix @ self._shares[0]
+        own, df_own = _variance_and_df(shares, copies)
+        rest, df_rest = _variance_and_df(matrix @ self._shares[1], copies)
+        count = own**2 / (np.square(shares**2) @ copies**-3)
+        _, overlap, spare = (matrix @ (self.means @ np.array(self._facts))).T
         borrowed = borrowed_share(count, np.clip(overlap, 0, 1))
         df_own = np.minimum(df_own, count - 1) + np.minimum(borrowed * PRIOR_DF, spare)
-        df = (own + rest) ** 2 / (
-            own**2 / df_own + rest**2 / np.minimum(df_rest, spare)
-        )
-        return Support(count, borrowed, np.minimum(df, copies.sum() - 1))
+        df_rest = np.minimum(df_rest, spare)
+        df = (own + rest) ** 2 / (own**2 / df_own + rest**2 / df_rest)
+        return Backing(count, borrowed, np.minimum(df, copies.sum() - 1))
 
-    def cov(self, matrix: sparse.csr_array, att: Floats, borrowed: Floats) -> Floats:
+    def cov(self, matrix: sparse.csr_array, borrowed: Floats) -> Floats:
         """Give the sandwich, with a `borrowed` share of the treated clusters' part."""
-        weights = np.sqrt(borrowed) * (borrowed > _NEGLIGIBLE)
-        lent = sparse.csr_array((matrix @ self.means) * weights[:, None])
-        lent.eliminate_zeros()
-        cov = self.noise.cov(lent, self._treated_shares)
-        influence = self.influence(matrix, att, np.sqrt(1 - borrowed))
-        influence /= np.sqrt(self.clusters.copies)
-        cov += influence @ influence.T
-        return cov
+        sums = self.influence(matrix, borrowed) / np.sqrt(self.clusters.copies)
+        lent = (matrix * np.sqrt(borrowed)[:, None]) @ self.means
+        return sandwich([sums.T], Covariance()) + self.noise.cov(lent)
 
-    def influence(self, matrix: sparse.csr_array, att: Floats, kept: Floats) -> Floats:
-        """Give each cluster's influence, with the treated arm's part times `kept`."""
-        mix, copies = sparse.csr_array(matrix @ self.means), self.clusters.copies
-        # The cohorts' shares are estimated too, which matters as their effects differ.
-        gaps = mix.tocoo(copy=True)
-        gaps.data *= att[gaps.col] - (mix @ att)[gaps.row]
-        treated = mix @ self._treated_influence + gaps @ self._fractions
-
-        shares = (mix @ self._treated_shares).tocoo()
-        each = shares.data / copies[shares.col]
-        squares = np.bincount(shares.row, each * shares.data)[shares.row]
-        shares.data = unshrinking(each, squares, 0, self.correction) - 1
-        treated = (treated + treated * shares.tocsr()).tocoo()
-
-        influence = matrix @ self._influence
-        influence[treated.row, treated.col] += kept[treated.row] * treated.data
-        return influence
+    def influence(self, matrix: sparse.csr_array, borrowed: Floats) -> Floats:
+        """Give each cluster's influence, less the part that is `borrowed`."""
+        copies = self.clusters.copies
+        shares = (matrix @ self._shares[0]) / copies
+        treated = matrix @ self._influence[0] + matrix @ self._of_weights
+        treated *= unshrinking(shares, copies, 0.0, self.correction)
+        return np.sqrt(1 - borrowed)[:, None] * treated + matrix @ self._influence[1]
 
     @cached_property
-    def _treated_shares(self) -> sparse.csr_array:
-        """The treated clusters' shares, by cell."""
-        parts = [
-            (x.clusters, np.broadcast_to(x.shares, x.influence.shape))
-            for x in self._treated
-        ]
-        return stacked(parts, self._width)
+    def _of_weights(self) -> sparse.csr_array:
+        """The influence through the means' weights, which are estimated too.
 
-    @cached_property
-    def _treated_influence(self) -> sparse.csr_array:
-        """The treated clusters' influence, by cell."""
-        return stacked([(x.clusters, x.influence) for x in self._treated], self._width)
-
-    @cached_property
-    def _fractions(self) -> sparse.csr_array:
-        """Each cluster's fraction of each cell's weight in the means."""
-        mass = self.cells.mass.tocoo()
-        fractions = mass.data / self.cells.mass.sum(axis=1)[mass.row]
-        places = mass.row, self.clusters.codes[mass.col]
-        return sparse.csr_array((fractions, places), (mass.shape[0], self._width))
+        A cluster with the fraction f of a cell's mass moves a mean θ, in which the cell
+        has the weight w, by w·f·(ATT − θ).
+        """
+        gaps, mass, codes = self.means.tocoo(), self.cells.mass, self.clusters.codes
+        differences = self.att[gaps.col] - (self.means @ self.att)[gaps.row]
+        gaps.data = gaps.data * differences / mass.sum(axis=1)[gaps.col]
+        entries = mass.data, codes[mass.indices], mass.indptr
+        shape = len(self.att), len(self.clusters.copies)
+        return gaps @ sparse.csr_array(entries, shape, copy=True)
 
 
-def _arm(shares: Floats | sparse.csc_array, copies: Floats) -> tuple[Floats, Floats]:
-    """Give the sum of the clusters' squared shares of each mean, and its freedom."""
-    squares, step = shares**2 @ (1 / copies), _CHUNK // shares.shape[0] + 1
+def _variance_and_df(shares: Floats, copies: Floats) -> tuple[Floats, Floats]:
+    """Give the variance of an arm's means, were each cluster's one, and their df."""
+    variance, step = shares**2 @ (1 / copies), _CHUNK // len(shares) + 1
     found = []
     for start in range(0, len(copies), step):
         part, counts = shares[:, start : start + step], copies[start : start + step]
-        part = part if isinstance(part, np.ndarray) else part.toarray()
-        variance = ((part / counts) ** 2 / squares[:, None]).T[None]
-        found.append(Concentration.of(variance, variance, counts))
-    return squares, sum(found[1:], found[0]).df()
+        leverages = ((part / counts) ** 2 / variance[:, None]).T[None]
+        found.append(Concentration.of(leverages, leverages, counts))
+    return variance, sum(found[1:], found[0]).df()
