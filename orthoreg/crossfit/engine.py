@@ -17,7 +17,7 @@ from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.fixed_effects import FixedEffects
 from orthoreg.crossfit.folds import Split
 from orthoreg.crossfit.groups import GroupFactor, most_levels
-from orthoreg.crossfit.level_columns import LevelColumns, LevelColumnsPredictor
+from orthoreg.crossfit.level_columns import LevelColumns
 from orthoreg.crossfit.predictor import Part, Predictor, View, in_raw_terms
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError
@@ -49,6 +49,8 @@ class Nuisance:
     extra: Callable[[Design], Floats] | None = None  # see Block.extra
     learner: Learner | None = None  # in place of the user's, as for a pilot fit
     partially_linear: bool = False  # the targets are y, treatments and instruments
+    # Dummies of absorbed levels, which the learners see for their products.
+    shown: tuple[int, ...] = ()
 
     @classmethod
     def variables(cls, names: Names, **changes: Any) -> "Nuisance":
@@ -196,30 +198,33 @@ class CrossFit:
         )
         fit, key = self.learn(fewer), nuisance.key
         found = fit.fitted[key]
-        spread = partial(level_columns.spread, levels, found.predictor.effects)
+        pooled = found.predictor.effects
 
-        def left(block: Design, targets: Floats) -> Floats:
-            return (targets - spread(None, block, block.columns[key]))[
-                :, levels.columns
-            ]
+        def own(block: Design) -> Floats:
+            # The pooled effects hold each row's own noise, so the columns get others.
+            fixed = pooled.predict(block) if pooled else 0.0
+            return levels.own(block, block.columns[key] - fixed)
 
         rows = fit.data.map(partial(_for_nuisance, nuisance))
         if levels.factor not in rows.names.absorbed:
             rows = rows.map(partial(categories.absorbing, [levels.factor]))
         absorber = Absorber.of(rows, self.projected)
-        effects = absorber.fit(fit.data.blocks.map(left, problem.targets))[0]
+        left = fit.data.blocks.map(
+            lambda block, targets: targets[:, levels.columns] - own(block),
+            problem.targets,
+        )
+        effects = absorber.fit(left)[0]
 
         def finish(design: Design, block: Block, targets: Floats) -> Any:
-            raw = spread(effects, design, design.columns[key])
+            raw = design.columns[key] @ levels.spreading
+            raw += (own(design) + effects.predict(design)) @ levels.placing
             return raw, error_sums(block, block.targets - targets + raw)
 
         done = fit.data.blocks.map(finish, problem.task.blocks, problem.targets).keep()
         places = levels.spreading.argmax(axis=0)
         places[levels.columns] = levels.bases
         result = FittedNuisance(
-            LevelColumnsPredictor(
-                (), effects, None, nuisance.names, found.predictor, levels
-            ),
+            levels.predictor(found.predictor, effects, nuisance.names),
             tuple(found.labels[j] for j in places),
             done.map(lambda both: both[1]),
             found.notes,
@@ -275,7 +280,8 @@ class CrossFit:
         )
         if absorbs:
             linear = joint_traits(self.learners.values()).linear
-            problem = _demeaned(problem, data, self.projected, with_raw=not linear)
+            columns = np.union1d(_beside_effects(data), nuisance.shown).astype(int)
+            problem = _demeaned(problem, data, columns, self.projected, not linear)
         blocks = problem.task.blocks.map(marked, self.data.blocks)
         return replace(problem, task=replace(problem.task, blocks=blocks))
 
@@ -310,10 +316,10 @@ def _beside_effects(data: Dataset) -> Ints:
 
 
 def _demeaned(
-    problem: Problem, data: Dataset, projected: Ints, with_raw: bool
+    problem: Problem, data: Dataset, columns: Ints, projected: Ints, with_raw: bool
 ) -> Problem:
-    """Project the effects out of the targets and the controls."""
-    names, columns = data.names, _beside_effects(data)
+    """Project the effects out of the targets and these `columns` of the controls."""
+    names = data.names
     scattered = int(np.sum(columns >= data.template.dense.shape[1]))
     if (size := 8 * scattered * max(data.sizes)) > _DENSE_BYTES:
         raise DataError(

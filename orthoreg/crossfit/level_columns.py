@@ -5,9 +5,8 @@ the controls is the dummy times the price's. A flexible learner then fits the pr
 once, on all rows, in place of once for every level.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,12 +15,8 @@ from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.fixed_effects import FixedEffects
 from orthoreg.crossfit.predictor import Predictor
 from orthoreg.design import Design
-from orthoreg.saved import record
-
-FLEXIBLE_LEVELS = 20  # up to here, a flexible learner fits each level's column
 
 
-@record("level_columns")
 @dataclass(frozen=True)
 class LevelColumns:
     """The targets that are zero outside one level of a modifier."""
@@ -45,46 +40,28 @@ class LevelColumns:
         """Give each column its base's value within its level, and zero outside."""
         return learnt[:, self.bases] * (_codes(design, self.factor) == self.levels)
 
-    def targets(self, learnt: Floats, own: Floats) -> Floats:
-        """Put predictions of the learnt targets and of the columns together."""
-        found = learnt @ self.spreading
-        found[:, self.columns] = own
-        found[:, 0] -= own @ self.pooling[self.columns, 0]
-        return found
+    @property
+    def placing(self) -> Floats:
+        """(columns, targets): each column is a target, and a part of the outcome."""
+        matrix = np.eye(len(self.pooling))[self.columns]
+        matrix[:, 0] = -self.pooling[self.columns, 0]
+        return matrix
 
-
-@record("level_columns_predictor")
-@dataclass(frozen=True)
-class LevelColumnsPredictor(Predictor):
-    """Predicts every target. Its `effects` are those of what the levels leave."""
-
-    pooled: Predictor = field(default_factory=lambda: Predictor(()))
-    levels: Any = None
-
-    def predict(self, design: Design, extra: Floats | None = None) -> Floats:
-        """Predict for new rows."""
-        assert self.effects is not None
-        learnt = self.pooled.predict(design, extra)
-        return spread(self.levels, self.pooled.effects, self.effects, design, learnt)
-
-    def by_fold(self) -> dict[str, list[Any]]:
-        """Give the fitted learners of the targets that were learnt."""
-        return self.pooled.by_fold()
-
-
-def spread(
-    levels: LevelColumns,
-    pooled: FixedEffects | None,
-    left: FixedEffects | None,
-    design: Design,
-    learnt: Floats,
-) -> Floats:
-    """Predict the targets from the `learnt` ones, which hold the `pooled` effects.
-
-    Those hold each row's own noise, so the columns have effects of their own, `left`.
-    """
-    own = levels.own(design, learnt - (pooled.predict(design) if pooled else 0.0))
-    return levels.targets(learnt, own + (left.predict(design) if left else 0.0))
+    def predictor(
+        self, pooled: Predictor, left: FixedEffects, names: tuple[str, ...]
+    ) -> Predictor:
+        """Predict every target from the learnt ones and the effects they leave."""
+        eye = np.eye(len(self.spreading))
+        both = Predictor(
+            (),
+            summands=((replace(pooled, effects=None), np.c_[eye, eye[:, self.bases]]),),
+            within=(self.factor, np.r_[np.full(len(eye), -1), self.levels]),
+        )
+        summands = [(both, np.vstack([self.spreading, self.placing]))]
+        if pooled.effects is not None:
+            summands.append((Predictor((), pooled.effects), self.spreading))
+        effects = left.combine(self.placing.T)
+        return Predictor((), effects, names=names, summands=tuple(summands))
 
 
 def _codes(design: Design, name: str) -> Ints:
@@ -92,17 +69,17 @@ def _codes(design: Design, name: str) -> Ints:
 
 
 def find(data: Dataset) -> LevelColumns | None:
-    """Find the columns of the modifier with the most levels, if they are many."""
+    """Find the columns of the modifier with the most levels."""
     modifiers = {term.name for term in data.names.control_terms if term.modifier}
     factors = [f for f in data.template.categories if f.name in modifiers]
-    if not factors or len(data.names.targets) <= FLEXIBLE_LEVELS:
+    if not factors:
         return None
     name = max(factors, key=lambda factor: len(factor.levels)).name
     low, high = data.blocks.reduce(
         partial(_ranges, name), lambda a, b: np.maximum(a, b)
     ) * [[-1], [1]]
     columns = np.flatnonzero((low == high)[1:]) + 1
-    if len(columns) <= FLEXIBLE_LEVELS:
+    if not len(columns):
         return None
     levels, eye = high[columns], np.eye(len(high))
     # The first columns of all the levels make one sum, their second ones another.

@@ -84,6 +84,9 @@ class Predictor:
     # Further predictors, each with loadings as a part has. The steps of an iteration
     # add up in this way.
     summands: tuple[tuple["Predictor", Floats], ...] = field(default=(), kw_only=True)
+    # A categorical control and, for each target, the level outside which it is zero;
+    # -1 for a target that has none.
+    within: tuple[str, Ints] | None = field(default=None, kw_only=True)
 
     def predict(self, design: Design, extra: Floats | None = None) -> Floats:
         """Predict each target by the mean of the fold models, shape (n, targets)."""
@@ -93,7 +96,11 @@ class Predictor:
             total = total + part.models.predict(block) @ part.loadings
         for summand, loadings in self.summands:
             total = total + summand.predict(design, extra) @ loadings
-        return total
+        if self.within is None:
+            return total
+        name, levels = self.within
+        codes = next(f.codes for f in design.categories if f.name == name)
+        return total * ((levels < 0) | (codes[:, None] == levels))
 
     def combine(self, matrix: Floats, names: tuple[str, ...]) -> "Predictor":
         """Predict ``matrix @ targets``, which have these `names`."""

@@ -1,7 +1,7 @@
 """The treatment term that has an effect per level, as in ``treat(price):C(sku)``.
 
-Each of its columns is zero outside one level's rows. So with many levels a design holds
-the price in one column, and the level as a code.
+Each of its columns is zero outside one level's rows. So a design holds the price in one
+column, and the level as a code. That follows from the formula, however few the levels.
 """
 
 import math
@@ -27,9 +27,9 @@ from orthoreg.formula.matrices import (
 )
 from orthoreg.formula.roles import Term
 
-DENSE_LEVELS = 300  # up to here, a design has a column per level
 _MAX_POOLED = 50  # columns of the other treatments
-_LARGE = 1e8  # numbers in the columns of one term
+# Dense columns are refused if they are more than these, with more numbers than these.
+_WIDE, _LARGE = 300, 1e8
 
 
 @dataclass(frozen=True)
@@ -89,18 +89,11 @@ def _bare(factors: Iterable[str]) -> set[str]:
     return {re.sub(r"^C\((\w+|Q\([^()]*\))\)$", r"\1", name) for name in factors}
 
 
-def too_wide(block: CodedTerm, nobs: int) -> bool:
-    """Tell whether a term's dense columns would cost too much."""
-    return block.width > DENSE_LEVELS or (
-        block.width > 50 and block.width * nobs > _LARGE
-    )
-
-
 def check_dense(layout: CodedTerms, nobs: int, has_level_path: bool) -> None:
     """Refuse treatments that are too wide to be given a column each."""
     block = max(layout.treatments, key=lambda term: term.width)
     count, numeric = width(layout.treatments), set(block.term) - set(block.categorical)
-    large = count > MAX_TARGETS or (count > DENSE_LEVELS and 2 * count * nobs > _LARGE)
+    large = count > MAX_TARGETS or (count > _WIDE and 2 * count * nobs > _LARGE)
     if has_level_path and large and numeric and block.categorical:
         level = ":".join(block.categorical)
         wanted = f"treat({':'.join(x for x in block.term if x in numeric)}):{level}"

@@ -17,7 +17,7 @@ from orthoreg.design import ControlTerm, Design, Factor, Names
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import diagnose
 from orthoreg.formula.arrays import ArrayNames, new_table
-from orthoreg.formula.by_level import LevelTerm, check_dense, find_level_term, too_wide
+from orthoreg.formula.by_level import LevelTerm, check_dense, find_level_term
 from orthoreg.formula.coding import (
     ContrastColumns,
     Levels,
@@ -423,7 +423,7 @@ def learn_encoder(
     fields["centres"] = observed.centres
     encoder = Encoder(**replace(bound, dots=(), notes=()).options(), **fields)
     term = encoder.level_term
-    if has_level_path and term and too_wide(term.block, observed.nobs):
+    if has_level_path and term:
         return replace(encoder, by_level=True), notes
     check_dense(encoder.layout, observed.nobs, has_level_path)
     return encoder, notes

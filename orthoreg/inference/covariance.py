@@ -22,8 +22,8 @@ KERNELS = {
     "uniform": sandwich_covariance.weights_uniform,
 }
 # Independent rows give 1/2; see two_way.
-_TWO_WAY_FLOOR = 0.25
-_UNIFORM_FLOOR = 0.1  # as a share of the Bartlett kernel's variance
+TWO_WAY_FLOOR = 0.25
+UNIFORM_FLOOR = 0.1  # as a share of the Bartlett kernel's variance
 _KEYWORDS = {
     "HC0": (),
     "HC1": (),
@@ -68,6 +68,13 @@ class Covariance:
     def independent(self) -> bool:
         """Whether rows are taken to be independent."""
         return self.kind in ("HC0", "HC1")
+
+    @property
+    def label(self) -> str:
+        """The name of the errors, as results show it."""
+        if not self.jackknife:
+            return self.kind
+        return ("HC3", "CR3", self.kind)[len(self.n_clusters)]
 
     @property
     def additive(self) -> bool:
@@ -186,7 +193,7 @@ def _long_run(values: Floats, covariance: Covariance) -> Floats:
         return total
     # Only Bartlett's sum is sure to be positive, so it stands in where this is not.
     shares, axes = _relative_eigen(total, hac(values, covariance.maxlags, "bartlett"))
-    return (axes * np.where(shares < _UNIFORM_FLOOR, 1.0, shares)) @ axes.T
+    return (axes * np.where(shares < UNIFORM_FLOOR, 1.0, shares)) @ axes.T
 
 
 def hac(values: Floats, maxlags: int, kernel: str) -> Floats:
@@ -201,7 +208,7 @@ def two_way(first: Floats, second: Floats, both: Floats) -> Floats:
     zero, would report a standard error of zero.
     """
     shares, axes = _relative_eigen(first + second - both, first + second)
-    return (axes * np.maximum(shares, _TWO_WAY_FLOOR)) @ axes.T
+    return (axes * np.maximum(shares, TWO_WAY_FLOOR)) @ axes.T
 
 
 def _relative_eigen(matrix: Floats, base: Floats) -> tuple[Floats, Floats]:

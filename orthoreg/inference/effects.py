@@ -41,6 +41,8 @@ class Effects:
     cov: Any  # an array or, for many effects, `Factored`
     df: Floats  # infinite for the normal distribution
     max_df: float = np.inf  # that any combination can have, such as clusters less one
+    # Whether each rests on rows of its own, as the effects of levels do.
+    separate: bool = field(default=False, kw_only=True)
     # For `stack`. It needs the rows, and is not saved.
     influence: Influence | None = field(default=None, repr=False, compare=False)
 
@@ -138,7 +140,7 @@ class Effects:
         parts = matrix**2 * np.nan_to_num(self.cov.diagonal())
         total = np.maximum(parts @ np.ones(len(self.df)), np.finfo(float).tiny)
         shares = parts * (1 / total)[:, None]
-        if getattr(self.cov, "separate", False):
+        if self.separate:
             noise = shares**2 @ (1 / self.df)
         else:
             noise = (shares @ self.df**-0.5) ** 2

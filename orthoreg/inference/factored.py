@@ -8,11 +8,11 @@ from scipy import sparse
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.errors import OrthoregError
+from orthoreg.inference.covariance import TWO_WAY_FLOOR as FLOOR
 from orthoreg.inference.covariance import with_unknown
 from orthoreg.saved import record
 
 MAX_MATRIX = 5_000  # rows of a covariance that is formed on demand
-FLOOR = 0.25  # of two-way variances, as a share of the two ways' sum
 _CHUNK = 20_000
 
 
@@ -24,15 +24,19 @@ class Factored:
     own: Floats  # (k,); NaN for an effect that has no standard error
     factor: Any  # F, of shape (r, k), in single precision
     unit: Floats  # (k,) of the columns of F, which keeps them in its range
-    df: Floats  # the effective number of rows or clusters behind each variance
     overlap: "Factored | None" = None
 
     @classmethod
-    def of(cls, own: Floats, factor: Floats, df: Floats) -> "Factored":
+    def of(cls, own: Floats, factor: Floats) -> "Factored":
         """Store `factor` in half the room."""
         unit = np.nan_to_num(np.linalg.norm(factor, axis=0))
         scaled = np.nan_to_num(factor) / np.where(unit > 0, unit, 1.0)
-        return cls(own, scaled.astype(np.float32), unit, df)
+        return cls(own, scaled.astype(np.float32), unit)
+
+    def two_way(self, second: "Factored", both: "Factored") -> "Factored":
+        """Add a second way of clustering, and subtract the two ways' crossing."""
+        factor = np.vstack([one.factor * one.unit for one in (self, second)])
+        return replace(Factored.of(self.own + second.own, factor), overlap=both)
 
     def diagonal(self) -> Floats:
         """Give the effects' variances."""
@@ -49,7 +53,7 @@ class Factored:
 
     def take(self, order: Ints) -> "Factored":
         """Reorder the effects."""
-        parts = self.own[order], self.factor[:, order], self.unit[order], self.df[order]
+        parts = self.own[order], self.factor[:, order], self.unit[order]
         return Factored(*parts, self.overlap and self.overlap.take(order))
 
     def variances(self, matrix: Any) -> Floats:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import optimize
 
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
@@ -34,9 +33,9 @@ class Exposure:
         """σν, the bias per unit of confounding strength."""
         return np.sqrt(self.sigma2 * self.nu2)
 
-    def bound(self, strength: float, critical: Floats | float = 0.0) -> Floats:
+    def bound(self, strength: Any, critical: Floats | float = 0.0) -> Floats:
         """Give the bounds; a negative `strength` and `critical` give the lower ones."""
-        if np.isinf(strength):
+        if np.isinf(strength).any():
             return np.full(len(self.params), strength)
         variance = self.variance + 2 * strength * self.covariance
         variance = np.maximum(variance + strength**2 * self.scale_variance, 0)
@@ -106,21 +105,19 @@ def robustness_value(
     exposed: Exposure, rho: float, null: float, critical: Floats
 ) -> Floats:
     """Give the least cf_y = cf_d at which a bound reaches `null`."""
-    values, almost_one = [], 1 - 1e-12
-    for j, estimate in enumerate(exposed.params):
-        side = 1.0 if null > estimate else -1.0
+    side = np.where(null > exposed.params, 1.0, -1.0)
 
-        def gap(share: float, j: int = j, side: float = side) -> float:
-            reach = side * confounding_strength(share, share, rho)
-            return side * (null - exposed.bound(reach, side * critical)[j])
+    def gap(share: Floats) -> Floats:
+        reach = side * abs(rho) * share / np.sqrt(1 - share)
+        return side * (null - exposed.bound(reach, side * critical))
 
-        if np.isnan(gap(0.0)):  # the effect has no standard error
-            values.append(np.nan)
-        elif gap(0.0) <= 0 or gap(almost_one) > 0:
-            values.append(float(gap(0.0) > 0))
-        else:
-            values.append(optimize.brentq(gap, 0.0, almost_one))
-    return np.array(values)
+    low, high = np.zeros(len(side)), np.full(len(side), 1 - 1e-12)
+    start, end = gap(low), gap(high)
+    for _ in range(50):  # bisection, of all the effects at once
+        short = gap(middle := (low + high) / 2) > 0
+        low, high = np.where(short, middle, low), np.where(short, high, middle)
+    # An effect with no standard error has no value.
+    return np.select([np.isnan(start), start <= 0, end > 0], [np.nan, 0.0, 1.0], high)
 
 
 def gains(full: Exposure, short: Exposure) -> tuple[Floats, Floats]:

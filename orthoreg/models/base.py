@@ -21,14 +21,13 @@ from orthoreg.crossfit.prepare import Options
 from orthoreg.design import Names
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import as_frame, build_design
-from orthoreg.inference.sample import Sample
+from orthoreg.inference.omitted import Exposure
 from orthoreg.learners import read_learners
 from orthoreg.models import fitting, panel_errors, short_panel
 from orthoreg.models.estimand import Estimand
 from orthoreg.models.first_stage import cross_fit
 from orthoreg.notes import listing, warn
 from orthoreg.results import Detail, Fit, OrthoResultsWrapper, make_results
-from orthoreg.results.by_level import with_columns
 from orthoreg.results.fit import labelled
 from orthoreg.saved import record
 
@@ -202,8 +201,6 @@ class CrossFitGMM(GMM):
                 "momcond needs a fit's residuals in memory. Call it on results.model, "
                 "before remove_data() and not for a Dask frame."
             )
-        if not isinstance(detail.first_cov, np.ndarray):  # an effect for each level
-            detail = with_columns(detail, "momcond")
         rows, sample = detail.sample.blocks.rows, detail.sample
         values = detail.conditions.values(rows, np.ravel(params).astype(float))
         return rows.weighted(values) * (len(values) / sample.weight)
@@ -312,7 +309,7 @@ class CrossFitGMM(GMM):
             )
         return self._source
 
-    def _refit_without(self, controls: list[str], repeat: int) -> Sample:
+    def _refit_without(self, controls: list[str], repeat: int) -> Exposure:
         """Cross-fit one repeat again, less the terms with these names or columns."""
         source, terms = self._need_source("A benchmark"), self._names.control_terms
         if not isinstance(source, MemorySource) or self._options is None:
@@ -328,19 +325,11 @@ class CrossFitGMM(GMM):
                 )
         kept = [t for t in terms if not set(controls) & {t.name, *t.variables}]
         source = replace(source, design=source.design.with_terms(kept))
-        by_level = bool(
-            self._detail and not isinstance(self._detail.first_cov, np.ndarray)
-        )
-        rows, options, _ = panel_errors.choose(
-            self._estimand, source, self._options, by_level
-        )
-        return self._sample(rows, options, repeat)
-
-    def _sample(self, source: Source, options: Options, repeat: int) -> Sample:
+        rows, options, _ = panel_errors.choose(self._estimand, source, self._options)
         estimand = self._estimand.with_moment("first")
-        (one,) = cross_fit(estimand, source, options, repeat)[1]
+        (one,) = cross_fit(estimand, rows, options, repeat)[1]
         nickell = short_panel.correction(estimand, options, one, one.sample.covariance)
-        return nickell.of_sample(one.sample)
+        return estimand.exposure(nickell.of_sample(one.sample))
 
 
 def refuse_unknown(

@@ -17,8 +17,9 @@ from orthoreg.crossfit.folds import Split
 from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
-from orthoreg.inference.covariance import Covariance
+from orthoreg.inference.covariance import Covariance, Scores
 from orthoreg.inference.gmm import Estimate, Moment, Request, aggregate, find, solve
+from orthoreg.inference.omitted import Exposure, estimate_exposure
 from orthoreg.inference.projection import Projection
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.score import Score, ScoreRows
@@ -99,8 +100,10 @@ class Estimand:
     title: ClassVar[str] = "Orthogonal Regression Results"
     # The markers that it allows beside treat() and nuisance().
     markers: ClassVar[frozenset[str]] = frozenset()
-    results: ClassVar[type[EffectResults]] = ScoreResults
+    results: type[EffectResults] = ScoreResults
     ways: ClassVar[int] = 2  # of clustering, at most
+    # With several folds, errors that no option names allow for leverage (HC3, CR3).
+    jackknifed: ClassVar[bool] = False
     moment: Moment = Projection()  # the equations that the effects solve
     requests: tuple[Request, ...] = ()  # further columns, to arrive in Design.columns
     names: Names
@@ -194,6 +197,10 @@ class Estimand:
 
         return sample.blocks.map(columns), params
 
+    def persistence(self, sample: Sample) -> Scores:
+        """Give the rows whose autocorrelation chooses the lags of HAC errors."""
+        return find(self.moment.name, self.moment.bind(sample), sample).influence
+
     def misfit(self, r2: pd.Series, units: int) -> list[Note]:
         """Tell of nuisances whose out-of-fold R², on so many `units`, is below zero."""
         return misfit_notes(r2.to_dict(), units)
@@ -211,6 +218,10 @@ class Estimand:
         return Solution(
             self.moment.name, params, cov, each, repeat, solved[repeat], notes, df=df
         )
+
+    def exposure(self, sample: Sample) -> Exposure:
+        """Give what a benchmark of ``sensitivity`` reads of a further fit."""
+        return estimate_exposure(sample)
 
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
         """Add the model's own facts, sections and notes to the results."""

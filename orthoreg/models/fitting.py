@@ -23,7 +23,6 @@ from orthoreg.inference.covariance import (
     read_options,
     small_sample_correction,
 )
-from orthoreg.inference.gmm import find
 from orthoreg.inference.leverage import coverage, describe_df, needs_t
 from orthoreg.inference.sample import Sample
 from orthoreg.models import panel_errors, short_panel
@@ -38,9 +37,7 @@ _TOO_LOW = 0.90  # what a 95% interval covers
 
 def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Detail]:
     """Cross-fit the nuisances, solve the score, and record the answer."""
-    source, options, by_panel = panel_errors.choose(
-        estimand, source, options, estimand.encoder.by_level
-    )
+    source, options, by_panel = panel_errors.choose(estimand, source, options)
     prepared, repeats = cross_fit(estimand, source, options)
     if not prepared.data.template.clusters:  # refuse errors that need some
         read_options(*prepared.options.cov_arguments, clustered=False)
@@ -68,20 +65,22 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
         df_inference = min(covariance.n_clusters) - 1.0
     df_inference = df_periods or df_inference
     described = _describe(covariance, [way.name for way in template.clusters])
-    use_t, df, too_narrow = t_distribution(options, sample, solution.df, df_inference)
+    given = options
+    if df_periods:  # the panel chose HAC, and no option did
+        given = replace(options, cov_arguments=(None, *options.cov_arguments[1:]))
+    use_t, df, too_narrow = t_distribution(given, sample, solution.df, df_inference)
     if use_t:
         described += f", {describe_df(df)}"
-    cov_type = "CR3" if covariance.jackknife else covariance.kind
     left = {
         "Model": estimand.label or type(estimand).__name__,
         "Moment": solution.name,
         "Learner": options.label,
-        "Covariance Type": cov_type,
+        "Covariance Type": covariance.label,
         "Weights": names.weights,
         "Absorbed": with_reasons(
             template.names.absorbed, source.encoder.names.absorbed
         ),
-        "Clustered By": _clustered_by(source.encoder, prepared, by_panel),
+        "Clustered By": _clustered_by(source.encoder, prepared),
     }
     right = {
         "Rows Dropped (missing)": str(template.n_missing),
@@ -109,7 +108,7 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
         tuple((label, value) for label, value in left.items() if value),
         tuple((label, value) for label, value in right.items() if value),
         title=estimand.title,
-        cov_type=cov_type,
+        cov_type=covariance.label,
         cov_kwds=_keywords(covariance, described),
         use_t=use_t,
         df_inference=df_inference,
@@ -177,16 +176,21 @@ def _covariance(estimand: Estimand, prepared: Prepared, first: Repeat) -> Covari
     maxlags = _lags(estimand, prepared, sample) if options.kind == "HAC" else 0
     n_fitted = _n_fitted(prepared, first, options.kind == "cluster")
     counts = tuple(len(way.levels) for way in first.fit.data.template.clusters)
-    return small_sample_correction(options, sample.nobs, n_fitted, counts, maxlags)
+    found = small_sample_correction(options, sample.nobs, n_fitted, counts, maxlags)
+    cov_type, cov_kwds, _ = prepared.options.cov_arguments
+    named = cov_type is not None or "use_correction" in (cov_kwds or {})
+    if estimand.jackknifed and first.fit.split.layout.k > 1 and not named:
+        return replace(found, jackknife=True)
+    return found
 
 
 def _lags(estimand: Estimand, prepared: Prepared, sample: Sample) -> int:
     """Check the lags of HAC errors, or choose them."""
     count, maxlags = n_periods(prepared.data), prepared.options.covariance.maxlags
     if maxlags is None:
-        root = find(estimand.moment.name, estimand.moment.bind(sample), sample)
+        scores = estimand.persistence(sample)
         return bartlett_lags(
-            period_sums(sample.blocks, lambda rows: rows.weighted(root.influence(rows)))
+            period_sums(sample.blocks, lambda rows: rows.weighted(scores(rows)))
         )
     if maxlags > count / 2:
         raise OrthoregError(
@@ -196,13 +200,12 @@ def _lags(estimand: Estimand, prepared: Prepared, sample: Sample) -> int:
     return maxlags
 
 
-def _clustered_by(encoder: Encoder, prepared: Prepared, by_panel: bool) -> str:
+def _clustered_by(encoder: Encoder, prepared: Prepared) -> str:
     options, ways = prepared.options.covariance, prepared.data.template.clusters
     names = [way.name for way in ways if options.kind == "cluster"]
     asked = names if options.groups is not None else list(map(str, encoder.clusters))
     panel = [":".join(map(str, encoder.panel.unit))] if encoder.panel else []
-    runs = [x for x in names if by_panel and x.startswith(panel_errors.RUNS)]
-    return with_reasons(names, asked, panel + runs)
+    return with_reasons(names, asked, panel)
 
 
 def with_reasons(
@@ -286,7 +289,7 @@ def _describe(covariance: Covariance, cluster_names: Sequence[str]) -> str:
             "Standard errors are heteroscedasticity and autocorrelation robust (HAC, "
             f"{covariance.kernel} kernel, {covariance.maxlags} lags), {order}"
         )
-    return f"Standard errors are heteroscedasticity robust ({covariance.kind})"
+    return f"Standard errors are heteroscedasticity robust ({covariance.label})"
 
 
 def _keywords(covariance: Covariance, described: str) -> dict[str, Any]:

@@ -1,20 +1,18 @@
 """The public face of the partially linear model: `plr` and `OrthoGMM`."""
 
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from patsy import EvalEnvironment
 
 from orthoreg.crossfit.dataset import MemorySource, Source
 from orthoreg.crossfit.prepare import Options
 from orthoreg.formula import design_from_arrays
-from orthoreg.inference.sample import Sample
 from orthoreg.models.base import CrossFitGMM, refuse_unknown
-from orthoreg.models.by_level import model as by_level
-from orthoreg.models.first_stage import cross_fit
+from orthoreg.models.by_level.model import ByLevel, LevelSample, has_slopes
+from orthoreg.models.estimand import Estimand
 from orthoreg.models.glm.model import estimand_for
 from orthoreg.results import Detail, Fit
-from orthoreg.results.by_level import dense
 from orthoreg.saved import record
 
 
@@ -127,8 +125,9 @@ class OrthoGMM(CrossFitGMM):
         {'price': -2.0}
         """
         refuse_unknown(unknown, cls.from_formula, "plr")
+        estimand = estimand_for(family)
         return cls.build(
-            estimand_for(family),
+            estimand,
             formula,
             data,
             eval_env,
@@ -138,15 +137,16 @@ class OrthoGMM(CrossFitGMM):
             panel=panel,
             subset=subset,
             missing=missing,
-            has_level_path=True,
+            has_level_path=has_slopes(estimand),
         )
 
-    def _estimate(self, options: Options, moment: Any) -> tuple[Fit, Detail, Any]:
-        source = self._need_source("Fitting")
-        return by_level.fit(self._estimand, source, options, moment)
+    def _start(self, estimand: Estimand, source: Source) -> None:
+        super()._start(estimand, source)
+        if source.encoder.by_level:
+            self._estimand = ByLevel(self._estimand)
 
-    def _sample(self, source: Source, options: Options, repeat: int) -> Sample:
-        if self._detail is None or isinstance(self._detail.first_cov, np.ndarray):
-            return super()._sample(source, options, repeat)
-        estimand = by_level.ByLevel(self._estimand, options)
-        return dense(cross_fit(estimand, source, options, repeat)[1][0].sample)
+    def _estimate(self, options: Options, moment: Any) -> tuple[Fit, Detail, Any]:
+        fit, detail, kind = super()._estimate(options, moment)
+        if isinstance(detail.sample, LevelSample):
+            detail = replace(detail, sample=detail.sample.plain())
+        return fit, detail, kind

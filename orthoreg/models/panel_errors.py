@@ -19,7 +19,6 @@ from orthoreg.models.estimand import Estimand
 from orthoreg.notes import Note
 
 _FEW = 10  # units, from which they are the clusters however long the panel
-RUNS = "runs of "  # begins the name of clusters that are consecutive periods
 _FEWEST = 5  # units, which fill the default's folds
 
 
@@ -29,19 +28,15 @@ def applies(encoder: Encoder, cov_type: Any) -> bool:
 
 
 def choose(
-    estimand: Estimand, source: Source, options: Options, by_level: bool
+    estimand: Estimand, source: Source, options: Options
 ) -> tuple[Source, Options, bool]:
-    """Give a panel's rows their clusters; also tell whether no option chose the errors.
-
-    A model with a slope `by_level` has no HAC errors, so it gets runs of periods.
-    """
+    """Give a panel's rows their clusters; also tell whether it chose the errors."""
     cov_type, cov_kwds, use_t = options.cov_arguments
     errors = options.covariance
     if errors.kind == "HAC" and errors.time is None and source.encoder.panel:
         plain = replace(options, cov_arguments=(None, None, None))
         data, folds = source.read(estimand.requests, plain)
-        data = data.map(partial(_by_time, len(data.template.panel[1].levels)))
-        return ReadSource(data, folds, source.encoder), options, False
+        return ReadSource(data.map(_by_time), folds, source.encoder), options, False
     given = estimand.clustered or errors.groups is not None
     if given or not applies(source.encoder, cov_type):
         return source, options, False
@@ -64,22 +59,16 @@ def choose(
             f"{few}, too few to cluster by. So the errors allow for dependence over "
             f"time ({time.name}), and between units."
         )
-        if len(unit.levels) > 1 and not (by_level or _fixed(data)):
+        if len(unit.levels) > 1 and not (source.encoder.by_level or _fixed(data)):
             text += " They leave out any lasting differences between the units."
-        runs = max(round(periods**0.5), MIN_PERIODS) if by_level else periods
-        data = data.map(partial(_by_time, runs)).noting(Note(text))
-        if not by_level:
-            asked = "HAC", None, use_t is None or use_t
-            options = replace(options, cov_arguments=asked, clustered=False)
+        data = data.map(_by_time).noting(Note(text))
+        asked = "HAC", None, use_t is None or use_t
+        options = replace(options, cov_arguments=asked, clustered=False)
     return ReadSource(data, folds, source.encoder), options, free
 
 
-def _by_time(runs: int, block: Design) -> Design:
-    time = block.panel[1]
-    if runs < len(time.levels):
-        codes = time.codes.astype(np.int64) * runs // len(time.levels)
-        time = Factor(RUNS + time.name, codes, pd.RangeIndex(runs))
-    return replace(block, clusters=(time,))
+def _by_time(block: Design) -> Design:
+    return replace(block, clusters=block.panel[1:])
 
 
 def _fixed(data: Dataset) -> bool:

@@ -178,7 +178,7 @@ class EffectResults(HypothesisTests):
         DataFrame
             ``lower`` and ``upper``, indexed by effect.
         """
-        ends = self._fit.effects.simultaneous_conf_int(alpha, draws, seed)
+        ends = self._fit.joint_effects.simultaneous_conf_int(alpha, draws, seed)
         return pd.DataFrame(ends, list(self._fit.names.treatments), ["lower", "upper"])
 
     @property
@@ -218,7 +218,8 @@ class EffectResults(HypothesisTests):
                 f"{listing(list(multitest.multitest_methods_names), 20)}."
             )
         if len(raw) > 1 and stepwise:
-            adjusted[known] = step_down(self.pvalues, self._fit.cov, draws, seed)
+            pvalues = self._fit.joint_effects.pvalues
+            adjusted[known] = step_down(pvalues, self._fit.cov, draws, seed)
         elif len(raw) > 1:
             adjusted[known] = multitest.multipletests(raw, method=name)[1]
         return pd.Series(adjusted, list(self._fit.names.treatments), name="pvalue")
@@ -268,8 +269,7 @@ class EffectResults(HypothesisTests):
             often for an unusual one. Without a standard error, ``shrunk`` is NaN.
         """
         table, source = self.summary_frame(alpha), getattr(self.model, "_source", None)
-        critical = self._critical_value(alpha)
-        return shrunk_table(self._fit, table, by, source, alpha, critical)
+        return shrunk_table(self._fit, table, by, source, alpha)
 
     def summary(
         self,

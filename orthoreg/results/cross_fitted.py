@@ -149,9 +149,8 @@ class MomentResults(FirstStageResults):
         )
 
 
-@saved.record("results", "score")
-class ScoreResults(MomentResults):
-    """Effects that solve a `Score`, whose Riesz representer bounds their bias."""
+class SensitivityResults(EffectResults):
+    """Effects whose Riesz representer bounds their bias."""
 
     def sensitivity(
         self,
@@ -195,6 +194,11 @@ class ScoreResults(MomentResults):
             [[group] if isinstance(group, str) else list(group) for group in groups],
             self.model._refit_without,
         )
+
+
+@saved.record("results", "score")
+class ScoreResults(SensitivityResults, MomentResults):
+    """Effects that solve a `Score`."""
 
     def test_instruments(self) -> pd.DataFrame:
         """Measure the instruments' strength.

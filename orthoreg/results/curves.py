@@ -103,7 +103,7 @@ def trace(
         what = f"Elasticity to {moved}"
     if held:
         what += ", at " + ", ".join(f"{x} = {_show(v)}" for x, v in held.items())
-    effects = replace(fit.effects, df=getattr(fit.cov, "df", fit.effects.df))
+    effects = fit.joint_effects
     table = effects.table(matrix, _pointwise_level(effects, matrix, alpha))
     # The default values lie inside the range, if not inside that of every level.
     chosen = {x: np.asarray(columns[x], float) for x in seen["ranges"] if x in columns}

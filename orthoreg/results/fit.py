@@ -62,7 +62,19 @@ class Fit:
         df = self.df if self.df is not None and len(self.df) == k else np.full(k, most)
         if not self.use_t:
             df, most = np.full(k, np.inf), np.inf
-        return Effects(self.names.treatments, self.params, self.cov, df, most)
+        names, encoder = self.names.treatments, self.encoder
+        apart = bool(encoder and encoder.by_level and encoder.names.treatments == names)
+        return Effects(names, self.params, self.cov, df, most, separate=apart)
+
+    @property
+    def joint_effects(self) -> Effects:
+        """The effects for inference on all at once, which reaches far into the tails.
+
+        There the few rows of each level matter, even where single intervals use z.
+        """
+        if self.cov_type != "HC3" or self.df is None:
+            return self.effects
+        return replace(self.effects, df=self.df)
 
     def with_effects(self, effects: Effects) -> "Fit":
         """Report other effects, such as a map of the fit's own."""

@@ -17,7 +17,6 @@ from orthoreg.inference.omitted import (
     gains,
     robustness_value,
 )
-from orthoreg.inference.sample import Sample
 from orthoreg.results import plots
 from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.tables import Facts, Summary, Table, number
@@ -136,7 +135,7 @@ def analyse(
     null: float,
     alpha: float,
     benchmarks: list[list[str]],
-    refit_without: Callable[[list[str], int], Sample],
+    refit_without: Callable[[list[str], int], Exposure],
 ) -> Sensitivity:
     """Compute the bounds, the robustness values and the benchmarks."""
     _check(fit, scenario, null)
@@ -144,7 +143,7 @@ def analyse(
     expose = getattr(detail.conditions, "exposure", estimate_exposure)
     repeat = expose(detail.sample)
     exposure = replace(
-        repeat, params=detail.first_params, variance=np.diag(detail.first_cov)
+        repeat, params=detail.first_params, variance=detail.first_cov.diagonal()
     )
     critical = stats.t.isf(alpha, fit.effects.df)
     names, rho = list(fit.names.treatments), scenario[2]
@@ -158,7 +157,7 @@ def analyse(
     }
     keys, rows = [], []
     for controls in benchmarks:
-        short = expose(refit_without(controls, detail.repeat))
+        short = refit_without(controls, detail.repeat)
         for j, shares in enumerate(zip(*gains(repeat, short), strict=True)):
             reach = confounding_strength(shares[0], shares[1], rho)
             ends = exposure.bound(-reach)[j], exposure.bound(reach)[j]

@@ -21,11 +21,12 @@ _FEWEST = 3  # effects beyond their categories' means
 
 
 def shrunk_table(
-    fit: Fit, table: pd.DataFrame, by: Any, source: Any, alpha: float, critical: float
+    fit: Fit, table: pd.DataFrame, by: Any, source: Any, alpha: float
 ) -> pd.DataFrame:
     """Add ``shrunk`` to ``summary_frame``'s `table`, and replace its intervals."""
     coef, std_err = table["coef"].to_numpy(), table["std_err"].to_numpy()
-    shrunk, half = coef.copy(), critical * std_err
+    effects, z = fit.effects, stats.norm.isf(alpha / 2)
+    shrunk, half = coef.copy(), effects.critical(alpha) * std_err
     for name, at, labels in _kinds(fit):
         categories = np.zeros(len(at), dtype=int)
         if by is not None:
@@ -55,10 +56,14 @@ def shrunk_table(
             return fit.cov.times(whole)[at]
 
         # Errors that allow for leverage are large by about this share.
-        slack = 1.5 / np.median(fit.cov.df[at]) if isinstance(fit.cov, Factored) else 0
+        by_level = fit.encoder is not None and fit.encoder.by_level
+        slack = 1.5 / np.median(fit.df[at]) if by_level and fit.df is not None else 0
         numbers = coef[at], std_err[at] ** 2, categories
         found = shrinkage.shrink(*numbers, cov_times, alpha, slack)
-        shrunk[at], half[at] = found[0], found[1] * critical / stats.norm.isf(alpha / 2)
+        # An interval owes this share to the effect's own error, and so to its noise.
+        share = np.minimum(found[1] / (z * std_err[at]), 1.0) ** 2
+        df = np.minimum(effects.df[at] / share**2, effects.max_df)
+        shrunk[at], half[at] = found[0], found[1] * stats.t.isf(alpha / 2, df) / z
     ends = {"shrunk": shrunk, "ci_lower": shrunk - half, "ci_upper": shrunk + half}
     return table[["coef", "std_err"]].assign(**ends)
 

@@ -8,11 +8,13 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from scipy import stats
 from sklearn.linear_model import LinearRegression
+from statsmodels.tools.numdiff import approx_fprime
 
 import orthoreg
 from orthoreg import DataError, IdentificationError, OrthoregError, OrthoregWarning
-from orthoreg.formula import by_level
+from orthoreg.models.by_level import errors
 from orthoreg.simulation.catalogue import draw
 
 TEXTBOOK = {"learner": "ols", "folds": 1}
@@ -21,10 +23,22 @@ DUMMIES = "y ~ d:C(sku) + x + C(sku) + C(week)"
 LARGE = "log_units ~ treat(np.log(price)):C(sku) + nuisance(x1, x2) + absorb(week)"
 
 
-@pytest.fixture
-def small(monkeypatch):
-    """Let a dozen levels count as many."""
-    monkeypatch.setattr(by_level, "DENSE_LEVELS", 5)
+pytestmark = pytest.mark.filterwarnings("ignore:The effect of .* rests on very few")
+
+
+def sketch(monkeypatch):
+    """Let a dozen levels count as too many for the exact matrix."""
+    monkeypatch.setattr(errors, "_EXACT_EFFECTS", 0)
+    monkeypatch.setattr(errors, "_EXACT_STEPS", 0)
+
+
+@pytest.fixture(params=["exact", "sketched"])
+def within(request, monkeypatch):
+    """Run both ways; give a function from the sketch's tolerance to this way's."""
+    if request.param == "exact":
+        return lambda _: 1e-6
+    sketch(monkeypatch)
+    return lambda tolerance: tolerance
 
 
 def panel(products=12, weeks=30, stores=1, seed=0):
@@ -57,7 +71,6 @@ def assert_alike(results, peer, errors=0.06):
     np.testing.assert_allclose(results.bse[names], peer.bse[names], rtol=errors)
 
 
-@pytest.mark.usefixtures("small")
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -75,20 +88,25 @@ def assert_alike(results, peer, errors=0.06):
         ),
     ],
 )
-def test_the_textbook_fit_is_weighted_least_squares(ours, theirs):
+def test_the_textbook_fit_is_weighted_least_squares(ours, theirs, within):
     data = panel(stores=2)
     results = orthoreg.plr(ours, data, weights="weight").fit(**TEXTBOOK)
     peer = smf.wls(theirs, data, weights=data.weight).fit(cov_type="HC1")
     assert_alike(results, peer)
+    # HC1 also counts the absorbed levels that others span, as pyfixest does.
+    results = orthoreg.plr(ours, data, weights="weight").fit(**TEXTBOOK, cov_type="HC0")
+    peer = peer.model.fit(cov_type="HC0")
+    assert_alike(results, peer, within(0.06))
     np.testing.assert_allclose(results.resid, peer.resid, atol=1e-8)
     shift = data.w if "offset" in ours else 0
     np.testing.assert_allclose(results.predict(data) - shift, peer.fittedvalues)
     names = results.params.index
     total = np.sqrt(peer.cov_params().loc[names, names].to_numpy().sum())
-    assert results.t_test(np.ones(len(names))).sd == pytest.approx(total, rel=0.06)
+    found = results.t_test(np.ones(len(names))).sd
+    assert found == pytest.approx(total, rel=within(0.06))
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("within")
 @pytest.mark.filterwarnings("ignore:The design matrix is rank-deficient")
 def test_effects_that_three_products_share_widen_their_errors():
     data = panel(products=45, weeks=20).eval("cell = sku // 3 * 100 + week")
@@ -98,7 +116,6 @@ def test_effects_that_three_products_share_widen_their_errors():
     assert_alike(results, peer, 0.1)
 
 
-@pytest.mark.usefixtures("small")
 def test_a_level_with_one_sale_gets_at_least_the_poisson_error():
     data = panel(weeks=60)
     own = data[data.sku == 3]
@@ -108,7 +125,7 @@ def test_a_level_with_one_sale_gets_at_least_the_poisson_error():
     assert results.bse["d:C(sku)[3]"] == pytest.approx(peer.bse["d"], rel=1e-3)
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("within")
 def test_clustered_covariances_are_the_sandwich():
     data = panel(weeks=32, stores=2)
     results = orthoreg.plr(f"{SLOPES} + treat(w)", data, cluster="week").fit(**TEXTBOOK)
@@ -121,7 +138,7 @@ def test_clustered_covariances_are_the_sandwich():
     np.testing.assert_allclose(ratio, 1 - 31 / (len(data) - 25), rtol=3e-3)
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("within")
 def test_two_way_and_numerous_clusters_are_near_the_sandwich():
     data = panel(products=6, weeks=45, stores=30)
     data["cell"] = data.store * 100 + data.week
@@ -135,7 +152,7 @@ def test_two_way_and_numerous_clusters_are_near_the_sandwich():
         np.testing.assert_allclose(np.diag(results.cov_params()), results.bse**2)
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("within")
 def test_the_total_allows_for_noisier_sales_on_promotion():
     rng, data = np.random.default_rng(0), panel(products=40, weeks=50)
     promoted = rng.random(len(data)) < 0.1
@@ -148,7 +165,7 @@ def test_the_total_allows_for_noisier_sales_on_promotion():
     assert results.t_test(np.ones(40)).sd == pytest.approx(np.sqrt(total), rel=0.08)
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("within")
 def test_the_default_errors_are_hc3():
     data = panel(weeks=15)
     results = orthoreg.plr("y ~ treat(d):C(sku)", data).fit()
@@ -157,15 +174,14 @@ def test_the_default_errors_are_hc3():
     assert_alike(results, peer, 0.06)
 
 
-@pytest.mark.usefixtures("small")
-def test_frequency_weights_stand_for_repeated_rows():
+def test_frequency_weights_stand_for_repeated_rows(within):
     data = panel()
     results = orthoreg.plr(SLOPES, data, freq_weights="weight").fit(**TEXTBOOK)
     repeated = data.loc[data.index.repeat(data.weight)].reset_index()
-    assert_alike(results, smf.ols(DUMMIES, repeated).fit(cov_type="HC1"))
+    assert_alike(results, smf.ols(DUMMIES, repeated).fit(cov_type="HC1"), within(0.06))
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("within")
 def test_poisson_is_ppml_and_a_separated_level_is_nan():
     data = panel(weeks=60)
     data.loc[data.sku == 3, "units"] = 0
@@ -185,17 +201,15 @@ def test_poisson_is_ppml_and_a_separated_level_is_nan():
     np.testing.assert_allclose(results.params[names], peer.params[names], atol=1e-5)
     np.testing.assert_allclose(results.bse[names], peer.bse[names], rtol=0.15)
     np.testing.assert_allclose(results.predict(rest), peer.fittedvalues, rtol=1e-4)
-    gaps = (model.fit().params - results.params) / results.bse
+    default = model.fit()
+    gaps = (default.params - results.params) / default.bse
     assert gaps.isna().sum() == 2
     assert gaps.abs().max() < 1
 
 
-@pytest.mark.parametrize("limit", [5, 300])
+@pytest.mark.usefixtures("within")
 @pytest.mark.parametrize("options", [TEXTBOOK, {"learner": "lasso"}, {}])
-def test_levels_that_show_nothing_are_nan_and_the_others_stand(
-    monkeypatch, limit, options
-):
-    monkeypatch.setattr(by_level, "DENSE_LEVELS", limit)
+def test_levels_that_show_nothing_are_nan_and_the_others_stand(options):
     data = panel()
     data.loc[data.sku == 0, "d"] = np.log(2.99 * data.weight / data.weight)
     data = data.drop(data.index[data.sku == 1][1:])
@@ -221,14 +235,13 @@ def test_levels_that_show_nothing_are_nan_and_the_others_stand(
     assert gaps.abs().max() < (1e-7 if options is TEXTBOOK else 0.5)
 
 
-@pytest.mark.usefixtures("small")
 def test_a_pooled_treatment_that_the_levels_span_is_refused():
     data = panel().assign(w=lambda rows: rows.d * rows.sku)
     with pytest.raises(IdentificationError, match="cannot show the effect of w"):
         orthoreg.plr(f"{SLOPES} + treat(w)", data).fit()
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("within")
 def test_an_effect_clustered_by_its_own_level_has_no_error():
     model = orthoreg.plr(f"{SLOPES} + treat(w)", panel(), cluster="sku")
     with pytest.warns(OrthoregWarning, match="varies within each level"):
@@ -252,13 +265,26 @@ def test_the_default_learner_removes_confounding_that_least_squares_leaves(desig
     assert np.mean(linear.abs() < 1.96) < 0.8
 
 
+@pytest.mark.parametrize("count", [3, 60])
+def test_a_level_may_be_confounded_in_a_shape_of_its_own(count):
+    rng = np.random.default_rng(0)
+    g = np.r_[np.arange(1500) % 2 + 1, np.arange(1500) % count]
+    a, b, noise, error = rng.normal(size=(4, len(g)))
+    both = 1.5 * np.where(g == 1, np.sin(2 * a), np.abs(b))
+    data = pd.DataFrame({"g": g, "a": a, "b": b, "d": both + noise})
+    data["y"] = 2 * data.d + both + error
+    results = orthoreg.plr("y ~ treat(d):C(g) + nuisance(a, b)", data).fit()
+    assert ((results.params - 2) / results.bse).iloc[:3].abs().max() < 3
+    assert np.std(results.predict(data) - data.y) < 1.1
+
+
 def test_a_flexible_learner_is_fitted_once_and_not_once_per_level():
     results = orthoreg.plr(SLOPES, panel(products=25)).fit(learner=LinearRegression())
     assert list(results.first_stage_models) == ["y", "d"]
     assert len(results.params) == 25
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("within")
 def test_repeats_give_the_median_and_predictions_that_match_it():
     data = panel().assign(d=lambda rows: rows.d + 50)
     results = orthoreg.plr(SLOPES, data).fit(learner="lasso", n_rep=3)
@@ -268,7 +294,7 @@ def test_repeats_give_the_median_and_predictions_that_match_it():
     assert (results.predict(data) - data.y).groupby(data.sku).mean().abs().max() < 0.02
 
 
-@pytest.mark.usefixtures("small")
+@pytest.mark.usefixtures("within")
 def test_dask_gives_the_numbers_of_memory():
     dd = pytest.importorskip("dask.dataframe")
     dask = pytest.importorskip("dask")
@@ -334,44 +360,185 @@ def test_spellings_that_need_dense_columns_are_refused(large, terms, remedy):
         orthoreg.plr(f"log_units ~ {terms}", large[0])
 
 
-@pytest.mark.usefixtures("small")
-def test_options_that_need_dense_columns_are_refused():
-    model = orthoreg.plr(SLOPES, data := panel())
-    for options in ({"cov_type": "HAC"}, {"moment": "stein"}):
-        with pytest.raises(OrthoregError, match="not supported with the 12 effects"):
-            model.fit(**options)
-    with pytest.raises(OrthoregError, match='other than "poisson"'):
-        orthoreg.plr(SLOPES, data.assign(y=data.y > 0), family="binomial").fit()
-    counts = orthoreg.plr(SLOPES, data.assign(y=data.units), family="poisson")
-    with pytest.raises(OrthoregError, match="needs a column for each effect"):
-        counts.fit().sensitivity()
+@pytest.mark.usefixtures("within")
+def test_marginal_effects_are_the_delta_method():
+    data = panel(products=5, weeks=60)
+    formula = "units ~ treat(d):C(sku) + nuisance(x)"
+    model = orthoreg.plr(formula, data, family="poisson")
+    results = model.fit(**TEXTBOOK, cov_type="HC0")
+    peer = smf.poisson("units ~ d:C(sku) + C(sku) + x", data).fit(
+        disp=0, cov_type="HC0"
+    )
+    at = peer.params.index.get_indexer(results.params.index)[data.sku]
+    for method, times in (("dydx", 1.0), ("dyex", data.d.to_numpy())):
+
+        def average(params, times=times):
+            return np.mean(times * params[at] * np.exp(peer.model.exog @ params))
+
+        slope = approx_fprime(peer.params.to_numpy(), average, centered=True)
+        found = results.get_margeff(method=method)
+        assert found.margeff == pytest.approx(average(peer.params.to_numpy()), 1e-5)
+        variance = slope @ peer.cov_params() @ slope
+        assert found.margeff_se == pytest.approx(np.sqrt(variance), rel=1e-4)
+    found, textbook = model.fit().get_margeff(), results.get_margeff()
+    assert abs(found.margeff - textbook.margeff) < found.margeff_se
 
 
-@pytest.mark.parametrize("limit", [5, 300])
-@pytest.mark.filterwarnings("ignore:The effect of .* rests on very few rows")
-def test_the_cheese_retailers_equal_least_squares(real_data, monkeypatch, limit):
-    monkeypatch.setattr(by_level, "DENSE_LEVELS", limit)
+def test_marginal_effects_leave_out_a_level_that_has_no_estimate():
+    data = panel(products=5, weeks=60)
+    data.loc[data.sku == 0, "d"] = 1.0
+    ours, rest = (
+        orthoreg.plr("units ~ treat(d):C(sku)", rows, family="poisson")
+        .fit(**TEXTBOOK, cov_type="HC0")
+        .get_margeff()
+        .summary_frame()
+        for rows in (data, data[data.sku > 0])
+    )
+    np.testing.assert_allclose(ours, rest, rtol=1e-4)
+
+
+def test_a_higher_moment_is_refused():
+    with pytest.raises(OrthoregError, match="effects that vary"):
+        orthoreg.plr(SLOPES, panel()).fit(moment="stein")
+
+
+def test_another_family_is_its_own_regression_with_a_column_per_level():
+    data = panel(products=3, weeks=200).eval("y = 1 * (y > 0)")
+    model = orthoreg.plr("y ~ treat(d):C(sku) + nuisance(x)", data, family="binomial")
+    peer = smf.logit("y ~ d:C(sku) + C(sku) + x", data).fit(disp=0, cov_type="HC0")
+    assert_alike(model.fit(**TEXTBOOK, cov_type="HC0"), peer, 1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["bartlett", "uniform"])
+def test_errors_over_time_are_driscoll_and_kraay(kernel, within):
+    data = panel(products=4, weeks=120).sort_values("week")
+    model = orthoreg.plr(f"{SLOPES} + treat(w)", data, panel=("sku", "week"))
+    keywords = {"maxlags": 3, "kernel": kernel, "use_correction": False}
+    results = model.fit(**TEXTBOOK, cov_type="HAC", cov_kwds=keywords)
+    peer = smf.ols(f"{DUMMIES} + w", data).fit(
+        cov_type="hac-groupsum", cov_kwds=keywords | {"time": data.week.to_numpy()}
+    )
+    tolerance = within(0.005 if kernel == "bartlett" else 0.06)
+    assert_alike(results, peer, tolerance)
+    test = "d:C(sku)[0] = d:C(sku)[1]"
+    assert results.t_test(test).sd == pytest.approx(peer.t_test(test).sd, tolerance)
+
+
+@pytest.mark.filterwarnings("ignore:HAC errors take the rows")
+def test_rows_in_time_order_get_newey_and_west(within):
+    data = panel(products=4, weeks=400).sort_values("week", ignore_index=True)
+    model = orthoreg.plr("y ~ treat(d):C(sku) + nuisance(x)", data)
+    results = model.fit(**TEXTBOOK, cov_type="HAC", cov_kwds={"maxlags": 9})
+    peer = smf.ols("y ~ d:C(sku) + C(sku) + x", data).fit(
+        cov_type="HAC", cov_kwds={"maxlags": 9}
+    )
+    assert_alike(results, peer, within(0.03))
+
+
+def test_a_panel_whose_units_are_the_levels_gets_errors_over_time():
+    results = orthoreg.plr(SLOPES, panel(weeks=60), panel=("sku", "week")).fit()
+    assert results.cov_type == "HAC"
+    assert results.use_t
+    assert results.bse.notna().all()
+    assert not results.warnings
+
+
+def test_each_level_has_its_own_degrees_of_freedom():
+    data = panel(products=3, weeks=300)
+    data = data[(data.sku > 0) | (data.week < 12)]
+    results = orthoreg.plr("y ~ treat(d):C(sku)", data).fit()
+    for j, (_, own) in enumerate(data.groupby("sku")):
+        u = (own.d - own.d.mean()).to_numpy()
+        left = np.eye(len(u)) - np.outer(u, u) / (u @ u)
+        values = np.linalg.eigvalsh(left * u**2 / np.diag(left) @ left)
+        expected = values.sum() ** 2 / (values @ values)
+        assert results.df.iloc[j] == pytest.approx(expected)
+
+
+def test_short_units_within_a_level_do_not_inflate_its_error():
+    data = panel(products=3, weeks=2, stores=300).eval("unit = sku * 1000 + store")
+    formula = "y ~ treat(d):C(sku) + absorb(unit)"
+    for cluster in (None, "unit"):
+        model = orthoreg.plr(formula, data, cluster=cluster)
+        np.testing.assert_allclose(model.fit().bse, model.fit(**TEXTBOOK).bse, 0.05)
+
+
+@pytest.mark.parametrize("cluster", [None, "week"])
+def test_sensitivity_is_that_of_least_squares(cluster, within):
+    data = panel(weeks=100)
+    formula = "y ~ treat(d):C(sku) + treat(w) + nuisance(x)"
+    results = orthoreg.plr(formula, data, cluster=cluster).fit(**TEXTBOOK)
+    found = results.sensitivity(0.2, 0.2, benchmark="x")
+    peer = smf.ols("y ~ d:C(sku) + C(sku) + w + x", data).fit()
+    # Cinelli and Hazlett's bias, from the classical error.
+    reach = (0.2 / 0.8**0.5 * peer.bse * peer.df_resid**0.5)[results.params.index]
+    np.testing.assert_allclose(found.bounds.upper - results.params, reach, within(0.06))
+    assert (found.benchmarks.cf_y > 0.1).all()
+    value = found.robustness_value.iloc[0]
+    assert results.sensitivity(value, value).bounds.upper.iloc[0] == pytest.approx(0)
+
+
+def test_sensitivity_has_the_errors_of_a_fit_with_columns():
+    data = panel(products=2, weeks=1000)
+    ours, dense = (
+        orthoreg.plr(f"y ~ {x}", data).fit(**TEXTBOOK).sensitivity(0.6, 0.6).bounds
+        for x in ("treat(d):C(sku)", "treat(d) * C(sku)")
+    )
+    margins = [(x.ci_upper - x.upper).iloc[0] for x in (ours, dense)]
+    assert margins[0] == pytest.approx(margins[1], rel=0.1)
+
+
+def test_a_large_catalogue_has_sensitivity(large):
+    results = large[2]
+    bounds = results.sensitivity().bounds
+    assert (bounds.ci_lower < bounds.lower).all()
+    assert (bounds.lower < results.params).all()
+
+
+@pytest.mark.parametrize("learner", ["auto", "lasso"])
+@pytest.mark.parametrize("count", [20, 300])
+def test_one_more_level_changes_little(count, learner):
+    data = panel(products=count + 1, weeks=20)
+    fewer, more = (
+        orthoreg.plr(SLOPES, rows).fit(learner=learner)
+        for rows in (data[data.sku < count], data)
+    )
+    assert (fewer.cov_type, dir(fewer)) == (more.cov_type, dir(more))
+    assert ((more.params - fewer.params) / more.bse).abs().mean() < 0.2
+    assert (more.bse / fewer.bse).median() == pytest.approx(1, abs=0.03)
+
+
+def test_the_sketch_takes_over_without_a_jump(monkeypatch):
+    model = orthoreg.plr(SLOPES, panel(products=100))
+    exact = model.fit(learner="lasso")
+    sketch(monkeypatch)
+    drawn = model.fit(learner="lasso")
+    np.testing.assert_allclose(drawn.conf_int(), exact.conf_int(), atol=0.02)
+    ends = [x.simultaneous_conf_int().upper - x.params for x in (drawn, exact)]
+    np.testing.assert_allclose(*ends, rtol=0.04)
+
+
+def test_the_cheese_retailers_equal_least_squares(real_data, within):
     data = real_data("cheese")[1]
     formula = "np.log(VOLUME) ~ treat(np.log(PRICE)):RETAILER + nuisance(DISP)"
     results = orthoreg.plr(formula, data).fit(**TEXTBOOK)
     theirs = "np.log(VOLUME) ~ np.log(PRICE):RETAILER + RETAILER + DISP"
-    assert_alike(results, smf.ols(theirs, data).fit(cov_type="HC1"), 0.03)
+    assert_alike(results, smf.ols(theirs, data).fit(cov_type="HC1"), within(0.03))
     assert len(str(results.summary()).splitlines()) < 70
 
 
-def test_a_few_dozen_levels_keep_the_methods_of_a_fit_with_columns(frame):
-    model = orthoreg.plr(
-        "y ~ treat(d):C(g) + nuisance(x1, x2)", frame.assign(g=frame.index % 22)
+def test_the_residuals_and_their_checks(frame):
+    data = frame.assign(g=frame.index % 22)
+    results = orthoreg.plr("y ~ treat(d):C(g) + nuisance(x1, x2)", data).fit()
+    u = results.resid_treatment.sparse.to_dense()
+    np.testing.assert_allclose(
+        results.resid_outcome - u @ results.params, results.resid, atol=1e-10
     )
-    with warnings.catch_warnings(action="ignore"):
-        ours, dense = model.fit(), model.fit(learner="lasso")
-    found = ours.sensitivity(0.2, 0.2, benchmark="x1")
-    u = ours.resid_treatment.sparse.to_dense().to_numpy()
-    reach = 0.2 / 0.8**0.5 * np.sqrt(np.mean(ours.resid**2) / np.mean(u**2, axis=0))
-    np.testing.assert_allclose(found.bounds.upper - ours.params, reach, rtol=0.01)
-    assert found.benchmarks.cf_y.mean() > 0.5
-    assert ours.test_normality().index.equals(dense.test_normality().index)
-    np.testing.assert_allclose(ours.compare_moments().coef, ours.params)
-    assert ours.model.momcond(ours.params).shape == ours.model.exog.shape == (1000, 22)
-    assert np.abs(ours.model.momcond(ours.params).mean(axis=0)).max() < 1e-3
-    assert len(ours.plot_diagnostics().axes) == 4
+    tests = results.test_normality()
+    peer = stats.jarque_bera(u.sum(axis=1))
+    assert tests.statistic["d", "Jarque-Bera"] == pytest.approx(peer.statistic)
+    np.testing.assert_allclose(results.compare_moments().coef, results.params)
+    np.testing.assert_allclose(results.robust_conf_int(), results.conf_int())
+    assert results.model.momcond(results.params).shape == (1000, 22)
+    assert np.abs(results.model.momcond(results.params).mean(axis=0)).max() < 1e-3
+    assert len(results.plot_diagnostics("d:C(g)[3]").axes) == 4

@@ -103,7 +103,7 @@ def test_estimates_residuals_and_summary_are_as_they_were(case):
     check(results, expected, names)
     summary = str(results.summary())
     # The summary of many effects shows only the extremes.
-    shown = results.params.nsmallest(1) if case.stem == "by_level" else results.params
+    shown = results.params.nsmallest(1) if "level" in case.stem else results.params
     assert all(name.split(":")[-1] in summary for name in shown.index)
     assert f"{shown.iloc[0]:.4f}" in summary
     assert hasattr(results, "plot_convergence") == ("OrthoSGD" in summary)

@@ -1,174 +1,214 @@
-"""The sandwich of a regression with a slope per level, as a `Factored` covariance.
+"""The covariance of a regression with a slope per level, and each effect's freedom.
 
-A slope's error has a part from its level's own rows, whose variance is summed exactly.
-The rest comes through what the levels share, such as the week effects. It is taken from
-a multiplier bootstrap, whose every draw holds a share of the clusters, with random
-signs. With no more clusters than draws, that is exact too.
+It is the sandwich of least squares with all the dummies. For HC3 and CR3, each effect's
+error grows as its own scores do when a unit's is divided by one less its leverage.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from orthoreg._typing import Floats, Ints
-from orthoreg.blocks import Blocks
+from orthoreg._typing import Bools, Floats
+from orthoreg.blocks import Blocks, add_each
 from orthoreg.design import Design
-from orthoreg.inference.covariance import Covariance, sums_by
+from orthoreg.inference import level_sums
+from orthoreg.inference.covariance import Covariance, meat, two_way
 from orthoreg.inference.factored import Factored
+from orthoreg.inference.level_sums import LevelSums, Way
+from orthoreg.inference.leverage import ALONE, inflation
+from orthoreg.inference.score import ScoreRows
 from orthoreg.models.by_level.regression import LevelRegression, LevelRows
+from orthoreg.models.by_level.sketch import Sketch
 
-_DRAWS = 128, 1024  # the fewest and the most
-_DRAWN = 1_000_000  # numbers, between those limits
-_ONE = 0.95  # the share from which one row or cluster alone decides an effect
+# The matrix takes rows × effects² steps. Beyond these, `Sketch` approximates it.
+_EXACT_EFFECTS, _EXACT_STEPS = 32, 1e9
+_PIECE = 250_000  # numbers of the rows' influence that are held at once
+
+
+def has_matrix(nobs: int, effects: int) -> bool:
+    """Tell whether the covariance is quick to form in full."""
+    return effects <= _EXACT_EFFECTS or nobs * effects**2 <= _EXACT_STEPS
+
+
+class LevelErrors(NamedTuple):
+    """An entry per effect: the slopes, and then the pooled treatments."""
+
+    cov: Floats | Factored
+    df: Floats  # Bell and McCaffrey's
+    alone: Bools  # a single unit decides the effect
+    vif: Floats  # the factor by which the shared regressors raise its variance
+
+
+class _OwnPart(NamedTuple):
+    """Sums over one kind of unit, of the scores with the shared regressors fixed."""
+
+    variance: Floats
+    jackknifed: Floats
+    df: Floats
+    alone: Bools
+    apart: bool  # no unit has rows of two levels
 
 
 @dataclass(frozen=True)
-class Sandwich:
-    """The covariance of the slopes and then of the first `n_pooled` dense columns."""
+class LevelSandwich:
+    """The errors of the slopes, and of the first `n_pooled` dense columns."""
 
     regression: LevelRegression
-    designs: Blocks[Design]
+    identified: Bools  # of the slopes
     n_pooled: int
+    designs: Blocks[Design]
     covariance: Covariance
     nobs: int
-    # Whether each score is divided by one less its leverage, as in HC3 and CR3.
-    jackknifed: bool
 
-    def cov(self) -> Factored:
-        """Give it for the fit's way of clustering."""
-        ways = len(self.covariance.n_clusters)
-        if ways < 2:
-            return self._one_way((0,)[:ways])
-        first, second = self._one_way((0,)), self._one_way((1,))
-        factor = np.vstack([one.factor * one.unit for one in (first, second)])
-        df = np.minimum(first.df, second.df)
-        both = Factored.of(first.own + second.own, factor, df)
-        return replace(both, overlap=self._one_way((0, 1)))
+    def errors(self) -> LevelErrors:
+        """Give the covariance, as a matrix if that is quick."""
+        covariance, k = self.covariance, len(self.identified) + self.n_pooled
+        parts = [self._own_part(way) for way in level_sums.ways_of(covariance)]
+        exact = has_matrix(self.nobs, k)
+        cov, vif = self._exact() if exact else self._sketched(parts)
+        main = parts[:2]  # not the crossing of two ways
+        if covariance.jackknife:
+            both = np.sum([(x.jackknifed, x.variance) for x in main], axis=0)
+            cov = scaled(cov, np.sqrt(_ratio(*both)))
+        df = np.min([x.df for x in main], axis=0)
+        return LevelErrors(cov, df, np.any([x.alone for x in main], axis=0), vif)
 
-    def _one_way(self, ways: tuple[int, ...]) -> Factored:
-        fit, correction = self.regression, self.covariance.correction
-        k, (n_own, n_shared) = len(fit.scale), fit.equations.cross.shape
-        sizes = [self.covariance.n_clusters[way] for way in ways]
-        count = int(np.prod(sizes)) if ways else self.nobs
-        draws = min(int(np.clip(_DRAWN // (k + n_shared), *_DRAWS)), count)
+    @cached_property
+    def _own_scores(self) -> list[tuple[Blocks[LevelSums], int]]:
+        """The rows of the slopes and of each pooled effect, with the effects' count."""
+        fit, counts = self.regression, [len(self.identified)] + [1] * self.n_pooled
+        scores = partial(_scores, fit.gram_inverse, fit.scale)
+        return [
+            (fit.rows.map(partial(scores, j), self.designs), count)
+            for j, count in enumerate(counts)
+        ]
 
-        def units(design: Design) -> Ints:
-            codes = [design.clusters[way].codes for way in ways]
-            return np.ravel_multi_index(codes, sizes) if ways else design.ranks
+    def _own_part(self, way: Way) -> _OwnPart:
+        covariance, found = self.covariance, []
+        correction = None if covariance.jackknife else covariance.correction
+        for rows, count in self._own_scores:
+            units = level_sums.by_cluster(rows, count, covariance, way)
+            plain, grown, sums = units.reduce(partial(_sums, count), add_each)
+            apart = not way or units.reduce(lambda x: np.diff(x.clusters[0]).all())
+            found.append((plain, grown, sums.df(correction), sums.alone, apart))
+        *columns, apart = zip(*found, strict=True)
+        plain, grown, df, alone = map(np.concatenate, columns)
+        return _OwnPart(plain, grown, df, alone, bool(apart[0]))
 
-        def changes(terms: LevelRows, design: Design) -> tuple[Ints, Floats]:
-            scores, unit = terms.weights * terms.outcome, units(design)
-            if not ways and design.frequencies is not None:
-                scores = scores / np.sqrt(design.frequencies)
-            if count == draws:
-                return unit, scores
-            random = (pd.util.hash_array(unit.astype(np.int64)) >> 1).astype(np.int64)
-            return random // 2 % draws, scores * (1 - random % 2 * 2)
+    def _exact(self) -> tuple[Floats, Floats]:
+        fit, covariance = self.regression, self.covariance
+        known = np.append(self.identified, np.ones(self.n_pooled))
+        representer, inverse = fit.representer(np.diag(known))
+        in_time = covariance.kind == "HAC"
 
-        direct, rest, coef = fit.responses(fit.rows.map(changes, self.designs), draws)
-        rows = fit.rows.map(self._scores, self.designs.map(units), self.designs)
-        parts = [self._sums(rows, j, bool(ways)) for j in range(1 + self.n_pooled)]
-        variance, squares, alone = np.hstack([part[0] for part in parts])
-        variance[:k] *= fit.scale**2
-        variance[alone > 0] = np.nan
-        if parts[0][1]:  # the levels share no cluster
-            # Residuals that shared effects have fitted are too small.
-            spare = self.nobs - np.count_nonzero(fit.scale) * n_own / k
-            lost = spare / max(spare - n_shared, 1.0)
-            variance *= min(lost, correction) if self.jackknifed else correction
-            direct, rest = (x * np.sqrt(correction) for x in (direct, rest))
-            factor = _with_cross_term(rest, direct, variance[:k])
-            left = (rest * (rest + 2 * direct) - factor**2).sum(axis=0)
-            own = np.maximum(variance[:k] + left, variance[:k] / 4)
-        else:
-            variance *= 1.0 if self.jackknifed else correction
-            own = 0 * variance[:k]
-            factor = (direct + rest) * _ratio(variance[:k], direct)
-        coef = coef[:, : self.n_pooled]
-        factor = np.hstack([factor, coef * _ratio(variance[k:], coef)])
-        own = np.append(own, 0 * variance[k:])
-        return Factored.of(own, factor, 1 / np.maximum(squares, 1 / self.nobs))
+        def sandwich(way: Way) -> Floats:
+            def influence(block: LevelRows, design: Design, at: slice) -> ScoreRows:
+                clusters = tuple(x.codes[at] for x in design.clusters)
+                if way:
+                    clusters = (level_sums.unit_codes(clusters, covariance, way),)
+                elif in_time and not clusters:
+                    clusters = (np.arange(at.start, at.stop),)
+                scores = block.weights[at] * block.outcome[at]
+                counts = None if design.frequencies is None else design.frequencies[at]
+                columns = {"influence": representer(block, at) * scores[:, None]}
+                return ScoreRows(columns, None, clusters, counts)
 
-    def _scores(self, terms: LevelRows, units: Ints, design: Design) -> "_Scores":
-        *others, treatment = (np.asarray(factor.slope) for factor in terms.own)
-        inverse = self.regression.gram_inverse[:, : self.n_pooled]
-        norms = np.append(1.0, np.diag(inverse))
-        directions = np.column_stack([treatment, terms.dense @ inverse])
-        counts = 1.0 if design.frequencies is None else design.frequencies
-        return _Scores(
-            units,
-            terms.own[-1].codes,
-            directions * (terms.weights * terms.outcome)[:, None],
-            directions**2 / norms * terms.weights[:, None],
-            terms.weights * sum(np.square(x) for x in others) / counts,
-            counts,
-        )
+            both = fit.rows.map(lambda *both: both, self.designs)
+            pieces: Any = _Pieces(both, influence, max(_PIECE // len(known), 1))
+            return meat(pieces, lambda x: x.columns["influence"], covariance)
 
-    def _sums(
-        self, rows: Blocks["_Scores"], j: int, clustered: bool
-    ) -> tuple[Floats, bool]:
-        """Sum over the rows or clusters of each level, or of pooled treatment j.
+        cov, *others = each = list(map(sandwich, level_sums.ways_of(covariance)))
+        if others:  # whose repair of the matrix must not grow with the levels
+            cov, wanted = two_way(*each), level_sums.combined(*map(np.diag, each))
+            cov = scaled(cov, np.sqrt(_ratio(wanted, np.diag(cov))))
+        own = np.append(fit.scale**2, np.diag(fit.gram_inverse)[: self.n_pooled])
+        return cov, _ratio(np.diag(inverse), own)
 
-        Also tell whether each of those lies within one level.
-        """
-        k = 1 if j else len(self.regression.scale)
+    def _sketched(self, parts: list[_OwnPart]) -> tuple[Factored, Floats]:
+        covariance = self.covariance
+        sketch = Sketch(self.regression, self.designs, covariance, self.nobs)
+        if covariance.kind == "HAC":
+            scores = [
+                (rows.map(lambda x: replace(x, values=x.values[:, :1])), count)
+                for rows, count in self._own_scores
+            ]
+            each = [level_sums.variances(*x, covariance)[0] for x in scores]
+            own = np.concatenate(each)
+            cov = sketch.over_time(own)
+            return cov, np.maximum(_ratio(cov.diagonal(), own), 1.0)
+        variances = [covariance.correction * x.variance for x in parts]
+        ways = level_sums.ways_of(covariance)
+        cov, *others = map(sketch.one_way, ways, variances, (x.apart for x in parts))
+        vif = np.maximum(_ratio(cov.diagonal(), variances[0]), 1.0)
+        return cov.two_way(*others) if others else cov, vif
 
-        def total(levels: Ints, values: Floats, counts: Floats | float = 1.0) -> Floats:
-            score, share, other = values.T
-            share = share / counts
-            leverage = share + other / np.maximum(share * counts, 1e-300)
-            # A row that another regressor fits exactly has no share, and does no harm.
-            alone = (share > _ONE) | ((leverage > 1 - 1e-6) & (share > 0.01))
-            if self.jackknifed:
-                score = score / (1 - np.minimum(leverage, _ONE))
-            columns = score**2 / counts, share**2 * counts, alone
-            return np.array([np.bincount(levels, x, k) for x in columns], dtype=float)
 
-        columns = partial(_Scores.columns, j=j)
-        if not clustered:
-            return rows.reduce(
-                lambda x: total(x.levels * (not j), columns(x), x.counts)
-            ), True
-        ((codes, sums),) = sums_by(
-            rows, columns, lambda x: [x.units * k + x.levels * (not j)]
-        )
-        units, levels = np.divmod(codes, k)
-        return total(levels, sums), bool(np.diff(units).all())
+def scaled(cov: Any, by: Floats) -> Any:
+    """Multiply each effect's standard error by a number, which may be NaN."""
+    return cov.scaled(by) if isinstance(cov, Factored) else cov * np.outer(by, by)
+
+
+def _ratio(above: Floats, below: Floats) -> Floats:
+    return np.where(below > 0, above / np.where(below > 0, below, 1.0), 1.0)
+
+
+def _scores(
+    gram_inverse: Floats, scale: Floats, j: int, block: LevelRows, design: Design
+) -> LevelSums:
+    """Give each row's score for its slope or, from j = 1, for a pooled effect.
+
+    Beside it are the row's share of the information on the effect, and that share times
+    the row's leverage from its level's other regressors.
+    """
+    if j:
+        levels, direction = 0 * block.levels, block.dense @ gram_inverse[:, j - 1]
+        share = block.weights * direction**2 / gram_inverse[j - 1, j - 1]
+    else:
+        levels, direction = block.levels, block.treatment * scale[block.levels]
+        share = block.weights * block.treatment**2
+    others = (np.asarray(factor.slope) for factor in block.own[:-1])
+    other = block.weights * reduce(np.add, map(np.square, others))
+    if design.frequencies is not None:
+        other /= design.frequencies
+    values = np.array([direction * block.weights * block.outcome, share, share * other])
+    clusters = tuple(way.codes for way in design.clusters)
+    return LevelSums(levels, values.T, clusters, design.frequencies)
+
+
+def _sums(count: int, units: LevelSums) -> tuple[Any, ...]:
+    """Give the scores' squares, plain and jackknifed, and their `Concentration`."""
+    score, share, other = units.values.T
+    other = other / np.maximum(share, 1e-300)
+    share = share if units.frequencies is None else share / units.frequencies
+    # A unit that the level's regressors fit exactly leaves no residual to go by.
+    leverage = np.where((share + other > 1 - 1e-6) & (share > 0.01), 1.0, share)
+    # The other regressors' own leverage is in the sandwich's correction.
+    net = share / np.maximum(1 - other, 1 - ALONE)
+    return (
+        units.squares(score, count),
+        units.squares(score * inflation(net, "CR3"), count),
+        units.concentration(share, leverage, count),
+    )
 
 
 @dataclass(frozen=True)
-class _Scores:
-    """A block's rows, with a column for the slopes and for each pooled treatment."""
+class _Pieces:
+    """Blocks whose score rows are made a few at a time, for `meat` to reduce."""
 
-    units: Ints
-    levels: Ints
-    scores: Floats
-    shares: Floats  # in the information on the effect
-    leverage: Floats  # from the level's other regressors
-    counts: Floats | float
+    blocks: Blocks[tuple[LevelRows, Design]]
+    rows: Callable[[LevelRows, Design, slice], ScoreRows]
+    size: int
 
-    def columns(self, j: int) -> Floats:
-        share = self.shares[:, j]
-        return np.column_stack([self.scores[:, j], share, share * self.leverage])
+    def reduce(self, function: Callable[[ScoreRows], Any], merge: Any) -> Any:
+        rows, size = self.rows, self.size
 
+        def between(both: tuple[LevelRows, Design], start: int, stop: int) -> Any:
+            if stop - start <= size:
+                return function(rows(*both, slice(start, stop)))
+            middle = (start + stop) // 2
+            return merge(between(both, start, middle), between(both, middle, stop))
 
-def _with_cross_term(rest: Floats, direct: Floats, variance: Floats) -> Floats:
-    """Stretch the shared part's draws, to include their covariance with the own part.
-
-    That is zero unless the errors' variance moves with the regressors, and it counts
-    in sums of many slopes. So it is matched for their total, in standard errors.
-    """
-    weights = 1 / np.sqrt(np.where(variance > 0, variance, np.inf))
-    shared, own = rest @ weights, direct @ weights
-    if not (size := shared @ shared) > 0:
-        return rest
-    stretch = np.sqrt(np.clip(1 + 2 * shared @ own / size, 0, 4))
-    return rest + (stretch - 1) / size * np.outer(shared, shared @ rest)
-
-
-def _ratio(variance: Floats, draws: Floats) -> Floats:
-    """Give what each column of draws must be multiplied by to have this variance."""
-    squares = (draws**2).sum(axis=0)
-    return np.sqrt(variance / np.where(squares > 0, squares, np.inf))
+        return self.blocks.reduce(lambda both: between(both, 0, both[1].nobs), merge)

@@ -2,6 +2,7 @@
 
 1. A pilot regression with linear controls gives the slopes roughly.
 2. With their differences taken out of Y, the learners fit Y and T once for all levels.
+   A flexible learner sees the dummies of levels in which that fails; see `own_shapes`.
 3. Y less the learnt g is regressed on T by level, on the effects, and on m = Ê[T | X].
    That makes the score orthogonal.
 4. The controls may matter more in one level than in another. Under a flexible learner,
@@ -13,6 +14,7 @@ For Poisson, each regression is iteratively reweighted.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,13 +25,15 @@ from orthoreg.blocks import Blocks
 from orthoreg.crossfit.absorb import Absorber, are_nested
 from orthoreg.crossfit.checks import least_squares_fit
 from orthoreg.crossfit.engine import VARIABLES, CrossFit, Nuisance
+from orthoreg.crossfit.predictor import Predictor
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError
 from orthoreg.formula.by_level import LevelTerm
 from orthoreg.learners import joint_traits
 from orthoreg.linalg import inverse
+from orthoreg.models.by_level.own_shapes import dummies_to_show
 from orthoreg.models.by_level.regression import LevelRegression, LevelRows
-from orthoreg.results.by_level import LevelPredictor
+from orthoreg.newton import NewtonStep, newton
 
 _OWN_ROWS = 10  # from which a level can spare one for its own coefficient on m
 _MAX_STEPS, _MAX_ROUNDS = 100, 3
@@ -63,6 +67,7 @@ class LevelFit:
     absorber: Absorber | None  # of the effects, under the rows' own weights
     rows: float
     differ: bool = False  # the levels have their own coefficients on m
+    shown: tuple[int, ...] = ()  # the dummies that the learners see
 
     @classmethod
     def start(cls, fit: CrossFit, term: LevelTerm, poisson: bool) -> "LevelFit":
@@ -113,6 +118,10 @@ class LevelFit:
             state, earlier = state._learn(solved), solved
             if self.fit.split.layout.k == 1 or not len(self.controls):
                 return state, pilot  # which is the textbook estimator
+            if self._flexible and earlier is pilot:
+                shown = dummies_to_show(state.fit.data, self.term, self.controls)
+                if len(shown):
+                    state = replace(self, shown=tuple(shown.tolist()))._learn(solved)
             solved = state._solve(state._orthogonal(own=False), solved.index)
             moved, _, weight = _distance(earlier, solved)
             if moved < 0.01 * weight:
@@ -122,7 +131,9 @@ class LevelFit:
             gain, error, _ = _distance(solved, wider)
             added = np.count_nonzero(self.counts >= _OWN_ROWS)
             spare = max(self.rows - sum(wider.regression.equations.cross.shape), 1)
-            if gain / added > stats.f.isf(0.01, added, spare) * error / spare:
+            # On few levels the test has little power, so less evidence is asked for.
+            alpha = 1.0 if state.shown else np.clip(3 / added, 0.01, 1.0)
+            if gain / added > stats.f.isf(alpha, added, spare) * error / spare:
                 state, solved = replace(state, differ=True), wider
         return state, replace(solved, identified=solved.identified & pilot.identified)
 
@@ -180,22 +191,26 @@ class LevelFit:
             pearson = left.weights @ np.minimum(left.outcome**2, 1)
             return np.array([left.weights @ (new - old) ** 2, pearson])
 
-        slopes = np.zeros(k)
-        for count in range(_MAX_STEPS):
-            found = LevelRegression.of(
-                blocks.map(terms, added, index), self.fit.data.n_leading
+        def step(last: Solved) -> NewtonStep[Solved]:
+            rows = blocks.map(terms, added, last.index)
+            found = LevelRegression.of(rows, self.fit.data.n_leading)
+            index = blocks.map(bounded, found.rows, last.index).keep()
+            if last.regression is None:
+                return NewtonStep(lambda _: Solved(found, index, found.identified))
+            moved, size = found.rows.map(change, last.index, index).reduce(np.copy)
+            # Under separation a slope goes on growing, on rows of no weight.
+            finite = np.abs(found.slopes - last.regression.slopes) * self.spread < 0.02
+            solved = Solved(found, index, found.identified & finite)
+            return NewtonStep(lambda _: solved, last=moved <= 1e-9 * size)
+
+        none: Any = None
+        solved, converged = newton(Solved(none, index, none), step, _MAX_STEPS)
+        if not converged:
+            raise DataError(
+                f"The fit did not converge in {_MAX_STEPS} steps. Look for extreme "
+                "values of the treatment and the controls."
             )
-            old, index = index, blocks.map(bounded, found.rows, index).keep()
-            moved, size = found.rows.map(change, old, index).reduce(np.copy)
-            step, slopes = np.abs(found.slopes - slopes), found.slopes
-            if count and moved <= 1e-9 * size:
-                # Under separation a slope goes on growing, on rows of no weight.
-                finite = step * self.spread < 0.02
-                return Solved(found, index, found.identified & finite)
-        raise DataError(
-            f"The fit did not converge in {_MAX_STEPS} steps. Look for extreme values "
-            "of the treatment and the controls."
-        )
+        return solved
 
     def least_variance(self, solved: Solved) -> Floats:
         """Give the model's own variance for a level of few events, and 0 for others.
@@ -248,10 +263,17 @@ class LevelFit:
             data.names,
             target=lambda block: block.columns["pooled"],
             weight=weight if self.poisson else None,
+            shown=self.shown,
         )
-        blocks = data.blocks.map(pooled, solved.index)
-        fit = self.fit.with_data(replace(data, blocks=blocks)).learn(nuisance)
-        return replace(self, fit=fit)
+        seen = data = replace(data, blocks=data.blocks.map(pooled, solved.index))
+        if any(one.traits.classifier for one in self.fit.learners.values()):
+            seen = data.map(partial(_with_dummies, self.term.constants))
+        fit = self.fit.with_data(seen).learn(nuisance)
+        blocks = data.blocks.map(
+            lambda block, learnt: replace(block, columns=learnt.columns),
+            fit.data.blocks,
+        )
+        return replace(self, fit=fit.with_data(replace(data, blocks=blocks)))
 
     def _loadings(self) -> Floats:
         """Give the combination of the learners' predictions that estimates g."""
@@ -263,8 +285,12 @@ class LevelFit:
         total = self.fit.data.blocks.reduce(gram)
         return np.append(1.0, -inverse(total[1:, 1:])[0] @ total[1:, 0])
 
+    @property
+    def _flexible(self) -> bool:
+        return not joint_traits(self.fit.learners.values()).linear
+
     def _may_differ(self) -> bool:
-        if joint_traits(self.fit.learners.values()).linear:
+        if not self._flexible:
             return False
         explained = self.fit.fitted[VARIABLES].table["r2"].iloc[1]
         return bool(explained > 0.001 and self.counts.max() >= _OWN_ROWS)
@@ -272,21 +298,22 @@ class LevelFit:
     def _orthogonal(self, own: bool) -> Further:
         learnt, loadings = self.fit.fitted[VARIABLES], self._loadings()
         enough, effects = self.counts >= _OWN_ROWS, learnt.predictor.effects
-        assert effects is not None
-        # Controls that were fitted on all rows are controls all the same.
-        effects = replace(effects, slopes=0 * effects.slopes)
+        projected = self.fit.projected
+        if effects is not None:  # controls fitted on all rows are controls all the same
+            effects = replace(effects, slopes=0 * effects.slopes)
+            effects = effects.combine(np.eye(len(loadings))[[1]])
 
         def further(block: Design) -> tuple[Floats, list[Floats], Floats]:
             means, slopes = block.columns[VARIABLES], []
             if own:
-                fixed = effects.combine(np.eye(len(loadings))[[1]]).predict(block)
-                slopes = [(means[:, 1] - fixed[:, 0]) * enough[self.term.codes(block)]]
-            dense = np.hstack([means[:, 1:], block.control_columns(effects.projected)])
+                fixed = effects.predict(block)[:, 0] if effects else 0.0
+                slopes = [(means[:, 1] - fixed) * enough[self.term.codes(block)]]
+            dense = np.hstack([means[:, 1:], block.control_columns(projected)])
             return dense, slopes, means @ loadings
 
         return further
 
-    def predictor(self, solved: Solved, slopes: Floats, coef: Floats) -> LevelPredictor:
+    def predictor(self, solved: Solved, slopes: Floats, coef: Floats) -> Predictor:
         """Give all of the index but the treatments' part, as a function of new rows."""
         data, loadings = self.fit.data, self._loadings()
         learnt = self.fit.fitted[VARIABLES].predictor
@@ -302,17 +329,8 @@ class LevelFit:
             blocks = data.blocks.map(partial(_weighted, self), solved.index)
             absorber = Absorber.of(replace(data, blocks=blocks), self.fit.projected)
         effects = absorber.fit(data.blocks.map(rest, solved.index))[0]
-        assert learnt.effects is not None
-        effects = learnt.effects + effects.combine(np.eye(len(loadings), 1))
-        fixed = self.spread <= 1e-6 * np.abs(self.means)
-        return LevelPredictor(
-            learnt.parts,
-            effects,
-            learnt.common,
-            learnt.names,
-            loadings,
-            np.where(fixed, self.means, np.nan),
-        )
+        summand = learnt, loadings[:, None]
+        return Predictor((), effects, names=learnt.names[:1], summands=(summand,))
 
 
 def _distance(old: Solved, new: Solved) -> Floats:
@@ -323,6 +341,13 @@ def _distance(old: Solved, new: Solved) -> Floats:
         return np.array([left.weights @ x for x in squares])
 
     return new.regression.rows.map(sums, old.index, new.index).reduce(np.copy)
+
+
+def _with_dummies(name: str, block: Design) -> Design:
+    """Make the levels a control again, as a classifier's target must stay 0 or 1."""
+    kept = tuple(f for f in block.absorbed if f.name not in block.absorbable & {name})
+    names = replace(block.names, absorbed=tuple(f.name for f in kept))
+    return replace(block, absorbed=kept, names=names)
 
 
 def _weighted(state: LevelFit, block: Design, index: Floats) -> Design:

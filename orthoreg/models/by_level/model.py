@@ -1,11 +1,13 @@
-"""The model with a slope per level: when it is used, its solution and its report."""
+"""The model with a slope for each level: its solution and its report.
 
-import re
+`plr` takes it for ``treat(price):C(sku)`` whatever the number of levels, unless there
+is an instrument or a family other than Poisson; see `formula.by_level`.
+"""
+
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from statsmodels.genmod.families import Poisson
@@ -14,75 +16,31 @@ from orthoreg._typing import Bools, Floats
 from orthoreg.blocks import Blocks
 from orthoreg.crossfit import categories
 from orthoreg.crossfit.checks import Findings
-from orthoreg.crossfit.dataset import Dataset, Source
+from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import VARIABLES, CrossFit
-from orthoreg.crossfit.level_columns import FLEXIBLE_LEVELS
-from orthoreg.crossfit.prepare import Options
 from orthoreg.design import Design
-from orthoreg.errors import IdentificationError, OrthoregError
-from orthoreg.formula.by_level import DENSE_LEVELS
+from orthoreg.errors import IdentificationError
+from orthoreg.inference.covariance import Scores
 from orthoreg.inference.factored import Factored
 from orthoreg.inference.gmm import Estimate
+from orthoreg.inference.omitted import Exposure
 from orthoreg.inference.sample import Residuals, Sample
-from orthoreg.learners import joint_traits
-from orthoreg.models import fitting
-from orthoreg.models.by_level.errors import Sandwich
+from orthoreg.models.by_level.conditions import LevelConditions
+from orthoreg.models.by_level.errors import LevelErrors, LevelSandwich, scaled
 from orthoreg.models.by_level.first_stage import LevelFit, Solved
+from orthoreg.models.by_level.margins import level_margins
 from orthoreg.models.by_level.regression import LevelRows
+from orthoreg.models.by_level.results import LinearLevelResults, PoissonLevelResults
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sample_of, sampling
 from orthoreg.notes import Note, listing
-from orthoreg.results import Detail, Fit
-from orthoreg.results.by_level import LevelResults
+from orthoreg.results import Fit
 from orthoreg.results.prediction import retransformation
 
-_FEW = 3.0  # effective rows or clusters behind an effect
 
-
-def fit(
-    estimand: Estimand, source: Source, options: Options, moment: Any
-) -> tuple[Fit, Detail, Any]:
-    """Fit with a column per effect or, where that will not do, a slope per level."""
-    encoder, term = source.encoder, source.encoder.level_term
-    obstacle = _obstacle(estimand, options, moment) if term else "no levels"
-    if encoder.by_level and term and obstacle:
-        raise OrthoregError(
-            f"{obstacle} is not supported with the {term.block.width:,} effects of "
-            f"{term.block.name}. Leave it out, or fit at most {DENSE_LEVELS} levels at "
-            "a time."
-        )
-    linear = joint_traits(options.learners.values()).linear
-    many = term and term.block.width > FLEXIBLE_LEVELS and not linear
-    if obstacle or not (encoder.by_level or many):
-        try:
-            columns = estimand.with_moment(moment)
-            return *fitting.fit(columns, source, options), columns.results
-        except IdentificationError as error:
-            # The levels that the data do show can still stand.
-            with suppress(OrthoregError):
-                if not obstacle:
-                    return _with_slopes(estimand, source, options)
-            raise error from None
-    return _with_slopes(estimand, source, options)
-
-
-def _with_slopes(
-    estimand: Estimand, source: Source, options: Options
-) -> tuple[Fit, Detail, Any]:
-    found, detail = fitting.fit(ByLevel(estimand, options), source, options)
-    sample = Sample(*(getattr(detail.sample, field.name) for field in fields(Sample)))
-    return found, replace(detail, sample=sample), LevelResults
-
-
-def _obstacle(estimand: Any, options: Options, moment: Any) -> str:
-    """Name an option that needs a column per effect."""
-    if not isinstance(moment, str) or moment not in ("auto", "first"):
-        return "A moment other than the first"
-    if options.covariance.kind == "HAC":
-        return 'cov_type="HAC"'
-    family = getattr(estimand, "family", None)
-    if family and not (isinstance(family, Poisson) and estimand.link == "log"):
-        return 'A family other than "poisson"'
-    return ""
+def has_slopes(pooled: Any) -> bool:
+    """Tell whether a model's fixed effects can be fitted with no bias in its slopes."""
+    family = getattr(pooled, "family", None)
+    return family is None or (isinstance(family, Poisson) and pooled.link == "log")
 
 
 @dataclass(frozen=True)
@@ -92,8 +50,14 @@ class _Crossed(CrossFit):
 
 
 @dataclass(frozen=True)
-class _Sample(Sample):
+class LevelSample(Sample):
+    """A sample with the regression that it is from, which results do not keep."""
+
     fit: Any = None
+
+    def plain(self) -> Sample:
+        """Leave the regression out."""
+        return Sample(*(getattr(self, field.name) for field in fields(Sample)))
 
 
 class ByLevel(Estimand):
@@ -101,27 +65,25 @@ class ByLevel(Estimand):
 
     label = "OrthoGMM"
     markers = frozenset({"absorb", "offset"})
+    jackknifed = True  # a level may have few rows
 
-    def __init__(self, pooled: Estimand, options: Options) -> None:
+    def __init__(self, pooled: Estimand) -> None:
         self.pooled, self.poisson = pooled, hasattr(pooled, "family")
-        self.dense, self.names = not pooled.encoder.by_level, pooled.names
-        self.encoder = encoder = replace(pooled.encoder, by_level=True)
-        assert encoder.level_term is not None
-        self.term = term = encoder.level_term
-        if self.dense:
-            others = np.delete(pooled.encoder.discrete, term.effects).tolist()
-            self.encoder = replace(encoder, discrete=(False, *others))
+        self.names, self.encoder = pooled.names, pooled.encoder
+        self.results = PoissonLevelResults if self.poisson else LinearLevelResults
+        assert pooled.encoder.level_term is not None
+        self.term = term = pooled.encoder.level_term
         # The effects' positions, if the levels' come first.
         positions = np.arange(len(self.names.treatments))
         self.order = np.r_[positions[term.effects], np.delete(positions, term.effects)]
-        cov_type, cov_kwds, _ = options.cov_arguments
-        named = cov_type is not None or "use_correction" in (cov_kwds or {})
-        self.jackknife = None if not named else options.covariance.jackknife
+
+    def with_moment(self, moment: Any) -> Self:
+        """Refuse any moment but the first, as the pooled model does."""
+        self.pooled.with_moment(moment)
+        return super().with_moment(moment)
 
     def prepare(self, data: Dataset) -> Dataset:
-        """Hold the treatment in one column, and absorb the levels."""
-        if self.dense:
-            data = data.map(self._one_column)
+        """Absorb the levels."""
         layout, levels = self.encoder.layout, set(self.term.levels)
         names = [b.name for b in layout.dense + layout.sparse if {*b.term} <= levels]
         return self.pooled.prepare(data).map(partial(self._absorbing, names))
@@ -132,12 +94,6 @@ class ByLevel(Estimand):
             block = categories.absorbing([self.term.constants], block)
         absorbed = tuple(dict.fromkeys([*block.names.absorbed, *names]))
         return replace(block, names=replace(block.names, absorbed=absorbed))
-
-    def _one_column(self, block: Design) -> Design:
-        t, effects = block.treatment, self.term.effects
-        columns = block.outcome, t[:, effects].sum(axis=1), np.delete(t, effects, 1)
-        targets = np.asfortranarray(np.column_stack(columns))
-        return replace(block, names=self.encoder.design_names, targets=targets)
 
     def informative(self, data: Dataset) -> Dataset:
         """Drop what the pooled model would."""
@@ -163,10 +119,11 @@ class ByLevel(Estimand):
         found, steps = fit.solved.regression, fit.steps
         params, p = np.nan_to_num(self._params(fit)), len(self.order) - len(found.scale)
         size = fit.solved.identified / np.where(found.scale > 0, found.scale, 1.0)
+        netting = found.gram_inverse[:, :p] / np.diag(found.gram_inverse)[:p]
 
         def rows(block: Design, left: LevelRows, index: Floats) -> Residuals:
             level = left.own[-1]
-            net = left.outcome, level.slope * size[level.codes], left.dense[:, :p]
+            net = left.outcome, level.slope * size[level.codes], left.dense @ netting
             netted = replace(block, targets=np.column_stack(net))
             u: Any = self.encoder.treatment_matrix(netted)
             u.eliminate_zeros()
@@ -178,7 +135,7 @@ class ByLevel(Estimand):
 
         blocks = fit.data.blocks.map(rows, found.rows, fit.solved.index)
         sample = sample_of(blocks, self.names, fit.data.sizes)
-        return _Sample(**vars(sample), fit=fit)
+        return LevelSample(**vars(sample), fit=fit)
 
     def residuals(self, repeat: Repeat) -> tuple[Blocks[Floats], Floats]:
         """Give the last regression's residuals, with its working weights."""
@@ -198,37 +155,70 @@ class ByLevel(Estimand):
         params[self.order] = np.append(slopes, found.coef)[: len(params)]
         return params
 
-    def _jackknifed(self, fit: CrossFit) -> bool:
-        """A level has few rows, so unless told otherwise allow for their leverage."""
-        return fit.split.layout.k > 1 if self.jackknife is None else self.jackknife
+    def persistence(self, sample: Sample) -> Scores:
+        """Let the slopes' total choose the lags, and not the noisiest of many."""
+        params = np.nan_to_num(self._params(sample.fit))  # type: ignore[attr-defined]
+        k = self.term.block.width
+        slopes, pooled = self.term.effects, self.order[k:]
+
+        def scores(rows: Any) -> Floats:
+            u = rows.treatment
+            columns = np.c_[u[:, slopes].sum(axis=1), u[:, pooled].toarray()]
+            return columns * rows.error(params)[:, None]
+
+        return scores
+
+    def errors(self, sample: Any) -> LevelErrors:
+        """Give one repeat's errors, in the order of the effects."""
+        solved, data, k = sample.fit.solved, sample.fit.data, self.term.block.width
+        cov, *rest = LevelSandwich(
+            solved.regression,
+            solved.identified,
+            len(self.order) - k,
+            data.blocks,
+            sample.covariance,
+            data.nobs,
+        ).errors()
+        at = np.argsort(self.order)
+        cov = cov.take(at) if isinstance(cov, Factored) else cov[np.ix_(at, at)]
+        df, alone, vif = (x[at] for x in rest)
+        return LevelErrors(cov, df, alone, vif)
 
     def solve(self, samples: Sequence[Any], misfit: bool) -> Solution:
-        """Give the median over the repeats, and its factored covariance."""
+        """Give the median over the repeats, with their spread in each variance."""
         each = np.array([self._params(sample.fit) for sample in samples])
-        params, covs = np.median(each, axis=0), []
-        for sample in samples:
-            found, data = sample.fit.solved.regression, sample.fit.data
-            pooled = len(params) - len(found.scale)
-            how = sample.covariance, data.nobs, self._jackknifed(sample.fit)
-            sandwich = Sandwich(found, data.blocks, pooled, *how)
-            covs.append(sandwich.cov().take(np.argsort(self.order)))
-        own = np.array([one.diagonal() for one in covs])
+        params, errors = np.median(each, axis=0), list(map(self.errors, samples))
+        own = np.array([one.cov.diagonal() for one in errors])
         variance = np.median(own + (each - params) ** 2, axis=0)
-        if self.poisson and self._jackknifed(first := samples[0].fit):
-            least, at = first.steps.least_variance(first.solved), self.term.effects
+        if self.poisson and samples[0].covariance.jackknife:
+            first, at = samples[0].fit, self.term.effects
+            least = first.steps.least_variance(first.solved)
             variance[at] = np.maximum(variance[at], least)
+        variance[np.any([one.alone for one in errors], axis=0)] = np.nan
         variance[~(own > 0).all(axis=0) & (variance != 0)] = np.nan
         with np.errstate(invalid="ignore"):
             distance = np.nansum((each - params) ** 2 / variance, axis=1)
             repeat = int(np.argmax(distance <= distance.min() * (1 + 1e-6)))
             ratio = np.where(variance == 0, 1.0, variance / own[repeat])
-        cov: Any = covs[repeat].scaled(np.sqrt(ratio))
-        none: Any = np.empty((len(params), 0))
-        estimate = Estimate("first", none, each[repeat], none, none, none, 0.0, 0, cov)
-        notes = self._notes(params, cov, samples[repeat])
-        return Solution("first", params, cov, each, repeat, estimate, notes)
+        used, sample = errors[repeat], samples[repeat]
+        cov = scaled(used.cov, np.sqrt(ratio))
+        df = np.where(np.isnan(variance), np.inf, used.df)
+        conditions = LevelConditions(each[repeat], used.vif)
+        none = np.empty((len(params), 0))  # no matrix of k × k is made
+        estimate = Estimate(
+            "first", conditions, each[repeat], none, none, none, 0.0, 0, cov
+        )
+        notes = self._notes(params, variance, sample)
+        return Solution("first", params, cov, each, repeat, estimate, notes, df=df)
 
-    def _notes(self, params: Floats, cov: Factored, sample: Sample) -> tuple[Note, ...]:
+    def exposure(self, sample: Any) -> Exposure:
+        """Give what a benchmark of ``sensitivity`` reads of a further fit."""
+        vif = self.errors(sample).vif
+        return LevelConditions(self._params(sample.fit), vif).exposure(sample)
+
+    def _notes(
+        self, params: Floats, variance: Floats, sample: Sample
+    ) -> tuple[Note, ...]:
         term, names = self.term, np.array(self.names.treatments)
         unit = "cluster" if sample.covariance.n_clusters else "row"
 
@@ -244,8 +234,10 @@ class ByLevel(Estimand):
                 f"{term.treatment.name} never moves, or the other terms determine it"
                 f"{zeros}."
             )
+            if self.poisson:
+                text += " get_margeff() averages over the other levels."
             notes.append(Note(text))
-        if (alone := np.isnan(cov.own) & ~lost).any():
+        if (alone := np.isnan(variance) & ~lost).any():
             remedy = (
                 " Cluster by something that varies within each level, such as time."
             )
@@ -254,12 +246,6 @@ class ByLevel(Estimand):
                 f"error cannot be estimated and is NaN.{remedy * (unit != 'row')}"
             )
             notes.append(Note(text, warning=bool(alone.mean() > 0.1)))
-        if (few := (cov.df < _FEW) & ~np.isnan(cov.own)).any():
-            text = (
-                f"For {some(few)}, fewer than {_FEW:.0f} {unit}s hold most of the "
-                "information, so the interval may be far too narrow."
-            )
-            notes.append(Note(text, warning=bool(few.mean() > 0.25)))
         return tuple(notes)
 
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
@@ -269,17 +255,8 @@ class ByLevel(Estimand):
         predictor = crossed.steps.predictor(crossed.solved, params[:k], params[k:])
         left, level = dict(fit.left), self.term.constants
         text = f"Each level of {level} has its own constant; the learners are shared."
-        if crossed.steps.differ:
+        if crossed.steps.differ or crossed.steps.shown:
             text += " The controls are allowed to matter more in some levels."
-        if self._jackknifed(crossed):
-            name = ("HC3", "CR3", "cluster")[len(repeat.sample.covariance.n_clusters)]
-            said = fit.cov_kwds["description"]
-            how = re.sub(r" \((HC1|CR3 jackknife)\)", "", said)
-            how += f", allowing for leverage within each level ({name})"
-            notes = (Note(f"{how}."), *(x for x in fit.notes if x.text != f"{said}."))
-            keywords = fit.cov_kwds | {"description": how}
-            fit = replace(fit, cov_type=name, cov_kwds=keywords, notes=notes)
-        left |= {"Covariance Type": fit.cov_type}
         if self.poisson:
             left |= {"Family": "Poisson", "Link": "log"}
         controls = str(len(crossed.steps.controls))
@@ -287,12 +264,13 @@ class ByLevel(Estimand):
             fit,
             left=tuple(left.items()),
             right=tuple((dict(fit.right) | {"No. Controls": controls}).items()),
-            encoder=self.encoder,
             predictors={VARIABLES: predictor},
             link="log" if self.poisson else "identity",
         ).extended(Note(text))
         if self.poisson:
-            return fit
+            rest = fit.effects, self.order, repeat.sample.covariance
+            found = level_margins(self.pooled, crossed.steps, crossed.solved, *rest)
+            return fit.extended(margins=found)
         known = np.nan_to_num(solution.estimate.params)
         smearing = retransformation(repeat.sample, known, self.encoder)
         return replace(fit, retransformation=smearing)

@@ -5,8 +5,10 @@ Gram-Schmidt makes them orthogonal in all levels at once, and `Absorber` does th
 the effects that levels *share*, such as weeks, and the *dense* columns.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -107,6 +109,41 @@ class LevelRegression:
             dense_slopes=net.effects.values[:, treatments] * scale,
         )
 
+    def fitted(self, columns: Blocks[Floats], n_leading: int) -> Blocks[Floats]:
+        """Give the fit of other (n, c) columns on the same regressors."""
+        regressors = self.rows.map(lambda block: block.regressors)
+        own = slice(0, self.rows.reduce(lambda block: len(block.own), max))
+        left = Absorber.on(regressors, own, n_leading).demean(columns)
+        return columns.map(np.subtract, left)
+
+    def representer(
+        self, matrix: Floats
+    ) -> tuple[Callable[[LevelRows, slice], Floats], Floats]:
+        """Give how a row's weighted outcome moves ``matrix @ (slopes, coef)``.
+
+        The function takes a block and some of its rows. With it comes the matrix's
+        part of the inverse Gram matrix. Only identified estimates may be read.
+        """
+        equations, k = self.equations, len(self.scale)
+        on_slopes, on_coef = matrix[:, :k], np.zeros((len(matrix), len(self.coef)))
+        on_coef[:, : matrix.shape[1] - k] = matrix[:, k:]
+        on_coef -= on_slopes @ self.dense_slopes.T
+        stop = equations.orthogonal.stop
+        sums = np.zeros((len(matrix), len(equations.scale)))
+        sums[:, stop - k : stop] = on_slopes * self.scale
+        effects = equations.solve(sums, 1e-10 * np.linalg.norm(sums, axis=1)).T.copy()
+        coef = self.gram_inverse @ on_coef.T
+
+        def weights(block: LevelRows, at: slice) -> Floats:
+            total, start = block.dense[at] @ coef, 0
+            for factor in block.own + block.shared:
+                part = effects.take(start + factor.codes[at].astype(np.intp), axis=0)
+                total += part if factor.slope is None else part * factor.slope[at, None]
+                start += len(factor.levels)
+            return total
+
+        return weights, sums @ effects + on_coef @ coef
+
     def responses(
         self, changes: Blocks[tuple[Ints, Floats]], count: int
     ) -> tuple[Floats, Floats, Floats]:
@@ -183,5 +220,5 @@ def _with_values(block: LevelRows, position: int, values: Floats) -> LevelRows:
     return replace(block, own=tuple(own))
 
 
-def _as_array(matrix: Floats | sparse.csr_array) -> Floats:
+def _as_array(matrix: Any) -> Floats:
     return matrix.toarray() if sparse.issparse(matrix) else matrix

@@ -2,7 +2,7 @@
 
 KEYS: dict[str, str] = {
     # A function of new rows: fixed effects, plus models times their loadings.
-    "predictor": "parts effects common names summands",
+    "predictor": "parts effects common names summands within",
     "predictor_part": "models loadings columns varying effects bounds",
     # The four kinds of model. Each holds every fold's.
     "linear_folds": "centre coef intercept used link",

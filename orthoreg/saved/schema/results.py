@@ -29,7 +29,7 @@ KEYS: dict[str, str] = {
     ),
     "rows/scores": "columns weights clusters frequencies scores",
     "score": "a b h riesz residual norm potential effects",
-    "effects": "names params cov df max_df",
+    "effects": "names params cov df max_df separate",
     "conditions/score": "parts",
     "conditions/first": "parts weights",
     "covariance": ("kind correction n_clusters maxlags kernel jackknife"),
