@@ -145,6 +145,12 @@ class Design:
         """The fixed effects without a slope, whether absorbed or written as C()."""
         return [f for f in (*self.absorbed, *self.labels) if f.slope is None]
 
+    def with_absorbed(self, *factors: Factor) -> "Design":
+        """Add fixed effects to those that are absorbed."""
+        absorbed = *self.names.absorbed, *(factor.name for factor in factors)
+        names = replace(self.names, absorbed=absorbed)
+        return replace(self, names=names, absorbed=(*self.absorbed, *factors))
+
     def with_columns(self, **columns: np.ndarray) -> "Design":
         """Add further values by name, or replace those of the same name."""
         return replace(self, columns=self.columns | columns)

@@ -67,8 +67,6 @@ def review(
     `absorbs` and `projects` say what the model can do. Otherwise there is a warning.
     """
     factors, nobs = data.template.categories, data.nobs
-    if not factors:
-        return CategoryReview([], [], [])
     nested = are_nested(
         data,
         lambda b: [(e, f) for f in b.categories for e in b.absorbed if e.slope is None],
@@ -115,9 +113,7 @@ def _too_many(name: str, levels: int) -> str:
 
 def absorbing(moved: Sequence[str], block: Design) -> Design:
     """Add some categorical controls to a block's absorbed effects."""
-    factors = [factor for factor in block.categories if factor.name in moved]
-    names = replace(block.names, absorbed=(*block.names.absorbed, *moved))
-    return replace(block, names=names, absorbed=(*block.absorbed, *factors))
+    return block.with_absorbed(*(f for f in block.categories if f.name in moved))
 
 
 def split_cluster_notes(split: Split, by_heart: bool) -> list[Note]:
@@ -174,13 +170,10 @@ def absorb_dummies(data: Dataset, most: float) -> Dataset:
     plain = np.ones(len(names.controls), dtype=bool)
     for term in names.control_terms:
         plain[term.start : term.stop] = term.stop - term.start == 1
-    columns = np.flatnonzero(plain)
-    if len(columns) > most:
+    if plain.sum() > most:
         some = data.head.dense[:: max(data.head.nobs // 32, 1)]
-        possible = np.ones(len(names.controls), dtype=bool)
-        possible[: some.shape[1]] = np.isin(some, (0, 1)).all(axis=0)
-        columns = columns[possible[columns]]
-    if len(columns) <= most:
+        plain[: some.shape[1]] &= np.isin(some, (0, 1)).all(axis=0)
+    if len(columns := np.flatnonzero(plain)) <= most:
         return data
     overlap, sums = data.blocks.reduce(partial(_overlap, columns), add_each)
     counts = overlap.diagonal()

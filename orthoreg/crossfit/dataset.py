@@ -18,7 +18,7 @@ from orthoreg.inference.gmm import Request
 from orthoreg.learners.base import in_subsample
 from orthoreg.notes import Note, listing
 
-_HEAD_ROWS = 20_000
+_HEAD_ROWS, _RUN = 20_000, 100
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,7 @@ class Dataset:
 
     def runs(self) -> Design:
         """Gather as many rows as `head`, in runs from all over the data."""
-        share = _HEAD_ROWS / self.nobs
-
-        def some(block: Design) -> Design:
-            return block.take(np.flatnonzero(in_subsample(block.ranks // 100, share)))
-
-        return self.head if share >= 1 else self.blocks.reduce(some, concatenate)
+        return self.blocks.reduce(partial(in_runs, _HEAD_ROWS / self.nobs), concatenate)
 
     def map(self, function: Callable[[Design], Design]) -> "Dataset":
         """Change every block in a way that keeps its rows."""
@@ -125,6 +120,15 @@ class Dataset:
                 break
             data = data.where(partial(_shares_levels, alone))
         return data
+
+
+def in_runs(share: float, block: Any) -> Any:
+    """Keep a `share` of a block's rows, in runs that keep neighbours together."""
+    if share >= 1 or not block.nobs:
+        return block
+    runs = block.ranks // _RUN
+    kept = in_subsample(np.arange(runs[0], runs[-1] + 1), share)[runs - runs[0]]
+    return block if kept.all() else block.take(np.flatnonzero(kept))
 
 
 def _observations_by_level(block: Design) -> list[Floats]:

@@ -18,8 +18,7 @@ from orthoreg.formula.past import LONGEST_LAG, Lag, lags_in_any_order, lags_in_o
 
 _ROWS = 400  # about as many are searched, in whole levels
 _GUESSED_LAGS = 3  # periods, with each possible time
-# The bias is about 2·√(levels / rows in a level) standard errors.
-_LONG = 20  # rows in a level, per level, from which that is under half of one
+_HARMLESS = 0.2**0.5  # a `nickell_bias`
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,11 @@ class _Rows:
     regressors: Floats
 
 
+def nickell_bias(levels: int, nobs: float) -> float:
+    """Give the bias of a lag's own coefficient in standard errors, if that is 0.6."""
+    return float(2 * levels / nobs**0.5)
+
+
 def find_lags(data: Dataset, factor: Callable[[Design], Factor]) -> list[Lag]:
     """Find the regressors that are a lagged outcome, or a rising function of one.
 
@@ -37,7 +41,7 @@ def find_lags(data: Dataset, factor: Callable[[Design], Factor]) -> list[Lag]:
     A few long levels are not searched, because they can be absorbed without harm.
     """
     count, known = len(factor(data.template).levels), bool(data.template.panel)
-    if data.nobs > _LONG * count**2:
+    if nickell_bias(count, data.nobs) < _HARMLESS:
         return []
     stride = min(max(data.nobs // _ROWS, 1), count)
     rows = data.blocks.reduce(partial(_some_levels, factor, stride), concatenate)

@@ -164,13 +164,7 @@ def _levels(group: Group, data: Dataset) -> pd.Index:
 def absorbing(group: Group, data: Dataset) -> Dataset:
     """Add a group to the absorbed effects."""
     levels = _levels(group, data).sort_values()
-
-    def added(block: Design) -> Design:
-        names = replace(block.names, absorbed=(*block.names.absorbed, group.name))
-        absorbed = (*block.absorbed, group.factor(levels, block))
-        return replace(block, names=names, absorbed=absorbed)
-
-    return data.map(added)
+    return data.map(lambda block: block.with_absorbed(group.factor(levels, block)))
 
 
 def clustering(group: Group, data: Dataset, alone: bool) -> Dataset:

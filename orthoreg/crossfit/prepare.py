@@ -202,16 +202,19 @@ def prepare(
     rule, data = _fold_rule(data, folds, options)
     most = _most_dummies(data.nobs, options, can_absorb)
     absorbs, singletons = can_absorb or options.traits.built_in, 0
-    data = categories.absorb_dummies(data, most)
+    if len(data.names.controls) > most:
+        data = categories.absorb_dummies(data, most)
     while True:
         data = informative(data)
         if can_absorb:
             before, data = data.nobs, data.without_singletons()
             singletons += before - data.nobs
         _check_counts(data, singletons)
-        splits = rule.splits(data)
+        splits, products = rule.splits(data), list[str]()
+        if not data.template.categories:
+            break
         review = categories.review(data, splits, most, absorbs, can_absorb)
-        data = data.noting(*review.notes)
+        data, products = data.noting(*review.notes), review.project
         if not review.absorb:
             break
         data = data.map(partial(categories.absorbing, review.absorb))
@@ -229,7 +232,7 @@ def prepare(
         options.flexible,
         random=is_count(folds),
         interleaved=rule.interleaved,
-        products=review.project,
+        products=products,
         projects=can_absorb,
     )
     return Prepared(data, splits, options, _free_levels(data), safeguard)

@@ -144,7 +144,8 @@ def _unfitted_controls(
     """Mark the controls that vary in one fold only, if there are enough to matter."""
     flat = (training.scale[:, :p] == 0) & (training.count[:, None] >= 2)
     unfitted = flat.any(axis=0) & (whole.scale[0, :p] > 0)
-    columns = np.flatnonzero(unfitted)
+    if not len(columns := np.flatnonzero(unfitted)):
+        return unfitted
     usual = training.mean[flat[:, columns].argmax(axis=0), columns]
     gap = (whole.mean[0, columns] - usual) ** 2
     # For a dummy, this is the share of rows on which it is not its usual value.

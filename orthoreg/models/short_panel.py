@@ -15,6 +15,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, signal, stats
@@ -25,6 +26,7 @@ from orthoreg.crossfit.absorb import Absorber
 from orthoreg.crossfit.dataset import Dataset, ReadSource
 from orthoreg.crossfit.dynamics import (
     find_lags,
+    nickell_bias,
     possible_times,
     regressor_names,
     regressors,
@@ -41,10 +43,13 @@ from orthoreg.models.estimand import Estimand, Repeat, Solution
 from orthoreg.models.first_stage import cross_fit
 from orthoreg.models.plr.model import PartiallyLinear
 from orthoreg.models.plr.moments import First
+from orthoreg.newton import NewtonStep, newton
 from orthoreg.notes import Note
 
 Level = Callable[[Design], Factor]
 _SMALL = 0.3  # a bias, in standard errors, that costs an interval 1% of its coverage
+# A response that lasts a few periods leaves a bias of so many t / periods errors.
+_RESPONSE = 6
 _MAX_STEPS = 1000
 _LEVEL = 0.005  # of the test for feedback
 _TESTED = 200_000  # about as many rows are gathered for it, in whole levels
@@ -104,54 +109,49 @@ def correction(
             break
     else:
         return Correction()
-    count = np.count_nonzero(data.level_counts(lambda block: [level(block)])[0])
-    periods = data.nobs / count
-    # The lag's own bias in standard errors, if its coefficient is 0.6.
-    own = 2 * np.sqrt(count / periods)
+    count = int(np.count_nonzero(data.level_counts(lambda block: [level(block)])[0]))
     # With a slope by level, each is of a part of the rows, and has a larger error.
-    own *= np.sqrt(len(data.names.treatments) / len(treatments))
-    if own < _SMALL:
+    parts = len(treatments) / len(data.names.treatments)
+    if (own := nickell_bias(count, data.nobs * parts)) < _SMALL:
         return Correction()
     expected = own * _correlation(data, lags)  # the part that reaches a treatment
+    periods = data.nobs / count
     cause = (
         f"{regressor_names(data.template)[lags[0].column]} is an earlier outcome, and "
         f"{effects[j].name} has a fixed effect for every {periods:.0f} rows. That "
         "biases the estimates (Nickell bias)"
     )
-    textbook = options.textbook
-    remedy, found = _obstacle(estimand, data.template, effects[j], lags), None
-    if textbook and not remedy:
-        remedy = "folds=1 is least squares as it is. Leave it out to correct the bias."
+    remedy = _obstacle(estimand, options, data.template, effects[j], lags)
+    found = None
     if not remedy:
-        found = _bias(estimand, options, repeat, covariance, level, lags)
-    notes: tuple[Note, ...] = ()
-    if found is not None:
-        bias, plain, std_err, feedback = found[:, : len(treatments)]
-        # The bias that is left, in standard errors, if a response lasts a few periods.
-        if (missed := 6 * feedback.max() / periods) >= _SMALL:
-            text = (
-                f"{cause}. The correction for it fails, because "
-                f"{treatments[feedback.argmax()]} seems to respond to earlier "
-                "outcomes: its later changes predict the residual "
-                f"(t = {feedback.max():.1f}). {_DIFFERENCES}"
-            )
-            if missed >= 1:
-                raise DataError(text)
-            notes = (Note(text, warning=True),)
-    if expected < _SMALL:
-        return Correction(notes)
+        found = _measure(estimand, options, repeat, covariance, level, lags)
     if found is None:
         text = f"{cause}. {remedy or f'It is too large to correct. {_DIFFERENCES}'}"
-        if expected >= 1 and not textbook:
-            raise DataError(text)
-        return Correction((Note(text, warning=True),))
-    at = int(np.argmax(np.abs(bias) / std_err))
+        return Correction(_by_size(text, expected, refuse=not options.textbook))
+
     text = (
-        f"{cause}. Correcting it has moved {treatments[at]} by {-bias[at]:.3g}. The "
-        "correction takes errors to be uncorrelated over time, and the controls not to "
-        "respond to them."
+        f"{cause}. The correction for it fails, because "
+        f"{treatments[found.feedback.argmax()]} seems to respond to earlier outcomes: "
+        f"its later changes predict the residual (t = {found.feedback.max():.1f}). "
+        f"{_DIFFERENCES}"
     )
-    return Correction((Note(text), *notes), bias, std_err / plain)
+    notes = _by_size(text, _RESPONSE * found.feedback.max() / periods)
+    if expected < _SMALL:
+        return Correction(notes)
+    at = int(np.argmax(np.abs(found.bias) / found.std_err))
+    text = (
+        f"{cause}. Correcting it has moved {treatments[at]} by {-found.bias[at]:.3g}. "
+        "The correction takes errors to be uncorrelated over time, and the controls "
+        "not to respond to them."
+    )
+    return Correction((Note(text), *notes), found.bias, found.wider)
+
+
+def _by_size(text: str, bias: float, refuse: bool = True) -> tuple[Note, ...]:
+    """Pass a `_SMALL` bias, refuse one of a standard error, and warn of the rest."""
+    if bias >= 1 and refuse:
+        raise DataError(text)
+    return (Note(text, warning=True),) if bias >= _SMALL else ()
 
 
 def _effect(j: int, block: Design) -> Factor:
@@ -171,7 +171,9 @@ def _correlation(data: Dataset, lags: list[Lag]) -> float:
     return float(np.abs(gram[:k, k:] / size[:k, None] / size[k:]).max())
 
 
-def _obstacle(estimand: Estimand, block: Design, level: Factor, lags: list[Lag]) -> str:
+def _obstacle(
+    estimand: Estimand, options: Options, block: Design, level: Factor, lags: list[Lag]
+) -> str:
     """Say what keeps the bias from being corrected, with a remedy; or say nothing."""
     names, k = block.names, len(block.names.treatments)
     if lags[0].periods is None:
@@ -183,17 +185,19 @@ def _obstacle(estimand: Estimand, block: Design, level: Factor, lags: list[Lag])
     plain = all(x.slope and (x.column < k or x.column in alone) for x in lags)
     trends = any(f.slope is not None for f in block.absorbed)
     linear = isinstance(estimand, PartiallyLinear) and not names.instruments
-    if plain and linear and not trends:
-        return ""
-    return (
-        "It can be corrected only where the lag is a plain term on the outcome's own "
-        "scale, with no family, instruments, absorbed slopes or effects by level. Fit "
-        "such a model, or leave out the lag or the fixed effect."
-    )
+    if trends or not (plain and linear):
+        return (
+            "It can be corrected only where the lag is a plain term on the outcome's "
+            "own scale, with no family, instruments, absorbed slopes or effects by "
+            "level. Fit such a model, or leave out the lag or the fixed effect."
+        )
+    if options.textbook:
+        return "folds=1 is least squares as it is. Leave it out to correct the bias."
+    return ""
 
 
 @dataclass(frozen=True)
-class _Moment:
+class _CorrectedMoment:
     """The corrected moment's sum, from the cross-products of v and u in each span."""
 
     lags: list[Lag]
@@ -225,25 +229,37 @@ class _Moment:
     def root(self, params: Floats, std_err: Floats) -> Floats | None:
         """Go from least squares to the nearest root; a further one is spurious."""
         bread = np.linalg.inv(self.grams.sum(axis=0)[1:, 1:])
+
+        def propose(at: Floats) -> NewtonStep[Floats] | None:
+            step = bread @ self(at)  # least squares' own slope keeps it short
+            if not np.isfinite(step).all():
+                return None
+            last = bool((np.abs(step) <= 1e-8 * std_err).all())
+            return NewtonStep(lambda length: at + length * step, last)
+
         with np.errstate(all="ignore"):
-            for _ in range(_MAX_STEPS):
-                params = params + (step := bread @ self(params))
-                if not np.isfinite(step).all():
-                    break
-                if (np.abs(step) <= 1e-8 * std_err).all():
-                    return params
-        return None
+            params, converged = newton(params, propose, _MAX_STEPS)
+            return params if converged and np.isfinite(self(params)).all() else None
 
 
-def _bias(
+class _Measured(NamedTuple):
+    """What the corrected moment says of each effect."""
+
+    bias: Floats
+    std_err: Floats
+    wider: Floats  # that error over the uncorrected one
+    feedback: Floats  # see `_feedback`
+
+
+def _measure(
     estimand: Estimand,
     options: Options,
     repeat: Repeat,
     covariance: Covariance,
     level: Level,
     lags: list[Lag],
-) -> Floats | None:
-    """Give the effects' biases, their errors before and after, and `_feedback`."""
+) -> _Measured | None:
+    """Solve the corrected moment, if it has a root."""
     k = len(repeat.sample.names.treatments)
     if controls := [lag.column - k for lag in lags if lag.column >= k]:
         # The lags' own coefficients are needed, so they are fitted as treatments.
@@ -259,7 +275,7 @@ def _bias(
     rows = repeat.sample.blocks.map(partial(_with_level, level), repeat.seen.blocks)
     grams = rows.reduce(partial(_grams, span_of, len(spans)))
     sample = replace(repeat.sample, covariance=replace(covariance, jackknife=False))
-    moment, plain = _Moment(lags, spans, grams), solve(First(), sample)
+    moment, plain = _CorrectedMoment(lags, spans, grams), solve(First(), sample)
     std_err = np.sqrt(np.diag(plain.cov))
     if (params := moment.root(plain.params, std_err)) is None:
         return None
@@ -271,9 +287,10 @@ def _bias(
         e = rows.error(params)[:, None]
         return (rows.treatment - shares[rows.absorbed[0]] * e) * e @ bread.T
 
-    variance = np.diag(_by_level(sample, rows, len(span_of)).cov(influence))
+    after = np.sqrt(np.diag(_by_level(sample, rows, len(span_of)).cov(influence)))
     feedback = _feedback(sample, repeat.seen, level, lags, params, influence)
-    return np.array([plain.params - params, std_err, np.sqrt(variance), feedback])
+    found = plain.params - params, after, after / std_err, feedback
+    return _Measured(*(each[:k] for each in found))
 
 
 def _feedback(
@@ -313,9 +330,8 @@ def _feedback(
     ways = [by_level] if sample.covariance.independent else [by_level, sample]
     variance = np.max([np.diag(x.cov(lambda _: scores - mean)) for x in ways], axis=0)
     t = np.abs(mean) / np.sqrt(np.where(variance > 0, variance, np.inf))
-    df = min([count, *sample.covariance.n_clusters]) - 1
-    t *= t > stats.t.isf(_LEVEL / 2 / len(t), df)
-    found[tested] = t
+    critical = stats.t.isf(_LEVEL / 2 / len(t), min(way.max_df for way in ways))
+    found[tested] = np.where(t > critical, t, 0.0)
     return found
 
 

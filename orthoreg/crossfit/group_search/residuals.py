@@ -4,25 +4,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks, concatenate
-from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.dataset import Dataset, in_runs
 from orthoreg.crossfit.group_search import anova
 from orthoreg.crossfit.group_search.anova import Anova, SlopeAnova
 from orthoreg.crossfit.group_search.candidates import Candidate, crossed
 from orthoreg.crossfit.groups import Group, GroupingVariable, is_nested, level_values
 from orthoreg.design import Design, Factor
-from orthoreg.inference.covariance import pair, sum_by
-from orthoreg.learners.base import in_subsample
+from orthoreg.inference.covariance import pair, sum_by, sums_by
 
 RESIDUALS = "residuals"  # the key in Design.columns of u, e and their weight
 MANY_CLUSTERS = 30  # of two ways to cluster, one that has as many is preferred
-_ROWS, _LEAST_SHARE, _RUN = 20_000, 0.05, 100  # of the sample
+_ROWS, _LEAST_SHARE = 20_000, 0.05  # of the sample
 _PROMISING = 2.3  # a normal score
 _PAIRED = 5  # candidates, of which every pair is tried
 _SHORT_RUN = 4  # periods
@@ -60,20 +58,11 @@ def sampled_share(data: Dataset) -> float:
     return min(max(_ROWS / data.nobs, _LEAST_SHARE), 1.0)
 
 
-def sampled(share: float, block: Any) -> Any:
-    """Keep a `share` of a block's rows, in runs."""
-    if share == 1 or not block.nobs:
-        return block
-    runs = block.ranks // _RUN
-    kept = in_subsample(np.arange(runs[0], runs[-1] + 1), share)[runs - runs[0]]
-    return block if kept.all() else block.take(np.flatnonzero(kept))
-
-
 class ResidualAnalysis:
     """Analyses of variance of the `RESIDUALS` of some rows.
 
-    Small groups are analysed on all rows. The `sampled` rows are enough for the rest,
-    and `of_sample` may give their residuals in place of the blocks' own. `promising`
+    Small groups are analysed on all rows. A sample `in_runs` is enough for the rest,
+    and `of_sample` may give its residuals in place of the blocks' own. `promising`
     collects the variables that have shown some sharing, here or in an earlier fit.
     """
 
@@ -85,7 +74,7 @@ class ResidualAnalysis:
         of_sample: Blocks[Floats] | None = None,
     ) -> None:
         self.data, self._promising, self._share = data, promising, sampled_share(data)
-        some = data.blocks.map(partial(sampled, self._share))
+        some = data.blocks.map(partial(in_runs, self._share))
         if of_sample is not None:
             some = some.map(with_residuals, of_sample)
         self.rows = some.reduce(lambda block: block, concatenate)
@@ -196,8 +185,8 @@ class ResidualAnalysis:
                 for group, x in found.items()
                 if (max(x.score.max(), 0) + 2) ** 2 > x.size * self._share
             ]
-            sums_of = partial(_sums_by_group, small, *self._moments)
-            tables = self.data.blocks.reduce(sums_of, _merge) if small else []
+            powers, keys = partial(_powers, *self._moments), partial(_keys, small)
+            tables = sums_by(self.data.blocks, powers, keys) if small else []
             for group, (_, sums) in zip(small, tables, strict=True):
                 found[group] = self._anova(self.codes(group), sums, share=1.0)
         return [found[group] for group in groups]
@@ -340,21 +329,11 @@ def _scores(mean: Floats, spread: Floats, block: Design) -> Floats:
     return (_weighted(block) - np.outer(mean, block.counts)).T / spread
 
 
-_Sums = list[tuple[Ints, Floats]]
-
-
-def _sums_by_group(
-    groups: Sequence[Group], mean: Floats, spread: Floats, block: Design
-) -> _Sums:
-    """Sum the powers by the bits of a group's values, which all blocks agree on."""
+def _powers(mean: Floats, spread: Floats, block: Design) -> Floats:
     powers = anova.powers(_scores(mean, spread, block), block.frequencies)
-    tables = []
-    for group in groups:
-        codes, values = pd.factorize(group.values(block))
-        tables.append((values.view(np.int64), sum_by(codes, powers)[1]))
-    return tables
+    return np.ascontiguousarray(powers)
 
 
-def _merge(left: _Sums, right: _Sums) -> _Sums:
-    both = zip(left, right, strict=True)
-    return [sum_by(*map(np.concatenate, zip(*one, strict=True))) for one in both]
+def _keys(groups: Sequence[Group], block: Design) -> list[Ints]:
+    """Code groups by the bits of their values, which all blocks agree on."""
+    return [group.values(block).view(np.int64) for group in groups]

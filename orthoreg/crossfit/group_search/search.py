@@ -9,7 +9,7 @@ from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
 from orthoreg.crossfit import categories, groups
 from orthoreg.crossfit.contrasts import least_squares_residuals
-from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.dataset import Dataset, in_runs
 from orthoreg.crossfit.engine import CrossFit
 from orthoreg.crossfit.folds import is_count
 from orthoreg.crossfit.group_search.anova import critical_score
@@ -33,7 +33,6 @@ from orthoreg.crossfit.group_search.dependence import (
 )
 from orthoreg.crossfit.group_search.residuals import (
     ResidualAnalysis,
-    sampled,
     sampled_share,
     with_residuals,
 )
@@ -103,7 +102,7 @@ class GroupSearch:
 
     def review_least_squares(self, fit: CrossFit) -> bool:
         """Look for what a learner would memorise, and so hide from its residuals."""
-        some = partial(sampled, sampled_share(fit.data))
+        some = partial(in_runs, sampled_share(fit.data))
         residuals = least_squares_residuals(fit.variables.task, some)
         return self._review(fit.data, fitted=False, of_sample=residuals)
 
