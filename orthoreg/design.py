@@ -99,10 +99,10 @@ class Design:
     # With products, the factors of the treatments and instruments before they are
     # multiplied: codes, or columns of numbers.
     factors: dict[str, np.ndarray] = field(default_factory=dict)
-    # Set by cross-fitting: each row's place among all rows, its cell of the folds,
-    # and further values by name, such as the nuisances' out-of-fold predictions.
+    # Set by cross-fitting: each row's place among all rows, its subfold (see
+    # `learners.layout`), and further values by name, such as out-of-fold predictions.
     ranks: Ints = field(default_factory=lambda: np.empty(0, dtype=int))
-    cells: Ints = field(default_factory=lambda: np.empty(0, dtype=int))
+    subfolds: Ints = field(default_factory=lambda: np.empty(0, dtype=int))
     columns: dict[str, Floats] = field(default_factory=dict)
 
     @property
@@ -155,14 +155,9 @@ class Design:
         """Add further values by name, or replace those of the same name."""
         return replace(self, columns=self.columns | columns)
 
-    @property
-    def subfolds(self) -> Ints:
-        """Each row's subfold."""
-        return self.cells
-
     def with_subfolds(self, subfolds: Ints) -> "Design":
-        """Assign each row to a subfold; see `learners.layout`."""
-        return replace(self, cells=subfolds)
+        """Assign each row to a subfold."""
+        return replace(self, subfolds=subfolds)
 
     def take(self, rows: Ints | slice) -> "Design":
         """Keep the rows at the given positions."""
@@ -183,7 +178,7 @@ class Design:
             panel=tuple(factor.take(rows) for factor in self.panel),
             factors={name: values[rows] for name, values in self.factors.items()},
             ranks=self.ranks[rows] if len(self.ranks) else self.ranks,
-            cells=self.cells[rows] if len(self.cells) else self.cells,
+            subfolds=self.subfolds[rows] if len(self.subfolds) else self.subfolds,
             columns={key: values[rows] for key, values in self.columns.items()},
             clusters=tuple(factor.take(rows) for factor in self.clusters),
             absorbed=tuple(factor.take(rows) for factor in self.absorbed),

@@ -104,16 +104,16 @@ def _likely_cause(name: Any, frame: pd.DataFrame) -> str | None:
         if text.startswith("sep="):
             return "The first line sets a separator: pass skiprows=1 and that sep=."
         for separator in (";", "\t", "|", ",", " "):
-            cells = [_squeeze(cell) for cell in text.split(separator)]
-            if len(cells) > 1 and key in cells and (len(texts) == 1 or len(cells) > 3):
+            parts = [_squeeze(part) for part in text.split(separator)]
+            if len(parts) > 1 and key in parts and (len(texts) == 1 or len(parts) > 3):
                 return (
                     "Several names are in one, so the file was probably read with the "
                     f"wrong separator: pass sep={separator!r}."
                 )
     top = frame.iloc[:20, :50]
-    for i, (label, *cells) in enumerate(top.itertuples(name=None)):
-        cells += label if isinstance(label, tuple) else [label]
-        words = [w for c in cells if isinstance(c, str) for w in re.split("[;\t|,]", c)]
+    for i, (label, *parts) in enumerate(top.itertuples(name=None)):
+        parts += label if isinstance(label, tuple) else [label]
+        words = [w for c in parts if isinstance(c, str) for w in re.split("[;\t|,]", c)]
         if key in map(_squeeze, words):
             return (
                 f"It appears in row {i + 1} of the data, so a title was probably read "

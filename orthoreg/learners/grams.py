@@ -90,7 +90,7 @@ def accumulate(block: Block, n_subfolds: int) -> Grams:
     sums, products = np.zeros((n_subfolds, q)), np.zeros((n_subfolds, q, q))
     extra = None if p == d else centre_sparse(block.sparse, centre[scattered])
     filled = np.zeros(n_subfolds, dtype=bool)
-    for subfold, rows, z in _by_cell(block, subfolds, n_subfolds, centre[plain]):
+    for subfold, rows, z in _by_subfold(block, subfolds, n_subfolds, centre[plain]):
         root = np.ones(len(rows))
         if weights is not None:
             root = np.sqrt(weights[rows])
@@ -112,7 +112,7 @@ def accumulate(block: Block, n_subfolds: int) -> Grams:
     return Grams(centre, count, weight, sums, products)
 
 
-def _by_cell(
+def _by_subfold(
     block: Block, subfolds: Ints, n_subfolds: int, centre: Floats
 ) -> Iterator[tuple[int, Ints, Floats]]:
     """Yield some rows of one subfold, and their centred [dense, targets], transposed.

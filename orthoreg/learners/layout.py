@@ -53,8 +53,6 @@ class Layout:
         fold = np.repeat(np.arange(self.k), self.parts)
         return fold if self.ways == 1 else np.add.outer(fold * self.k, fold).ravel()
 
-    n_cells, fold_of_cell = n_subfolds, fold_of
-
     @property
     def training(self) -> Bools:
         """Each fold's training subfolds: those that share no way's fold with it."""

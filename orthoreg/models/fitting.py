@@ -269,7 +269,7 @@ def _detail(solution: Solution, used: Repeat) -> Detail:
     if not isinstance(blocks, InMemory):
         return detail
     design = blocks.rows
-    folds = used.fit.split.layout.fold_of_cell[design.cells]
+    folds = used.fit.split.layout.fold_of[design.subfolds]
     # statsmodels' exog has a column per effect, which not every model's rows have.
     targets = (
         design.targets if design.names.targets == used.sample.names.targets else None

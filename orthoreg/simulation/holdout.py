@@ -63,7 +63,7 @@ DESIGNS: dict[str, Callable[[np.random.Generator], Drawn]] = {
     "plain trend, HAC": partial(_trend, "t"),
     "spline of clustered years": _years,
     "given folds on a sorted file": _sorted_file,
-    "one wild cell": _wild_value,
+    "one wild value": _wild_value,
     "amount set per cell": partial(_cells, False),
     "policy set per cell": partial(_cells, True),
     "51 states, one extreme": _states,

@@ -38,7 +38,7 @@ _LEAST_ROWS = 500  # for any estimate
 _ROWS_PER_CONTROL = 5
 _ENOUGH = 100  # events, and rows where each treatment is not at its usual value
 _MOST_NOTES = 50
-_CELLS = 2**24  # bounds the arrays that are made at once
+_MAX_NUMBERS = 2**24  # bounds the arrays that are made at once
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def feed(method: Method, stream: Stream, chunk: pd.DataFrame) -> Stream:
         if isinstance(phase, WarmUp):
             phase, selected = _warm(method, phase, chunk)
         else:
-            size = _CELLS // (len(phase.controls) + 200)
+            size = _MAX_NUMBERS // (len(phase.controls) + 200)
             phase, selected = _run(method, phase, chunk.iloc[:size])
         plan, gone = stream.plan, stream.dropped + selected.dropped
         stream = replace(stream, phase=phase, dropped=gone)
@@ -152,7 +152,7 @@ def _warm(
     last = warm.target >= LONGEST_WARM_UP
     try:
         design, encoder = warmup.encode(warm)
-        last = last or design.nobs * _width(method, design) >= _CELLS
+        last = last or design.nobs * _width(method, design) >= _MAX_NUMBERS
         if last or _is_enough(method, design):
             return _start(method, design, encoder), selected
     except (IdentificationError, Diverged) as error:

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings(
 def test_the_estimate_is_near_that_of_least_squares(design, learner):
     ours, ols = (trial(3, design, name) for name in (learner, "OLS"))
     assert ours["error"] == pytest.approx(ols["error"], abs=0.03)
-    assert ours["warns"] == (design == "one wild cell")
+    assert ours["warns"] == (design == "one wild value")
 
 
 @pytest.mark.parametrize("seed", [1, 7, 9, 59])
@@ -37,7 +37,7 @@ def test_the_stack_does_not_extrapolate_into_given_folds(seed):
     [
         ("spline trend, HAC", "boosting"),
         ("spline of clustered years", "boosting"),
-        ("one wild cell", "stack"),
+        ("one wild value", "stack"),
         ("plain trend, HAC", TREES),
         ("amount set per cell", TREES),
     ],
@@ -47,7 +47,7 @@ def test_flexible_learners_find_the_effect(design, learner):
 
 
 @pytest.mark.parametrize("size", [1e3, 1e6, -1e12])
-def test_a_wild_cell_of_any_size_gives_the_clean_answer(frame, size):
+def test_a_wild_value_of_any_size_gives_the_clean_answer(frame, size):
     formula = "y ~ treat(d) + nuisance(x1, x2, x3, other)"
     clean = frame.assign(other=np.random.default_rng(1).normal(size=1000))
     wild = clean.assign(other=np.r_[size, clean.other[1:]])

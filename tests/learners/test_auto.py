@@ -95,7 +95,7 @@ def test_units_do_not_matter(waves):
     assert other.params.d / 1e3 == pytest.approx(results.params.d, rel=1e-6)
 
 
-def test_a_wild_cell_gives_no_wild_prediction(waves):
+def test_a_wild_value_gives_no_wild_prediction(waves):
     data = waves[0].copy()
     data.loc[7, "x0"], data.loc[8, "x1"] = 999999, -1e4
     results = fit(data)

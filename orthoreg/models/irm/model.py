@@ -187,14 +187,14 @@ class Interactive(Estimand):
 
     def _check_folds(self, fit: CrossFit) -> None:
         layout = fit.split.layout
-        shape = layout.n_cells, self.size
-        by_cell = fit.data.blocks.reduce(
+        shape = layout.n_subfolds, self.size
+        by_subfold = fit.data.blocks.reduce(
             lambda b: np.bincount(
-                b.cells * self.size + self._arm(b), minlength=np.prod(shape)
+                b.subfolds * self.size + self._arm(b), minlength=np.prod(shape)
             )
         ).reshape(shape)
-        used = layout.fold_of_cell[by_cell.any(axis=1)]
-        least = (layout.training @ by_cell)[used].min(axis=0)
+        used = layout.fold_of[by_subfold.any(axis=1)]
+        least = (layout.training @ by_subfold)[used].min(axis=0)
         if least.min() < 2:
             raise DataError(
                 f"The arm {self.assignment.labels[least.argmin()]} is too small for "

@@ -20,8 +20,8 @@ from orthoreg.saved import record
 MIN_GROUP = 30
 FREQUENCY, WAVES = 0.6, 3
 _CHUNK = 8192  # rows whose terms stay in the processor's cache
-_CHUNK_CELLS = 2**19  # fewer rows are taken if each needs k × k numbers
-_MAX_CELLS = 2_000_000  # groups × k × k
+_CHUNK_NUMBERS = 2**19  # fewer rows are taken if each needs k × k numbers
+_MAX_NUMBERS = 2_000_000  # groups × k × k
 # The bias of e·φ is Σ cum(ξ, δ, …, δ)·mean(φ^(j)) / j!, for first-stage errors δ in
 # u and ξ in e. These weigh the squared means for j = 2 to 5 against φ's variance.
 # They count once per row, since variance falls with the rows and bias need not.
@@ -95,7 +95,7 @@ def products(sample: Sample, degree: int, by: str | None = None) -> Products:
             lambda rows: int(rows.columns[by].max(initial=0)), max
         )
     k = len(sample.names.treatments)
-    if n_groups * k * k > _MAX_CELLS:
+    if n_groups * k * k > _MAX_NUMBERS:
         raise DataError(
             f"{by} has {n_groups:,} groups, too many for {k} treatments. Merge some, "
             "or leave by= out."
@@ -147,7 +147,7 @@ def residuals(rows: Residuals) -> Floats:
 
 def chunks(rows: Residuals) -> Iterator[tuple[slice, Residuals]]:
     """Cut a block into short runs of rows."""
-    size = min(_CHUNK, _CHUNK_CELLS // rows.treatment.shape[1] ** 2)
+    size = min(_CHUNK, _CHUNK_NUMBERS // rows.treatment.shape[1] ** 2)
     for start in range(0, len(rows.outcome), size):
         span = slice(start, start + size)
         yield span, rows.take(span)
