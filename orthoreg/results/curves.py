@@ -22,6 +22,7 @@ from orthoreg.results.fit import Fit
 from orthoreg.results.new_rows import encoder_of
 
 _POINTS, _MAX_DRAWN, _DRAWS = 50, 300, 20_000
+_UNIT = ("unit",)  # names a column that stands in for a whole factor
 _NO_RANGE = "The fit has no range for {}: dates, streams and older files keep none."
 
 
@@ -59,32 +60,30 @@ def trace(
     single = len(own) == 1 and getattr(encoder.codings[own[0]], "width", 0) == 1
     single &= over not in e.variables or not e.code or bool(e.logarithm)
     if single:
-        plain = {e.name: Expression(e.name, (("unit",),))}
+        plain = {e.name: Expression(e.name, (_UNIT,))}
         encoder = replace(encoder, expressions=encoder.expressions | plain)
-    held: dict[Any, Any] = {}
-    columns = {over: grid}
-    for name in encoder.reads(encoder.roles.treatments):
-        if name not in (over, ("unit",)):
-            value = given[name] if name in given else _usual(name, levels, seen)
-            if value is None and name in needed:
-                remedy = f"Give it a value, as in at={{{name!r}: ...}}."
-                raise OrthoregError(f"{_NO_RANGE.format(name)} {remedy}")
-            columns[name] = pd.Index([1.0 if value is None else value]).repeat(
-                len(grid)
-            )
-            held |= {name: value} if name in needed else {}
+    others = [
+        x for x in encoder.reads(encoder.roles.treatments) if x not in (over, _UNIT)
+    ]
+    fixed = {x: given[x] if x in given else _usual(x, levels, seen) for x in others}
+    held = {x: value for x, value in fixed.items() if x in needed}
+    for name in (x for x in held if held[x] is None):
+        remedy = f"Give it a value, as in at={{{name!r}: ...}}."
+        raise OrthoregError(f"{_NO_RANGE.format(name)} {remedy}")
 
+    def constant(value: Any) -> pd.Index:
+        return pd.Index([1.0 if value is None else value]).repeat(len(grid))
+
+    columns = {over: grid} | {x: constant(value) for x, value in fixed.items()}
     logarithm, step = support.logarithm_of(original, moved), 1.0
     if single:
         what, logarithm = f"Effect of {e.name}", e.logarithm
-        ends: Any = [{("unit",): np.full(len(grid), x)} for x in (0.0, 1.0)]
+        ends: Any = [{_UNIT: constant(x)} for x in (0.0, 1.0)]
     elif moved in levels:
         names, reference = levels[moved].levels, levels[moved].reference
         level = given.get(moved, names[int(reference == 0)])
         what = f"Effect of {moved} = {level} against {names[reference]}"
-        ends = [
-            {moved: pd.Index([x]).repeat(len(grid))} for x in (names[reference], level)
-        ]
+        ends = [{moved: constant(x)} for x in (names[reference], level)]
         del held[moved]
     else:
         what = f"Slope in {logarithm}({moved})" if logarithm else f"Slope in {moved}"
@@ -106,16 +105,12 @@ def trace(
     effects = fit.joint_effects
     table = effects.table(matrix, _pointwise_level(effects, matrix, alpha))
     # The default values lie inside the range, if not inside that of every level.
-    chosen = {x: np.asarray(columns[x], float) for x in seen["ranges"] if x in columns}
-    asked = replace(old, variables={**old.variables, **chosen})
-    ranges = {
-        x: seen["ranges"][x]
-        for x in chosen
-        if x in given or (x == over and values is not None)
-    }
-    narrowed = fit.extended(support=seen | {"ranges": ranges})
-    table = table.set_axis(grid).rename_axis(columns=what)
-    return table, support.beyond_range(narrowed, asked)
+    asked = [*given] if values is None else [*given, over]
+    ranges = {x: ends for x, ends in seen["ranges"].items() if x in asked}
+    chosen = {x: np.asarray(columns[x], float) for x in ranges}
+    points = replace(old, variables={**old.variables, **chosen})
+    notes = support.beyond_range(fit.extended(support={"ranges": ranges}), points)
+    return table.set_axis(grid).rename_axis(columns=what), notes
 
 
 def _pointwise_level(effects: Effects, matrix: Any, alpha: float) -> float:

@@ -16,6 +16,7 @@ from orthoreg.inference.effects import Effects
 from orthoreg.notes import Note, listing
 from orthoreg.results.fit import Fit
 from orthoreg.results.new_rows import encoder_of
+from orthoreg.results.support import support_of
 
 _PLAIN = "Identity Log Logit Probit Cauchy CLogLog LogLog LogC"
 LINKS = {name.lower(): getattr(links, name) for name in _PLAIN.split()}
@@ -139,7 +140,8 @@ class PartiallyLinearMean(Mean):
         if self.encoder.by_level and (term := self.encoder.level_term):
             # The first column is the index at t = 0, and g(x) is the level's mean.
             codes = term.codes(rows)
-            centres = self.fit.sections["support"]["centres"][codes]
+            kept = support_of(self.fit)["centres"]  # the first files had none
+            centres = np.nan * rows.treatment if kept is None else kept[codes]
             linear = self.encoder.treatment_matrix(rows) @ np.nan_to_num(params)
             # A level with no effect is known only at the one value that it had.
             moved = ~np.isclose(rows.treatment[:, 0], centres[:, 0], 1e-6, 1e-12)

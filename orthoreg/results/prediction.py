@@ -1,6 +1,6 @@
 """Predictions, and effects of a change in treatment."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -27,10 +27,6 @@ LOGS = {
 # No log of a real quantity is this large.
 LARGEST_LOG = 100.0
 UNKNOWN = "the data cannot show their effect"
-NO_LOG = (
-    "levels=True is for a logged outcome. With family=, predict() and scenario() "
-    "already give the outcome's mean."
-)
 
 
 def predict(mean: Mean, rows: Any, controls: Any) -> tuple[pd.Series, list[Note]]:
@@ -76,21 +72,46 @@ def retransformation(sample: Sample, params: Floats, encoder: Encoder) -> float 
     return float(factor[0]) if np.isfinite(factor[0]) else None
 
 
+class Antilog(NamedTuple):
+    """The inverse link of a logged outcome: smearing · exp(rate · index) − added."""
+
+    rate: float
+    added: float
+    smearing: float
+
+    @classmethod
+    def of(cls, fit: Fit, index: Any, smearing: float | None) -> "Antilog":
+        """Undo the fit's log, or refuse if these values of the `index` are no logs."""
+        if fit.link != "identity":
+            raise OrthoregError(
+                "levels=True is for a logged outcome. With family=, predict() and "
+                "scenario() already give the outcome's mean."
+            )
+        transform = encoder_of(fit).outcome_transform
+        if smearing is None or transform is None or (abs(index) > LARGEST_LOG).any():
+            raise OrthoregError(
+                f"levels=True cannot undo a log in {fit.names.outcome}. It needs a "
+                "batch fit of plr whose outcome is np.log, np.log1p, np.log2 or "
+                "np.log10 of something, or a column of natural logs. Fit the outcome "
+                "itself, or pass levels=False to take it as it is written."
+            )
+        return cls(*LOGS[transform], smearing)
+
+    def inverse(self, index: Any) -> Any:
+        """Give the mean, rather than the median."""
+        return self.smearing * np.exp(self.rate * index) - self.added
+
+    def inverse_deriv(self, index: Floats) -> Floats:
+        """Give the mean's derivative."""
+        return self.rate * self.smearing * np.exp(self.rate * index)
+
+
 def in_levels(fit: Fit, logs: pd.Series) -> pd.Series:
-    """Undo the outcome's log, for the mean rather than the median."""
-    if fit.link != "identity":
-        raise OrthoregError(NO_LOG)
+    """Undo the log of predictions."""
     if fit.names.instruments:
         raise OrthoregError(
             "With an instrument, levels=True has two answers: the treatment moves with "
             "the error, so the mean at a value that was observed is not the mean at "
             "one that is set. Use scenario(), with the rows as they occurred in before."
         )
-    if fit.retransformation is None or (logs.abs() > LARGEST_LOG).any():
-        raise OrthoregError(
-            f"levels=True cannot be used for {fit.names.outcome}. It needs a batch fit "
-            "of plr whose outcome is np.log, np.log1p, np.log2 or np.log10 of "
-            "something, or a column of natural logs."
-        )
-    scale, shift = LOGS[str(encoder_of(fit).outcome_transform)]
-    return np.exp(scale * logs) * fit.retransformation - shift
+    return Antilog.of(fit, logs, fit.retransformation).inverse(logs)

@@ -24,7 +24,7 @@ from orthoreg.results import unseen
 from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.mean import Mean, Settings
 from orthoreg.results.new_rows import encode, frame_of, left_out, paired
-from orthoreg.results.prediction import LARGEST_LOG, LOGS, NO_LOG, UNKNOWN
+from orthoreg.results.prediction import UNKNOWN, Antilog
 from orthoreg.results.scenario_checks import check_price, is_logged, outcome_of
 from orthoreg.results.support import beyond_range, level_in
 
@@ -45,30 +45,17 @@ _MIXED = Note(
 
 
 @dataclass(frozen=True)
-class Units:
-    """From the index to what is totalled: the link's mean, or a log that is undone."""
-
-    link: Any = None
-    rate: float = 0.0  # c, if the mean is in proportion to exp(c·index)
-    smearing: float = 1.0
-    added: float = 0.0  # before the log was taken
-
-    def means(self, index: Floats) -> tuple[Floats, Floats]:
-        """Give the means, and their derivatives in the index."""
-        with np.errstate(over="ignore"):
-            if self.link is not None:
-                return self.link.inverse(index), self.link.inverse_deriv(index)
-            level = self.smearing * np.exp(self.rate * index)
-        return level - self.added, self.rate * level
-
-
-@dataclass(frozen=True)
 class Comparison:
     """Rows under two settings, ready to be totalled. A pair is for before and after."""
 
     mean: Mean
     settings: Settings
-    units: Units
+    link: Any  # the mean's own, or an `Antilog`
+
+    @property
+    def rate(self) -> float:
+        """c, if the rows' means are in proportion to exp(c·index); or else 0."""
+        return getattr(self.link, "rate", float(self.mean.fit.link == "log"))
 
     @cached_property
     def variances(self) -> Floats:
@@ -79,14 +66,16 @@ class Comparison:
     @cached_property
     def means(self) -> tuple[Floats, Floats]:
         """The rows' means and their derivatives in the index, each of shape (2, n)."""
-        return self.units.means(self.settings.index)
+        index = self.settings.index
+        with np.errstate(over="ignore"):
+            return self.link.inverse(index), self.link.inverse_deriv(index)
 
     def known(self) -> Bools:
-        """Tell which rows the data can speak for."""
+        """Tell which rows have effects that are known well enough to total."""
         known = ~np.isnan(self.settings.index + self.variances).any(axis=0)
         before, after = self.means[0]
         # In an exponent, one effect that is barely known can swamp all the others.
-        wild = known & (self.units.rate**2 * self.variances[1] > 1)
+        wild = known & (self.rate**2 * self.variances[1] > 1)
         swamps = np.abs(after - before)[wild].sum() > 0.01 * before[known].sum()
         return known & ~wild if swamps and 2 * wild.sum() < known.sum() else known
 
@@ -107,7 +96,7 @@ class Comparison:
         error = np.sqrt(effects.variances_of(gradient) + learnt)
         critical = stats.t.isf(check_alpha(alpha) / 2, effects.df_of(gradient))
         ratio, ends = after / before, critical * error * [[0], [-1], [1]]
-        if self.mean.fit.link == "identity" and not self.units.rate:
+        if self.mean.fit.link == "identity" and not self.rate:
             changes = (after - before) / np.abs(before) + ends * np.abs(ratio)
         else:
             bias = self._jensen_bias(new, 1) - self._jensen_bias(old, 0)
@@ -121,7 +110,7 @@ class Comparison:
         Noise in an effect raises the mean of its exp. Over thousands of effects the
         noise averages out, and this does not.
         """
-        if not (rate := self.units.rate):
+        if not (rate := self.rate):
             return 0.0
         each = np.minimum(rate * self.variances[side], 1 / rate)
         gradient = shares @ self.settings.gradients[side]
@@ -142,9 +131,8 @@ def scenario(
     """Give the table of ``scenario``, and what it assumed."""
     fit = mean.fit
     old, new, shift, notes = _complete_rows(mean, before, after, controls)
-    before, after = map(
-        frame_of if mean.encoder.formula else pd.DataFrame, (before, after)
-    )
+    framed = frame_of if mean.encoder.formula else pd.DataFrame
+    before, after = framed(before), framed(after)
     groups, labels = _groups(before, by)
     at = old.positions
     multipliers = {"outcome": np.ones((2, old.nobs))}
@@ -166,7 +154,8 @@ def scenario(
         settings, smearing = _from_outcomes(fit, detail, old, new, outcome), 1.0
         lacking[f"{fit.names.outcome} is missing"] = np.isnan(outcome)
         notes.append(_OBSERVED)
-    comparison = Comparison(mean, settings, _units(mean, levels, settings, smearing))
+    link = Antilog.of(fit, settings.index[0], smearing) if levels else mean.link
+    comparison = Comparison(mean, settings, link)
 
     if not (known := comparison.known()).any():
         raise DataError(f"There is no row to total over: {UNKNOWN}.")
@@ -213,25 +202,6 @@ def _complete_rows(
         text = "No treatment differs between before and after, so the outcome stays."
         notes.append(Note(text, warning=True))
     return old, new, shift, notes
-
-
-def _units(
-    mean: Mean, levels: bool, settings: Settings, smearing: float | None
-) -> Units:
-    fit, transform = mean.fit, mean.encoder.outcome_transform
-    if not levels:
-        return Units(mean.link, float(fit.link == "log"))
-    if fit.link != "identity":
-        raise OrthoregError(NO_LOG)
-    large = (np.abs(settings.index[0]) > LARGEST_LOG).any()
-    if smearing is None or transform is None or large:
-        raise OrthoregError(
-            f"scenario cannot undo a log in {fit.names.outcome}: that needs a real "
-            "log, and the smearing factor, which irm and streams do not have. Fit the "
-            "outcome itself, or pass levels=False to total it as it is written."
-        )
-    rate, added = LOGS[transform]
-    return Units(None, rate, smearing, added)
 
 
 def _from_outcomes(

@@ -107,7 +107,7 @@ def _to_average(
     """Predict a row in each level of its stratum; give the mean less its own."""
     codes = next(f.codes for f in rows.absorbed if f.name == name)
     own = mean.index(rows)
-    # The last row of each stratum that has a prediction speaks for it.
+    # One row of each stratum gives the gaps between its levels.
     speaker, usable = np.full(strata.max() + 1, -1), np.flatnonzero(~np.isnan(own))
     speaker[strata[codes[usable]]] = usable
     present = present[speaker[strata[present]] >= 0]

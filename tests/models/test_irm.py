@@ -249,3 +249,8 @@ def test_dask_gives_the_same(data, terms, options):
     same(there, here)
     assert str(there.summary()) == str(here.summary())
     assert_allclose(there.balance(), here.balance(), atol=1e-9)
+    if "instrument" not in terms:
+        totals = (
+            x.scenario(data, data.assign(d=0), levels=False) for x in (there, here)
+        )
+        assert_allclose(*totals, rtol=1e-6)

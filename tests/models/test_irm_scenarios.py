@@ -82,6 +82,15 @@ def test_an_instrument_gives_no_totals():
         res.scenario(data, data.assign(d=1))
 
 
+def test_terms_too_many_for_a_jackknife_cost_only_the_totals(monkeypatch):
+    monkeypatch.setattr("orthoreg.inference.gmm._MAX_JACKKNIFE", 100)
+    data = draw(0).assign(town=np.arange(1500) % 50)
+    res = orthoreg.irm(FORMULA, data, cluster="town").fit(learner="ols", cov_type="CR3")
+    assert res.bse["d"] > 0
+    with pytest.raises(OrthoregError, match='Use cov_type="cluster"'):
+        res.scenario(data, data.assign(d=1), levels=False)
+
+
 @pytest.mark.slow
 def test_intervals_cover_where_the_outcomes_model_is_wrong():
     covered = []

@@ -117,35 +117,41 @@ def _row_effects(
     if method.startswith("ey"):
         mean = link.inverse(eta)
         first, second = first / mean, second / mean - (first / mean) ** 2
-    values, slopes = np.zeros((2, block.nobs, len(each)))
+    values, slopes = np.zeros((2, len(each), block.nobs))
     gradient = np.zeros((len(each), len(params)))
     for j, move in enumerate(each):
         if not (dummy and move.dummy):
             at, x = _by_effect(move, block, move.slope(block))
             times = move.value(block) if method.endswith("ex") else 1.0
             change = times * (x @ params[at])
-            values[:, j], slopes[:, j] = first * change, second * change
-            gradient[j, at] = weights * first * times @ x
+            values[j], slopes[j] = first * change, second * change
+            gradient[j, at] = _total(weights * first * times, x)
             continue
-        own = block.treatment[:, move.columns]
+        at, own = _by_effect(move, block, block.treatment[:, move.columns])
+        rest = eta - own @ params[at]
         for sign, end in zip((-1, 1), move.ends, strict=True):
-            at, x = _by_effect(move, block, move.at(block, end) - own)
-            index = eta + x @ params[at]
+            x = _by_effect(move, block, move.at(block, end))[1]
+            index = rest + x @ params[at]
             level, rise = link.inverse(index), link.inverse_deriv(index)
             if method == "eydx":
                 level, rise = np.log(level), rise / level
-            values[:, j] += sign * level
-            slopes[:, j] += sign * rise
-            gradient[j, at] += sign * (weights * rise @ x)
-    return RowEffects(values, slopes, gradient)
+            values[j] += sign * level
+            slopes[j] += sign * rise
+            gradient[j, at] += sign * (_total(weights * rise, x) - weights * rise @ own)
+    return RowEffects(values.T, slopes.T, gradient)
 
 
-def _by_effect(move: Move, block: Design, change: Floats) -> tuple[Any, Any]:
-    """Give the effects that a change in a move's columns reads, and its matrix."""
+def _total(weights: Floats, x: Any) -> Floats:
+    """Sum the weighted rows of x, of which one may stand for all."""
+    return weights @ x if x.shape[0] == len(weights) else weights.sum() * x[0]
+
+
+def _by_effect(move: Move, block: Design, values: Floats) -> tuple[Any, Any]:
+    """Give the effects that a move's columns belong to, and a column for each."""
     if not move.encoder.by_level:
-        return move.columns, np.broadcast_to(change, (block.nobs, change.shape[1]))
+        return move.columns, values
     treatment = np.zeros(block.treatment.shape)
-    treatment[:, move.columns] = change
+    treatment[:, move.columns] = values
     return slice(None), move.encoder.treatment_matrix(with_treatment(block, treatment))
 
 

@@ -109,12 +109,10 @@ class ArmMeans(Mean):
 
     @property
     def _correction(self) -> Correction:
-        if "correction" not in self.fit.sections:
-            raise OrthoregError(
-                "This file lacks what an interval for irm's totals needs. Fit the "
-                "model again, or add up predict()."
-            )
-        return self.fit.sections["correction"]
+        older = "This file is too old for irm's totals. Fit again, or add up predict()."
+        if isinstance(found := self.fit.sections.get("correction", older), str):
+            raise OrthoregError(found)
+        return found
 
     def _learnt(self, rows: Design) -> tuple[Floats, Floats]:
         propensity = self.fit.predictors[PROPENSITY].predict(rows)
@@ -142,9 +140,9 @@ def _without_overlap(unlike: Bools) -> list[Note]:
     return [Note(text, warning=True)]
 
 
-def correction(fit: Fit, repeat: Repeat, floors: Floats) -> Correction:
-    """Solve E[1{A = a} / m_a · b(x) (r − b(x)′γ_a)] = 0 for every arm a."""
-    encoder, sample = encoder_of(fit), repeat.sample
+def correction(fit: Fit, repeat: Repeat, floors: Floats) -> Correction | str:
+    """Solve E[1{A = a} / m_a · b(x) (r − b(x)′γ_a)] = 0 for each a, or say why not."""
+    encoder, sample, total = encoder_of(fit), repeat.sample, repeat.sample.weight
 
     def terms(block: Design, rows: ScoreRows) -> list[Floats]:
         """Give each arm's terms, which are zero in the other arms' rows."""
@@ -157,7 +155,7 @@ def correction(fit: Fit, repeat: Repeat, floors: Floats) -> Correction:
         return 1 / np.maximum(chances[np.arange(len(own)), own], floors[own])
 
     def grams(rows: ScoreRows, each: list[Floats]) -> list[Floats]:
-        share = rows.weighted(inverse_chance(rows)[:, None]) / sample.weight
+        share = rows.weighted(inverse_chance(rows)[:, None]) / total
         return [(x * share).T @ x for x in each]
 
     def scored(rows: ScoreRows, each: list[Floats]) -> ScoreRows:
@@ -168,11 +166,14 @@ def correction(fit: Fit, repeat: Repeat, floors: Floats) -> Correction:
 
     each = repeat.fit.data.blocks.map(terms, sample.blocks).keep()
     totals = sample.blocks.map(grams, each).reduce(list, add_each)
-    loadings = [inverse_root(total, 1e-10) for total in totals]
+    loadings = [inverse_root(gram, 1e-10) for gram in totals]
     count = sum(x.shape[1] for x in loadings)
     names = replace(sample.names, treatments=tuple(map(str, range(count))))
     blocks = sample.blocks.map(scored, each).keep()
-    found = solve(Projection(), replace(sample, blocks=blocks, names=names))
+    try:
+        found = solve(Projection(), replace(sample, blocks=blocks, names=names))
+    except OrthoregError as error:  # there are too many terms for a jackknife
+        return f"The totals have no interval: {error}"
     df, most = np.full(count, fit.effects.df.min()), fit.effects.max_df
     effects = Effects(names.treatments, found.params, found.cov, df, most)
     return Correction(effects=effects, loadings=loadings, floors=floors)
