@@ -6,9 +6,11 @@ columns, dates, arrays    what users pass -> clean columns
 evaluate, rows            the factors' values on the rows kept
 coding, matrices          levels, contrasts and the columns of each term
 encoder                   that coding, applied to any rows
+by_level                  a treatment with an effect for each level
 panel, ordering           units, periods and lags; the order of the rows
 diagnose                  signs of a misread table
-leakage, influence        controls that give a target away; rows that decide the fit
+leakage, past             controls that give a target away, or that are its lags
+influence                 rows that can decide the fit
 """
 
 from orthoreg.formula.arrays import align, factor

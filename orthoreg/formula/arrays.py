@@ -27,10 +27,10 @@ from orthoreg.notes import listing
 
 _LETTERS = {"endog": "y", "exog": "d", "controls": "x", "instrument": "z"}
 _ROLES = {
-    "y": "the outcome",
-    "d": "a treatment",
-    "x": "a control",
-    "z": "an instrument",
+    "endog": "the outcome",
+    "exog": "a treatment",
+    "controls": "a control",
+    "instrument": "an instrument",
 }
 _REMEDY = "Give it the data's index, or pass .to_numpy() to match rows by position."
 
@@ -80,9 +80,8 @@ def first_table(
     }
     owners: dict[str, tuple[str, Any]] = {}
     for what, part in parts.items():
-        if (what == "endog" and part.width > 1) or not (
-            part.width or what == "controls"
-        ):
+        too_many = what == "endog" and part.width > 1
+        if too_many or not (part.width or what == "controls"):
             needs = "one column" if what == "endog" else "at least one column"
             raise DataError(f"{what} must have {needs}, and has {part.width}.")
         for name, column in zip(part.names or (), part.columns, strict=False):
@@ -168,7 +167,7 @@ def align(values: Any, data: pd.DataFrame | None, design: Design, what: str) -> 
     elif part.n == design.nobs != design.n_given:
         rows = None
     elif part.n != design.n_given:
-        kept = f" ({design.nobs:,} kept)" * (design.nobs != design.n_given)
+        kept = "" if design.nobs == design.n_given else f" ({design.nobs:,} kept)"
         raise DataError(
             f"{what} has {part.n:,} entries, and the data have {design.n_given:,} "
             f"rows{kept}. Give one per row."
@@ -254,17 +253,16 @@ def _take_apart(values: Any, what: str) -> _Part:
         return _Part([values], len(values))
     # As objects, numbers in a list do not turn into text beside a label.
     if not isinstance(values, np.ma.MaskedArray):
-        values = np.asarray(
-            values, object if isinstance(values, list | tuple) else None
-        )
+        dtype = object if isinstance(values, list | tuple) else None
+        values = np.asarray(values, dtype)
     if names := list(values.dtype.names or ()):
         return _Part([values[name] for name in names], len(values), names)
     if values.ndim not in (1, 2):
+        hint = " For a formula, use orthoreg.plr(formula, data)."
         raise DataError(
             f"{what} must be an array, list, Series or DataFrame with a row per "
             f"observation, and has {values.ndim} dimensions."
-            + " For a formula, use orthoreg.plr(formula, data)."
-            * (what in _LETTERS)
+            + (hint if what in _ROLES else "")
         )
     return _Part([values] if values.ndim == 1 else list(values.T), len(values))
 
@@ -273,10 +271,9 @@ def _check_shared(name: str, first: str, column: Any, second: str, other: Any) -
     if first == second:
         raise DataError(f"{first} has several columns named {name!r}. Rename them.")
     # An exogenous treatment is its own instrument.
-    if (first, second) != ("exog", "instrument") or not pd.Series(column).equals(
-        pd.Series(other)
-    ):
-        roles = " and ".join(_ROLES[_LETTERS[what]] for what in (first, second))
+    exogenous = (first, second) == ("exog", "instrument")
+    if not (exogenous and pd.Series(column).equals(pd.Series(other))):
+        roles = f"{_ROLES[first]} and {_ROLES[second]}"
         raise FormulaError(f"{name} is both {roles}. Give it one role, or rename one.")
 
 

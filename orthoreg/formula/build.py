@@ -224,10 +224,8 @@ def row_labels(data: pd.DataFrame) -> set[Any]:
     for i, name in enumerate(data.columns.tolist()):
         if isinstance(name, str) and diagnose.UNNAMED.fullmatch(name):
             values = data.iloc[:, i].dropna()
-            numeric = clean(values, name).kind == "number"
-            if values.empty or (
-                numeric and values.is_unique and (values % 1 == 0).all()
-            ):
+            whole = clean(values, name).kind == "number" and (values % 1 == 0).all()
+            if values.empty or (whole and values.is_unique):
                 found.add(name)
     return found
 
@@ -336,11 +334,8 @@ def _dots_note(dots: Sequence[Any]) -> Note:
 def _within_terms(bound: BoundFormula) -> list[Note]:
     """Name the columns that ``...`` left out and that no control holds on its own."""
     roles, dots = bound.roles, set(bound.dots)
-    alone = set(
-        bound.reads(
-            [(roles.outcome,)], roles.treatments, roles.instruments, roles.absorbed
-        )
-    )
+    others = [(roles.outcome,)], roles.treatments, roles.instruments, roles.absorbed
+    alone = set(bound.reads(*others))
     for term in roles.controls:
         if len(term) == 1 and term[0] in dots:
             alone.add(term[0])
@@ -371,10 +366,8 @@ def _check_roles(bound: BoundFormula) -> None:
         return any("<" in bound.expressions[factor].words for factor in term)
 
     outcome = [("the outcome", (roles.outcome,))]
-    treatments = [("a treatment", term) for term in roles.unmodified(roles.treatments)]
-    instruments = [
-        ("an instrument", term) for term in roles.unmodified(roles.instruments)
-    ]
+    treatments = [("a treatment", x) for x in roles.unmodified(roles.treatments)]
+    instruments = [("an instrument", x) for x in roles.unmodified(roles.instruments)]
     guarded: dict[str, list[tuple[str, Term]]] = {}
     for role, term in outcome + treatments + instruments:
         for column in sorted(columns(term), key=str)[:1]:
@@ -393,23 +386,20 @@ def _check_roles(bound: BoundFormula) -> None:
         for control in terms:
             used = columns(control)
             for role, term in (pair for c in used for pair in guarded.get(c, ())):
-                # A threshold in a control is refused only where the learner may bend.
-                cutoff = (
-                    compares(term) and not compares(control) and other == "a control"
-                )
-                if columns(term) <= used and (role == "the outcome" or not cutoff):
+                # I(x > 0) may be a treatment beside x, if the learner is linear.
+                cutoff = compares(term) and not compares(control)
+                allowed = cutoff and other == "a control" and role != "the outcome"
+                if columns(term) <= used and not allowed:
                     label = "a modifier" if control in roles.modifiers else other
                     raise _clash(role, term, label, control)
 
 
-def _clash(role: str, term: Term, other_role: str, other: Term) -> FormulaError:
-    name, other_name = ":".join(term), ":".join(other)
-    cause = f"{name} is both {role} and {other_role}."
+def _clash(role: str, term: Term, other: str, other_term: Term) -> FormulaError:
+    name, other_name = ":".join(term), ":".join(other_term)
+    cause = f"{name} is both {role} and {other}."
     if name != other_name:
-        cause = (
-            f"{name} is {role}, and {other_name}, of the same column, is {other_role}."
-        )
+        cause = f"{name} is {role}, and {other_name}, of the same column, is {other}."
     remedy = "Give it one role."
-    if role == "a treatment" and len(other) > 1:
+    if role == "a treatment" and len(other_term) > 1:
         remedy = "For an effect that varies, write as in treat(price) * income."
     return FormulaError(f"{cause} {remedy}")

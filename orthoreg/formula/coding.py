@@ -1,11 +1,10 @@
 """How each factor becomes columns: as numbers, or by its levels and a contrast."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -75,20 +74,14 @@ class Numeric:
         )
 
 
-class ContrastColumns(NamedTuple):
-    """A ``patsy.ContrastMatrix`` that pickles: a row per level, and the suffixes."""
-
-    matrix: Floats
-    suffixes: tuple[str, ...]
-
-
 @dataclass(frozen=True)
 class Levels:
     """A categorical factor: dummies against `reference`, or the given contrasts."""
 
     levels: pd.Index
     reference: int = 0
-    contrasts: tuple[ContrastColumns, ...] = ()  # reduced rank, then full rank
+    # patsy's matrix, with a row per level, and suffixes: of reduced rank, then of full.
+    contrasts: tuple[tuple[Floats, tuple[str, ...]], ...] = ()
     closed: bool = False  # the formula lists the levels
     fill: int | None = None  # the level of a gap, if rows with gaps are kept
     chosen: bool = False  # the formula or the column's type says which is the reference
@@ -96,7 +89,7 @@ class Levels:
     def suffixes(self, full: bool) -> tuple[str, ...]:
         """Name the columns as patsy does."""
         if self.contrasts:
-            return self.contrasts[full].suffixes
+            return self.contrasts[full][1]
         if full:
             return tuple(f"[{name}]" for name in self._names)
         names = enumerate(self._names)
@@ -105,8 +98,15 @@ class Levels:
     def width(self, full: bool) -> int:
         """Count the columns."""
         if self.contrasts:
-            return len(self.contrasts[full].suffixes)
+            return self.matrix(full).shape[1]
         return len(self.levels) - (not full)
+
+    def matrix(self, full: bool) -> Floats:
+        """Give the columns' values, in a dense row for each level."""
+        if self.contrasts:
+            return self.contrasts[full][0]
+        dummies = np.eye(len(self.levels))
+        return dummies if full else np.delete(dummies, self.reference, axis=1)
 
     @cached_property
     def _names(self) -> list[str]:
@@ -118,7 +118,7 @@ class Levels:
     def codes(self, found: Factor) -> Ints:
         """Give each row's position among the levels."""
         at = locate(found.levels, self.levels)
-        if self.fill is not None and GAP in found.levels[-1:]:
+        if self.fill is not None and GAP in found.levels[-1:] and at[-1] < 0:
             at[-1] = self.fill
         if (at < 0).any():
             raise DataError(
@@ -128,10 +128,12 @@ class Levels:
         return at[found.codes]
 
     def with_gap(self) -> "Levels":
-        """Append a level for gaps, with a column of its own."""
+        """Append a level for gaps, unless the data have one of that name."""
+        if GAP in self.levels:
+            return replace(self, fill=self.levels.get_loc(GAP))
         contrasts = tuple(
-            ContrastColumns(block_diag(c.matrix, 1.0), (*c.suffixes, f"[{GAP}]"))
-            for c in self.contrasts
+            (block_diag(matrix, 1.0), (*suffixes, f"[{GAP}]"))
+            for matrix, suffixes in self.contrasts
         )
         levels = append(self.levels, pd.Index([GAP]))
         return replace(self, levels=levels, contrasts=contrasts, fill=len(self.levels))
@@ -146,11 +148,9 @@ class Levels:
         new = found.levels[at < 0]
         diagnose.check_late_levels(found.name, self.levels, new)
         if fixed_role or self.contrasts or self.closed:
-            reason = (
-                f"it is part of {fixed_role}" if fixed_role else "its coding is set"
-            )
+            why = f"it is part of {fixed_role}" if fixed_role else "its coding is set"
             raise DataError(
-                f"{_unseen(found, at)} It cannot be added now, since {reason}. "
+                f"{_unseen(found, at)} It cannot be added now, since {why}. "
                 "List every level from the start, as in C(x, levels=[...])."
             )
         return replace(self, levels=append(self.levels, new.take(sort_order(new))))
@@ -252,8 +252,6 @@ def _observe(given: Column, name: str, absorbed: bool, filled: bool) -> Observed
             return seen
         x = np.asarray(column.numbers(), float)
         return replace(seen, total=x.sum(axis=0), whole=bool((x == x.round()).all()))
-    if column.values.ndim > 1:
-        raise DataError(f"{name} gives several columns, so it is not a category.")
     found = distinct(column, name)
     seen = replace(seen, levels=found.levels, counts=np.bincount(found.codes))
     if column.kind != "category":
@@ -305,21 +303,19 @@ def learn_coding(name: str, seen: ObservedFactor) -> Numeric | Levels:
             levels = seen.levels.take(sort_order(seen.levels))
         closed = marked.levels is not None
         arranged = seen.order is not None and not levels.is_monotonic_increasing
-        coding = Levels(
-            levels, closed=closed, chosen=closed or arranged or seen.ordered
-        )
-        return (
-            coding if marked.contrast is None else _contrasted(coding, marked.contrast)
-        )
+        chosen = closed or arranged or seen.ordered
+        coding = Levels(levels, closed=closed, chosen=chosen)
+        return _contrasted(coding, marked.contrast)
     except Exception as error:
         raise FormulaError(f"Cannot code {name}: {error}.") from error
 
 
 def _contrasted(coding: Levels, contrast: Any) -> Levels:
-    contrast, levels = (
-        contrast() if callable(contrast) else contrast,
-        _plain(coding.levels),
-    )
+    """Give Treatment's reference level, or else have patsy code the levels."""
+    if contrast is None:
+        return coding
+    contrast = contrast() if callable(contrast) else contrast
+    levels = _plain(coding.levels)
     if type(contrast) is patsy.Treatment:
         if (reference := contrast.reference) is not None:
             coding = replace(coding, chosen=True)
@@ -335,21 +331,17 @@ def _contrasted(coding: Levels, contrast: Any) -> Levels:
             f"limited to {MAX_CONTRAST_LEVELS:,}. Use plain C() or absorb()"
         )
     if hasattr(contrast, "code_with_intercept"):
-        both = (
-            contrast.code_without_intercept(levels),
-            contrast.code_with_intercept(levels),
-        )
+        both = [contrast.code_without_intercept(levels)]
+        both.append(contrast.code_with_intercept(levels))
+    elif isinstance(contrast, patsy.ContrastMatrix):
+        both = [contrast] * 2
     else:
-        if not isinstance(contrast, patsy.ContrastMatrix):
-            suffixes = [f"[custom{i}]" for i in range(np.shape(contrast)[1])]
-            contrast = patsy.ContrastMatrix(np.asarray(contrast, float), suffixes)
-        both = contrast, contrast
+        suffixes = [f"[custom{i}]" for i in range(np.shape(contrast)[1])]
+        both = [patsy.ContrastMatrix(np.asarray(contrast, float), suffixes)] * 2
     if len(both[0].matrix) != len(levels) or not np.isfinite(both[0].matrix).all():
         raise ValueError(f"its contrast needs {len(levels)} finite rows, one per level")
-    contrasts = (
-        ContrastColumns(1.0 * c.matrix, tuple(c.column_suffixes)) for c in both
-    )
-    return replace(coding, contrasts=tuple(contrasts))
+    contrasts = tuple((1.0 * x.matrix, tuple(x.column_suffixes)) for x in both)
+    return replace(coding, contrasts=contrasts)
 
 
 def _plain(levels: pd.Index) -> list[Any]:
@@ -379,7 +371,7 @@ def check_factors(bound: BoundFormula, observed: Observed) -> list[Note]:
         if (levels := seen.levels) is None:
             continue
         if key in bound.expressions and not seen.marked:
-            name = _column(bound.expressions[key])
+            name = bound.expressions[key].source
             if seen.kind == "text":
                 diagnose.check_text(name, levels, seen.counts)
             if seen.order is not None:
@@ -394,18 +386,13 @@ def check_factors(bound: BoundFormula, observed: Observed) -> list[Note]:
                 )
         notes += diagnose.label_notes(key, levels)
     if gaps := {name: seen.gaps for name, seen in factors.items() if seen.gaps}:
-        notes.append(
-            Note(f"A gap is a value of its own in {diagnose.by_column(gaps)}.")
-        )
-    return notes + _uncontrolled(bound, factors)
-
-
-def _column(e: Expression) -> Any:
-    return e.variables[0] if len(e.variables) == 1 else e.name
+        listed = diagnose.by_column(gaps)
+        notes.append(Note(f"A gap is a value of its own in {listed}."))
+    return notes + _uncontrolled(bound, observed)
 
 
 def _check_outcome(outcome: Expression, seen: ObservedFactor) -> None:
-    name, column = outcome.name, _column(outcome)
+    name, column = outcome.name, outcome.source
     if seen.width != 1:
         raise DataError(f"There must be one outcome, and {name} has {seen.width}.")
     if seen.kind == "boolean" or (seen.kind == "number" and not seen.marked):
@@ -424,14 +411,12 @@ def _check_outcome(outcome: Expression, seen: ObservedFactor) -> None:
     )
 
 
-def _uncontrolled(
-    bound: BoundFormula, factors: Mapping[str, ObservedFactor]
-) -> list[Note]:
+def _uncontrolled(bound: BoundFormula, observed: Observed) -> list[Note]:
     """Warn of treat(price:C(brand)) where nothing allows for the brands' levels."""
     roles, notes = bound.roles, []
     alone = [term for term in roles.treatments if len(term) == 1]
     for term in roles.unmodified(roles.treatments):
-        groups = [name for name in term if factors[name].levels is not None]
+        groups = [name for name in term if observed.factors[name].levels is not None]
         for name in groups if len(groups) < len(term) else ():
             covered = bound.reads(roles.controls, roles.absorbed, alone)
             if set(covered).isdisjoint(bound.expressions[name].variables):

@@ -39,9 +39,13 @@ class Column:
 
     def present(self) -> "Column":
         """Keep the rows that have a value."""
-        return self.take(
-            None if self.missing is None else np.flatnonzero(~self.missing)
-        )
+        gaps = self.missing
+        return self if gaps is None else self.take(np.flatnonzero(~gaps))
+
+    def masked(self, gaps: Bools) -> "Column":
+        """Mark further rows as missing."""
+        gaps = gaps if self.missing is None else gaps | self.missing
+        return replace(self, missing=_any(gaps))
 
     def numbers(self) -> Floats:
         """Give the values as numbers, times as days. Not for labels."""
@@ -234,12 +238,11 @@ def clean(values: Any, name: Any) -> Column:
     if dtype.kind == "c":
         raise DataError(f"{name} holds complex numbers. Use its real part or modulus.")
     if dtype.kind in "Mm" or isinstance(dtype, pd.PeriodDtype):
-        if isinstance(dtype, np.dtype | pd.ArrowDtype):
+        if isinstance(dtype, pd.ArrowDtype):
+            array = array.to_numpy(object, na_value=None)
+        if isinstance(array, np.ndarray):
             index = pd.TimedeltaIndex if dtype.kind == "m" else pd.DatetimeIndex
-            plain = isinstance(dtype, np.dtype)
-            array = index(
-                array if plain else array.to_numpy(object, na_value=None)
-            ).array
+            array = index(array).array
         return Column(array, "time", _any(array.isna()))
     if dtype.kind == "f":
         if not isinstance(dtype, np.dtype):
@@ -307,6 +310,8 @@ def days(times: Any) -> Floats:
 
 def distinct(column: Column, name: Any) -> Factor:
     """Give the labels that occur, in no set order."""
+    if column.values.ndim > 1:
+        raise DataError(f"{name} gives several columns, so it is not a category.")
     try:
         codes, found = pd.factorize(column.values)
     except TypeError:

@@ -141,7 +141,8 @@ def check_text(
     step = max(1, len(levels) // _SAMPLE)
     sample, weight = list(levels[::step]), counts[::step]
     column = f"data[{name!r}]"
-    otherwise = f" If they are categories, write C({quoted(name)})." * labels_allowed
+    as_labels = f" If they are categories, write C({quoted(name)})."
+    otherwise = as_labels if labels_allowed else ""
 
     def most(matches: list[bool]) -> bool:
         by_label = sum(matches) > len(matches) / 2
@@ -213,7 +214,7 @@ def _conversion(levels: pd.Index, column: str) -> tuple[Any, str]:
     if not (styled := [text for text in odd if _is_number(text, any_unit=True)]):
         remedy = f"If that means missing, read the file with na_values=[{odd[0]!r}]"
         return odd[0], f'{remedy}, or {convert[:-1]}, errors="coerce").'
-    dots = ' and thousands="."' * any("." in text for text in styled)
+    dots = ' and thousands="."' if any("." in text for text in styled) else ""
     # The first match wins. No remedy deletes a sign that would change the number.
     remedies = {
         r"[−–(]|\d-$": f"That is a negative number: start it with -, and {convert}.",
@@ -234,30 +235,24 @@ def _conversion(levels: pd.Index, column: str) -> tuple[Any, str]:
 
 def thousands_notes(name: Any, values: Floats) -> list[Note]:
     """Warn of thousands dots that were read as decimal points."""
-    if not _has_thousands_dots(values):
+    if values.dtype != float or round(first := float(values[0]), 3) != first:
         return []
+    values = np.abs(values[np.isfinite(values)])
+    large, small = values[values % 1 == 0], values[values % 1 != 0]
+    misread = (
+        min(len(large), len(small)) >= 3
+        and values.max() < 1000
+        and (small.round(3) == small).all()
+        and (small.round(2) != small).mean() > 0.5
+        and small.min() > 1
+        and np.median(large) > max(100, 20 * np.median(small))
+    )
     text = (
         f"{name} mixes whole numbers in the hundreds with small ones that have three "
         "decimals. If 1.234 was written for 1234, read the file with "
         'thousands="." and decimal=",".'
     )
-    return [Note(text, warning=True)]
-
-
-def _has_thousands_dots(values: Floats) -> bool:
-    if values.dtype != float or round(first := float(values[0]), 3) != first:
-        return False
-    values = np.abs(values[np.isfinite(values)])
-    whole = values % 1 == 0
-    if min(whole.sum(), (~whole).sum()) < 3 or values.max() >= 1000:
-        return False
-    large, small = values[whole], values[~whole]
-    return bool(
-        (small.round(3) == small).all()
-        and (small.round(2) != small).mean() > 0.5
-        and small.min() > 1
-        and np.median(large) > max(100, 20 * np.median(small))
-    )
+    return [Note(text, warning=True)] if misread else []
 
 
 def check_value_labels(name: Any, levels: pd.Index, refuse: bool) -> list[Note]:
@@ -297,7 +292,7 @@ def label_notes(name: str, levels: pd.Index) -> list[Note]:
     notes = []
     alike = [group for group in groups.values() if _is_one_label(group)]
     if alike:
-        more = f" ({len(alike) - 1:,} more sets are alike)" * (len(alike) > 1)
+        more = f" ({len(alike) - 1:,} more sets are alike)" if len(alike) > 1 else ""
         notes.append(
             f"{name} has labels that differ only by case, spaces, markup or type, and "
             f"that count as different categories: {some(alike[0])}{more}. If they are "

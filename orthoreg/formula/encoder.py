@@ -1,11 +1,10 @@
 """The fixed coding of a formula, which turns any rows into a design."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -19,7 +18,6 @@ from orthoreg.formula import diagnose
 from orthoreg.formula.arrays import ArrayNames, new_table
 from orthoreg.formula.by_level import LevelTerm, check_dense, find_level_term
 from orthoreg.formula.coding import (
-    ContrastColumns,
     Levels,
     Numeric,
     Observed,
@@ -38,7 +36,7 @@ from orthoreg.formula.matrices import (
     width,
 )
 from orthoreg.formula.roles import Term, factors_of
-from orthoreg.formula.rows import GAP, BoundFormula, KeptRows
+from orthoreg.formula.rows import GAP, BoundFormula, KeptRows, field_values
 from orthoreg.notes import Note
 
 
@@ -62,21 +60,18 @@ class Encoder(BoundFormula):
         return saved.reduce(self)
 
     def _to_state(self) -> dict[str, Any]:
-        options = self.options()
-        own = {x: value for x, value in _fields(self).items() if x not in options}
-        return own | {
-            "bound": BoundFormula(**options),
-            "codings": {key: _saved(coding) for key, coding in self.codings.items()},
-            "arrays": self.arrays and _fields(self.arrays),
-        }
+        codings = {key: field_values(x) for key, x in self.codings.items()}
+        arrays = self.arrays and vars(self.arrays)
+        return super()._to_state() | {"codings": codings, "arrays": arrays}
 
     @classmethod
-    def _from_state(  # type: ignore[override]
-        cls, bound: BoundFormula, codings: Any, arrays: Any, **rest: Any
-    ) -> "Encoder":
-        codings = {key: _restored(**coding) for key, coding in codings.items()}
-        arrays = arrays and ArrayNames(**arrays)
-        return cls(**bound.options(), codings=codings, arrays=arrays, **rest)
+    def _from_state(cls, **state: Any) -> Self:
+        state["arrays"] = state["arrays"] and ArrayNames(**state["arrays"])
+        state["codings"] = {
+            key: Levels(**x) if "levels" in x else Numeric(**x)
+            for key, x in state["codings"].items()
+        }
+        return super()._from_state(**state)
 
     def __repr__(self) -> str:
         return f"Encoder({self.formula!r})"
@@ -120,24 +115,20 @@ class Encoder(BoundFormula):
     def names(self) -> Names:
         """What the effects and the other columns are called."""
         layout, terms, at = self.layout, [], 0
+        lagged = {name for name, e in self.expressions.items() if e.lagged}
         targets = factors_of(self.roles.treatments, self.roles.instruments)
-        shared = set(
-            self.reads((f,) for f in targets if not self.expressions[f].lagged)
-        )
-        for block in layout.dense + layout.sparse:
-            variables, stop = self.reads([block.term]), at + block.width
-            modifier = shared.issuperset(variables) and not any(
-                self.expressions[name].lagged for name in block.term
-            )
-            coding: Any = self.codings[block.term[0]]
-            dated = len(block.term) == 1 and getattr(coding, "time", False)
-            zone = coding.zone if dated else None
-            # The mark of the gaps is a term apart, so that a date stays one column.
-            marked = len(block.term) == 1 and getattr(coding, "indicator", False)
-            end = stop - marked
-            terms.append(ControlTerm(block.name, variables, at, end, modifier, zone))
-            if marked:
-                terms.append(ControlTerm(f"{block.name}[{GAP}]", variables, end, stop))
+        shared = set(self.reads((name,) for name in targets if name not in lagged))
+        for coded in layout.dense + layout.sparse:
+            variables, stop = self.reads([coded.term]), at + coded.width
+            modifier = shared.issuperset(variables) and lagged.isdisjoint(coded.term)
+            coding, zone, end = self.codings[coded.term[0]], None, stop
+            if len(coded.term) == 1 and isinstance(coding, Numeric):
+                zone = coding.zone if coding.time else None
+                # The gaps' indicator is a term apart, so that a date stays one column.
+                end = at + coding.width
+            terms.append(ControlTerm(coded.name, variables, at, end, modifier, zone))
+            if end < stop:
+                terms.append(ControlTerm(f"{coded.name}[{GAP}]", variables, end, stop))
             at = stop
         given = self.arrays.sparse_columns if self.arrays else ()
         terms += [ControlTerm(x, (x,), i, i + 1) for i, x in enumerate(given)]
@@ -173,7 +164,7 @@ class Encoder(BoundFormula):
             raise OrthoregError("With sparse controls, pass new rows as arrays.")
         roles = self.roles
         others = (roles.controls, roles.absorbed, roles.numeric) if controls else ()
-        rows = self._only(factors_of(roles.treatments, *others)).select(frame)
+        rows = self.only(factors_of(roles.treatments, *others)).select(frame)
         return self.assemble(rows, training=False, controls=controls)
 
     def encode_arrays(self, exog: Any, controls: Any = None) -> Design:
@@ -181,7 +172,7 @@ class Encoder(BoundFormula):
         if self.arrays is None:
             raise OrthoregError("With a formula, pass new rows as a DataFrame.")
         table, matrix = new_table(self.arrays, exog, controls, self.missing)
-        bound = self._only([x for x in self.expressions if x in table.columns])
+        bound = self.only([x for x in self.expressions if x in table.columns])
         rows = bound.select(self.dated(table))
         with_controls = controls is not None or not self.arrays.controls
         return self.assemble(rows, training=False, controls=with_controls, given=matrix)
@@ -254,24 +245,21 @@ class Encoder(BoundFormula):
         given: sparse.csr_array | None = None,
     ) -> Design:
         """Build the design of some rows; `given` are sparse controls on all rows."""
-        layout, builder, table = (
-            self.layout,
-            MatrixBuilder(rows, self.codings),
-            rows.table,
-        )
+        layout, table = self.layout, rows.table
+        builder = MatrixBuilder(rows, self.codings)
         if training:
             targets = builder.dense(self._treatments + layout.instruments, before=1)
-            targets[:, 0] = self._numbers(rows, self.roles.outcome)
+            targets[:, 0] = self.numbers(rows, self.roles.outcome)
         else:
             targets = builder.dense(self._treatments, 1, width(layout.instruments))
-        blocks = layout.dense + layout.sparse if controls else ()
+        terms = layout.dense + layout.sparse if controls else ()
         matrix = builder.sparse(layout.sparse) if controls and layout.sparse else None
         weights = rows.frequencies
         if rows.weights is not None:
             scaled = np.ldexp(rows.weights, -self.weight_exponent)
             weights = scaled if weights is None else scaled * weights
         crossed = self.names.varying or any(len(t) > 1 for t in self.roles.treatments)
-        offsets = [self._numbers(rows, x) for (x,) in self.roles.offsets if controls]
+        offsets = [self.numbers(rows, x) for (x,) in self.roles.offsets if controls]
         return Design(
             names=self.design_names,
             targets=targets,
@@ -290,15 +278,15 @@ class Encoder(BoundFormula):
             factors=self._factors(builder, training) if crossed else {},
             absorbed=self._absorbed(builder) if controls else (),
             categories=tuple(
-                self._factor(builder, block.term, block.categorical, strict=False)
-                for block in blocks
-                if block.categorical
+                self._factor(builder, coded.term, coded.categorical, strict=False)
+                for coded in terms
+                if coded.categorical
             ),
-            absorbable=frozenset(b.name for b in blocks if b.categorical == b.term),
+            absorbable=frozenset(b.name for b in terms if b.categorical == b.term),
         )
 
-    def _only(self, factors: Sequence[str]) -> BoundFormula:
-        """Keep some factors, and no clusters or weights."""
+    def only(self, factors: Sequence[str]) -> BoundFormula:
+        """Give a formula that reads just some factors, and no clusters or weights."""
         expressions = {name: self.expressions[name] for name in factors}
         panel = self.panel if any(e.lags for e in expressions.values()) else None
         return BoundFormula(
@@ -310,7 +298,7 @@ class Encoder(BoundFormula):
             formats=self.formats,
         )
 
-    def _numbers(self, rows: KeptRows, name: str) -> Floats:
+    def numbers(self, rows: KeptRows, name: str) -> Floats:
         """Give a factor that is one column of numbers, booleans or dates as floats."""
         if not len(rows.table):
             return np.empty(0)
@@ -319,15 +307,8 @@ class Encoder(BoundFormula):
 
     def _factors(self, builder: MatrixBuilder, training: bool) -> dict[str, Any]:
         """Give the treatments' and instruments' factors one by one."""
-        found: dict[str, Any] = {}
         terms = self.roles.treatments + (self.roles.instruments if training else ())
-        for name in factors_of(terms):
-            if isinstance(coding := self.codings[name], Levels):
-                found[name] = builder.codes(name, name)
-            else:
-                alone = CodedTerm((name,), (((name, True),),), coding.width, ())
-                found[name] = builder.dense([alone])
-        return found
+        return {name: builder.factor(name) for name in factors_of(terms)}
 
     def _absorbed(self, builder: MatrixBuilder) -> tuple[Factor, ...]:
         """Code the fixed effects, and then those of them that have a slope."""
@@ -335,21 +316,17 @@ class Encoder(BoundFormula):
         terms = [*((term, None) for term in roles.absorbed), *roles.slopes]
         for name, (term, x) in zip(self.names.absorbed, terms, strict=True):
             factor = self._factor(builder, term, tuple(map(absorbed_key, term)), True)
-            slope = (
-                None
-                if x is None
-                else self._numbers(builder.rows, x) - self.centres.get(x, 0.0)
-            )
-            found.append(replace(factor, name=name, slope=slope))
+            if x is not None:
+                slope = self.numbers(builder.rows, x) - self.centres.get(x, 0.0)
+                factor = replace(factor, name=name, slope=slope)
+            found.append(factor)
         return tuple(found)
 
     @cached_property
     def _categorical(self) -> dict[str, tuple[str, Levels]]:
         """For each categorical coding, its factor and itself."""
-        names = coding_keys(self.roles)
-        return {
-            k: (names[k], c) for k, c in self.codings.items() if isinstance(c, Levels)
-        }
+        names, codings = coding_keys(self.roles), self.codings.items()
+        return {key: (names[key], x) for key, x in codings if isinstance(x, Levels)}
 
     def _shape(self, keys: Term) -> tuple[int, ...]:
         shape = tuple(len(self._categorical[key][1].levels) for key in keys)
@@ -389,22 +366,6 @@ class Encoder(BoundFormula):
         return Factor(name, codes[len(known) :], levels)
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    return {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
-
-
-def _saved(coding: Numeric | Levels) -> dict[str, Any]:
-    if isinstance(coding, Numeric):
-        return _fields(coding)
-    return _fields(coding) | {"contrasts": tuple(map(tuple, coding.contrasts))}
-
-
-def _restored(contrasts: Any = (), **rest: Any) -> Numeric | Levels:
-    if "levels" not in rest:
-        return Numeric(**rest)
-    return Levels(contrasts=tuple(ContrastColumns(*x) for x in contrasts), **rest)
-
-
 def learn_encoder(
     bound: BoundFormula, observed: Observed, has_level_path: bool = False, **fields: Any
 ) -> tuple[Encoder, list[Note]]:
@@ -419,9 +380,9 @@ def learn_encoder(
         codings[name] = with_fill(codings[name], observed.factors[name], observed.nobs)
     # Scaling by a power of 2 is exact, and keeps sums of squared weights finite.
     exponent = math.frexp(observed.largest_weight)[1]
-    fields |= {"codings": codings, "weight_exponent": exponent * (abs(exponent) > 40)}
-    fields["centres"] = observed.centres
-    encoder = Encoder(**replace(bound, dots=(), notes=()).options(), **fields)
+    fields["weight_exponent"] = exponent if abs(exponent) > 40 else 0
+    fields |= {"codings": codings, "centres": observed.centres}
+    encoder = Encoder(**field_values(replace(bound, dots=(), notes=())), **fields)
     term = encoder.level_term
     if has_level_path and term:
         return replace(encoder, by_level=True), notes

@@ -101,10 +101,8 @@ def _reproduces(
 
 def beyond_bounds(expression: Expression, table: CleanFrame) -> int:
     """Count the values that lie outside the boundary of a factor's ``bs()``."""
-    count = 0
-    for (function, code), state in zip(
-        expression.calls, expression.states, strict=True
-    ):
+    count, states = 0, expression.states
+    for (function, code), state in zip(expression.calls, states, strict=True):
         if function == "bs":
             x = transforms.first_argument(*_run(expression, code, table, True)[0])[0]
             count += int(transforms.outside(transforms.as_numbers(x), state).sum())
@@ -165,15 +163,11 @@ def _run(
 
     whole = [c.values for c in columns if c.values.dtype.kind in "iu"]
     narrow = any(c.objects is not None or c.values.dtype == "float32" for c in columns)
+    exact = all(np.abs(x).max(initial=0) < 2**53 for x in whole)
+    compares = narrow and re.search("[=!]=|[<>]", code)
     if expression.elementwise and code.startswith("C(") and not narrow:
         found = attempt(np.int64) or attempt(float)
-    elif not (whole or narrow):
-        found = attempt(float)
-    elif (
-        expression.elementwise
-        and not (narrow and re.search("[=!]=|[<>]", code))
-        and all(np.abs(x).max(initial=0) < 2**53 for x in whole)
-    ):
+    elif not (whole or narrow) or (expression.elementwise and exact and not compares):
         found = attempt(float) or attempt(np.int64)
     else:
         own, wide = attempt(np.int64), attempt(float)
@@ -192,9 +186,8 @@ def _run(
 
 
 def _was_text(column: Column) -> bool:
-    if column.objects is None or not len(objects := column.present().objects):
-        return False
-    return isinstance(objects[0], str)
+    first = () if column.objects is None else column.present().objects[:1]
+    return any(isinstance(value, str) for value in first)
 
 
 def _agree(first: Any, second: Any, tolerance: float) -> bool | None:
@@ -256,7 +249,5 @@ def _as_column(result: Any, name: str, table: CleanFrame) -> Column:
         matrix = None
     if matrix is None or marked:
         raise FormulaError(f"{name} gives several columns, which must then be numbers.")
-    gaps = np.isnan(matrix).any(axis=1)
-    return Column(
-        matrix, "number", gaps if gaps.any() else None, not np.isinf(matrix).any()
-    )
+    column = Column(matrix, "number", finite=not np.isinf(matrix).any())
+    return column.masked(np.isnan(matrix).any(axis=1))

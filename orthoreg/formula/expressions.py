@@ -1,4 +1,8 @@
-"""A factor's Python code, with its columns, functions and constants looked up."""
+"""A factor's Python code, with its columns, functions and constants looked up.
+
+patsy's ``EvalFactor`` holds on to the caller's namespace, and does not pickle. So each
+name is looked up once, here, and an `Expression` holds only what its code needs.
+"""
 
 import ast
 import builtins
@@ -29,7 +33,7 @@ _PATSY = {name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__
 _DEFAULTS = {**_PATSY, "np": np, "pd": pd}
 _READS_MISSING = {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "nan_to_num"}
 _MAKES_MISSING = {"nan", "NA", "where", "mask", "map", "replace", "to_numeric", "str"}
-_LAGS = {"shift", "diff", "pct_change", "rolling"}
+LAGS = {"shift", "diff", "pct_change", "rolling"}
 _POOLS = {"min", "max", "mean", "median", "mode", "quantile", "percentile", "average"}
 _POOLS |= {"std", "var", "sum", "rank", "qcut", "factorize", "iloc", "diff", "rolling"}
 _TABLES = ("knots", "levels", "bins", "labels", "scores")
@@ -70,19 +74,19 @@ class Expression:
     lags: dict[str, tuple[Any, int]] = field(default_factory=dict)
 
     @property
-    def reads_missing(self) -> bool:
-        """It deals with missing values itself, as ``x.fillna(0)`` does."""
-        return not _READS_MISSING.isdisjoint(self.words)
+    def source(self) -> Any:
+        """What a message calls it: its column, if it reads just one."""
+        return self.variables[0] if len(self.variables) == 1 else self.name
 
     @property
     def needed(self) -> tuple[Any, ...]:
-        """The columns without which it has no value."""
-        return () if self.reads_missing else self.variables
+        """The columns without which it has no value; ``x.fillna(0)`` has none."""
+        return self.variables if _READS_MISSING.isdisjoint(self.words) else ()
 
     @property
     def makes_missing(self) -> bool:
         """A NaN that it gives is meant as a missing value."""
-        return not (_READS_MISSING | _MAKES_MISSING | _LAGS).isdisjoint(self.words)
+        return not (_READS_MISSING | _MAKES_MISSING | LAGS).isdisjoint(self.words)
 
     @property
     def lagged(self) -> bool:
@@ -180,8 +184,9 @@ def bind(
             f"`{brief(code)}` is Python's bitwise operator. Write a power as I(x**2), "
             "fixed effects as absorb(g), and a logical operation inside I()."
         )
-    if centred and isinstance(tree, ast.Call) and "constraints" not in code:
-        tree.keywords.append(ast.keyword("constraints", ast.Constant("center")))
+    keywords = getattr(tree, "keywords", [])
+    if centred and all(keyword.arg != "constraints" for keyword in keywords):
+        keywords.append(ast.keyword("constraints", ast.Constant("center")))
     binder = _Binder(code, frame, env.namespace, panel)
     try:
         tree = binder.visit(tree)
@@ -245,9 +250,7 @@ class _Binder(ast.NodeTransformer):
         return super().visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        self._tables.update(
-            keyword.value for keyword in node.keywords if keyword.arg in _TABLES
-        )
+        self._tables.update(x.value for x in node.keywords if x.arg in _TABLES)
         if not isinstance(node.func, ast.Name):
             if getattr(node.func, "attr", "") in ("map", "isin", "replace"):
                 self._tables.update(node.args)
@@ -326,12 +329,7 @@ class _Binder(ast.NodeTransformer):
 
     def _quoted(self, node: ast.Call) -> ast.AST:
         argument = node.args[0] if len(node.args) == 1 and not node.keywords else node
-        name = (
-            argument.value
-            if isinstance(argument, ast.Constant)
-            else self._resolve(argument)
-        )
-        if not isinstance(name, str | int | float):
+        if not isinstance(name := self._resolve(argument), str | int | float):
             raise FormulaError(
                 f'In `{self.code}`, Q() takes one name in quotes: Q("unit price").'
             )
@@ -348,8 +346,6 @@ class _Binder(ast.NodeTransformer):
             )
         given = [*node.args[1:], *(x.value for x in node.keywords if x.arg == "k")]
         k = self._resolve(given[0]) if given else 1
-        with suppress(ValueError, IndexError):
-            k = ast.literal_eval(given[0])
         count = len(node.args) + len(node.keywords)
         if not (isinstance(k, Integral) and node.args and count == 1 + len(given[:1])):
             raise FormulaError(
@@ -359,7 +355,7 @@ class _Binder(ast.NodeTransformer):
         self.periods += int(k)
         inner = self.visit(node.args[0])
         self.periods -= int(k)
-        if self.words & (_READS_MISSING | _LAGS | _POOLS | {"groupby", "cumsum"}):
+        if self.words & (_READS_MISSING | LAGS | _POOLS | {"groupby", "cumsum"}):
             raise FormulaError(
                 f"In `{self.code}`, what lag() holds reads other rows or fills gaps. "
                 "Compute it as a column first."
@@ -390,7 +386,7 @@ class _Binder(ast.NodeTransformer):
         if callable(getattr(builtins, name, None)):
             return None
         by_row = isinstance(vars(np).get(name), np.ufunc) or name in ("where", "clip")
-        hint = f" Did you mean np.{name}?" * by_row
+        hint = f" Did you mean np.{name}?" if by_row else ""
         if name in ("c", "factor", "i"):
             hint = " Categories are written C(x)."
         elif name in ("poly", "ns", "s"):
@@ -401,11 +397,13 @@ class _Binder(ast.NodeTransformer):
         return self.scope.get(name, _DEFAULTS.get(name, _ABSENT))
 
     def _resolve(self, node: ast.AST) -> Any:
-        """Give the object behind a name such as ``np.log``, if it is in a module."""
+        """Give a literal, a caller's name or a module's attribute; None for others."""
         if isinstance(node, ast.Attribute):
             base = self._resolve(node.value)
             module = isinstance(base, types.ModuleType)
             return getattr(base, node.attr, None) if module else None
+        with suppress(ValueError, TypeError):
+            return ast.literal_eval(node)
         return self._lookup(node.id) if isinstance(node, ast.Name) else None
 
     def _capture(self, name: str, value: Any) -> None:

@@ -218,8 +218,7 @@ def influence_notes(
             apart = np.unique(np.concatenate([apart, far, own.total()]))
         if not 0 < len(apart) < len(own.values):
             continue
-        reads = bound.expressions[name].variables
-        column = reads[0] if len(reads) == 1 else name
+        column = bound.expressions[name].source
         rest = np.delete(own.sources, apart)
         fact = f"{column} is {diagnose.some(own.sources[apart].tolist(), 3)}"
         text = (

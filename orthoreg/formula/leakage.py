@@ -1,7 +1,13 @@
 """Refuse a control that is computed from the outcome or from a treatment.
 
-A share of variance cannot tell such a control from a very good predictor. Noise can:
-it scatters rows about any smooth surface, and it swaps rows whose values are close.
+A share of variance cannot tell such a control from a very good predictor. Noise can,
+and there are two tests for its absence:
+
+- `_keeps_order`: noise swaps close rows; a monotone function does not.
+- `_is_smooth`: noise scatters rows about a smooth surface by more than rounding does.
+
+Times, lags (`_is_earlier`) and the running variable of a kink (`_moves_alone`) can be
+free of noise too, and are exempt. `_suspects` spares most controls both tests.
 """
 
 from collections.abc import Iterator, Sequence
@@ -42,16 +48,12 @@ def check_leakage(design: Design, encoder: Encoder) -> None:
     # A time is not computed from other columns, however steadily they rise with it.
     times = {(x,) for x in encoder.formats}
     times |= {(encoder.panel.time,)} if encoder.panel else set()
-    exempt |= {
-        t.name for t in design.names.control_terms if t.zone or t.variables in times
-    }
+    controls = design.names.control_terms
+    exempt |= {term.name for term in controls if term.zone or term.variables in times}
     labels = [f for f in design.labels if f.name not in exempt]
     exempt |= {factor.name for factor in design.categories}
-    terms = {
-        term.name: term
-        for term in design.names.control_terms
-        if term.stop <= design.dense.shape[1] and term.name not in exempt
-    }
+    dense = (term for term in controls if term.stop <= design.dense.shape[1])
+    terms = {term.name: term for term in dense if term.name not in exempt}
     rows = tested_rows(design.nobs)
     marks = {x: terms.pop(f"{x}[{GAP}]") for x in list(terms) if f"{x}[{GAP}]" in terms}
     for name, mark in marks.items():
@@ -194,7 +196,7 @@ def _combinations(y: Floats, x: Floats) -> list[Floats]:
 
 
 def _is_earlier(control: Floats, x: Floats) -> bool:
-    """Tell x's lag or baseline, which mostly equals it or the value beside it."""
+    """Tell whether a control mostly equals x in the same row or in an adjacent one."""
 
     def share(a: Floats, b: Floats) -> float:
         return np.isclose(a, b, 1e-9, 0)[a != 0].sum() / max(np.count_nonzero(a), 1)
@@ -251,7 +253,11 @@ def _suspects(
     given: Floats | None = None,
     combined: Sequence[Floats] = (),
 ) -> list[int]:
-    """Pick the controls that follow x closely in a few rows, or that count the rows."""
+    """Pick the controls that follow x, or a `combined` target, closely in a few rows.
+
+    Sorted by such a control, x mostly rises; or a threshold separates its values; or a
+    regression on it, in levels or in ranks, leaves little unexplained.
+    """
     if not len(columns):
         return []
     rows = np.linspace(0, len(x) - 1, min(len(x), _SCREENED)).astype(int)
@@ -259,10 +265,8 @@ def _suspects(
     ends = np.argpartition(x, [8, -8])
     rows = np.unique(np.concatenate([rows, ends[:8], ends[-8:]]))
     c = dense[tested[rows]][:, columns]
-    steps = np.diff(c, axis=0)
-    found = (steps.min(axis=0) > 0) | (steps.max(axis=0) < 0)
     rises = np.sign(np.diff(x[rows][np.argsort(c, axis=0)], axis=0))
-    found |= np.abs(rises.sum(axis=0)) > 0.6 * len(rows)  # sorted within groups
+    found = np.abs(rises.sum(axis=0)) > 0.6 * len(rows)  # sorted within groups
     order = np.argsort(x[rows])
     if len(cuts := np.flatnonzero(np.diff(x[rows][order]))):
         for values in (c[order], -c[order]):

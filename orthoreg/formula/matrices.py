@@ -1,4 +1,8 @@
-"""Each term's columns: their number, their names and their values."""
+"""Each term's columns: their number, their names and their values.
+
+patsy decides which factors of a term have full rank. The columns are multiplied here,
+since ``build_design_matrices`` looks up labels row by row, and its dummies are dense.
+"""
 
 import itertools
 import math
@@ -65,8 +69,8 @@ def lay_out(roles: Roles, codings: Codings) -> CodedTerms:
         for terms in (roles.treatments, roles.instruments)
     )
     controls = _code_terms(roles.controls, (), codings)
-    for role, blocks in (("treatment", treatments), ("instrument", instruments)):
-        for name in factors_of(block.term for block in blocks if not block.width):
+    for role, terms in (("treatment", treatments), ("instrument", instruments)):
+        for name in factors_of(coded.term for coded in terms if not coded.width):
             coding = codings[name]
             if isinstance(coding, Levels) and len(coding.levels) == 1:
                 raise IdentificationError(
@@ -87,13 +91,13 @@ def lay_out(roles: Roles, codings: Codings) -> CodedTerms:
             "its own instrument."
         )
     wide = {b.term: b for b in controls if b.categorical and b.width > SPARSE_ABOVE}
-    dense = tuple(block for block in controls if block.term not in wide)
+    dense = tuple(coded for coded in controls if coded.term not in wide)
     return CodedTerms(treatments, instruments, dense, tuple(wide.values()))
 
 
-def width(blocks: Sequence[CodedTerm]) -> int:
-    """Count the columns of some blocks."""
-    return sum(block.width for block in blocks)
+def width(terms: Sequence[CodedTerm]) -> int:
+    """Count the columns of some terms."""
+    return sum(coded.width for coded in terms)
 
 
 def factor_width(coding: Numeric | Levels, full: bool) -> int:
@@ -103,10 +107,10 @@ def factor_width(coding: Numeric | Levels, full: bool) -> int:
     return coding.width + coding.indicator
 
 
-def column_names(blocks: Sequence[CodedTerm], codings: Codings) -> tuple[str, ...]:
+def column_names(terms: Sequence[CodedTerm], codings: Codings) -> tuple[str, ...]:
     """Name the columns as patsy does: the leftmost factor varies fastest."""
     names = []
-    for product in (product for block in blocks for product in block.products):
+    for product in (product for coded in terms for product in coded.products):
         pieces = []
         for name, full in reversed(product):
             coding = codings[name]
@@ -121,7 +125,7 @@ def column_names(blocks: Sequence[CodedTerm], codings: Codings) -> tuple[str, ..
 
 
 class MatrixBuilder:
-    """Builds the columns of blocks on some rows."""
+    """Builds the columns of terms on some rows."""
 
     def __init__(self, rows: KeptRows, codings: Codings) -> None:
         self.rows, self.codings, self.n = rows, codings, len(rows.table)
@@ -134,39 +138,41 @@ class MatrixBuilder:
             self._codes[key] = coding.codes(self.rows.labels(name))
         return self._codes.get(key, np.empty(0, dtype=np.intp))
 
+    def factor(self, name: str) -> Ints | Floats:
+        """Give one factor alone: its levels' codes, or its numeric columns."""
+        if isinstance(coding := self.codings[name], Levels):
+            return self.codes(name, name)
+        return self.dense([CodedTerm((name,), (((name, True),),), coding.width, ())])
+
     def variables(self, factors: Sequence[str]) -> dict[str, Any]:
         """Give categorical factors' codes, and the numbers that other factors read."""
-        found: dict[str, Any] = {}
-        for name in factors:
-            for x in self.rows.expressions[name].variables:
-                if x not in found and isinstance(self.codings[name], Numeric):
-                    column, found[x] = (
-                        self.rows.table.column(x),
-                        np.full(self.n, np.nan),
-                    )
-                    if column.kind in ("number", "boolean"):
-                        known = True if column.missing is None else ~column.missing
-                        np.copyto(found[x], column.values, where=known)
         labelled = [x for x in factors if isinstance(self.codings[x], Levels)]
+        numeric = [x for x in factors if x not in labelled]
+        read = (self.rows.expressions[x].variables for x in numeric)
+        found = {x: np.full(self.n, np.nan) for x in factors_of(read)}
+        for x, values in found.items():
+            if (column := self.rows.table.column(x)).kind in ("number", "boolean"):
+                known = True if column.missing is None else ~column.missing
+                np.copyto(values, column.values, where=known)
         return found | {name: self.codes(name, name) for name in labelled}
 
     def dense(
-        self, blocks: Sequence[CodedTerm], before: int = 0, after: int = 0
+        self, terms: Sequence[CodedTerm], before: int = 0, after: int = 0
     ) -> Floats:
         """Build a column-major matrix, with some columns of zeros on either side."""
-        columns = before + width(blocks) + after
-        check_size(self.n, columns, max(blocks, key=lambda b: b.width, default=None))
+        columns = before + width(terms) + after
+        check_size(self.n, columns, max(terms, key=lambda b: b.width, default=None))
         out = np.zeros((self.n, columns), order="F")
         if not self.n:
             return out
         at, copies = before, {}
-        for block in blocks:
-            if (source := self._plain(block)) is not None:
+        for coded in terms:
+            if (source := self._plain(coded)) is not None:
                 copies[at] = source
                 at += 1
                 continue
-            for product in block.products:
-                where, values, count = self._entries(product, block)
+            for product in coded.products:
+                where, values, count = self._entries(product, coded)
                 if where is None:
                     out[:, at : at + count] = values
                 elif count:
@@ -178,14 +184,14 @@ class MatrixBuilder:
                 out[part, at] = source[part] if kept is None else source[kept[part]]
         return out
 
-    def sparse(self, blocks: Sequence[CodedTerm]) -> sparse.csr_array:
+    def sparse(self, terms: Sequence[CodedTerm]) -> sparse.csr_array:
         """Build a sparse matrix from each row's few entries."""
         if not self.n:
-            return sparse.csr_array((0, width(blocks)))
+            return sparse.csr_array((0, width(terms)))
         indices, data, at = [], [], 0
-        for block in blocks:
-            for product in block.products:
-                where, values, count = self._entries(product, block)
+        for coded in terms:
+            for product in coded.products:
+                where, values, count = self._entries(product, coded)
                 if count:
                     where = np.arange(count) if where is None else where
                     indices.append(np.broadcast_to(at + where, values.shape))
@@ -201,15 +207,15 @@ class MatrixBuilder:
         matrix.sort_indices()
         return matrix
 
-    def _plain(self, block: CodedTerm) -> Floats | None:
-        """Give the frame's own column, if the block is just that."""
-        coding = self.codings[block.term[0]]
+    def _plain(self, coded: CodedTerm) -> Floats | None:
+        """Give the frame's own column, if the term is just that."""
+        coding = self.codings[coded.term[0]]
         plain = isinstance(coding, Numeric) and not (coding.time or coding.indicator)
-        plain = plain and len(block.term) == 1
-        return self.rows.plain_numbers(block.term[0]) if plain else None
+        plain = plain and len(coded.term) == 1
+        return self.rows.plain_numbers(coded.term[0]) if plain else None
 
     def _entries(
-        self, product: Product, block: CodedTerm
+        self, product: Product, coded: CodedTerm
     ) -> tuple[Ints | None, Floats, int]:
         """Multiply factors row by row: (columns, their values, the count of columns).
 
@@ -218,7 +224,7 @@ class MatrixBuilder:
         where, values, count = self._factor(*product[0])
         for name, full in product[1:]:
             at, factor, size = self._factor(name, full)
-            check_size(self.n, values.shape[1] * factor.shape[1], block)
+            check_size(self.n, values.shape[1] * factor.shape[1], coded)
             if where is not None or at is not None:
                 where = np.arange(count)[None] if where is None else where
                 at = np.arange(size)[None] if at is None else at
@@ -228,7 +234,7 @@ class MatrixBuilder:
             count *= size
         if len(product) > 1 and not (finite := np.isfinite(values)).all():
             raise DataError(
-                f"{block.name} is infinite in "
+                f"{coded.name} is infinite in "
                 f"{diagnose.rows(int((~finite).any(axis=1).sum()))}. Rescale it."
             )
         return where, values, count
@@ -241,7 +247,7 @@ class MatrixBuilder:
         codes, count = self.codes(name, name)[:, None], coding.width(full)
         if coding.contrasts:
             check_size(self.n, count, None)
-            return None, coding.contrasts[full].matrix[codes[:, 0]], count
+            return None, coding.matrix(full)[codes[:, 0]], count
         if full:
             return codes, np.ones((self.n, 1)), count
         # The reference level writes a zero into a neighbour's column.
@@ -273,14 +279,12 @@ def memory() -> int:
     return size
 
 
-def check_width(
-    blocks: Sequence[CodedTerm], role: str, limit: int, remedy: str
-) -> None:
+def check_width(terms: Sequence[CodedTerm], role: str, limit: int, remedy: str) -> None:
     """Refuse more than `limit` columns."""
-    if width(blocks) > limit:
-        widest = max(blocks, key=lambda block: block.width)
+    if width(terms) > limit:
+        widest = max(terms, key=lambda coded: coded.width)
         raise DataError(
-            f"The {role}s have {width(blocks):,} columns, and the limit is {limit:,}. "
+            f"The {role}s have {width(terms):,} columns, and the limit is {limit:,}. "
             f"{widest.name} has {widest.width:,}. {remedy}"
         )
 
@@ -352,9 +356,8 @@ def _subterms(
     )
 
     def product(part: patsy.SubtermInfo) -> Product:
-        reduced = {
-            f for f, c in part.contrast_matrices.items() if c.matrix.shape[1] < 2
-        }
+        contrasts = part.contrast_matrices.items()
+        reduced = {f for f, contrast in contrasts if contrast.matrix.shape[1] < 2}
         return tuple((f.name(), f not in reduced) for f in part.factors)
 
     return {

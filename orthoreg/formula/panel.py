@@ -49,10 +49,8 @@ class Panel:
         """Code the units and the sorted times of rows that have both."""
         unit = cross([sorted_factor(table.column(name), name) for name in self.unit])
         time = sorted_factor(table.column(self.time), self.time)
-        ordered = time.levels.dtype.kind in "iufMm" or isinstance(
-            time.levels, pd.PeriodIndex
-        )
-        if len(table) and not ordered:
+        dtype = time.levels.dtype
+        if len(table) and not (dtype.kind in "iufMm" or dtype.type is pd.Period):
             example = refuse_misread(table.column(self.time), self.time)[0]
             raise DataError(
                 f"The panel's time {self.time} holds {diagnose.show(example)}. Convert "
@@ -91,41 +89,35 @@ class Panel:
                 clock = "weekdays"
         return replace(self, clock=clock, step=np.diff(_count(times, clock)).min())
 
-    def lags(
+    def with_lags(
         self, table: CleanFrame, wanted: Mapping[str, tuple[Any, int]]
-    ) -> dict[str, Column]:
-        """Give columns as they were some periods earlier, looking in all rows."""
+    ) -> CleanFrame:
+        """Add columns as they were some periods earlier, looking in all rows."""
         rows, unit, time = self.check(replace(table, rows=None))
         counts = _count(time.levels, self.clock)
         steps = (counts - counts[:1]) / self.step
         periods = pd.Index(steps.round().astype(np.int64))
-        if (
-            np.abs(steps - periods).to_numpy().max(initial=0) > 0.01
-            or periods.has_duplicates
-        ):
+        if (np.abs(steps - periods.to_numpy()) > 0.01).any() or periods.has_duplicates:
             raise DataError(
                 f"lag() needs evenly spaced times, and {self.time} has "
                 f"{diagnose.some(time.levels)}. Number the periods, as with "
                 f'data[{self.time!r}].rank(method="dense") if none is absent.'
             )
-        first, found = unit.codes * len(periods), {}
+        first, found, unlagged = unit.codes * len(periods), {}, {}
         cells = pd.Index(first + time.codes)
         for name, (source, k) in wanted.items():
             earlier = periods.get_indexer(periods - k)[time.codes]
             at = cells.get_indexer(np.where(earlier < 0, -1, first + earlier))
             origin = np.full(len(table.index), -1)
             origin[rows[at >= 0]] = rows[at[at >= 0]]
-            column = table.columns[source].take(np.maximum(origin, 0))
-            gaps = (
-                origin < 0 if column.missing is None else (origin < 0) | column.missing
-            )
-            values = column.values
-            if column.kind in ("time", "category"):  # code sees their own missing value
-                values = pd.Series(values).mask(gaps).array
-            found[name] = replace(
-                column, values=values, missing=gaps if gaps.any() else None
-            )
-        return found
+            unlagged[name] = origin < 0
+            column = table.columns[source].take(origin.clip(0)).masked(origin < 0)
+            if column.kind in ("time", "category") and column.missing is not None:
+                # Code sees these types' own missing value.
+                values = pd.Series(column.values).mask(column.missing).array
+                column = replace(column, values=values)
+            found[name] = column
+        return replace(table, columns=table.columns | found, unlagged=unlagged)
 
 
 def _count(times: pd.Index, clock: str) -> Floats:

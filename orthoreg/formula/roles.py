@@ -1,7 +1,8 @@
 """A formula's text, read as terms with roles: outcome, treatments and so on.
 
 patsy multiplies out the products and names the factors. Markers, sums and ``...`` are
-read here, so that a sum of thousands of plain columns costs next to nothing.
+read here: ``ModelDesc`` takes time that is quadratic in the length of a sum, overflows
+the stack before 1,000 terms, and reads ``price - cost`` and ``x**2`` without complaint.
 """
 
 import ast
@@ -232,9 +233,7 @@ class _Parser:
             for term in self._product(piece):
                 if sign != "-":
                     terms.setdefault(frozenset(term), term)
-                elif not (
-                    terms.pop(frozenset(term), ()) or (has_dots and not term[1:])
-                ):
+                elif not terms.pop(frozenset(term), has_dots and len(term) == 1):
                     raise FormulaError(
                         f"In `{brief(text)}`, the minus leaves out a term, and "
                         f"{':'.join(term)} is not among those before it. For a "
@@ -274,12 +273,10 @@ class _Parser:
         for operator, piece in _split(text, "*", "/"):
             if operator == "/":
                 self.nests |= dict.fromkeys(stand_ins, text)
-            sums, sizes = zip(
-                *(self._power(x, text, stand_ins) for _, x in _split(piece, ":")),
-                strict=True,
-            )
+            powers = [self._power(x, text, stand_ins) for _, x in _split(piece, ":")]
+            sums, sizes = zip(*powers, strict=True)
             code += operator + ":".join(sums)
-            size += math.prod(sizes) * (1 + size * (operator == "*"))
+            size += math.prod(sizes) * (1 + size if operator == "*" else 1)
             self._count(size, text)
         names = {stand_in: name for name, stand_in in stand_ins.items()}
         terms = patsy.ModelDesc.from_formula(code).rhs_termlist
@@ -402,12 +399,8 @@ def _inside(text: str) -> str | None:
     """Give what lies within a pair of parentheses that spans the whole text."""
     if not text.startswith("("):
         return None
-    depth = 0
-    for match in _TOKEN.finditer(text):
-        depth += (match[0] == "(") - (match[0] == ")")
-        if depth == 0:
-            return text[1:-1].strip() if match.end() == len(text) else None
-    return None
+    (_, first), *rest = _split(text, ")")
+    return first[1:].strip() if rest == [(")", "")] else None
 
 
 def _summands(text: str) -> list[tuple[str, str]]:
@@ -459,7 +452,8 @@ def _suggestion(left: str, marked: list[str], stray: list[str]) -> FormulaError:
         if (call := _marker(piece)) and call[0] == "nuisance":
             marked.remove(piece)
             controls[:0] = filter(None, call[1:])
-    marked += [f"nuisance({', '.join(controls)})"] * bool(controls)
+    if controls:
+        marked.append(f"nuisance({', '.join(controls)})")
     return FormulaError(
         f"{cause if stray else 'The formula has no treat().'} Treatments go in treat() "
         "and controls in nuisance(). Did you mean\n"

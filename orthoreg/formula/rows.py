@@ -1,7 +1,7 @@
 """Which rows a fit keeps, and the values of a formula's factors on them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
@@ -26,7 +26,7 @@ from orthoreg.formula.columns import (
 )
 from orthoreg.formula.diagnose import by_column
 from orthoreg.formula.evaluate import evaluate, is_rowwise, learn_states, refuse_rows
-from orthoreg.formula.expressions import Expression
+from orthoreg.formula.expressions import LAGS, Expression
 from orthoreg.formula.panel import Panel
 from orthoreg.formula.roles import Roles, Term, factors_of
 from orthoreg.notes import Note, listing
@@ -35,7 +35,6 @@ from orthoreg.saved import record
 GAP = "(missing)"  # the level of a control's gaps
 MAX_FREQUENCY = 2**53  # beyond it, floats do not count exactly
 _HANDLES_TEXT = {"C", "str", "map", "replace", "isin", "to_numeric", "to_datetime"}
-_NEIGHBOURS = {"shift", "diff", "pct_change", "rolling"}
 _FIRST = 2_000  # rows looked at for signs of misread numbers
 
 
@@ -72,8 +71,7 @@ class KeptRows:
 
     def labels(self, name: str) -> Factor:
         """Give a factor's values as labels; a gap that was kept has the label GAP."""
-        if (column := self.values(name)).values.ndim > 1:
-            raise DataError(f"{name} gives several columns, so it is not a category.")
+        column = self.values(name)
         found = distinct(column.present(), name)
         if column.missing is None:
             return found
@@ -116,41 +114,32 @@ class BoundFormula:
     def __post_init__(self) -> None:
         check_missing_option(self.missing)
 
-    def options(self) -> dict[str, Any]:
-        """Give the fields of this class, without those of a subclass."""
-        return {x.name: getattr(self, x.name) for x in fields(BoundFormula)}
-
     def _to_state(self) -> dict[str, Any]:
         panel = self.panel and vars(self.panel)
-        return self.options() | {"roles": vars(self.roles), "panel": panel}
+        return field_values(self) | {"roles": vars(self.roles), "panel": panel}
 
     @classmethod
-    def _from_state(cls, roles: Any, panel: Any, **rest: Any) -> "BoundFormula":
-        return cls(roles=Roles(**roles), panel=panel and Panel(**panel), **rest)
+    def _from_state(cls, **state: Any) -> Self:
+        state["panel"] = state["panel"] and Panel(**state["panel"])
+        return cls(roles=Roles(**state.pop("roles")), **state)
 
     @cached_property
     def fillable(self) -> frozenset[str]:
         """The factors whose gaps can be a value: those that are only controls."""
-        return self._beside(replace(self.roles, controls=()).factors)
+        return self._other_than(replace(self.roles, controls=()))
 
     @cached_property
     def modifying(self) -> frozenset[str]:
         """The factors that are modifiers, and no more than controls otherwise."""
         roles = self.roles
-        bare = replace(
-            roles,
-            controls=(),
-            treatments=roles.unmodified(roles.treatments),
-            instruments=roles.unmodified(roles.instruments),
-        )
-        return self._beside(bare.factors) - self.fillable
+        d, z = map(roles.unmodified, (roles.treatments, roles.instruments))
+        bare = replace(roles, controls=(), treatments=d, instruments=z)
+        return self._other_than(bare) - self.fillable
 
-    def _beside(self, others: Collection[str]) -> frozenset[str]:
-        return frozenset(
-            name
-            for name, e in self.expressions.items()
-            if name not in others and _NEIGHBOURS.isdisjoint(e.words)
-        )
+    def _other_than(self, roles: Roles) -> frozenset[str]:
+        """Give the factors that are not in `roles`, and read no neighbouring row."""
+        own = (x for x, e in self.expressions.items() if LAGS.isdisjoint(e.words))
+        return frozenset(own).difference(roles.factors)
 
     @property
     def filled(self) -> frozenset[str]:
@@ -174,9 +163,7 @@ class BoundFormula:
     def variables(self) -> tuple[Any, ...]:
         """The frame's columns that a fit uses."""
         lags = self.lags
-        return tuple(
-            dict.fromkeys(lags[x][0] if x in lags else x for x in self._used())
-        )
+        return tuple(dict.fromkeys(lags.get(x, (x,))[0] for x in self._used()))
 
     def _used(self) -> list[Any]:
         used = [name for e in self.expressions.values() for name in e.variables]
@@ -189,17 +176,12 @@ class BoundFormula:
     def read(self, frame: pd.DataFrame, given: Mapping[Any, Column] = {}) -> CleanFrame:
         """Clean the columns that a fit uses, beside those `given`, and take lags."""
         names = [name for name in self.variables if name not in given]
-        table = self.dated(
-            CleanFrame({**read_columns(frame, names), **given}, frame.index)
-        )
-        if self.panel and self.lags:
-            columns = table.columns | self.panel.lags(table, self.lags)
-            times = {x: (self.panel.time, k) for x, (_, k) in self.lags.items()}
-            earlier = self.panel.lags(table, times).items()
-            unlagged = {x: c.missing for x, c in earlier if c.missing is not None}
-            used = {name: columns[name] for name in self._used()}
-            return CleanFrame(used, frame.index, None, unlagged)
-        return table
+        columns = {**read_columns(frame, names), **given}
+        table = self.dated(CleanFrame(columns, frame.index))
+        if not (self.panel and self.lags):
+            return table
+        table = self.panel.with_lags(table, self.lags)
+        return replace(table, columns={x: table.columns[x] for x in self._used()})
 
     def date_readings(self, frame: pd.DataFrame) -> dict[Any, dates.Readings]:
         """List the ways to read the columns that a fit uses as dates."""
@@ -253,14 +235,11 @@ class BoundFormula:
                 refuse_rows(e, table, infinite, "infinite")
         while True:
             computed, (drop, needed) = {}, np.zeros((2, len(table)), dtype=bool)
-            for name in [
-                name for name, e in expressions.items() if e.code and len(table)
-            ]:
-                compute = self._around_gaps if name in self.filled else self._compute
-                expressions[name], computed[name] = compute(
-                    expressions[name], given, table, learn, clip
-                )
-                gaps = computed[name].missing
+            for name, e in expressions.items():
+                if not (e.code and len(table)):
+                    continue
+                expressions[name], column = self._compute(e, given, table, learn, clip)
+                computed[name], gaps = column, column.missing
                 if gaps is not None and name not in self.filled:
                     lacking[name] += int(gaps.sum())
                     drop |= gaps
@@ -298,16 +277,15 @@ class BoundFormula:
         found = {x: gaps for x in table.columns if (gaps := table.gaps(x)) is not None}
         if not found:
             return table, lacking, 0
-        strict, needed = set(self.option_columns), set(self.option_columns)
-        modifiers: set[Any] = set()
-        for name, e in self.expressions.items():
-            if not e.reads_missing:
-                strict.update(e.variables)
-                if name not in self.fillable:
-                    (modifiers if name in self.modifying else needed).update(
-                        e.variables
-                    )
-        handled = {x for e in self.expressions.values() for x in e.variables} - strict
+
+        def needed_by(factors: Iterable[str]) -> set[Any]:
+            return {x for name in factors for x in self.expressions[name].needed}
+
+        factors, options = set(self.expressions), set(self.option_columns)
+        needed = needed_by(factors - self.fillable - self.modifying) | options
+        modifiers = needed_by(factors & self.modifying)
+        # Only code such as x.fillna(0) reads these.
+        handled = set(self._used()) - needed_by(factors) - options
         drop, lost = np.zeros((2, len(table)), dtype=bool)
         for name, gaps in found.items():
             if name in handled:
@@ -322,55 +300,38 @@ class BoundFormula:
             lost |= certain
         return table.without(drop), +lacking, int((drop & ~lost).sum())
 
-    def _around_gaps(
-        self,
-        expression: Expression,
-        given: CleanFrame,
-        table: CleanFrame,
-        learn: bool,
-        clip: bool,
-    ) -> tuple[Expression, Column]:
-        """Evaluate a control where it has its columns, and leave gaps between."""
-        gaps = table.any_gaps(expression.needed)
-        if gaps.all():
-            return expression, Column(np.zeros(len(table)), "number", gaps)
-        expression, column = self._compute(
-            expression, given, table.without(gaps), learn, clip
-        )
-        if not gaps.any():
-            return expression, column
-        column = column.take(np.maximum(np.cumsum(~gaps) - 1, 0))
-        gaps |= False if column.missing is None else column.missing
-        return expression, replace(column, missing=gaps)
-
     def _compute(
         self,
-        expression: Expression,
+        e: Expression,
         given: CleanFrame,
-        table: CleanFrame,
+        kept: CleanFrame,
         learn: bool,
         clip: bool,
     ) -> tuple[Expression, Column]:
-        """Evaluate a factor on the rows kept, or on all `given` if it reads others."""
-        if learn and expression.calls:
-            expression = learn_states(expression, table, self.counts(table))
-        if expression.rowwise:
-            values = evaluate(expression, table, clip)
-            if not learn or is_rowwise(expression, table, values):
-                return expression, values
-            expression = replace(expression, rowwise=False)
-            if len(table) == len(given):
-                return expression, values
+        """Evaluate a factor on the rows `kept`; one that reads others sees `given`."""
+        if e.name in self.filled and (gaps := kept.any_gaps(e.needed)).any():
+            if gaps.all():
+                return e, Column(np.zeros(len(kept)), "number", gaps)
+            e, column = self._compute(e, given, kept.without(gaps), learn, clip)
+            return e, column.take(np.maximum(np.cumsum(~gaps) - 1, 0)).masked(gaps)
+        if learn and e.calls:
+            e = learn_states(e, kept, self.counts(kept))
+        if e.rowwise:
+            column = evaluate(e, kept, clip)
+            if learn and not is_rowwise(e, kept, column):
+                e = replace(e, rowwise=False)
+            if e.rowwise or len(kept) == len(given):
+                return e, column
         elif not learn:
             raise DataError(
-                f"{expression.name} depends on other rows than its own, so it would "
-                "mean something else in further data. Compute it as a column before "
+                f"{e.name} depends on other rows than its own, so it would mean "
+                "something else in further data. Compute it as a column before "
                 "fitting, or use center() or standardize(), which remember the first "
                 "data."
             )
         # A lag must see the incomplete rows too, or it would skip over them.
-        kept = np.searchsorted(given.positions, table.positions)
-        return expression, evaluate(expression, given, clip=True).take(kept)
+        at = np.searchsorted(given.positions, kept.positions)
+        return e, evaluate(e, given, clip=True).take(at)
 
     def _check_missing(self, lacking: Mapping[Any, int]) -> None:
         if lacking and self.missing == "raise":
@@ -378,6 +339,11 @@ class BoundFormula:
                 f"Values are missing in {by_column(lacking)}. Fill them in, or pass "
                 'missing="drop" to leave those rows out.'
             )
+
+
+def field_values(value: Any) -> dict[str, Any]:
+    """Give a dataclass's fields by name, without what its properties have cached."""
+    return {x.name: getattr(value, x.name) for x in fields(value)}
 
 
 def check_missing_option(missing: Any) -> None:
@@ -476,10 +442,9 @@ def _gaps_error(bound: BoundFormula, nobs: int, dropped: Dropped) -> DataError:
             f'{x}.isna()), or a label of their own. Or pass missing="drop" for the '
             "effect in the complete rows, or drop those rows first."
         )
-    if (
-        worst := max(lacking, key=lambda x: (x in bound.dots, lacking[x]))
-    ) in bound.dots:
-        choices += f" Or leave it out: nuisance(... - {diagnose.quoted(worst)})."
+    if taken := [name for name in lacking if name in bound.dots]:
+        worst = diagnose.quoted(max(taken, key=lacking.__getitem__))
+        choices += f" Or leave it out: nuisance(... - {worst})."
     return DataError(
         f"Gaps in the controls would cost {lost:,} of {diagnose.rows(nobs + lost)}, "
         "and the effect in the rest may differ. Values are missing in "

@@ -42,9 +42,8 @@ class Distribution:
             if counts is None:
                 return np.sort(x, axis=None)[ranks]
             order = np.argsort(x, axis=None)
-            return x.ravel()[
-                order[np.cumsum(counts[order]).searchsorted(ranks, "right")]
-            ]
+            places = np.cumsum(counts[order]).searchsorted(ranks, "right")
+            return x.ravel()[order[places]]
 
         count = len(x) if counts is None else int(counts.sum())
         mean = np.asarray(np.average(x, 0, counts))
@@ -229,9 +228,8 @@ def _constrained(
     if constraints is None:
         return free
     if isinstance(constraints, str) and constraints == "center":
-        basis, counts = finite_rows(
-            as_numbers(apply(function, free, False, *args)), counts
-        )
+        basis = as_numbers(apply(function, free, False, *args))
+        basis, counts = finite_rows(basis, counts)
         constraints = np.average(basis, 0, counts)
     return free | {"constraints": np.atleast_2d(np.asarray(constraints, float))}
 

@@ -31,8 +31,8 @@ def outcome_of(fit: Fit, frame: pd.DataFrame) -> Floats:
     values, expression = np.full(len(frame), np.nan), encoder.expressions[name]
     if all(x in frame for x in expression.variables):
         with suppress(OrthoregError):  # a plan may hold placeholders there
-            rows = encoder._only([name]).select(frame)
-            values[rows.table.positions] = encoder._numbers(rows, name)
+            rows = encoder.only([name]).select(frame)
+            values[rows.table.positions] = encoder.numbers(rows, name)
     return values
 
 

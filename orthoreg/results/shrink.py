@@ -192,9 +192,7 @@ def _from_column(
     if isinstance(by, str) and by not in data.columns:
         raise DataError(f"There is no column {by!r}, only {listing(data.columns)}.")
     column = data[by] if isinstance(by, str) else by.reindex(data.index)
-    rows = fit.encoder._only(list(labels)).select(
-        data.iloc[np.unique(design.positions)]
-    )
+    rows = fit.encoder.only(list(labels)).select(data.iloc[np.unique(design.positions)])
     found = [rows.labels(factor) for factor in labels]
     index = pd.MultiIndex([f.levels for f in found], [f.codes for f in found])
     values = column.iloc[np.unique(design.positions)[rows.table.positions]]

@@ -75,7 +75,7 @@ def encode(mean: Mean, frame: pd.DataFrame) -> tuple[Design, Floats, list[Note]]
 def _widened(encoder: Encoder, frame: pd.DataFrame) -> Encoder:
     """Append the new levels of absorbed effects, unless they have slopes."""
     roles, codings = encoder.roles, dict[str, Any](encoder.codings)
-    rows = encoder._only(factors_of(roles.controls, roles.absorbed)).select(frame)
+    rows = encoder.only(factors_of(roles.controls, roles.absorbed)).select(frame)
     if not roles.absorbed or not len(rows.table):
         return encoder
     sloped = factors_of(term for term, _ in roles.slopes)

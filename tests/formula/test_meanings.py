@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import patsy
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -140,3 +141,22 @@ def test_the_advice_for_one_treated_unit_works(frame):
         model.fit(**OLS)
     assert any("orthoreg.did with panel=" in str(x.message) for x in caught)
     assert did("y ~ treat(d)", frame, panel=("unit", "t")).fit().bse.iloc[0] > 0
+
+
+@pytest.mark.parametrize("name", ["constraints", "logins", "shift", "mean", "np", "C"])
+def test_a_columns_name_is_not_read_as_code(build, frame, name):
+    formula = "y ~ treat(cr({0}, df=3)) + nuisance(C(x1 > 0), np.abs(x2 * {0}2))"
+    found, expected = (
+        build(formula.format(x), frame.assign(**{x: frame.d, f"{x}2": frame.x3}))[0]
+        for x in (name, "tick")
+    )
+    assert_array_equal(found.targets, expected.targets)
+    assert_array_equal(found.dense, expected.dense)
+
+
+@pytest.mark.parametrize("gap", [None, "(missing)"])
+def test_a_label_that_spells_a_gap_keeps_its_column(build, frame, gap):
+    frame["g"] = np.array(["a", "a", "b", "(missing)", gap], object)[ROW % 5]
+    design, _ = build("y ~ treat(d) + nuisance(g)", frame, missing="indicate")
+    expected = patsy.dmatrix("g", frame.fillna({"g": "(missing)"}))
+    assert_array_equal(design.dense, expected[:, 1:])

@@ -87,9 +87,7 @@ def _filled(
     carry: bool,
 ) -> tuple[pd.DataFrame, list[Note]]:
     """Repeat a unit's value of a fixed control; with `carry`, any control's last."""
-    own = {
-        x for e in bound.expressions.values() if e.reads_missing for x in e.variables
-    }
+    own = {x for e in bound.expressions.values() if not e.needed for x in e.variables}
     place, data = cohorts.rows.positions[cohorts.at], data.copy(deep=False)
     period, counts = np.arange(len(place))[:, None], {}
     for name, column in read_columns(data, [x for x in names if x not in own]).items():

@@ -55,7 +55,7 @@ class Move:
                     x = changed.get(name)
                     x = _factor(self.encoder, block, name) if x is None else x
                     if isinstance(coding := self.encoder.codings[name], Levels):
-                        x = _coded(coding, full)[x]
+                        x = coding.matrix(full)[x]
                     part = x[:, :, None] * part[:, None, :]
                     part = part.reshape(len(part), part.shape[1] * part.shape[2])
                 parts.append(part)
@@ -232,11 +232,3 @@ def _factor(encoder: Encoder, block: Design, name: str) -> Any:
     if isinstance(encoder.codings[name], Levels):
         return block.variables[name]
     return block.treatment[:, Move(name, encoder, (name,)).columns]
-
-
-def _coded(coding: Levels, full: bool) -> Floats:
-    """Give a categorical factor's columns, a row per level."""
-    if coding.contrasts:
-        return coding.contrasts[full].matrix
-    dummies = np.eye(len(coding.levels))
-    return dummies if full else np.delete(dummies, coding.reference, axis=1)

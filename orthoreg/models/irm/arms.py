@@ -210,11 +210,9 @@ def _unmodified(encoder: Encoder, role: str, block: Design) -> Floats:
 def _values(encoder: Encoder, block: Design, column: Column) -> Floats:
     name, full, j = column
     coding, values = encoder.codings[name], block.factors[name]
-    if not isinstance(coding, Levels):
-        return values[:, j]
-    if coding.contrasts:
-        return coding.contrasts[full].matrix[values, j]
-    return 1.0 * (values == j + (not full and j >= coding.reference))
+    if isinstance(coding, Levels):
+        return coding.matrix(full)[values, j]
+    return values[:, j]
 
 
 def _not_binary(role: str, name: str) -> str:

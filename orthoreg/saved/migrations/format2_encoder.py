@@ -14,7 +14,6 @@ from orthoreg.saved.migrations.nodes import (
     tuple_node,
 )
 
-_ENCODER = ("codings", "cells", "discrete", "weight_exponent", "centres", "by_level")
 _RENAMED = {"formula": "text", "expressions": "factors", "formats": "date_formats"}
 
 
@@ -34,12 +33,11 @@ def _formula(node: Node) -> Node:
 
 @step(2, "encoder")
 def _encoder(node: Node) -> Node:
-    """Format 2 repeated the keys of the formula in the encoder."""
-    own = {key: node.pop(key) for key in _ENCODER if key in node}
-    own["codings"]["values"] = list(map(_as_dict_node, own["codings"]["values"]))
-    own["arrays"] = _as_dict_node(node.pop("arrays", None))
+    codings = node["codings"]
+    codings["values"] = list(map(_as_dict_node, codings["values"]))
     node.pop("detached", None)
-    return {"$": "encoder", "formula": _formula(node), **own}
+    arrays = _as_dict_node(node.get("arrays"))
+    return _formula(node) | {"$": "encoder", "arrays": arrays}
 
 
 @step(2, "contrast")
