@@ -18,7 +18,7 @@ from orthoreg.errors import IdentificationError
 from orthoreg.learners.adaptive import BasisRegression, Fitter, Subsample, own_arm
 from orthoreg.learners.base import Block, FoldModels, Learned, Task, Traits
 from orthoreg.learners.basis import LINE
-from orthoreg.learners.blend import Blend
+from orthoreg.learners.blend import Blend, best_share
 from orthoreg.learners.linear import Linear
 from orthoreg.learners.screening import screen
 from orthoreg.notes import Note, listing
@@ -135,7 +135,7 @@ def _fit_flexibly(
             free = np.where(inputs, [[-np.inf], [np.inf]], limits)
             again = _fit_flexibly(fitter, lasso, free, wide, inputs, out_of_range=False)
             return replace(again, notes=(*again.notes, *note))
-        shares[j] = list(map(_share, errors, counts))
+        shares[j] = list(map(best_share, errors, counts))
         if shares[j].any():
             kept[j] = member, predicted
     labels = tuple(
@@ -265,19 +265,6 @@ def _error_products(
     both, n_arms = task.blocks.map(errors, lasso, other), task.n_arms
     both = both if task.demean is None else task.demean(both)
     return task.blocks.map(products, both).reduce(tuple, add_each)
-
-
-def _share(errors: Floats, nobs: int) -> float:
-    """Give the flexible fit's share in the mixture of least error.
-
-    A part that gains no more than chance would is left out.
-    """
-    (lasso, both), (_, flexible) = errors
-    share = np.clip((lasso - both) / max(lasso - 2 * both + flexible, 1e-300), 0, 1)
-    least = np.array([1 - share, share]) @ errors @ [1 - share, share]
-    if lasso - least <= 6 * least / max(nobs, 1):
-        return 0.0
-    return 1.0 if flexible - least <= 2 * least / nobs else float(share)
 
 
 def _label(model: BasisRegression, share: float) -> str:
