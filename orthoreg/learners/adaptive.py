@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from orthoreg.learners.basis import Features, Term, TermBasis
 from orthoreg.learners.blend import FoldFit
 from orthoreg.learners.boosting import Ensemble, boost, sum_trees
 from orthoreg.learners.evidence import FIXED, LINEAR, GroupRidge, working
+from orthoreg.learners.grams import accumulate
 from orthoreg.learners.growth import Growth
 from orthoreg.learners.search_rows import SearchRows
 from orthoreg.saved import record
@@ -151,7 +151,7 @@ class Fitter:
     ) -> None:
         self.task, self.pick = task, pick
         self.table = SearchRows.of(Features.of(sample, columns, task.n_arms), sample)
-        weights = np.ones(sample.nobs) if sample.weights is None else sample.weights
+        weights = sample.row_weights
         self.unit, self.subfolds = float(weights.mean()), sample.subfolds
         self.weights, self.clusters = weights / self.unit, sample.clusters
         # The rows in the last target's rarer class, if its fit separates the classes.
@@ -235,12 +235,11 @@ class Fitter:
         slopes, coef, terms = ridge.coef[:k], ridge.coef[k:], ridge.values[k:]
         n_subfolds = task.layout.n_subfolds
         if self.pick.share < 1 and task.demean is None:
-            step = partial(_all_products, n_subfolds, basis, ridge.coef, scaled, logit)
+            step = partial(_block_grams, n_subfolds, basis, ridge.coef, scaled, logit)
             grams = task.blocks.map(step, columns).reduce(np.asarray) / self.unit
         else:
-            order = np.argsort(self.subfolds, kind="stable")
-            parts = self.subfolds, terms, ridge.residual, ridge.curvature
-            grams = _products(n_subfolds, *(x.take(order, axis=-1) for x in parts))
+            both = ridge.residual, ridge.curvature
+            grams = _newton_grams(n_subfolds, self.subfolds, terms, *both)
         found = ridge.group[k:] > LINEAR
         by_fold = _solve_folds(task, grams, coef, ridge.penalty[k:], found)
         used = [atom[0] for term in growth.strong() for atom in term]
@@ -303,26 +302,16 @@ def _scaled(
     return target, start, values[given] / scale[given, None]
 
 
-def _products(
+def _newton_grams(
     n_subfolds: int, subfolds: Ints, terms: Floats, residual: Floats, weights: Floats
 ) -> Floats:
-    """Give each subfold's weighted Gram matrix of the terms and the working residual.
-
-    The rows are in the order of their subfolds. The terms are overwritten.
-    """
-    root = np.sqrt(weights)
-    last = np.divide(residual, root, out=np.zeros(len(root)), where=root > 0)
-    terms *= root
-    grams = np.empty((n_subfolds, len(terms) + 1, len(terms) + 1))
-    edges = pairwise(subfolds.searchsorted(np.arange(n_subfolds + 1)))
-    for gram, (start, stop) in zip(grams, edges, strict=True):
-        z, r = terms[:, start:stop], last[start:stop]
-        gram[:-1, :-1] = z @ z.T
-        gram[-1] = gram[:, -1] = np.append(z @ r, r @ r)
-    return grams
+    """Give each subfold's weighted Gram matrix of the terms and working residual."""
+    last = np.divide(residual, weights, out=np.zeros(len(weights)), where=weights > 0)
+    rows = replace(Block.of(terms.T, last[:, None]), weights=weights, subfolds=subfolds)
+    return accumulate(rows, n_subfolds, np.zeros(len(terms) + 1)).products
 
 
-def _all_products(
+def _block_grams(
     n_subfolds: int,
     basis: TermBasis,
     coef: Floats,
@@ -331,15 +320,14 @@ def _all_products(
     block: Block,
     columns: Floats,
 ) -> Floats:
+    """Sum `_newton_grams` at `coef` over all the rows of a block."""
     grams = np.zeros((n_subfolds, len(basis.terms) + 1, len(basis.terms) + 1))
     for rows, piece in _chunks(block):
-        order = np.argsort(piece.subfolds, kind="stable")
-        terms = basis.at(basis.read(piece).take(order, axis=1))
-        target, start, given = scaled(columns[rows][order].T)
+        terms = basis.at(basis.read(piece))
+        target, start, given = scaled(columns[rows].T)
         score = start + coef[: len(given)] @ given + coef[len(given) :] @ terms
-        weights = np.ones(len(order)) if piece.weights is None else piece.weights[order]
-        newton = working(target, score, weights, logit)
-        grams += _products(n_subfolds, piece.subfolds[order], terms, *newton)
+        both = working(target, score, piece.row_weights, logit)
+        grams += _newton_grams(n_subfolds, piece.subfolds, terms, *both)
     return grams
 
 

@@ -255,9 +255,7 @@ def _error_products(
         return np.array(block.targets @ net - both).T
 
     def products(block: Block, errors: Floats) -> tuple[Floats, Ints]:
-        weights = np.ones((1, block.nobs)) * (
-            1 if block.weights is None else block.weights
-        )
+        weights = block.row_weights[None]
         if block.arms is not None:
             weights = weights * (np.arange(n_arms)[:, None] == block.arms)
         return errors.T * weights[:, None] @ errors, np.count_nonzero(weights, axis=1)

@@ -81,10 +81,8 @@ def fits_grams(nobs: int, width: int, layout: Layout) -> bool:
 def cross_products(task: Task) -> RowSummary:
     """Sum a task's Gram matrices, or keep its rows if it is too wide for them."""
     if "source" not in task.shared:
-        n_subfolds, width = (
-            task.layout.n_subfolds,
-            len(task.controls) + len(task.targets),
-        )
+        n_subfolds = task.layout.n_subfolds
+        width = len(task.controls) + len(task.targets)
         if isinstance(task.blocks, InMemory):
             if not fits_grams(task.nobs, width, task.layout):
                 return task.shared.setdefault("source", _centred(task.blocks.rows))
@@ -125,8 +123,7 @@ def _centred(block: Block) -> CentredRows:
     extra = sparse.csc_array((block.nobs, 0))
     if block.sparse is not None:
         extra = sparse.csc_array(centre_sparse(block.sparse, centre[d:-t]))
-    weights = np.ones(block.nobs) if block.weights is None else block.weights
-    return CentredRows(centre, z, extra, d, block.subfolds, weights)
+    return CentredRows(centre, z, extra, d, block.subfolds, block.row_weights)
 
 
 def with_new_targets(source: RowSummary, t: int, weights: Floats) -> RowSummary:

@@ -9,6 +9,7 @@ from scipy import linalg, special
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.basis import first_argmax
+from orthoreg.newton import NewtonStep, newton
 
 FIXED, LINEAR = 0, 1  # groups that always stay: the unpenalised, and the weak lines
 
@@ -52,7 +53,11 @@ def evidence_penalty(
 
 
 class GroupRidge:
-    """A fit that grows. The target is standardised, and the weights' mean is one."""
+    """A ridge regression to which columns can be added, with a prior for each group.
+
+    A coefficient is N(0, size²·τ²), with one τ for its group. The target is
+    standardised, or is a probability, and the weights' mean is one.
+    """
 
     def __init__(
         self,
@@ -65,7 +70,8 @@ class GroupRidge:
         self.target, self.offset, self.weights = target, offset, weights
         self.logit, self.values = logit, np.empty((0, len(target)))  # a row per column
         self.gram, self.group = np.empty((0, 0)), np.empty(0, dtype=int)
-        self.size, self.penalty, self.coef = np.empty((3, 0))
+        self.size, self.penalty, self.coef, self._variance = np.empty((4, 0))
+        self.noise = 1.0  # the residuals' variance
         self.clusters = None
         if clusters is not None:
             self.clusters = np.unique(clusters, return_inverse=True)[1]
@@ -114,35 +120,9 @@ class GroupRidge:
 
     def fit(self) -> Ints:
         """Update the coefficients and penalties; give the columns that stay."""
-        n, floor = len(self.target), 0.01 if self.logit else 1e-10 * len(self.target)
-        for _ in range(3 if self.logit else 1):
-            self._linearise()
-            if self.logit:
-                weighted = self.values * np.sqrt(self.curvature)
-                self.gram = weighted @ weighted.T
-            gradient = self.values @ self.residual
-            error = self.residual @ (self.residual / self.weights)
-            for update in range(2 if self.logit else 6, -1, -1):
-                self.penalty[self.group == FIXED] = floor
-                step, variance = posterior(
-                    self.gram, self.penalty, gradient - self.penalty * self.coef
-                )
-                df = effective_df(variance, self.penalty, self.group)
-                left = error - step @ (2 * gradient - self.gram @ step)
-                self.noise = 1.0 if self.logit else max(left / (n - df.sum()), 1e-10)
-                if update:
-                    self.penalty = evidence_penalty(
-                        self.coef + step,
-                        variance,
-                        self.penalty,
-                        self.group,
-                        self.size,
-                        self.noise,
-                    ).clip(floor, 1e6 * n)
-            if self.logit:  # far from the optimum, Newton's method overshoots
-                step /= max(1.0, np.std(step @ self.values) / 1.5)
-            self.coef = self.coef + step
-        self.strength = self.coef**2 / (variance * self.noise)  # a squared t statistic
+        self.coef = newton(self.coef, self._step, 3 if self.logit else 1)[0]
+        self.strength = self.coef**2 / (self._variance * self.noise)  # t², per column
+        df = effective_df(self._variance, self.penalty, self.group)
         keep = np.flatnonzero((df[self.group] > 0.1) | (self.group <= LINEAR))
         if len(keep) < len(self.coef):
             self.gram = self.gram[np.ix_(keep, keep)]
@@ -152,11 +132,37 @@ class GroupRidge:
             self.values = self.values[: len(keep)]
             for name in ("group", "size", "penalty", "coef", "strength"):
                 setattr(self, name, getattr(self, name)[keep])
-        self._linearise()
+        self._linearise(self.coef)
         return keep
 
-    def _linearise(self) -> None:
-        both = working(self.target, self.score, self.weights, self.logit)
+    def _step(self, coef: Floats) -> NewtonStep[Floats]:
+        """Update the penalties on the quadratic model at `coef`, and solve that."""
+        n, floor = len(self.target), 0.01 if self.logit else 1e-10 * len(self.target)
+        self._linearise(coef)
+        if self.logit:
+            weighted = self.values * np.sqrt(self.curvature)
+            self.gram = weighted @ weighted.T
+        gradient = self.values @ self.residual
+        error = self.residual @ (self.residual / self.weights)
+        for updates_left in range(2 if self.logit else 6, -1, -1):
+            self.penalty[self.group == FIXED] = floor
+            step, self._variance = posterior(
+                self.gram, self.penalty, gradient - self.penalty * coef
+            )
+            present = self._variance, self.penalty, self.group
+            left = error - step @ (2 * gradient - self.gram @ step)
+            residual_df = n - effective_df(*present).sum()
+            self.noise = 1.0 if self.logit else max(left / residual_df, 1e-10)
+            if updates_left:
+                penalty = evidence_penalty(coef + step, *present, self.size, self.noise)
+                self.penalty = penalty.clip(floor, 1e6 * n)
+        if self.logit:  # far from the optimum, Newton's method overshoots
+            step /= max(1.0, np.std(step @ self.values) / 1.5)
+        return NewtonStep(lambda length: coef + length * step)
+
+    def _linearise(self, coef: Floats) -> None:
+        score = self.offset + coef @ self.values
+        both = working(self.target, score, self.weights, self.logit)
         self.residual, self.curvature = both
 
     def _factor(self) -> Floats:

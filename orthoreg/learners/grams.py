@@ -72,17 +72,16 @@ def centre_sparse(matrix: sparse.csr_array, centre: Floats) -> sparse.csr_array:
     return sparse.csr_array(matrix - ones @ sparse.csr_array(centre[None]))
 
 
-def accumulate(block: Block, n_subfolds: int) -> Grams:
+def accumulate(block: Block, n_subfolds: int, centre: Floats | None = None) -> Grams:
     """Make one pass over a block of rows, a cache-sized piece at a time."""
-    centre, subfolds = find_centre(block), block.subfolds
+    centre, subfolds = find_centre(block) if centre is None else centre, block.subfolds
     q, t = len(centre), block.targets.shape[1]
     d, p = block.dense.shape[1], q - t
     plain, scattered = np.r_[:d, p:q], slice(d, p)
     weights = block.weights
     if weights is not None and not weights.all():
-        subfolds = np.where(
-            weights > 0, subfolds, n_subfolds
-        )  # a subfold that is passed over
+        # Rows of no weight go to a further subfold, which is passed over.
+        subfolds = np.where(weights > 0, subfolds, n_subfolds)
     count = np.bincount(subfolds, minlength=n_subfolds)[:n_subfolds].astype(float)
     weight = (
         count if weights is None else np.bincount(block.subfolds, weights, n_subfolds)

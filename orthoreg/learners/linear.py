@@ -7,12 +7,12 @@ A family is fitted by iteratively reweighted least squares, a pass per step.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from statsmodels.genmod.families import links
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.learners.base import Block, Learned, Task, Traits, in_order
 from orthoreg.learners.blend import one_at_a_time
 from orthoreg.learners.covariances import (
@@ -27,6 +27,7 @@ from orthoreg.learners.grams import centre_sparse
 from orthoreg.learners.layout import Layout
 from orthoreg.learners.penalty import coefficients
 from orthoreg.linalg import inverse
+from orthoreg.newton import NewtonStep, newton
 from orthoreg.saved import record
 
 # Under separation an unpenalised index grows without end. exp(-20) is as good as 0.
@@ -173,15 +174,8 @@ def _maximum_likelihood(name: str, task: Task) -> LinearFolds:
         return _reweighted(name, task)
     fits: list[LinearFolds] = []
     for training in task.layout.training:
-
-        def trained_on(block: Block, training: Any = training) -> Block:
-            weights = 1.0 if block.weights is None else block.weights
-            subfolds = np.zeros_like(block.subfolds)
-            return replace(
-                block, weights=training[block.subfolds] * weights, subfolds=subfolds
-            )
-
-        own = replace(task, blocks=task.blocks.map(trained_on), layout=Layout(1))
+        blocks = task.blocks.map(partial(_trained_on, training))
+        own = replace(task, blocks=blocks, layout=Layout(1))
         fits.append(_reweighted(name, own, fits[-1] if fits else None))
     centre = fits[0].centre
     intercept = [fit.intercept + fit.coef @ (centre - fit.centre) for fit in fits]
@@ -191,45 +185,55 @@ def _maximum_likelihood(name: str, task: Task) -> LinearFolds:
     )
 
 
+def _trained_on(training: Bools, block: Block) -> Block:
+    weights = training[block.subfolds] * block.row_weights
+    return replace(block, weights=weights, subfolds=np.zeros_like(block.subfolds))
+
+
+class _Iterate(NamedTuple):
+    models: LinearFolds
+    deviance: float
+    gain: float  # on the iterate before
+
+
 def _reweighted(name: str, task: Task, start: LinearFolds | None = None) -> LinearFolds:
+    """Run IRLS for as long as the deviance of the held-out rows falls."""
     family, layout = task.family, task.layout
     assert family is not None
     link = type(family.link).__name__
-
-    def working(models: LinearFolds | None, block: Block) -> Block:
-        y, prior = block.targets, 1.0 if block.weights is None else block.weights
-        mean = (y + level) / 2 if models is None else models.held_out(block, layout)
-        response = family.link(mean) + (y - mean) * family.link.deriv(mean)
-        return replace(
-            block, targets=response, weights=prior * family.weights(mean)[:, 0]
-        )
-
-    def deviance(models: LinearFolds, block: Block) -> float:
-        mean = models.held_out(block, layout)[:, 0]
-        weights = 1.0 if block.weights is None else block.weights
-        return float(family.deviance(block.targets[:, 0], mean, weights))
-
-    def totals(block: Block) -> Floats:
-        weights = np.ones(block.nobs) if block.weights is None else block.weights
-        return np.array([weights @ block.targets[:, 0], weights.sum()])
-
-    total, weight = task.blocks.reduce(totals)
+    total, weight = task.blocks.reduce(
+        lambda x: np.array([x.row_weights @ x.targets[:, 0], x.row_weights.sum()])
+    )
     level = np.clip(total / (weight or 1.0), 1e-8, np.inf)
     level = float(_mean(link, family.link(np.array([level])))[0])
     # A penalty that is tuned again in each step keeps the last digits moving.
     steps, tolerance = (40, 1e-11) if name == "ols" else (8, 1e-4)
-    models, least = start, np.inf
-    for _ in range(steps):
+
+    def working(models: LinearFolds | None, block: Block) -> Block:
+        y = block.targets
+        mean = (y + level) / 2 if models is None else models.held_out(block, layout)
+        response = family.link(mean) + (y - mean) * family.link.deriv(mean)
+        weights = block.row_weights * family.weights(mean)[:, 0]
+        return replace(block, targets=response, weights=weights)
+
+    def deviance(models: LinearFolds, block: Block) -> float:
+        mean = models.held_out(block, layout)[:, 0]
+        return float(family.deviance(block.targets[:, 0], mean, block.row_weights))
+
+    def refit(models: LinearFolds | None, before: float) -> _Iterate:
         step = replace(task, blocks=task.blocks.map(partial(working, models)))
         fitted = replace(least_squares(name, step), link=link)
-        loss = task.blocks.reduce(partial(deviance, fitted))
-        gain = least - loss
-        if gain > 0 or models is None:
-            models, least = fitted, loss
-        if not gain > tolerance * (loss + 1e-3 * weight):
-            break
-    assert models is not None
-    return models
+        after = task.blocks.reduce(partial(deviance, fitted))
+        return _Iterate(fitted, after, before - after)
+
+    def propose(point: _Iterate) -> NewtonStep[_Iterate] | None:
+        if not point.gain > tolerance * (point.deviance + 1e-3 * weight):
+            return None
+        return NewtonStep(lambda _: refit(point.models, point.deviance))
+
+    first = refit(start, np.inf)
+    last, _ = newton(first, propose, steps - 1, lambda x: x.deviance, halvings=0)
+    return last.models
 
 
 def _mean(link: str, index: Floats) -> Floats:

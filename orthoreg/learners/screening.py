@@ -9,7 +9,7 @@ from orthoreg.learners.basis import controls
 
 _LEVEL = 0.03
 _SPARSE = 120  # the most frequent sparse controls may enter products
-_RANKED_ON = 1_500_000  # numbers
+_RANKED_ON, _SCREENED_ON = 1_500_000, 400_000  # rows times controls
 _IN_WAVES, _IN_TRIPLES = 12, 6  # of the leading controls
 
 
@@ -18,8 +18,7 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
 
     The tests are of squares, waves and products of the leading controls.
     """
-    weights = np.ones(block.nobs) if block.weights is None else block.weights
-    weights = weights / weights.mean()
+    weights = block.row_weights / block.row_weights.mean()
     residuals = (block.targets - fitted).T.copy()
     if n_treatments:  # the outcome's own noise is far less than with the treatments'
         d = _standard(residuals[1 : 1 + n_treatments]).astype(float)
@@ -28,7 +27,7 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
     residuals -= np.average(residuals, 1, weights)[:, None]
     scores = _standard(residuals * weights)
     ranked = rank_controls(block, scores)
-    leading = ranked[: 40 if block.nobs < 10_000 else 24]
+    leading = ranked[: np.clip(_SCREENED_ON // block.nobs, 24, 40)]
     if not len(leading):
         return False, ranked
     z = _standard(controls(block, np.sort(leading)))[leading.argsort().argsort()]

@@ -41,10 +41,8 @@ def fit_forest(rows: Block, seed: int) -> EstimatorSum:
     from sklearn.ensemble import RandomForestRegressor
 
     (nobs, p), weights = rows.dense.shape, rows.weights
-    edges, (y, mean, scale) = (
-        _edges(rows.dense, 1024),
-        _standardised(rows.targets[:, 0]),
-    )
+    edges = _edges(rows.dense, 1024)
+    y, mean, scale = _standardised(rows.targets[:, 0])
     leaf, drawn = int(np.clip(nobs // 40, 2, 5)), min(nobs, 20_000)
     forest = RandomForestRegressor(
         n_estimators=100,

@@ -15,7 +15,7 @@ predictor              the nuisances that results predict with
 paper                  the paper's algorithms, on arrays
 """
 
-from orthoreg.learners.families import Loss
+from orthoreg.streaming.losses import Loss
 from orthoreg.streaming.model import OrthoSGD
 from orthoreg.streaming.paper import osgd, sgd
 from orthoreg.streaming.results import StreamResults

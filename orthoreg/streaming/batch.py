@@ -8,8 +8,8 @@ import pandas as pd
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.design import Design
-from orthoreg.learners.families import NamedLoss
 from orthoreg.streaming.clusters import keys_of
+from orthoreg.streaming.losses import NamedLoss
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from scipy import special
 from orthoreg._typing import Floats
 from orthoreg.design import Names
 from orthoreg.inference.covariance import CovarianceOptions
-from orthoreg.learners.families import Diverged, FamilyLoss, NamedLoss, proximal
 from orthoreg.streaming import (
     clusters,
     identification,
@@ -28,6 +27,7 @@ from orthoreg.streaming.basis import StreamBasis
 from orthoreg.streaming.batch import Batch, stack
 from orthoreg.streaming.clusters import ClusterSums
 from orthoreg.streaming.learner import Learners
+from orthoreg.streaming.losses import Diverged, FamilyLoss, NamedLoss, proximal
 from orthoreg.streaming.monitor import Drift, Extremes
 from orthoreg.streaming.selection import choose_basis
 from orthoreg.streaming.sieve import Prediction, Sieve

@@ -9,10 +9,10 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.crossfit.checks import modifier_columns
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError, IdentificationError
-from orthoreg.learners.families import NamedLoss, events
 from orthoreg.notes import listing
 from orthoreg.streaming import ridge
 from orthoreg.streaming.batch import Batch
+from orthoreg.streaming.losses import NamedLoss, events
 
 _LEAST_EVENTS = 10
 _LARGEST = 1e50  # fourth powers must stay finite

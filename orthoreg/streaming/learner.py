@@ -10,10 +10,10 @@ import numpy as np
 from orthoreg._typing import Floats
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.learners.adapter import is_classifier
-from orthoreg.learners.families import NamedLoss
 from orthoreg.saved import Foreign
 from orthoreg.streaming.basis import StreamBasis, linear_basis
 from orthoreg.streaming.batch import Batch
+from orthoreg.streaming.losses import NamedLoss
 from orthoreg.streaming.sieve import Prediction
 
 _WARM_UP_PASSES = 5

@@ -18,7 +18,6 @@ from orthoreg.formula.build import resolve, row_labels
 from orthoreg.formula.columns import CleanFrame, as_frame, check_frame, read_columns
 from orthoreg.formula.rows import frequencies
 from orthoreg.inference.covariance import read_options
-from orthoreg.learners.families import read_loss
 from orthoreg.notes import warn
 from orthoreg.results import OrthoResultsWrapper, make_results
 from orthoreg.saved import Foreign
@@ -26,6 +25,7 @@ from orthoreg.streaming import checkpoint, report
 from orthoreg.streaming import learner as learners
 from orthoreg.streaming import stream as streams
 from orthoreg.streaming.engine import Method
+from orthoreg.streaming.losses import read_loss
 from orthoreg.streaming.options import (
     check_options,
     cluster_names,

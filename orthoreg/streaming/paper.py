@@ -12,7 +12,7 @@ import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.learners.families import LOSSES, Diverged, read_loss
+from orthoreg.streaming.losses import LOSSES, Diverged, read_loss
 
 Triple = tuple[Any, Any, Any]
 Gradient = Callable[[Floats, Floats, Floats, Floats], Floats]

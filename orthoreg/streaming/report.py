@@ -16,12 +16,12 @@ from orthoreg.inference import normality
 from orthoreg.inference.covariance import combination_cov
 from orthoreg.inference.effects import Effects
 from orthoreg.inference.leverage import describe_df
-from orthoreg.learners.families import OwnLoss
 from orthoreg.notes import Note, listing
 from orthoreg.results import Fit, sections
 from orthoreg.streaming import monitor, variance
 from orthoreg.streaming.engine import Method, traced
 from orthoreg.streaming.learner import Learners
+from orthoreg.streaming.losses import OwnLoss
 from orthoreg.streaming.predictor import predictor_of
 from orthoreg.streaming.state import State
 from orthoreg.streaming.stream import WARM_UP, Running, Stream

@@ -12,8 +12,8 @@ from scipy import linalg
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.evidence import FIXED, LINEAR, evidence_penalty, posterior
-from orthoreg.learners.families import Diverged
 from orthoreg.streaming.batch import padded
+from orthoreg.streaming.losses import Diverged
 
 
 @dataclass(frozen=True)

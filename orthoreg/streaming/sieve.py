@@ -8,11 +8,11 @@ from scipy import linalg
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.evidence import FIXED
-from orthoreg.learners.families import Diverged, NamedLoss
 from orthoreg.newton import NewtonStep, newton
 from orthoreg.streaming import ridge
 from orthoreg.streaming.basis import StreamBasis
 from orthoreg.streaming.batch import Batch, padded
+from orthoreg.streaming.losses import Diverged, NamedLoss
 from orthoreg.streaming.ridge import RidgeSums
 from orthoreg.streaming.selection import choose_basis
 

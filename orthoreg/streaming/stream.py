@@ -23,11 +23,11 @@ from orthoreg.formula.rows import (
     check_dropped,
     source_notes,
 )
-from orthoreg.learners.families import Diverged, NamedLoss, events
 from orthoreg.notes import Note, listing
 from orthoreg.streaming import engine, identification, warmup
 from orthoreg.streaming.batch import Batch, batch_of, stack
 from orthoreg.streaming.engine import BATCH_SIZE, Method
+from orthoreg.streaming.losses import Diverged, NamedLoss, events
 from orthoreg.streaming.state import State
 from orthoreg.streaming.warmup import WarmUp
 

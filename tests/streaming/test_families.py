@@ -5,7 +5,8 @@ import pytest
 import statsmodels.api as sm
 
 from orthoreg import DataError, OrthoregError
-from orthoreg.learners.families import LOSSES, check_outcome, read_family
+from orthoreg.learners.families import check_outcome, read_family
+from orthoreg.streaming.losses import LOSSES
 
 
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
