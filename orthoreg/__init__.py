@@ -9,7 +9,7 @@ from orthoreg.errors import (
     OrthoregWarning,
 )
 from orthoreg.models.did.model import did
-from orthoreg.models.irm import irm
+from orthoreg.models.irm.model import irm
 from orthoreg.models.orthogmm import OrthoGMM
 from orthoreg.results.plots import plot_coefficients
 from orthoreg.streaming import OrthoSGD

@@ -19,7 +19,7 @@ from orthoreg.crossfit.folds import FoldRule, Split, is_count, read_folds
 from orthoreg.crossfit.groups import most_levels
 from orthoreg.crossfit.safeguard import Safeguard, trends
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.inference.covariance import CovarianceOptions, read_options
+from orthoreg.inference.options import CovarianceOptions, read_options
 from orthoreg.learners import joint_traits
 from orthoreg.learners.base import Learner, Traits
 from orthoreg.learners.covariances import training_covariances

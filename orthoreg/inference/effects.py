@@ -11,7 +11,7 @@ from scipy import sparse, stats
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
 from orthoreg.inference.covariance import combination_cov
-from orthoreg.inference.gmm import aggregate
+from orthoreg.inference.repeats import aggregate
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.simultaneous import check_alpha, familywise_level
 from orthoreg.saved import record
@@ -56,6 +56,11 @@ class Effects:
         """The two-sided p-values against zero."""
         with np.errstate(divide="ignore", invalid="ignore"):
             return 2 * stats.t.sf(np.abs(self.params / self.std_err), self.df)
+
+    @property
+    def with_z(self) -> "Effects":
+        """The same effects, with the normal distribution in place of t."""
+        return replace(self, df=np.full(len(self.params), np.inf), max_df=np.inf)
 
     def critical(self, alpha: float) -> Floats:
         """Give the half width of each effect's interval, in standard errors."""

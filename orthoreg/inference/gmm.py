@@ -1,7 +1,7 @@
 """Moment conditions, and their solution: closed form if linear, else Gauss-Newton."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -157,29 +157,6 @@ def finish(root: Root, sample: Sample, cov: Floats | None = None) -> Estimate:
     return Estimate(
         **vars(root), cov=sample.cov(root.influence) if cov is None else cov
     )
-
-
-def aggregate(
-    params: Sequence[Floats], covs: Sequence[Floats]
-) -> tuple[Floats, Floats]:
-    """Give the median estimate, and a covariance with the spread between repeats."""
-    if len(params) == 1:
-        return params[0], covs[0]
-    centre = np.median(params, axis=0)
-    gaps = np.array(params) - centre
-    each = np.array(covs) + gaps[:, :, None] * gaps[:, None, :]
-    # A median entry by entry need not be semi-definite, so only the variances are
-    # medians; the correlations are averaged.
-    scale = np.sqrt(np.diagonal(each, axis1=1, axis2=2))
-    safe = np.where(scale > 0, scale, 1.0)
-    correlation = (each / safe[:, :, None] / safe[:, None, :]).mean(axis=0)
-    std_err = np.sqrt(np.median(scale**2, axis=0))
-    return centre, correlation * np.outer(std_err, std_err)
-
-
-def median(values: Sequence[Floats] | Sequence[float]) -> Floats:
-    """Take the median over repeats."""
-    return np.asarray(values[0]) if len(values) == 1 else np.median(values, axis=0)
 
 
 def roughness(solved: Root, sample: Sample, std_err: Floats) -> tuple[Note, ...]:

@@ -8,7 +8,6 @@ from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
 from orthoreg.inference.gmm import Conditions
 from orthoreg.inference.sample import Residuals, Sample
-from orthoreg.inference.simultaneous import familywise_level
 from orthoreg.linalg import inverse
 
 # The scores' covariance has (q (k + 1))² entries, and a search runs over k − 1 effects.
@@ -159,12 +158,3 @@ def _accepted(
     ends = [optimize.brentq(excess, _GRID[i], _GRID[i + 1]) for i in crossings]
     ends = [-np.inf] * int(inside[0]) + ends + [np.inf] * int(inside[-1])
     return list(zip(ends[::2], ends[1::2], strict=True))
-
-
-def simultaneous_critical_value(
-    cov: Floats, alpha: float, df: float | None, draws: int, seed: int
-) -> float:
-    """To be deleted."""
-    return float(
-        stats.t.isf(familywise_level(cov, alpha, draws, seed) / 2, df or np.inf)
-    )

@@ -21,8 +21,12 @@ from orthoreg.saved import record
 
 def project(sample: Sample) -> Effects:
     """Solve the scores of a sample, whose treatments name the effects."""
-    estimate = solve(Projection(), sample)
-    df, alone = degrees_of_freedom(sample, estimate)
+    return effects_of(sample, solve(Projection(), sample))
+
+
+def effects_of(sample: Sample, estimate: Estimate) -> Effects:
+    """Give a solved score's effects. Those that one unit decides have no variance."""
+    df, alone = _degrees_of_freedom(sample, estimate)
     return Effects(
         sample.names.treatments,
         estimate.params,
@@ -209,7 +213,7 @@ def _without_each(sample: Sample, p: int) -> Floats:
     return np.linalg.pinv((whole - grams) / scale, 1e-12, True) / scale
 
 
-def degrees_of_freedom(sample: Sample, estimate: Estimate) -> tuple[Floats, Any]:
+def _degrees_of_freedom(sample: Sample, estimate: Estimate) -> tuple[Floats, Any]:
     """Give each effect's degrees of freedom, and whether one unit decides it alone."""
     conditions, k = estimate.conditions, len(estimate.params)
     assert isinstance(conditions, ScoreConditions)

@@ -1,19 +1,18 @@
 """Whether there is enough information for the usual intervals to hold."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from scipy import stats
 
 from orthoreg._typing import Floats
 from orthoreg.errors import DataError
-from orthoreg.inference.covariance import (
-    hac,
-    period_sums,
-    with_unknown,
-)
+from orthoreg.inference.covariance import hac, period_sums, with_unknown
+from orthoreg.inference.effects import Effects
 from orthoreg.inference.gmm import Estimate
 from orthoreg.inference.intervals import MAX_ROBUST_EFFECTS
-from orthoreg.inference.projection import degrees_of_freedom
+from orthoreg.inference.projection import effects_of
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.linalg import inverse
 from orthoreg.notes import Note, listing
@@ -87,11 +86,11 @@ def invalid_instruments(statistic: float, df: int) -> tuple[Note, ...]:
 
 
 def check_errors(
-    sample: Sample, estimate: Estimate, cov: Floats
-) -> tuple[Floats, Floats, tuple[Note, ...]]:
-    """Give `cov` with NaN where it estimates nothing, its freedom, and the warnings.
+    sample: Sample, estimate: Estimate, params: Floats, cov: Floats
+) -> tuple[Effects, tuple[Note, ...]]:
+    """Give the effects to report, with NaN for an error that estimates nothing.
 
-    It serves any model. `cov` is the estimate's own, or its aggregate over repeats.
+    `params` and `cov` are the estimate's own, or their aggregate over repeats.
     """
     covariance, variance, texts = sample.covariance, np.diag(estimate.cov), []
     if not np.isfinite(variance).all():
@@ -99,8 +98,8 @@ def check_errors(
             f"The variance of the effect of {sample.named(~np.isfinite(variance))} "
             "overflows. Change the units of the outcome or the treatment."
         )
-    df, unknown = degrees_of_freedom(sample, estimate)
-    if unknown.any():
+    own = effects_of(sample, estimate)
+    if (unknown := np.isnan(own.std_err)).any():
         unit = "cluster" if covariance.n_clusters else "row"
         remedy = (
             "If one unit is treated from some date on, use orthoreg.did with "
@@ -119,7 +118,8 @@ def check_errors(
             "error. Check that the outcome is not computed from the other columns."
         )
     notes = tuple(Note(text, warning=True) for text in texts)
-    return with_unknown(cov, unknown), df, notes + check_kernel(sample, estimate)
+    effects = replace(own, params=params, cov=with_unknown(cov, unknown))
+    return effects, notes + check_kernel(sample, estimate)
 
 
 def check_kernel(sample: Sample, estimate: Estimate) -> tuple[Note, ...]:
@@ -141,8 +141,3 @@ def check_kernel(sample: Sample, estimate: Estimate) -> tuple[Note, ...]:
 def is_exact(estimate: Estimate) -> bool:
     """Tell whether a standard error is mere rounding error beside its estimate."""
     return bool((np.sqrt(np.diag(estimate.cov)) < 1e-12 * abs(estimate.params)).any())
-
-
-def thin_support(sample: Sample, products: Floats) -> tuple[Note, ...]:
-    """To be deleted."""
-    return ()

@@ -135,7 +135,7 @@ def _fit_flexibly(
             free = np.where(inputs, [[-np.inf], [np.inf]], limits)
             again = _fit_flexibly(fitter, lasso, free, wide, inputs, out_of_range=False)
             return replace(again, notes=(*again.notes, *note))
-        shares[j] = list(map(best_share, errors, counts))
+        shares[j] = list(map(_share, errors, counts))
         if shares[j].any():
             kept[j] = member, predicted
     labels = tuple(
@@ -263,6 +263,15 @@ def _error_products(
     both, n_arms = task.blocks.map(errors, lasso, other), task.n_arms
     both = both if task.demean is None else task.demean(both)
     return task.blocks.map(products, both).reduce(tuple, add_each)
+
+
+def _share(errors: Floats, nobs: int) -> float:
+    """Give the flexible fit's `best_share`, less a part that gains only by chance."""
+    share = best_share(errors)
+    least = np.array([1 - share, share]) @ errors @ [1 - share, share]
+    if errors[0, 0] - least <= 6 * least / max(nobs, 1):
+        return 0.0
+    return 1.0 if errors[1, 1] - least <= 2 * least / nobs else share
 
 
 def _label(model: BasisRegression, share: float) -> str:

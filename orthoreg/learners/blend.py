@@ -57,18 +57,13 @@ class FoldFit:
         return self.models.predict(block, self.fold)[:, self.column]
 
 
-def best_share(errors: Floats, nobs: int) -> float:
+def best_share(errors: Floats) -> float:
     """Give the second of two fits' share in their mixture of least squared error.
 
-    `errors` holds the sums of products of their held-out errors, (2, 2). A fit is left
-    out if it gains no more than chance would, and the second must gain more.
+    `errors` holds the sums of products of their held-out errors, (2, 2).
     """
     (first, both), (_, second) = errors
-    share = np.clip((first - both) / max(first - 2 * both + second, 1e-300), 0, 1)
-    least = np.array([1 - share, share]) @ errors @ [1 - share, share]
-    if first - least <= 6 * least / max(nobs, 1):
-        return 0.0
-    return 1.0 if second - least <= 2 * least / nobs else float(share)
+    return float(np.clip((first - both) / max(first - 2 * both + second, 1e-300), 0, 1))
 
 
 def one_at_a_time(

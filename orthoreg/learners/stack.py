@@ -26,7 +26,7 @@ def fit_stack(rows: Block, seed: int) -> EstimatorSum:
     to_beat = np.average((target - by_default) ** 2, weights=weights)
     n_trees, by_trees = boosting.search(held, 1.2 * to_beat)
     errors = np.array([by_default, by_trees]) - target
-    share = best_share(errors * weights @ errors.T, len(target))
+    share = best_share(errors * weights @ errors.T)
     if not share:
         return EstimatorSum((default.models,), (1.0,))
     return EstimatorSum((default.models, boosting.fit(n_trees)), (1 - share, share))

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from orthoreg._typing import Floats
-from orthoreg.blocks import Blocks, InMemory
+from orthoreg.blocks import Blocks
 from orthoreg.newton import NewtonStep, newton
 
 _GRID = special.expit(np.linspace(-15, 5, 1000))
@@ -89,15 +89,6 @@ def _logit_sums(coef: Floats, block: tuple[Floats, Floats, Floats]) -> Floats:
     loss = weights @ (np.logaddexp(0, index) - labels * index)
     information = (x * (weights * mean * (1 - mean))) @ x.T
     return np.hstack([loss, x @ (weights * (labels - mean)), information.ravel()])
-
-
-def calibrated(
-    propensity: Floats, treated: Floats, weights: Floats | None = None
-) -> Floats:
-    """Calibrate out-of-fold propensities that are in memory; see `Calibration`."""
-    weights = np.ones(len(treated)) if weights is None else weights
-    block = InMemory((propensity, 1.0 * treated, weights))
-    return Calibration.fit(block, len(treated))(propensity)
 
 
 def propensity_floors(

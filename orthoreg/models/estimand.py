@@ -18,9 +18,11 @@ from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.inference.covariance import Covariance, Scores
-from orthoreg.inference.gmm import Estimate, Moment, Request, aggregate, find, solve
+from orthoreg.inference.effects import Effects
+from orthoreg.inference.gmm import Estimate, Moment, Request, find, solve
 from orthoreg.inference.omitted import Exposure, estimate_exposure
 from orthoreg.inference.projection import Projection
+from orthoreg.inference.repeats import aggregate, nearest_repeat
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.score import Score, ScoreRows
 from orthoreg.inference.strength import check_errors
@@ -28,8 +30,6 @@ from orthoreg.models.learn import Learn, learn_all
 from orthoreg.notes import Note
 from orthoreg.results import EffectResults, Fit
 from orthoreg.results.cross_fitted import ScoreResults
-
-ScoreColumns = ScoreRows  # to be deleted
 
 
 def sampling(block: Design) -> dict[str, Any]:
@@ -58,16 +58,13 @@ class Solution:
     """The reported estimate: the median over the repeats of cross-fitting."""
 
     name: str  # of the moment
-    params: Floats
-    cov: Floats
+    effects: Effects
     each: Floats  # (repeats, effects)
     repeat: int  # the one nearest the median
     estimate: Estimate  # of that repeat
     notes: tuple[Note, ...] = ()
     sections: dict[str, Any] = field(default_factory=dict)
-    # The first-order estimate and its covariance, if the moment is another.
-    first_order: tuple[Floats, Floats] | None = None
-    df: Floats | None = None  # Bell and McCaffrey's, for each effect
+    first_order: Effects | None = None  # if the moment may be another
 
 
 @dataclass(frozen=True)
@@ -78,16 +75,6 @@ class Repeat:
     findings: Findings
     sample: Sample
     seen: Dataset  # the rows without their controls, which need not be read again
-
-
-def nearest_repeat(each: Floats, params: Floats, cov: Floats) -> int:
-    """Find the repeat whose estimates are nearest to `params`."""
-    std_err = np.sqrt(np.diag(cov))
-    distance = np.nansum(
-        ((each - params) / np.where(std_err > 0, std_err, 1.0)) ** 2, axis=1
-    )
-    # Two repeats are equally near their median, and rounding must not choose.
-    return int(np.argmax(distance <= distance.min() * (1 + 1e-6)))
 
 
 class Estimand:
@@ -213,11 +200,9 @@ class Estimand:
         solved = [solve(self.moment, sample) for sample in samples]
         each = np.array([one.params for one in solved])
         params, cov = aggregate(list(each), [one.cov for one in solved])
-        repeat = nearest_repeat(each, params, cov)
-        cov, df, notes = check_errors(samples[repeat], solved[repeat], cov)
-        return Solution(
-            self.moment.name, params, cov, each, repeat, solved[repeat], notes, df=df
-        )
+        repeat = nearest_repeat(each, params, cov.diagonal())
+        effects, notes = check_errors(samples[repeat], solved[repeat], params, cov)
+        return Solution(self.moment.name, effects, each, repeat, solved[repeat], notes)
 
     def exposure(self, sample: Sample) -> Exposure:
         """Give what a benchmark of ``sensitivity`` reads of a further fit."""

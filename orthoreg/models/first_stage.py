@@ -16,10 +16,10 @@ from orthoreg.crossfit.dataset import Source
 from orthoreg.crossfit.engine import CrossFit
 from orthoreg.crossfit.group_search.search import GroupSearch
 from orthoreg.crossfit.prepare import Options, Prepared, Progress, prepare
-from orthoreg.design import Design, Names
+from orthoreg.design import Design
 from orthoreg.errors import IdentificationError, OrthoregError
 from orthoreg.inference.effects import Effects
-from orthoreg.models.estimand import Estimand, Repeat, Solution
+from orthoreg.models.estimand import Estimand, Repeat
 from orthoreg.notes import Note, listing
 
 _MAX_FITS = 10
@@ -107,9 +107,7 @@ class _FirstStage:
         return self.estimand.residuals(first)[1]
 
 
-def smooth_notes(
-    prepared: Prepared, solution: Solution | Effects, names: Names
-) -> list[Note]:
+def smooth_notes(prepared: Prepared, effects: Effects) -> list[Note]:
     """Give the other estimate too, if absorbing a number moved it by over an error."""
     if prepared.smooth is None or not prepared.smooth[0]:
         return []
@@ -118,11 +116,11 @@ def smooth_notes(
     except OrthoregError:  # then there is no other estimate
         return []
     with np.errstate(divide="ignore", invalid="ignore"):
-        moved = np.abs(before - solution.params) / np.sqrt(solution.cov.diagonal())
+        moved = np.abs(before - effects.params) / effects.std_err
     at = int(np.argmax(moved := np.nan_to_num(moved)))
     text = (
-        f"With only a smooth curve in {listing(terms)}, {names.treatments[at]} would "
-        f"be about {before[at]:.3g}, and not {solution.params[at]:.3g}. To ask for "
+        f"With only a smooth curve in {listing(terms)}, {effects.names[at]} would "
+        f"be about {before[at]:.3g}, and not {effects.params[at]:.3g}. To ask for "
         f"that, write {listing([f'I({term})' for term in terms])} in nuisance()."
     )
     return [Note(text)] if moved[at] > 1 else []

@@ -82,20 +82,19 @@ class Correction:
         solution = replace(solution, notes=(*solution.notes, *self.notes))
         if self.wider is None or solution.first_order is None:
             return solution
-        (params, first), factor = solution.first_order, np.outer(self.wider, self.wider)
+        factor = np.outer(self.wider, self.wider)
+        effects, first = (
+            replace(x, cov=x.cov * factor)
+            for x in (solution.effects, solution.first_order)
+        )
         moments, wider = solution.sections["moments"], self.wider
         frames = {
             key: x.assign(std_err=x["std_err"] * np.resize(wider, len(x)))
             for key, x in (("frame", moments.frame), ("shown", moments.shown))
             if x is not None
         }
-        moments = replace(moments, **frames)
-        return replace(
-            solution,
-            cov=solution.cov * factor,
-            first_order=(params, first * factor),
-            sections=solution.sections | {"moments": moments},
-        )
+        sections = solution.sections | {"moments": replace(moments, **frames)}
+        return replace(solution, effects=effects, first_order=first, sections=sections)
 
 
 def correction(

@@ -1,8 +1,8 @@
 """The Results class, its summary, predictions and plots."""
 
-from orthoreg.results.base import EffectResults, OrthoResultsWrapper
+from orthoreg.results.base import EffectResults, OrthoResultsWrapper, make_results
 from orthoreg.results.fit import Detail, Fit, NamesOnly
-from orthoreg.results.results import OrthoResults, make_results
+from orthoreg.results.results import OrthoResults
 
 __all__ = [
     "Detail",

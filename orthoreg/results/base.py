@@ -18,7 +18,7 @@ from orthoreg import saved
 from orthoreg._typing import Floats
 from orthoreg.blocks import InMemory
 from orthoreg.errors import OrthoregError
-from orthoreg.inference.simultaneous import check_alpha, step_down
+from orthoreg.inference.simultaneous import step_down
 from orthoreg.notes import listing
 from orthoreg.results.fit import Detail, Fit, NamesOnly
 from orthoreg.results.hypotheses import HypothesisTests
@@ -71,14 +71,9 @@ class EffectResults(HypothesisTests):
         # statsmodels asks whether there is one; a factored one is formed on demand.
         dense = isinstance(fit.cov, np.ndarray)
         self.cov_params_default = self._cov_params() if dense else fit.cov
-        self.nobs, self.df_model, self.df_resid = (
-            fit.nobs,
-            len(fit.params),
-            fit.df_resid,
-        )
-        self.df_resid_inference = min(
-            fit.effects.df.min(), fit.df_inference or fit.df_resid
-        )
+        self.nobs, self.df_resid = fit.nobs, fit.df_resid
+        self.df_model = len(fit.params)
+        self.df_resid_inference = min(fit.effects.df.min(), fit.estimates.max_df)
         self.k_constant, self.use_t = 0, fit.use_t
         self.cov_type, self.cov_kwds = fit.cov_type, dict(fit.cov_kwds)
         self.wargs = ()
@@ -180,15 +175,6 @@ class EffectResults(HypothesisTests):
         """
         ends = self._fit.joint_effects.simultaneous_conf_int(alpha, draws, seed)
         return pd.DataFrame(ends, list(self._fit.names.treatments), ["lower", "upper"])
-
-    @property
-    def _df(self) -> float | None:
-        return self.df_resid_inference if self.use_t else None
-
-    def _critical_value(self, alpha: float) -> float:
-        if self._df is None:
-            return stats.norm.isf(check_alpha(alpha) / 2)
-        return stats.t.isf(check_alpha(alpha) / 2, self._df)
 
     def p_adjust(
         self, method: str = "romano-wolf", *, draws: int = 20_000, seed: int = 0

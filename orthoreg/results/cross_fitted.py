@@ -9,7 +9,6 @@ from statsmodels.sandbox.regression.gmm import GMMResults
 
 from orthoreg import saved
 from orthoreg._typing import Floats
-from orthoreg.errors import OrthoregError
 from orthoreg.inference.covariance import meat, with_unknown
 from orthoreg.inference.gmm import jackknife
 from orthoreg.inference.intervals import anderson_rubin
@@ -44,9 +43,7 @@ class FirstStageResults(EffectResults):
         A scikit-learn estimator is the fitted clone. A linear learner has ``coef_``,
         ``intercept_`` and ``predict``, on the columns that `control_names` lists.
         """
-        predictors = [p for p in self._fit.predictors.values() if hasattr(p, "by_fold")]
-        if not predictors:
-            raise OrthoregError("A stream has no folds, and so no fold models.")
+        predictors = self._fit.predictors.values()
         found = {name: x for p in predictors for name, x in p.by_fold().items()}
         columns = self._fit.names.controls
         return {name: with_names(models, columns) for name, models in found.items()}

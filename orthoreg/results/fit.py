@@ -1,14 +1,14 @@
 """What a fit leaves behind: a record without rows, and the rows' detail."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from statsmodels.base.model import Model
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.design import Design, Names
+from orthoreg.design import Names
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.inference.effects import Effects
@@ -17,12 +17,12 @@ from orthoreg.inference.sample import Sample
 from orthoreg.notes import Note
 from orthoreg.saved import record
 
+Column = tuple[tuple[str, str], ...]  # of the summary's first table: labels and values
 
-class Predictor(Protocol):
-    """A fitted first stage."""
 
-    def predict(self, design: Design) -> Floats:
-        """Give a column per target."""
+def column_of(facts: dict[str, Any]) -> Column:
+    """Write facts as text, and leave out those that are empty."""
+    return tuple((label, str(x)) for label, x in facts.items() if x not in (None, ""))
 
 
 @record("fit")
@@ -31,14 +31,13 @@ class Fit:
     """All that the summary and predictions need, from memory, Dask or a stream."""
 
     names: Names
-    params: Floats
-    cov: Any  # an array or, with a slope per level, `Factored`
+    estimates: Effects  # with their degrees of freedom, whether or not `use_t`
     nobs: int
     df_resid: float
     moment: str
-    # The summary's first table, as (label, value), after the outcome and the rows.
-    left: tuple[tuple[str, str], ...]
-    right: tuple[tuple[str, str], ...]
+    # The summary's first table, after the outcome and the rows.
+    left: Column
+    right: Column
     # The model's own tables, in the summary's order; see `sections`.
     sections: dict[str, Any] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
@@ -46,25 +45,27 @@ class Fit:
     cov_type: str = "HC0"
     cov_kwds: dict[str, Any] = field(default_factory=dict)
     use_t: bool = False
-    df_inference: float | None = None  # of t and F, if not df_resid
     j_statistic: float = 0.0
     j_df: int = 0
     encoder: Encoder | None = None
-    predictors: dict[str, Predictor] = field(default_factory=dict)  # by nuisance
+    predictors: dict[str, Any] = field(default_factory=dict)  # fitted, by nuisance
     link: str = "identity"  # or "log", "logit": from the outcome's mean to the index
     retransformation: float | None = None  # for predictions of a logged outcome
-    df: Floats | None = None  # of each effect; by default, df_inference
+
+    @property
+    def params(self) -> Floats:
+        """The estimates."""
+        return self.estimates.params
+
+    @property
+    def cov(self) -> Any:
+        """Their covariance."""
+        return self.estimates.cov
 
     @property
     def effects(self) -> Effects:
         """The estimates, with the degrees of freedom that their intervals use."""
-        most, k = self.df_inference or self.df_resid, len(self.params)
-        df = self.df if self.df is not None and len(self.df) == k else np.full(k, most)
-        if not self.use_t:
-            df, most = np.full(k, np.inf), np.inf
-        names, encoder = self.names.treatments, self.encoder
-        apart = bool(encoder and encoder.by_level and encoder.names.treatments == names)
-        return Effects(names, self.params, self.cov, df, most, separate=apart)
+        return self.estimates if self.use_t else self.estimates.with_z
 
     @property
     def joint_effects(self) -> Effects:
@@ -72,30 +73,20 @@ class Fit:
 
         There the few rows of each level matter, even where single intervals use z.
         """
-        if self.cov_type != "HC3" or self.df is None:
-            return self.effects
-        return replace(self.effects, df=self.df)
+        return self.estimates if self.cov_type == "HC3" else self.effects
 
     def with_effects(self, effects: Effects) -> "Fit":
         """Report other effects, such as a map of the fit's own."""
         names = self.names
         if effects.names != names.treatments:
             names = replace(names, treatments=effects.names, discrete=(), varying=False)
-        numbers = {"params": effects.params, "cov": effects.cov, "df": effects.df}
-        return replace(self, names=names, df_inference=effects.max_df, **numbers)
+        return replace(self, names=names, estimates=effects)
 
     def table(self, name: str, why_not: str) -> pd.DataFrame:
         """Give a copy of a section's table, or say why there is none."""
         if name not in self.sections or self.sections[name].frame.empty:
             raise OrthoregError(f"{why_not}.")
         return self.sections[name].frame.copy()
-
-    @property
-    def comparison(self) -> pd.DataFrame:
-        """The moments on this fit's residuals."""
-        return self.table(
-            "moments", "Only plr in batch, and not a stream, has moments to compare"
-        )
 
     def extended(self, *notes: Note, **sections: Any) -> "Fit":
         """Add notes and sections."""

@@ -47,9 +47,7 @@ def position(names: Sequence[str], name: str | None) -> int:
     return 0 if name is None else list(names).index(name)
 
 
-def diagnostics(
-    fit: Fit, rows: Residuals, treatment: str | None, critical: float
-) -> Any:
+def diagnostics(fit: Fit, rows: Residuals, treatment: str | None) -> Any:
     """Draw the four panels of ``plot_diagnostics``."""
     j = position(fit.names.treatments, treatment)
     name, u = fit.names.treatments[j], rows.treatment[:, j]
@@ -81,12 +79,12 @@ def diagnostics(
     slope.set(title="Residual against residual", xlabel=label, ylabel=outcome)
     slope.legend()
 
-    _by_moment(moments, fit, name, critical)
+    _by_moment(moments, fit, name, fit.effects.critical(0.05)[j])
     return figure
 
 
 def _by_moment(axes: Any, fit: Fit, name: str, critical: float) -> None:
-    table: Any = fit.comparison
+    table: Any = fit.sections["moments"].frame
     if table.index.nlevels > 1:
         table = table.xs(name, level=1)
     labels = []

@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 
 from orthoreg import saved
-from orthoreg.results import base, plots
+from orthoreg.results import plots
 from orthoreg.results.cross_fitted import MomentResults, ScoreResults
-from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.predictive import PredictiveResults
 
 
@@ -92,7 +91,7 @@ class OrthoResults(ResidualResults, ScoreResults):
             ``se_ratio`` to first order's, the ``hausman_pvalue`` against first order,
             and whether the moment is ``identified``.
         """
-        return self._fit.comparison
+        return self._fit.sections["moments"].frame.copy()
 
     def plot_diagnostics(self, treatment: str | None = None) -> Any:
         """Plot the treatment's residual, the fitted slope and the estimates by moment.
@@ -107,11 +106,4 @@ class OrthoResults(ResidualResults, ScoreResults):
         matplotlib.figure.Figure
         """
         _, rows = self._need_rows("plot_diagnostics")
-        return plots.diagnostics(self._fit, rows, treatment, self._critical_value(0.05))
-
-
-def make_results(
-    fit: Fit, model: Any = None, detail: Detail | None = None, kind: Any = OrthoResults
-) -> Any:
-    """To be deleted, once every caller names its `kind`."""
-    return base.make_results(fit, model, detail, kind)
+        return plots.diagnostics(self._fit, rows, treatment)

@@ -56,8 +56,7 @@ def shrunk_table(
             return fit.cov.times(whole)[at]
 
         # Errors that allow for leverage are large by about this share.
-        by_level = fit.encoder is not None and fit.encoder.by_level
-        slack = 1.5 / np.median(fit.df[at]) if by_level and fit.df is not None else 0
+        slack = 1.5 / np.median(fit.estimates.df[at]) if effects.separate else 0
         numbers = coef[at], std_err[at] ** 2, categories
         found = shrinkage.shrink(*numbers, cov_times, alpha, slack)
         # An interval owes this share to the effect's own error, and so to its noise.

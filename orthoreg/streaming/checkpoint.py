@@ -1,13 +1,13 @@
 """A stream as the flat dict that a checkpoint holds, and back.
 
-The dict's keys are fixed in `saved.schema.streams`, so the classes are free to change.
+The dict's keys are fixed in `saved.schema`, so the classes are free to change.
 """
 
 from collections import Counter
 from typing import Any
 
 from orthoreg.formula.rows import Dropped
-from orthoreg.saved.schema.streams import STREAM
+from orthoreg.saved.schema import STREAM
 from orthoreg.streaming.batch import Batch
 from orthoreg.streaming.clusters import ClusterSums
 from orthoreg.streaming.learner import Learners

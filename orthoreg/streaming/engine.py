@@ -13,7 +13,7 @@ from scipy import special
 
 from orthoreg._typing import Floats
 from orthoreg.design import Names
-from orthoreg.inference.covariance import CovarianceOptions
+from orthoreg.inference.options import CovarianceOptions
 from orthoreg.streaming import (
     clusters,
     identification,

@@ -17,7 +17,7 @@ from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula.build import resolve, row_labels
 from orthoreg.formula.columns import CleanFrame, as_frame, check_frame, read_columns
 from orthoreg.formula.rows import frequencies
-from orthoreg.inference.covariance import read_options
+from orthoreg.inference.options import read_options
 from orthoreg.notes import warn
 from orthoreg.results import OrthoResultsWrapper, make_results
 from orthoreg.saved import Foreign

@@ -18,6 +18,7 @@ from orthoreg.inference.effects import Effects
 from orthoreg.inference.leverage import describe_df
 from orthoreg.notes import Note, listing
 from orthoreg.results import Fit, sections
+from orthoreg.results.fit import column_of
 from orthoreg.streaming import monitor, variance
 from orthoreg.streaming.engine import Method, traced
 from orthoreg.streaming.learner import Learners
@@ -89,13 +90,12 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
     rows_seen = pd.Index(trace[:, 0].astype(int), name="rows")
     return Fit(
         names=names,
-        params=state.params,
-        cov=effects.cov,
+        estimates=effects,
         nobs=state.nobs,
         df_resid=float(state.nobs - len(names.treatments)),
         moment="first",
-        left=(*left.items(), ("Covariance Type", cov_type)),
-        right=tuple((label, str(value)) for label, value in right.items()),
+        left=column_of(left | {"Covariance Type": cov_type}),
+        right=column_of(right),
         sections={
             "first_stage": sections.first_stage(first_stage),
             "gaussianity": sections.gaussianity(shapes),
@@ -107,8 +107,6 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         title="Orthogonal SGD Results",
         cov_type=cov_type,
         use_t=bool(np.isfinite(effects.df).all()),
-        df_inference=effects.max_df,
-        df=effects.df,
         encoder=running.encoder,
         # A loss of one's own has a link that results do not know.
         predictors={}

@@ -3,15 +3,10 @@
 import numpy as np
 
 from orthoreg._typing import Bools, Floats
-from orthoreg.inference.covariance import (
-    Covariance,
-    CovarianceOptions,
-    sandwich,
-    small_sample_correction,
-    with_unknown,
-)
+from orthoreg.inference.covariance import Covariance, sandwich, with_unknown
 from orthoreg.inference.effects import Effects
 from orthoreg.inference.leverage import Concentration, leave_one_out, needs_t
+from orthoreg.inference.options import CovarianceOptions, small_sample_correction
 from orthoreg.streaming.state import State, Totals
 
 

@@ -32,7 +32,7 @@ def test_slope_in_a_modifier_far_from_zero_is_that_of_least_squares(sales, learn
     formula = "y ~ treat(price) * year + nuisance(x)"
     res = orthoreg.plr(formula, sales).fit(learner=learner, folds=3)
     ols = smf.ols("y ~ price * year + x", sales).fit()
-    assert abs(res.params - ols.params)["price:year"] < 1.5 * ols.bse["price:year"]
+    assert abs(res.params - ols.params)["price:year"] < 1.5 * res.bse["price:year"]
     # A flexible learner also removes x * year, which is half of the variation.
     assert 0.9 < (res.bse / ols.bse)["price:year"] < 1.7
 

@@ -14,22 +14,28 @@ def rows():
     return index, rng.random(4000) < expit(index), rng
 
 
+def calibrated(propensity, treated, weights=None):
+    weights = np.ones(len(treated)) if weights is None else weights
+    block = InMemory((propensity, 1.0 * treated, weights))
+    return dr.Calibration.fit(block, len(treated))(propensity)
+
+
 def test_calibration_is_a_logit_on_the_log_odds(rows):
     index, treated, rng = rows
     weights = rng.uniform(1, 3, len(index))
     logistic = sm.GLM(
         treated, sm.add_constant(index), sm.families.Binomial(), var_weights=weights
     )
-    found = dr.calibrated(expit(1.5 * index + 1), treated, weights)
+    found = calibrated(expit(1.5 * index + 1), treated, weights)
     np.testing.assert_allclose(found, logistic.fit().predict(), atol=2e-3)
 
 
 def test_calibration_flattens_noise_and_survives_separation(rows):
     index, treated, _ = rows
     for useless in (expit(-index), np.full(len(index), 0.9)):
-        found = dr.calibrated(useless, treated)
+        found = calibrated(useless, treated)
         np.testing.assert_allclose(found, treated.mean(), atol=1e-3)
-    found = dr.calibrated(1.0 * treated, treated)
+    found = calibrated(1.0 * treated, treated)
     assert np.isfinite(logit(found)).all()
     assert np.abs(found - treated).max() < 0.01
 

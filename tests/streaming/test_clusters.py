@@ -124,14 +124,15 @@ def test_rows_without_a_cluster_are_dropped_and_counted():
     assert "Dropped 40 rows with missing values in week (40)." in results.notes
 
 
-def test_three_clusters_give_two_degrees_of_freedom_and_one_is_refused():
+def test_three_clusters_give_the_batch_fits_freedom_and_one_is_refused():
     frame = panel(weeks=3, stores=4200, shocks=())
     model = OrthoSGD(FORMULA, cluster="week").partial_fit(frame[:4200])
     with pytest.raises(DataError, match="week has 1 cluster"):
         model.results()
     results = model.partial_fit(frame[4200:]).results()
-    assert results.df["d"] == pytest.approx(2, abs=0.02)
-    assert "clustered by week, with t on 2 degrees" in " ".join(results.notes)
+    batch = orthoreg.plr(FORMULA, frame, cluster="week").fit(learner="ols", folds=3)
+    assert results.df["d"] == pytest.approx(batch.df["d"], abs=0.02)
+    assert "clustered by week, with t on 1.7 degrees" in " ".join(results.notes)
 
 
 @pytest.mark.parametrize("cov_type", ["cluster", "CR3"])

@@ -21,9 +21,11 @@ from orthoreg.crossfit.engine import VARIABLES, CrossFit
 from orthoreg.design import Design
 from orthoreg.errors import IdentificationError
 from orthoreg.inference.covariance import Scores
+from orthoreg.inference.effects import Effects
 from orthoreg.inference.factored import Factored
 from orthoreg.inference.gmm import Estimate
 from orthoreg.inference.omitted import Exposure
+from orthoreg.inference.repeats import nearest_repeat
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.models.by_level.conditions import LevelConditions
 from orthoreg.models.by_level.errors import LevelErrors, LevelSandwich, scaled
@@ -196,20 +198,21 @@ class ByLevel(Estimand):
             variance[at] = np.maximum(variance[at], least)
         variance[np.any([one.alone for one in errors], axis=0)] = np.nan
         variance[~(own > 0).all(axis=0) & (variance != 0)] = np.nan
+        known = ~np.isnan(variance)
+        repeat = nearest_repeat(each[:, known], params[known], variance[known])
         with np.errstate(invalid="ignore"):
-            distance = np.nansum((each - params) ** 2 / variance, axis=1)
-            repeat = int(np.argmax(distance <= distance.min() * (1 + 1e-6)))
             ratio = np.where(variance == 0, 1.0, variance / own[repeat])
         used, sample = errors[repeat], samples[repeat]
         cov = scaled(used.cov, np.sqrt(ratio))
-        df = np.where(np.isnan(variance), np.inf, used.df)
+        df = np.where(known, used.df, np.inf)
         conditions = LevelConditions(each[repeat], used.vif)
         none = np.empty((len(params), 0))  # no matrix of k × k is made
         estimate = Estimate(
             "first", conditions, each[repeat], none, none, none, 0.0, 0, cov
         )
         notes = self._notes(params, variance, sample)
-        return Solution("first", params, cov, each, repeat, estimate, notes, df=df)
+        effects = Effects(self.names.treatments, params, cov, df, separate=True)
+        return Solution("first", effects, each, repeat, estimate, notes)
 
     def exposure(self, sample: Any) -> Exposure:
         """Give what a benchmark of ``sensitivity`` reads of a further fit."""
@@ -251,7 +254,7 @@ class ByLevel(Estimand):
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
         """Add the predictor, and say how the levels were fitted."""
         crossed: Any = repeat.fit
-        params, k = solution.params[self.order], self.term.block.width
+        params, k = fit.params[self.order], self.term.block.width
         predictor = crossed.steps.predictor(crossed.solved, params[:k], params[k:])
         left, level = dict(fit.left), self.term.constants
         text = f"Each level of {level} has its own constant; the learners are shared."

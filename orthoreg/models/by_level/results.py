@@ -143,7 +143,7 @@ class LinearLevelResults(LevelResults, SensitivityResults):
         one = fit.effects.map(np.eye(1, len(names), j), [names[j]])
         table = self.compare_moments().iloc[[j]]
         fit = fit.with_effects(one).extended(moments=sections.Section(table))
-        return plots.diagnostics(fit, own, None, one.critical(0.05)[0])
+        return plots.diagnostics(fit, own, None)
 
 
 @saved.record("results", "poisson_levels")

@@ -25,5 +25,4 @@ The fit
   report       the summary's facts, tables and notes
   model        `did`, whose folds are of units
   results      `aggregate`, `test_pretrends` and the plot
-  adoption     plr's warning of staggered adoption
 """

@@ -12,7 +12,6 @@ from orthoreg.crossfit.prepare import Options
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import as_frame
 from orthoreg.learners import OLS
-from orthoreg.models import fitting  # noqa: F401 (before base, which it imports in turn)
 from orthoreg.models.base import CrossFitGMM, refuse_unknown
 from orthoreg.models.did.cohorts import Cohorts
 from orthoreg.models.did.comparisons import Cells
@@ -151,8 +150,8 @@ class DidGMM(CrossFitGMM):
         estimand: Any = copy.copy(self._estimand.with_moment(moment))
         same = cohorts is self._cells.cohorts
         estimand.cells = self._cells if same else Cells.of(cohorts)
-        correction = "CR3" if errors.jackknife else "CR2"
-        estimand.correction = correction if errors.use_correction else None
+        plain = "CR2" if errors.use_correction else None
+        estimand.correction = "CR3" if errors.jackknife else plain
 
         # Each split fits many learners, so repeats take too long to make unasked.
         units, n_rep = units_to_split(cohorts), options.n_rep or 1

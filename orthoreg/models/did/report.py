@@ -12,6 +12,7 @@ from orthoreg.crossfit.prepare import Prepared
 from orthoreg.inference.covariance import Covariance
 from orthoreg.inference.effects import Effects
 from orthoreg.inference.projection import Projection
+from orthoreg.inference.repeats import nearest_repeat
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.score import Score, ScoreRows
 from orthoreg.models.did.aggregates import Aggregates, hotelling, pretrends
@@ -20,11 +21,12 @@ from orthoreg.models.did.estimand import Staggered, split_of
 from orthoreg.models.did.folds import Dealer
 from orthoreg.models.did.nuisances import rows_of
 from orthoreg.models.did.results import OnDemand, described
-from orthoreg.models.estimand import Repeat, nearest_repeat
+from orthoreg.models.estimand import Repeat
+from orthoreg.models.facts import between_splits, first_stage_table, with_reasons
 from orthoreg.models.first_stage import smooth_notes
-from orthoreg.models.fitting import between_splits, first_stage_table, with_reasons
 from orthoreg.notes import Note
 from orthoreg.results import Detail, Fit, sections
+from orthoreg.results.fit import column_of
 from orthoreg.results.tables import statistic
 
 CONTROLS = {"not_yet": "not yet treated", "never": "never treated"}
@@ -44,7 +46,7 @@ def report(
     splits, names = [split_of(repeat)[0] for repeat in repeats], estimand.names
     each = [one.map(one.rows("overall"), names.treatments) for one in splits]
     overall, params = Effects.median(each), np.array([one.params for one in each])
-    number = nearest_repeat(params, overall.params, overall.cov)
+    number = nearest_repeat(params, overall.params, overall.cov.diagonal())
     used, checks = split_of(repeats[number])
     first, errors = used.first_stage, prepared.options.covariance
     cells, cohorts, fitted = first.cells, first.cohorts, first.fit.fitted
@@ -63,7 +65,7 @@ def report(
         "Absorbed": with_reasons(cohorts.rows.names.absorbed, ()),
         "Clustered By": with_reasons(clusters, asked, [cohorts.rows.panel[0].name]),
         "Comparison": CONTROLS[cohorts.control],
-        "Prob (pre-trends)": pvalue is not None and statistic(pvalue),
+        "Prob (pre-trends)": None if pvalue is None else statistic(pvalue),
     }
     folds = first.fit.split.description
     if isinstance(prepared.options.folds, Dealer):
@@ -82,13 +84,12 @@ def report(
         stage = replace(stage, title="")
     fit = Fit(
         first.fit.data.names,
-        overall.params,
-        overall.cov,
+        overall,
         cohorts.count(cohorts.seen),
         cohorts.counts.sum() - 1.0,
         "first",
-        tuple((label, value) for label, value in left.items() if value),
-        tuple(right.items()),
+        column_of(left),
+        column_of(right),
         title=estimand.title,
         cov_type=cov_type,
         cov_kwds={
@@ -101,7 +102,7 @@ def report(
     ).extended(
         *_borrowing(used),
         *prepared.data.notes,
-        *smooth_notes(prepared, overall, names),
+        *smooth_notes(prepared, overall),
         *repeats[number].findings.notes,
         *cohorts.rows.notes,
         *cohorts.notes(),

@@ -166,11 +166,6 @@ class DidResults(FirstStageResults):
         figure.legend(loc="outside upper center", ncols=3, frameon=False)
         return figure
 
-    @property
-    def first_stage_models(self) -> dict[str, list[Any]]:
-        """The fitted learners, if any; see `OrthoResults`."""
-        return super().first_stage_models if self._fit.predictors else {}
-
     def _need_detail(self, what: str) -> Any:
         if isinstance(self.model, NamesOnly):
             raise NoRowsError(

@@ -193,7 +193,7 @@ class IndexErrors:
         weight = self.blocks.reduce(lambda block: block.row_weights.sum())
         self.sample = replace(sample, weight=weight)
         index: Any = self.fit.fitted[VARIABLES]
-        params = index.params + solution.params - solution.estimate.params
+        params = index.params + reported.params - solution.estimate.params
         influence = observed.influence(self.blocks).map(lambda x: x * weight)
         own = self._effects(reported, params, influence)
         # The reported errors may be a jackknife's, or span several repeats.

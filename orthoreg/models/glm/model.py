@@ -179,13 +179,13 @@ class Generalised(Estimand):
         """Add the family, and the marginal effects."""
         sample, index = repeat.sample, IndexErrors(repeat, solution, fit.effects)
         if observed.differs(repeat.fit) and not sample.covariance.jackknife:
-            fit = fit.with_effects(replace(fit.effects, cov=index.effects.cov))
+            fit = fit.with_effects(replace(fit.estimates, cov=index.effects.cov))
         found = margins.average_effects(
             self.encoder,
             self.family,
             repeat.fit.data,
             self.given,
-            solution.params,
+            fit.params,
             index.average,
             index.effects.params,
         )

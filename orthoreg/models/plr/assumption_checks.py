@@ -9,7 +9,8 @@ import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.errors import IdentificationError
-from orthoreg.inference.gmm import Estimate, Root, find, median
+from orthoreg.inference.gmm import Estimate, Root, find
+from orthoreg.inference.repeats import median
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.linalg import inverse
 from orthoreg.models.plr import basis, diagnostics

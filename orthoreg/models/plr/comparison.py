@@ -9,15 +9,8 @@ from scipy import special
 from orthoreg._typing import Floats
 from orthoreg.errors import IdentificationError
 from orthoreg.inference.covariance import Covariance
-from orthoreg.inference.gmm import (
-    Estimate,
-    Moment,
-    Root,
-    aggregate,
-    find,
-    finish,
-    median,
-)
+from orthoreg.inference.gmm import Estimate, Moment, Root, find, finish
+from orthoreg.inference.repeats import aggregate, median
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.linalg import inverse
 from orthoreg.models.plr.basis import SmoothConditions, chunks, products

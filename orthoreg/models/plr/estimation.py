@@ -9,11 +9,12 @@ import pandas as pd
 from scipy import special
 
 from orthoreg.inference.covariance import with_unknown
-from orthoreg.inference.gmm import finish, median, roughness, solve
+from orthoreg.inference.gmm import finish, roughness, solve
 from orthoreg.inference.intervals import MAX_ROBUST_EFFECTS
+from orthoreg.inference.repeats import median, nearest_repeat
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.strength import check_errors, check_kernel, is_exact
-from orthoreg.models.estimand import Solution, nearest_repeat
+from orthoreg.models.estimand import Solution
 from orthoreg.models.plr import known
 from orthoreg.models.plr.assumption_checks import CLEAR, Checks, amount
 from orthoreg.models.plr.comparison import STRONG, Candidate, compare
@@ -52,7 +53,7 @@ def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Sol
     used = candidates[name]
 
     each = [t.root.params for t in used.trials] or [first.params for first in firsts]
-    repeat = nearest_repeat(np.array(each), used.params, used.cov)
+    repeat = nearest_repeat(np.array(each), used.params, used.cov.diagonal())
     solved = firsts[repeat]
     if used.trials:
         trial = used.trials[repeat]
@@ -60,8 +61,10 @@ def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Sol
         notes += check_kernel(samples[repeat], solved)
         notes += roughness(trial.root, samples[repeat], used.std_err)
     # One cluster that decides first order decides every moment.
-    cov, df, warnings = check_errors(samples[repeat], firsts[repeat], used.cov)
-    unknown = np.isnan(np.diag(cov))
+    effects, warnings = check_errors(
+        samples[repeat], firsts[repeat], used.params, used.cov
+    )
+    unknown = np.isnan(effects.std_err)
     rows = [replace(c, cov=with_unknown(c.cov, unknown)) for c in candidates.values()]
     test, treatments = checks.dependence, checks.names.treatments
     dependence = pd.DataFrame(
@@ -77,18 +80,9 @@ def estimate(plan: Plan, samples: Sequence[Sample], misfit: bool = False) -> Sol
         "dependence": Section(dependence),
     }
     notes = [*notes, *warnings, *_assumptions(plan)]
-    first_order = rows[0].params, rows[0].cov
+    first = replace(effects, params=rows[0].params, cov=rows[0].cov)
     return Solution(
-        name,
-        used.params,
-        cov,
-        np.array(each),
-        repeat,
-        solved,
-        tuple(notes),
-        sections,
-        first_order,
-        df,
+        name, effects, np.array(each), repeat, solved, tuple(notes), sections, first
     )
 
 

@@ -101,7 +101,7 @@ class PartiallyLinear(Estimand):
 
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
         """Add the instruments' strength and the residuals' Gaussianity."""
-        sample, params = repeat.sample, solution.params
+        sample, params = repeat.sample, fit.params
         products = strength.cross_products(sample)
         # Where the controls determine a treatment, it has no chance to weigh by.
         determined = any(note.kind == "determined_treatment" for note in fit.notes)

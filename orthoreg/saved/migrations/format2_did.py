@@ -49,9 +49,8 @@ def _results(node: Node) -> Node:
     aggregates["pretrends"] = _pretrends(*tables["event"])
     fit = node["fit"] | {
         "sections": dict_node(**others, aggregates=dict_node(**aggregates)),
-        "df": plain(df),
-        "df_inference": float(df.max()),
     }
+    fit["estimates"] |= {"df": plain(df), "max_df": float(df.max())}
     return node | {"$": "results/did", "fit": fit}
 
 

@@ -68,7 +68,7 @@ def _family_results(node: Node) -> Node:
     """Each margin was a table, with the effects above their covariance."""
     fit = node["fit"]
     sections, treatments = as_dict(fit["sections"]), read(fit["names"]["treatments"])
-    old, most = sections["margins"], fit.get("df_inference") or fit["df_resid"]
+    old, most = sections["margins"], fit["estimates"]["max_df"]
     names = read(old.get("names"))
 
     def effects(names: tuple[str, ...], table: Node) -> Node:

@@ -49,9 +49,11 @@ def _level_columns_predictor(node: Node) -> Node:
 def _level_results(node: Node) -> Node:
     """Each level's degrees of freedom move to the fit, and the rows get a moment."""
     fit, detail = node["fit"], node["detail"]
+    estimates = fit["estimates"]
+    estimates["separate"] = True
     if not fit["use_t"]:  # with t, single intervals would change
-        fit["df"] = fit["cov"]["df"]
-    for cov in (fit["cov"], detail and detail["first_cov"]):
+        estimates["df"] = estimates["cov"]["df"]
+    for cov in (estimates["cov"], detail and detail["first_cov"]):
         while cov:
             del cov["df"]
             cov = cov["overlap"]

@@ -21,6 +21,16 @@ rename(
 )
 
 
+@step(2, "fit")
+def _fit(node: Node) -> Node:
+    """The estimates get a record of their own. All had the same degrees of freedom."""
+    most = float(node.pop("df_inference", None) or node["df_resid"])
+    params, cov = node.pop("params"), node.pop("cov")
+    parts = {"names": node["names"]["treatments"], "params": params, "cov": cov}
+    df = plain(np.full(len(read(params)), most))
+    return node | {"estimates": {"$": "effects", "df": df, "max_df": most, **parts}}
+
+
 @step(2, "first_conditions")
 def _first_conditions(node: Node) -> Node:
     zv, zu, zz = (read(node[key]) for key in ("zv", "zu", "zz"))

@@ -128,7 +128,7 @@ def test_frequencies_give_the_results_of_the_repeated_rows(moment):
         subsample = replace(sample, blocks=InMemory(replace(rows, controls=x[at])))
         sample = Sample(InMemory(rows), names, n, n, Covariance(), subsample)
         found = estimate(resolve(moment, names), [sample])
-        tests = normality.table(normality.test_residuals(sample, found.params))
+        tests = normality.table(normality.test_residuals(sample, found.effects.params))
         return *(section.frame for section in found.sections.values()), tests
 
     collapsed = solve(np.arange(600), 1.0 * counts)

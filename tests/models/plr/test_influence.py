@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from orthoreg.inference.gmm import aggregate, find, solve
+from orthoreg.inference.gmm import find, solve
+from orthoreg.inference.repeats import aggregate
 from orthoreg.models.plr.moments import First
 from orthoreg.models.plr.plan import Combined
 from orthoreg.moments import Cumulant, Custom, Power, Stein
