@@ -98,6 +98,8 @@ def fit(model, data, options=None, fitting=None, more="", backend="memory"):
     if model == "stream":
         # A stream takes these as options of the model, and has no cov_kwds.
         named = {x: fitting[x] for x in fitting if x != "cov_kwds"}
+        if backend == "dask":
+            data = (part.compute() for part in data.partitions)
         return orthoreg.OrthoSGD(formula, **options, **named).fit(data)
     if model == "own":
         built = OWN["first_differences"](formula, data, ("y0", "d0"), **options)

@@ -22,7 +22,7 @@ _HARMLESS = 0.2**0.5  # a `nickell_bias`
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _PanelRows:
     level: Ints
     times: tuple[Ints, ...]
     outcome: Floats
@@ -93,8 +93,8 @@ def possible_times(block: Design) -> list[Ints]:
 
 def _some_levels(
     factor: Callable[[Design], Factor], stride: int, block: Design
-) -> _Rows:
+) -> _PanelRows:
     some = block.take(np.flatnonzero(factor(block).codes % stride == 0))
-    return _Rows(
+    return _PanelRows(
         factor(some).codes, tuple(possible_times(some)), some.outcome, regressors(some)
     )

@@ -14,7 +14,7 @@ from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks
 from orthoreg.saved import record
 
-Scores = Callable[[Any], Floats]  # from a model's own kind of `Block` to (n, d)
+Scores = Callable[[Any], Floats]  # from a model's own kind of `SampledRows` to (n, d)
 KERNELS = {
     "bartlett": sandwich_covariance.weights_bartlett,
     "uniform": sandwich_covariance.weights_uniform,
@@ -24,7 +24,7 @@ TWO_WAY_FLOOR = 0.25
 UNIFORM_FLOOR = 0.1  # as a share of the Bartlett kernel's variance
 
 
-class Block(Protocol):
+class SampledRows(Protocol):
     """What covariances and linear moments need of a block of any model's rows."""
 
     @property
@@ -103,7 +103,7 @@ def cluster_sums(blocks: Blocks, scores: Scores) -> list[Floats]:
     Two-way clusters give three arrays: each way's, and their intersections'.
     """
 
-    def codes(rows: Block) -> list[Ints]:
+    def codes(rows: SampledRows) -> list[Ints]:
         ways = list(rows.clusters)
         return [*ways, pair(*ways)] if len(ways) == 2 else ways
 
@@ -116,7 +116,7 @@ def period_sums(blocks: Blocks, scores: Scores) -> Floats:
     The clusters are the periods. Without any, the rows are one block in time order.
     """
 
-    def of_block(rows: Block) -> Any:
+    def of_block(rows: SampledRows) -> Any:
         values = scores(rows)
         return sum_by(rows.clusters[0], values) if rows.clusters else (None, values)
 
@@ -136,7 +136,7 @@ def sums_by(
 ) -> list[tuple[Ints, Floats]]:
     """For each grouping in `codes`, give its sorted codes and their sums of scores."""
 
-    def of_block(rows: Block) -> list[tuple[Ints, Floats]]:
+    def of_block(rows: SampledRows) -> list[tuple[Ints, Floats]]:
         values = scores(rows)
         return [sum_by(way, values) for way in codes(rows)]
 
@@ -172,7 +172,7 @@ def sum_by(codes: Ints, values: Floats) -> tuple[Ints, Floats]:
     return present, members @ values
 
 
-def _gram(values: Floats, rows: Block) -> Floats:
+def _gram(values: Floats, rows: SampledRows) -> Floats:
     if rows.frequencies is not None:
         values = values / np.sqrt(rows.frequencies)[:, None]
     return values.T @ values

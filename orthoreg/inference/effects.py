@@ -143,12 +143,12 @@ class Effects:
         if np.isinf(self.df).all():
             return np.full(matrix.shape[0], np.inf)
         parts = matrix**2 * np.nan_to_num(self.cov.diagonal())
-        total = np.maximum(parts @ np.ones(len(self.df)), np.finfo(float).tiny)
+        total = np.maximum(parts.sum(axis=1), np.finfo(float).tiny)
         shares = parts * (1 / total)[:, None]
         if self.separate:
-            noise = shares**2 @ (1 / self.df)
+            noise = (shares**2 * (1 / self.df)).sum(axis=1)
         else:
-            noise = (shares @ self.df**-0.5) ** 2
+            noise = (shares * self.df**-0.5).sum(axis=1) ** 2
         return np.minimum(1 / np.maximum(noise, 1e-12), self.max_df)
 
     @classmethod

@@ -11,7 +11,7 @@ from scipy import optimize
 
 from orthoreg._typing import Floats
 from orthoreg.errors import DataError, IdentificationError, OrthoregError
-from orthoreg.inference.covariance import Block
+from orthoreg.inference.covariance import SampledRows
 from orthoreg.inference.leverage import leave_one_out
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.linalg import inverse
@@ -110,11 +110,11 @@ class Root:
     j_statistic: float
     j_df: int
 
-    def influence(self, rows: Block) -> Floats:
+    def influence(self, rows: SampledRows) -> Floats:
         """Give a block's (n, k) influence rows."""
         return self.conditions.scores(rows, self.params).dot(self.bread.T)
 
-    def leverage(self, rows: Block) -> Floats:
+    def leverage(self, rows: SampledRows) -> Floats:
         """Give a block's (n, k) shares in the slope; see `Conditions.leverage`."""
         return self.conditions.leverage(rows, self.params, self.bread, self.steps)
 

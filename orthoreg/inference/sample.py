@@ -13,7 +13,13 @@ import numpy as np
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks
 from orthoreg.design import Names
-from orthoreg.inference.covariance import Block, Covariance, Scores, cluster_sums, meat
+from orthoreg.inference.covariance import (
+    Covariance,
+    SampledRows,
+    Scores,
+    cluster_sums,
+    meat,
+)
 from orthoreg.inference.score import Score
 from orthoreg.notes import listing
 from orthoreg.saved import record
@@ -72,7 +78,7 @@ class Residuals:
 @record("sample")
 @dataclass(frozen=True)
 class Sample:
-    """One repeat of cross-fitting, in blocks that follow the `Block` protocol."""
+    """One repeat of cross-fitting, in blocks that follow the `SampledRows` protocol."""
 
     blocks: Blocks
     names: Names
@@ -110,7 +116,7 @@ class Sample:
         return cluster_sums(self.blocks, lambda rows: rows.weighted(scores(rows)))
 
 
-def _weighted_sum(rows: Block, values: Floats) -> Floats:
+def _weighted_sum(rows: SampledRows, values: Floats) -> Floats:
     # A product is many times faster than sum(axis=0) on a narrow array.
     weights = np.ones(len(values)) if rows.weights is None else rows.weights
     return weights.dot(values)

@@ -98,21 +98,22 @@ class CrossFitGMM(GMM):
             (train, test) pairs. With ``"ols"``, 1 gives the textbook estimator.
         n_rep : int, optional
             Repeats of cross-fitting. The estimate is their median. By default one, but
-            up to 25 for ``learner="auto"`` on fewer than 500 rows.
+            about 1,400 / rows, up to 25, for ``learner="auto"``.
         seed : int
             Drives the folds and every unseeded learner.
         cov_type : {"HC0", "HC1", "cluster", "CR3", "HAC"}, optional
             By default HC1, or clustered if the model has ``cluster`` or ``panel``; a
-            panel of few units gets HAC. ``"CR3"`` is the cluster jackknife, for few
-            clusters. With several folds it is the default for a panel of under 30
-            units, and for a family with one way of clusters.
+            panel of few units gets HAC. ``"CR3"`` is the cluster jackknife. With
+            several folds it is the default for a family with one way of clusters, and
+            for effects by level.
         cov_kwds : dict, optional
             For ``"cluster"``: ``groups``, ``use_correction`` and ``df_correction``.
             For ``"HAC"``: ``maxlags``, ``kernel``, ``use_correction`` and ``time``,
             which is a column, a list of columns or a value per row. Without it, the
             order is that of ``panel``, a date index, the column of dates, or the rows.
         use_t : bool, optional
-            Whether to use t in place of z. By default, with clusters or a panel.
+            Whether to use t in place of z. By default, with clusters or a panel, or
+            where few rows decide an effect.
         n_jobs : int, optional
             The number of joblib workers. The numbers do not depend on it.
         progress : bool, optional
@@ -163,10 +164,8 @@ class CrossFitGMM(GMM):
                 'compare_learners takes a list of learners, such as ["lasso", "auto"], '
                 "or a dict of them by label, and no learner=."
             )
-        folds, cov = (
-            labels_of_pairs(a["folds"]),
-            (a["cov_type"], a["cov_kwds"], a["use_t"]),
-        )
+        folds = labels_of_pairs(a["folds"])
+        cov = a["cov_type"], a["cov_kwds"], a["use_t"]
         shared = folds, a["n_rep"], a["seed"], cov, a["n_jobs"], a["progress"]
         each = [self._read(learner, *shared) for learner in listed]
         rivals = tuple(one for options in each for one in options.learners.values())

@@ -63,7 +63,7 @@ _DIFFERENCES = (
 
 
 @dataclass(frozen=True)
-class Correction:
+class NickellCorrection:
     """The effects' biases, and the factors by which their errors grow, if known."""
 
     notes: tuple[Note, ...] = ()
@@ -99,7 +99,7 @@ class Correction:
 
 def correction(
     estimand: Estimand, options: Options, repeat: Repeat, covariance: Covariance
-) -> Correction:
+) -> NickellCorrection:
     """Measure the bias of a fit, or refuse if it is large and cannot be measured."""
     data, treatments = repeat.fit.data, repeat.sample.names.treatments
     effects = data.template.fixed_effects if "absorb" in estimand.markers else []
@@ -107,12 +107,12 @@ def correction(
         if lags := find_lags(data, level := partial(_effect, j)):
             break
     else:
-        return Correction()
+        return NickellCorrection()
     count = int(np.count_nonzero(data.level_counts(lambda block: [level(block)])[0]))
     # With a slope by level, each is of a part of the rows, and has a larger error.
     parts = len(treatments) / len(data.names.treatments)
     if (own := nickell_bias(count, data.nobs * parts)) < _SMALL:
-        return Correction()
+        return NickellCorrection()
     expected = own * _correlation(data, lags)  # the part that reaches a treatment
     periods = data.nobs / count
     cause = (
@@ -126,7 +126,7 @@ def correction(
         found = _measure(estimand, options, repeat, covariance, level, lags)
     if found is None:
         text = f"{cause}. {remedy or f'It is too large to correct. {_DIFFERENCES}'}"
-        return Correction(_by_size(text, expected, refuse=not options.textbook))
+        return NickellCorrection(_by_size(text, expected, refuse=not options.textbook))
 
     text = (
         f"{cause}. The correction for it fails, because "
@@ -136,14 +136,14 @@ def correction(
     )
     notes = _by_size(text, _RESPONSE * found.feedback.max() / periods)
     if expected < _SMALL:
-        return Correction(notes)
+        return NickellCorrection(notes)
     at = int(np.argmax(np.abs(found.bias) / found.std_err))
     text = (
         f"{cause}. Correcting it has moved {treatments[at]} by {-found.bias[at]:.3g}. "
         "The correction takes errors to be uncorrelated over time, and the controls "
         "not to respond to them."
     )
-    return Correction((Note(text), *notes), found.bias, found.wider)
+    return NickellCorrection((Note(text), *notes), found.bias, found.wider)
 
 
 def _by_size(text: str, bias: float, refuse: bool = True) -> tuple[Note, ...]:

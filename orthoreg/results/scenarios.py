@@ -45,7 +45,7 @@ _MIXED = Note(
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Scenario:
     """Rows under two settings, ready to be totalled. A pair is for before and after."""
 
     mean: Mean
@@ -155,7 +155,7 @@ def scenario(
         lacking[f"{fit.names.outcome} is missing"] = np.isnan(outcome)
         notes.append(_OBSERVED)
     link = Antilog.of(fit, settings.index[0], smearing) if levels else mean.link
-    comparison = Comparison(mean, settings, link)
+    comparison = Scenario(mean, settings, link)
 
     if not (known := comparison.known()).any():
         raise DataError(f"There is no row to total over: {UNKNOWN}.")

@@ -188,7 +188,7 @@ def regrow(
 
 
 @dataclass(frozen=True)
-class _Iterate:
+class _SieveIterate:
     """A point of penalised IRLS, with the sums from which it was reached."""
 
     sieve: Sieve
@@ -209,7 +209,7 @@ def _minimise(
     """Fit by penalised IRLS, with the past as a quadratic; give each fold's sums."""
     past, x = sieve.sums, rows.treatment
 
-    def summed(at: _Iterate, index: Floats) -> _Iterate:
+    def summed(at: _SieveIterate, index: Floats) -> _SieveIterate:
         by_fold = [
             ridge.accumulate(
                 features.take(fold, axis=1),
@@ -220,10 +220,10 @@ def _minimise(
         both = replace(at.sieve, sums=reduce(RidgeSums.plus, by_fold, past))
         return replace(at, sieve=both, by_fold=by_fold)
 
-    def index_of(at: _Iterate) -> Floats:
+    def index_of(at: _SieveIterate) -> Floats:
         return sieve.intercept + _fitted(at.g, features) + x @ at.theta
 
-    def propose(at: _Iterate) -> NewtonStep[_Iterate]:
+    def propose(at: _SieveIterate) -> NewtonStep[_SieveIterate]:
         index = index_of(at)
         before = at.sieve.sums.dispersion if at.sieve.sums.nobs else 0.0
         at = summed(at, index)
@@ -245,7 +245,7 @@ def _minimise(
         bend = step @ past.gram + step * penalty
         pull = bend @ at.g - step @ past.cross @ np.append(-at.theta, 1.0)
 
-        def to(t: float) -> _Iterate:
+        def to(t: float) -> _SieveIterate:
             g, effect = at.g + t * step, at.theta + t * turn
             return replace(at, g=g, theta=effect, steps=at.steps + 1)
 
@@ -256,7 +256,7 @@ def _minimise(
         return NewtonStep(to, last=bool(small and settled and steady), slope=slope)
 
     g = sieve.coefficients @ np.append(-sieve.theta, 1.0)
-    at = _Iterate(sieve, [], g, np.zeros(x.shape[1]) if theta is None else theta)
+    at = _SieveIterate(sieve, [], g, np.zeros(x.shape[1]) if theta is None else theta)
     if loss.name == "squared":
         at = summed(at, index_of(at))
         return at.sieve, at.by_fold
@@ -264,7 +264,7 @@ def _minimise(
         y = rows.outcome
         at = summed(at, np.log((y + y.mean()) / 2) - rows.offset)
         sieve = _with_first_penalty(at.sieve)
-        at = _Iterate(sieve, [], *_penalised_fit(sieve, theta)[:2], steps=1)
+        at = _SieveIterate(sieve, [], *_penalised_fit(sieve, theta)[:2], steps=1)
     at = newton(at, propose, limit=60)[0]
     return at.sieve, at.by_fold
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
-from scipy import linalg, stats
+from scipy import linalg, sparse, stats
 
 import orthoreg
 from orthoreg.blocks import InMemory
@@ -87,3 +87,11 @@ def test_degrees_of_freedom_rise_with_the_clusters_without_a_jump(frame):
     values = np.array([critical(count) for count in (28, 29, 30, 31, 59, 60, 61)])
     assert (np.abs(np.diff(values)[[0, 1, 2, 4, 5]]) < 0.02).all()
     assert values[0] > values[-1] > 1.96
+
+
+@pytest.mark.parametrize("separate", [False, True])
+@pytest.mark.parametrize("kind", [sparse.csr_array, sparse.coo_array])
+def test_one_sparse_row_gives_what_a_dense_one_does(kind, separate):
+    numbers = np.arange(3.0), np.eye(3), np.array([4.0, 9, 30])
+    effects, row = Effects(tuple("abc"), *numbers, separate=separate), np.ones((1, 3))
+    assert_allclose(effects.table(kind(row), 0.05), effects.table(row, 0.05))

@@ -278,6 +278,18 @@ def test_a_level_may_be_confounded_in_a_shape_of_its_own(count):
     assert np.std(results.predict(data) - data.y) < 1.1
 
 
+def test_skewed_prices_are_not_taken_for_shapes_of_the_levels():
+    allowed = []
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        data = pd.DataFrame({"g": np.arange(2400) % 30, "a": rng.normal(size=2400)})
+        data["d"] = data.a + rng.exponential(size=2400)
+        data["y"] = rng.poisson(np.exp(0.5 + 0.2 * (data.d + data.a)))
+        model = orthoreg.plr("y ~ treat(d):C(g) + nuisance(a)", data, family="poisson")
+        allowed.append("matter more in some levels" in " ".join(model.fit().notes))
+    assert sum(allowed) <= 2
+
+
 def test_a_flexible_learner_is_fitted_once_and_not_once_per_level():
     results = orthoreg.plr(SLOPES, panel(products=25)).fit(learner=LinearRegression())
     assert list(results.first_stage_models) == ["y", "d"]

@@ -33,14 +33,18 @@ def dummies_to_show(data: Dataset, term: LevelTerm, controls: Ints) -> Ints:
     def sums(block: Design) -> Floats:
         residual = block.treatment[:, 0] - block.columns[VARIABLES][:, 1]
         scores, found = block.columns["weight"] * residual, []
-        squares = scores**2 / block.counts
+        each = scores, scores**2 / block.counts, block.counts
         first = term.codes(block).astype(np.intp) * _BINS
         for j, own in zip(dense, edges.T, strict=True):
             bins = first + sum(block.dense[:, j] > edge for edge in own)
-            found.append([np.bincount(bins, x, k * _BINS) for x in (scores, squares)])
-        return np.reshape(found, (len(dense), 2, k, _BINS)).swapaxes(0, 1)
+            found.append([np.bincount(bins, x, k * _BINS) for x in each])
+        return np.reshape(found, (len(dense), 3, k, _BINS)).swapaxes(0, 1)
 
-    totals, squares = data.blocks.reduce(sums)
+    totals, squares, counts = data.blocks.reduce(sums)
+    # Skewed scores make a bin's own squares small just where its total is far from
+    # zero. So its share of the level's squares is the least that it gets.
+    shares = counts / np.maximum(counts.sum(axis=2, keepdims=True), 1)
+    squares = np.maximum(squares, shares * squares.sum(axis=2, keepdims=True))
     chi2 = (totals**2 / np.where(squares > 0, squares, np.inf)).sum(axis=2)
     df = np.maximum(np.count_nonzero(squares, axis=2) - 1, 1)
     excess = (chi2 - df).sum(axis=0)

@@ -14,7 +14,7 @@ from orthoreg.inference.repeats import median
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.linalg import inverse
 from orthoreg.models.plr import basis, diagnostics
-from orthoreg.models.plr.comparison import Candidate, Trial
+from orthoreg.models.plr.comparison import MomentEstimate, Trial
 from orthoreg.models.plr.diagnostics import EstimatedBias, Regression, on_subsample
 from orthoreg.models.plr.moments import HigherOrder
 from orthoreg.models.plr.plan import Plan
@@ -43,7 +43,7 @@ class Checks:
         plan: Plan,
         samples: Sequence[Sample],
         firsts: Sequence[Estimate],
-        candidates: dict[str, Candidate],
+        candidates: dict[str, MomentEstimate],
         misfit: bool,
     ) -> None:
         self.samples, self.candidates, self.misfit = samples, candidates, misfit
@@ -54,7 +54,7 @@ class Checks:
             (sample, first.params, _smooth_root(higher, repeat))
             for repeat, (sample, first) in enumerate(zip(samples, firsts, strict=True))
         ]
-        # What by= allows for is not held against it, if every member allows for it.
+        # If all the moments have the same by=, the noise is tested within its groups.
         keys = {m.key for m in plan.members if isinstance(m, HigherOrder)}
         by = keys.pop() if len(keys) == 1 else None
         found = []
@@ -128,7 +128,9 @@ class Checks:
             return "there are no controls to test the treatment's noise against"
         return None
 
-    def visible_bias(self, moment: Candidate, bias: EstimatedBias | None) -> str | None:
+    def visible_bias(
+        self, moment: MomentEstimate, bias: EstimatedBias | None
+    ) -> str | None:
         """Check that the controls reveal no bias in a higher-order moment itself."""
         if bias is None or not (hit := bias.exceeds(3.3, 1.5 * moment.std_err)).any():
             return None
@@ -174,7 +176,7 @@ def _median(values: Sequence[Any]) -> Any:
     return kind(*(_median([getattr(v, f.name) for v in values]) for f in fields(kind)))
 
 
-def _smooth_root(candidate: Candidate | None, repeat: int) -> Root | None:
+def _smooth_root(candidate: MomentEstimate | None, repeat: int) -> Root | None:
     if candidate is None or not (candidate.trials and candidate.identified):
         return None
     root = candidate.trials[repeat].root

@@ -39,7 +39,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class MomentEstimate:
     """One moment over all repeats: medians of its trials."""
 
     name: str
@@ -68,11 +68,13 @@ def compare(
     samples: Sequence[Sample],
     firsts: Sequence[Estimate],
     required: str | None,
-) -> dict[str, Candidate]:
+) -> dict[str, MomentEstimate]:
     """Give first order, and those moments that have a solution or are required."""
     params, cov = aggregate([f.params for f in firsts], [f.cov for f in firsts])
     one = np.ones(len(params))
-    found = {"first": Candidate("first", (), params, cov, 1.0, one, 0 * one, one, 0.0)}
+    found = {
+        "first": MomentEstimate("first", (), params, cov, 1.0, one, 0 * one, one, 0.0)
+    }
     repeats = [
         _trials(_roots(moments, sample, required), sample, first)
         for sample, first in zip(samples, firsts, strict=True)
@@ -83,14 +85,14 @@ def compare(
     return found
 
 
-def _candidate(trials: Sequence[Trial], sample: Sample) -> Candidate:
+def _candidate(trials: Sequence[Trial], sample: Sample) -> MomentEstimate:
     params, cov = aggregate([t.root.params for t in trials], [t.cov for t in trials])
     conditions = trials[0].root.conditions
     freedom = conditions.freedom if isinstance(conditions, SmoothConditions) else 1
     needed = STRONG + _PER_FREEDOM * (freedom - 1)
     if sample.covariance.n_clusters:
         needed *= 1 + _FEW_CLUSTERS / min(sample.covariance.n_clusters)
-    return Candidate(
+    return MomentEstimate(
         trials[0].root.name,
         tuple(trials),
         params,

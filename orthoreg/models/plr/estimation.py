@@ -17,7 +17,7 @@ from orthoreg.inference.strength import check_errors, check_kernel, is_exact
 from orthoreg.models.estimand import Solution
 from orthoreg.models.plr import known
 from orthoreg.models.plr.assumption_checks import CLEAR, Checks, amount
-from orthoreg.models.plr.comparison import STRONG, Candidate, compare
+from orthoreg.models.plr.comparison import STRONG, MomentEstimate, compare
 from orthoreg.models.plr.diagnostics import EstimatedBias
 from orthoreg.models.plr.moments import First, HigherOrder
 from orthoreg.models.plr.plan import Custom, Plan
@@ -99,7 +99,9 @@ def _assumptions(plan: Plan) -> list[Note]:
     ]
 
 
-def _comparison(rows: list[Candidate], treatments: tuple[str, ...]) -> pd.DataFrame:
+def _comparison(
+    rows: list[MomentEstimate], treatments: tuple[str, ...]
+) -> pd.DataFrame:
     k = len(treatments)
     index: pd.Index = pd.Index([row.name for row in rows], name="moment")
     if k > 1:
@@ -186,7 +188,7 @@ def choose(plan: Plan, checks: Checks) -> Choice:
     return choice
 
 
-def _pretest_level(stein: Candidate, first: Candidate) -> float:
+def _pretest_level(stein: MomentEstimate, first: MomentEstimate) -> float:
     """Give the Hausman test's level at which switching adds `_MAX_ADDED_ERROR`.
 
     If the gap's variance is g times first order's, switching when the statistic
@@ -198,7 +200,7 @@ def _pretest_level(stein: Candidate, first: Candidate) -> float:
     return max(CLEAR, special.chdtrc(k, special.chdtri(k + 2, share)))
 
 
-def _pretest(stein: Candidate, checks: Checks) -> Choice:
+def _pretest(stein: MomentEstimate, checks: Checks) -> Choice:
     """Choose between first order and a valid Stein moment, by a Hausman pretest."""
     first, test = checks.first, checks.dependence
     level, caveat = _pretest_level(stein, first), ""
@@ -258,7 +260,7 @@ def _keep_first(
     return Choice("first", [Note(text, warning=True)], other.name)
 
 
-def _too_gaussian(stein: Candidate | None, checks: Checks) -> Choice:
+def _too_gaussian(stein: MomentEstimate | None, checks: Checks) -> Choice:
     weak = checks.first.strength > 0 if stein is None else stein.strength < stein.needed
     reason = (
         f"the noise in {checks.named(weak)} is not far enough from Gaussian for a "
@@ -271,7 +273,7 @@ def _too_gaussian(stein: Candidate | None, checks: Checks) -> Choice:
     return Choice("first", [Note(f"{_FIRST}: {reason}."), *warnings])
 
 
-def _disagreeing(checks: Checks) -> Candidate | None:
+def _disagreeing(checks: Checks) -> MomentEstimate | None:
     """Find an identified higher-order moment that is far from first order."""
     for name in ("stein", "skewness", "kurtosis"):
         other = checks.candidates.get(name)
@@ -303,7 +305,7 @@ def _underfitted(
     return [Note(text, warning=True)]
 
 
-def _bias_remains(stein: Candidate, checks: Checks) -> list[Note]:
+def _bias_remains(stein: MomentEstimate, checks: Checks) -> list[Note]:
     """Warn if the first stage misses too much even for the Stein moment."""
     bias, left = checks.flexible_biases.first, checks.flexible_biases.remaining
     if bias is None or left is None:
@@ -357,7 +359,7 @@ def review(plan: Plan, name: str, checks: Checks) -> Choice:
     return Choice(name, notes, name)
 
 
-def _weakness(plan: Plan, used: Candidate, checks: Checks) -> list[str]:
+def _weakness(plan: Plan, used: MomentEstimate, checks: Checks) -> list[str]:
     """Warn of a weak moment, or of a combination whose higher orders are all weak."""
     higher = [checks.candidates.get(m.name) for m in plan.members if m.higher_order]
     weak = used
@@ -380,7 +382,7 @@ def _weakness(plan: Plan, used: Candidate, checks: Checks) -> list[str]:
     ]
 
 
-def _wrong_known_moment(moment: Candidate | None, checks: Checks) -> list[str]:
+def _wrong_known_moment(moment: MomentEstimate | None, checks: Checks) -> list[str]:
     """Warn of a given even moment above the residual's, which error only raises."""
     conditions = moment and moment.trials[0].root.conditions
     if not isinstance(conditions, known.KnownConditions):
@@ -394,11 +396,11 @@ def _wrong_known_moment(moment: Candidate | None, checks: Checks) -> list[str]:
     ]
 
 
-def _matters(other: Candidate, first: Candidate) -> bool:
+def _matters(other: MomentEstimate, first: MomentEstimate) -> bool:
     return bool((np.abs(other.params - first.params) > first.std_err).any())
 
 
-def _versus(other: Candidate, checks: Checks) -> str:
+def _versus(other: MomentEstimate, checks: Checks) -> str:
     """Quote the two estimates of the effect on which they differ most."""
     names, j = checks.names.treatments, int(np.argmin(other.hausman_each))
     label = f"for {names[j]}, " if len(names) > 1 else ""
