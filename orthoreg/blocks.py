@@ -32,6 +32,14 @@ class Blocks(Protocol[T]):
     ) -> U:
         """Apply `function` to each block, and merge the results in order."""
 
+    def total(self) -> Any:
+        """Add up blocks that are arrays of one shape."""
+        return self.reduce(np.array)
+
+    def gather(self) -> T:
+        """Bring the rows together as one block; see `concatenate`."""
+        return self.reduce(lambda block: block, concatenate)
+
     def keep(self) -> "Blocks[T]":
         """Hold the blocks, which Dask would otherwise compute again in each pass."""
 

@@ -131,6 +131,11 @@ class Design:
         return np.ones(self.nobs) if self.weights is None else self.weights
 
     @property
+    def row_offsets(self) -> Floats | float:
+        """The offset, or zero if there is none."""
+        return 0.0 if self.offset is None else self.offset
+
+    @property
     def counts(self) -> Floats:
         """The frequency weights, or ones if there are none."""
         return np.ones(self.nobs) if self.frequencies is None else self.frequencies

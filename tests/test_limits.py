@@ -151,7 +151,7 @@ def regression(model, data, covariance, weights):
     return found.params[own], np.sqrt(np.diag(cov))
 
 
-@pytest.mark.filterwarnings("ignore:.*rests on very few")
+@pytest.mark.filterwarnings("ignore:.*(rests on very few|rows are dependent)")
 @pytest.mark.parametrize(
     "backend", ["memory", pytest.param("dask", marks=pytest.mark.slow)]
 )

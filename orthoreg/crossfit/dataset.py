@@ -249,4 +249,7 @@ def _ways(groups: Any) -> list[tuple[str, Any]]:
     names = [
         way if isinstance(way, str) else getattr(way, "name", None) for way in ways
     ]
-    return [(str(name or "groups"), way) for name, way in zip(names, ways, strict=True)]
+    labels = [str(name or "groups") for name in names]
+    if len(set(labels)) < len(labels):  # a way is known by its name
+        labels[1] += "'"
+    return list(zip(labels, ways, strict=True))

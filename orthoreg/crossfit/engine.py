@@ -340,7 +340,7 @@ def _demeaned(
     z = z.map(effects.remove, absorber.regressors)
     left = z.map(
         lambda x, r: np.array([r.weighted(c) @ c for c in x.T]), absorber.regressors
-    ).reduce(np.copy)
+    ).total()
     # Standardising would blow rounding noise up into a control.
     explained = effects.explains(left / absorber.weight, before)
     explained[:p] |= np.isin(columns, projected)

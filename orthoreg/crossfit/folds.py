@@ -50,7 +50,7 @@ class FoldRule:
     def _split(self, data: Dataset, repeat: int) -> Split:
         k, nobs, seed = self.k, data.nobs, self.seed
         if k is None:
-            design = data.blocks.reduce(lambda block: block)
+            design = data.blocks.gather()
             layout, subfolds = _given(design, repeat, seed, self.in_time)
             how = f"{layout.k}, as given"
             return Split(_with_subfolds(data, lambda _: subfolds), layout, how)
@@ -260,7 +260,7 @@ def read_folds(
         states: list[int | None] = [None]
         if is_unseeded_splitter(folds):
             states = [derive(seed, repeat) % 2**32 for repeat in range(n_rep)]
-        design = data.blocks.reduce(lambda block: block)
+        design = data.blocks.gather()
         labels = [_split(folds, design, state) for state in states]
     elif isinstance(folds, np.ndarray) and folds.shape == (data.nobs,):
         labels = [pd.factorize(folds, sort=True)[0]]

@@ -42,6 +42,7 @@ class LevelTerm:
     constants: str  # the absorbed effect, or else the control, that has these levels
     levels: dict[str, pd.Index]  # by factor; in the effects, the first varies fastest
     pooled: tuple[CodedTerm, ...]  # the other treatments
+    dummies: tuple[str, ...]  # the controls that the levels' constants span
 
     def codes(self, design: Design) -> Ints:
         """Give each row's level, as a position among the term's effects."""
@@ -82,6 +83,7 @@ def find_level_term(
         ":".join(constants[0]),
         levels,
         pooled,
+        tuple(b.name for b in layout.dense + layout.sparse if {*b.term} <= {*levels}),
     )
 
 

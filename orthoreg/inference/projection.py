@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.errors import IdentificationError
+from orthoreg.errors import IdentificationError, OrthoregError
 from orthoreg.inference.covariance import with_unknown
 from orthoreg.inference.effects import Effects, Influence
 from orthoreg.inference.gmm import Conditions, Estimate, Moment, solve
@@ -48,6 +48,11 @@ class Projection(Moment):
         for effects, *totals in sample.blocks.reduce(_cross_products, _add):
             level, slope, gram = (total / sample.weight for total in totals)
             at = every if effects is None else effects
+            if slope.shape[1] != len(at):
+                raise OrthoregError(
+                    f"The formula has {len(at)} effects, and this model's score "
+                    f"{slope.shape[1]}. Use a formula with as many."
+                )
             if not gram.size:
                 parts.append(Equations(at, level, slope))
                 continue

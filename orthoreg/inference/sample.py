@@ -7,6 +7,7 @@ over the residuals.
 
 import operator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -56,15 +57,16 @@ class Residuals:
         return (Score(a=self.treatment, b=self.outcome, h=z, riesz=1.0),)
 
     def take(self, which: slice | Ints) -> "Residuals":
-        """Keep some rows, with all that a moment reads of them."""
-        return Residuals(
-            self.outcome[which],
-            self.treatment[which],
-            self.instrument[which],
-            None if self.weights is None else self.weights[which],
-            columns={key: values[which] for key, values in self.columns.items()},
-            frequencies=None if self.frequencies is None else self.frequencies[which],
-        )
+        """Keep some rows."""
+
+        def some(part: Any) -> Any:
+            if isinstance(part, dict):
+                return {key: values[which] for key, values in part.items()}
+            if isinstance(part, tuple):
+                return tuple(codes[which] for codes in part)
+            return None if part is None else part[which]
+
+        return Residuals(*map(some, vars(self).values()))
 
     def error(self, params: Floats) -> Floats:
         """Give the structural residual e = v − θ′u."""

@@ -133,7 +133,7 @@ class Subsample:
     def columns(self, task: Task, values: Blocks[Floats]) -> Floats:
         """Bring together the picked rows of some columns."""
         picked = task.blocks.map(lambda block, x: x[self.rows(block)], values)
-        return picked.reduce(np.asarray, concatenate)
+        return picked.gather()
 
 
 def _terms(basis: TermBasis, block: Block) -> Floats:

@@ -323,6 +323,12 @@ class CrossFitGMM(GMM):
                     f"{listing([term.name for term in terms]) or 'none'}."
                 )
         kept = [t for t in terms if not set(controls) & {t.name, *t.variables}]
+        if source.encoder.by_level and (level := source.encoder.level_term):
+            for term in (t for t in terms if t.name in level.dummies and t not in kept):
+                raise OrthoregError(
+                    f"{term.name} cannot be a benchmark: a level that has its own "
+                    "slope keeps its own constant. Choose another control."
+                )
         source = replace(source, design=source.design.with_terms(kept))
         rows, options, _ = panel_errors.choose(self._estimand, source, self._options)
         estimand = self._estimand.with_moment("first")

@@ -49,7 +49,7 @@ def sample_of(blocks: Blocks[Any], names: Names, sizes: Sequence[int]) -> Sample
         counts = size if rows.frequencies is None else rows.frequencies.sum()
         return np.array([counts, size if rows.weights is None else rows.weights.sum()])
 
-    nobs, weight = blocks.map(totals, blocks.beside(sizes)).reduce(np.copy)
+    nobs, weight = blocks.map(totals, blocks.beside(sizes)).total()
     return Sample(blocks, names, round(nobs), float(weight), Covariance())
 
 

@@ -16,6 +16,7 @@ from statsmodels.genmod.families import Family
 from orthoreg._typing import Floats
 from orthoreg.crossfit.engine import CrossFit, Nuisance
 from orthoreg.design import Design
+from orthoreg.errors import OrthoregError
 
 
 class _Unfitted(Exception):
@@ -44,6 +45,8 @@ class Learn:
 
         `name` is for the summary. Rows whose `weight` is zero are not trained on.
         """
+        if role not in ("outcome", "treatment", "instrument"):
+            raise OrthoregError(f"{role!r} is no role of a learner.")
         nuisance = Nuisance(f"mean {self._calls}", (name,), (role,), family=family)
         return self._answer(nuisance, target, weight)[:, 0]
 

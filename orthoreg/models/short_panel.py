@@ -21,7 +21,7 @@ import numpy as np
 from scipy import optimize, signal, stats
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.blocks import Blocks, InMemory, concatenate
+from orthoreg.blocks import Blocks, InMemory
 from orthoreg.crossfit.absorb import Absorber
 from orthoreg.crossfit.dataset import Dataset, ReadSource
 from orthoreg.crossfit.dynamics import (
@@ -310,7 +310,7 @@ def _feedback(
     if not len(tested):
         return found
     gather = partial(_in_time, level, lags[0].time, stride)
-    rows = sample.blocks.map(gather, data.blocks).reduce(lambda x: x, concatenate)
+    rows = sample.blocks.map(gather, data.blocks).gather()
     (codes, time), u = rows.absorbed, rows.treatment[:, tested]
     order, z = np.lexsort((time, codes)), np.zeros_like(u)
     for ahead in range(1, 6):
@@ -340,11 +340,7 @@ def _in_time(
     """Keep every `stride`-th level, with each row's level and time."""
     codes = level(block).codes
     at = np.flatnonzero(codes % stride == 0)
-    return replace(
-        rows.take(at),
-        clusters=tuple(way[at] for way in rows.clusters),
-        absorbed=(codes[at], possible_times(block)[time][at]),
-    )
+    return replace(rows, absorbed=(codes, possible_times(block)[time])).take(at)
 
 
 def _as_treatments(columns: list[int], block: Design) -> Design:

@@ -4,6 +4,7 @@ A model's results start from these, and add the members that it can give.
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import IO, Any, ClassVar, Self
 
@@ -106,6 +107,11 @@ class EffectResults(HypothesisTests):
     def pvalues(self) -> Floats:
         """The two-sided p-values."""
         return self._fit.effects.pvalues
+
+    @property
+    def moment(self) -> str:
+        """The name of the moment that was used."""
+        return self._fit.moment
 
     @property
     def notes(self) -> list[str]:
@@ -324,6 +330,19 @@ class EffectResults(HypothesisTests):
                 "workers. Fit a pandas sample of the rows to look at residuals."
             )
         return detail, detail.sample.blocks.rows
+
+    def _by_row(
+        self, what: str, values: Callable[[Any], Any], name: str | None = None
+    ) -> pd.Series | None:
+        """Give a function of the score's rows, on their index; None without data."""
+        if self._removed:
+            return None
+        detail, rows = self._need_rows(what)
+        return pd.Series(values(rows), detail.index, name=name, copy=True)
+
+    @property
+    def _outcome(self) -> Floats:
+        return np.asarray(self._need_detail("The outcome").targets)[:, 0]
 
     def remove_data(self) -> None:
         """Drop all that has a row per observation.

@@ -27,11 +27,6 @@ class FirstStageResults(EffectResults):
     """
 
     @property
-    def moment(self) -> str:
-        """The name of the moment that was used."""
-        return self._fit.moment
-
-    @property
     def first_stage(self) -> pd.DataFrame:
         """A row per target: its ``learner``, and out-of-fold ``r2`` and ``rmse``."""
         return self._fit.sections["first_stage"].frame.copy()
@@ -56,10 +51,7 @@ class FirstStageResults(EffectResults):
     @property
     def folds(self) -> pd.Series | None:
         """The fold in which each row was held out."""
-        if self._removed:
-            return None
-        detail, _ = self._need_rows("folds")
-        return pd.Series(detail.folds, detail.index, name="fold", copy=True)
+        return self._by_row("folds", lambda _: self._need_detail("folds").folds, "fold")
 
 
 class MomentResults(FirstStageResults):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from statsmodels.genmod.families import links
 
@@ -66,6 +67,14 @@ class Mean(ABC):
         """Give each row's mean."""
         with np.errstate(over="ignore"):
             return self.link.inverse(self.index(rows))
+
+    def population(self, rows: pd.DataFrame) -> Floats:
+        """Give the number of units in the population that each row stands for."""
+        return np.ones(len(rows))
+
+    def doubts(self, settings: Settings, members: Any, by: list[Any]) -> list[Note]:
+        """Warn of totals, or refuse groups `by`, that the fit cannot speak for."""
+        return []
 
     @abstractmethod
     def index(self, rows: Design) -> Floats:
@@ -145,11 +154,13 @@ class PartiallyLinearMean(Mean):
             linear = self.encoder.treatment_matrix(rows) @ np.nan_to_num(params)
             # A level with no effect is known only at the one value that it had.
             moved = ~np.isclose(rows.treatment[:, 0], centres[:, 0], 1e-6, 1e-12)
+            if (own := self.fit.sections.get("own_coefficients")) is not None:
+                linear += own[codes] * fitted[:, 1]
             linear[moved & np.isnan(params[term.effects])[codes]] = np.nan
         else:
             centres = fitted[:, 1 : 1 + len(params)]
             linear = (rows.treatment - centres) @ params
-        offset = 0.0 if rows.offset is None else rows.offset
+        offset = rows.row_offsets
         return fitted[:, 0] + linear + offset, rows.treatment - centres
 
 

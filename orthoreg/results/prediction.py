@@ -90,7 +90,7 @@ class Antilog(NamedTuple):
         transform = encoder_of(fit).outcome_transform
         if smearing is None or transform is None or (abs(index) > LARGEST_LOG).any():
             raise OrthoregError(
-                f"levels=True cannot undo a log in {fit.names.outcome}. It needs a "
+                f"This fit cannot undo a log in {fit.names.outcome}. That needs a "
                 "batch fit of plr whose outcome is np.log, np.log1p, np.log2 or "
                 "np.log10 of something, or a column of natural logs. Fit the outcome "
                 "itself, or pass levels=False to take it as it is written."

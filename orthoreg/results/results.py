@@ -2,52 +2,53 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from orthoreg import saved
+from orthoreg._typing import Floats
 from orthoreg.results import plots
-from orthoreg.results.cross_fitted import MomentResults, ScoreResults
+from orthoreg.results.cross_fitted import ScoreResults
 from orthoreg.results.predictive import PredictiveResults
 
 
-class ResidualResults(PredictiveResults, MomentResults):
+class ResidualResults(PredictiveResults):
     """Results of a regression of the outcome's residual on the treatments'."""
+
+    def _means(self, rows: Any) -> Floats:
+        """Give the rows' cross-fitted means."""
+        return self._outcome - rows.error(self._fit.params)
+
+    def _errors(self, rows: Any) -> Floats:
+        """Give the outcome less `_means`."""
+        return rows.error(self._fit.params)
 
     @property
     def resid(self) -> pd.Series | None:
-        """The cross-fitted structural residual, v − θ′u."""
-        if self._removed:
-            return None
-        detail, rows = self._need_rows("resid")
-        return pd.Series(rows.error(self._fit.params), detail.index)
+        """The cross-fitted structural residual: the outcome less `fittedvalues`."""
+        return self._by_row("resid", self._errors)
 
     @property
     def fittedvalues(self) -> pd.Series | None:
-        """The outcome less `resid`."""
-        if self._removed:
-            return None
-        detail, rows = self._need_rows("fittedvalues")
-        outcome = np.asarray(detail.targets)[:, 0]
-        return pd.Series(outcome - rows.error(self._fit.params), detail.index)
+        """The cross-fitted means."""
+        return self._by_row("fittedvalues", self._means)
 
     @property
     def resid_outcome(self) -> pd.Series | None:
         """The outcome's cross-fitted residual, v."""
-        if self._removed:
-            return None
-        detail, rows = self._need_rows("resid_outcome")
         name = self._fit.names.outcome
-        return pd.Series(rows.outcome, detail.index, name=name, copy=True)
+        return self._by_row("resid_outcome", lambda rows: rows.outcome, name)
 
     @property
     def resid_treatment(self) -> pd.DataFrame | None:
-        """The treatments' cross-fitted residuals, u."""
+        """The treatments' cross-fitted residuals, u; sparse for effects by level."""
         if self._removed:
             return None
         detail, rows = self._need_rows("resid_treatment")
-        names = list(self._fit.names.treatments)
-        return pd.DataFrame(rows.treatment, detail.index, names, copy=True)
+        u, names = rows.treatment, list(self._fit.names.treatments)
+        if sparse.issparse(u):
+            return pd.DataFrame.sparse.from_spmatrix(u, detail.index, names).fillna(0.0)
+        return pd.DataFrame(u, detail.index, names, copy=True)
 
 
 @saved.record("results", "plr")

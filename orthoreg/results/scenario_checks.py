@@ -23,6 +23,7 @@ _CHOICES = (
     "Pass levels=True if it holds natural logs that the totals should undo, or "
     "levels=False to total it as it is."
 )
+_AS_IT_IS = "Pass levels=False to total it as it is or, for logs, fit their exp."
 
 
 def outcome_of(fit: Fit, frame: pd.DataFrame) -> Floats:
@@ -58,6 +59,7 @@ def is_logged(
     if not (seen % 1).any() or (np.abs(index) > LARGEST_LOG / 4).any():
         return False, []  # whole or large numbers are no logs
     treatments = treatment_columns(encoder)
+    choices = _AS_IT_IS if fit.retransformation is None else _CHOICES
     if any(_is_whole(np.exp(scale * seen)) for scale, _ in LOGS.values()):
         sign = "its values are the logs of whole numbers"
     elif pair := _log_among(before, [*written.variables, *treatments]):
@@ -68,8 +70,8 @@ def is_logged(
         return False, []
     else:
         text = f"{name} is totalled as it is, which is wrong if it holds logs."
-        return False, [Note(f"{text} {_CHOICES}", warning=True)]
-    raise OrthoregError(f"{name} may hold amounts or their logs: {sign}. {_CHOICES}")
+        return False, [Note(f"{text} {choices}", warning=True)]
+    raise OrthoregError(f"{name} may hold amounts or their logs: {sign}. {choices}")
 
 
 def _is_whole(x: Floats) -> bool:

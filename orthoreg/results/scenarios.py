@@ -135,11 +135,11 @@ def scenario(
     before, after = framed(before), framed(after)
     groups, labels = _groups(before, by)
     at = old.positions
-    multipliers = {"outcome": np.ones((2, old.nobs))}
+    multipliers = {"outcome": np.tile(mean.population(before)[at], (2, 1))}
     if price is not None:
         prices = np.array([_prices(frame, price)[at] for frame in (before, after)])
         notes += check_price(fit, price, prices, before, old, new)
-        multipliers["revenue"] = prices
+        multipliers["revenue"] = prices * multipliers["outcome"]
 
     settings = mean.settings(old, new)
     settings = replace(settings, index=settings.index + shift[at])
@@ -173,6 +173,7 @@ def scenario(
     places = groups[at[kept]], np.flatnonzero(kept)
     counts = _counts(mean, before)[at[kept]]
     members = sparse.csr_array((counts, places), (len(labels), old.nobs))
+    notes += mean.doubts(settings, members, list(labels.columns))
     with np.errstate(all="ignore"):
         totals = {
             x: comparison.totals(members, m, alpha) for x, m in multipliers.items()

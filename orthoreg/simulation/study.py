@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from orthoreg import OrthoregWarning
+from orthoreg import OrthoregError, OrthoregWarning
 from orthoreg.simulation.runner import monte_carlo
 
 Setting = dict[str, Any]  # a trial's keyword arguments
@@ -57,6 +57,8 @@ class Study:
 
     def run(self, options: argparse.Namespace) -> None:
         """Run every setting, and print the tables."""
+        if options.csv and not options.csv.parent.is_dir():
+            raise OrthoregError(f"There is no folder {options.csv.parent} for --csv.")
         batches = itertools.groupby(
             map(dict, self.settings(options)), lambda x: x.pop("runs", options.runs)
         )

@@ -215,13 +215,14 @@ def _descend(
     parts = u, c, weights * derivative, theta
     profile = fitted.profile + rows.offset
     residuals = x - fitted.gamma, derivative, _outcome_error(loss, y, profile)
+    standardised = _side_by_side(*residuals) * np.sqrt(rows.weights)[:, None]
     totals = Totals(
         hessian=hessian,
         meat=scores.T @ scores,
         information=np.array([q.sum(axis=1), (q**2).sum(axis=1)]),
         largest=q.max(axis=1),
         spread=np.array([np.full(len(theta), c.sum()), c @ x, c @ x**2]),
-        powers=monitor.power_sums(_side_by_side(*residuals), fitted.weights),
+        powers=monitor.power_sums(standardised, fitted.weights),
         weight=float(fitted.weights.sum()),
         neighbours=monitor.neighbour_sums(scores, rows.clusters),
         by_cluster=tuple(ClusterSums.of(keys, *parts) for keys in rows.clusters),

@@ -15,8 +15,7 @@ from patsy import EvalEnvironment
 from orthoreg import saved
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula.build import resolve, row_labels
-from orthoreg.formula.columns import CleanFrame, as_frame, check_frame, read_columns
-from orthoreg.formula.rows import frequencies
+from orthoreg.formula.columns import as_frame, check_frame
 from orthoreg.inference.options import read_options
 from orthoreg.notes import warn
 from orthoreg.results import OrthoResultsWrapper, make_results
@@ -61,10 +60,6 @@ class OrthoSGD:
     weights : str, optional
         The column of sampling or precision weights, as in `orthoreg.plr`. Rows of
         weight zero are dropped.
-    freq_weights : str, optional
-        The column that says how many times each row occurs. A chunk's rows are repeated
-        and shuffled, so the time grows with the counts, and the cuts between chunks
-        decide the order.
     cov_type : {"HC1", "HC0", "cluster", "CR3"}, optional
         By default "HC1" or, with `cluster`, "cluster". "CR3" is the jackknife for one
         way of clustering.
@@ -103,7 +98,6 @@ class OrthoSGD:
         loss: Any = "squared",
         cluster: Any = None,
         weights: Any = None,
-        freq_weights: Any = None,
         cov_type: str | None = None,
         gradient: str = "orthogonal",
         seed: int = 0,
@@ -130,7 +124,6 @@ class OrthoSGD:
             "missing": missing,
             "cluster": cluster_names(cluster),
             "weights": weights,
-            "freq_weights": freq_weights,
             "cov_type": cov_type,
         }
         check_options(self._options)
@@ -196,8 +189,6 @@ class OrthoSGD:
         StreamResults
         """
         stream, data = None, as_frame(data)
-        if isinstance(data, pd.DataFrame) and self._options["freq_weights"] is not None:
-            data = [data]  # which is shuffled as its rows are repeated
         if isinstance(data, pd.DataFrame) and len(data):
             check_frame(data)
             stream = self._open(data)
@@ -288,13 +279,7 @@ class OrthoSGD:
         check_frame(chunk)
         if not len(chunk):
             return stream
-        method, stream = self._method, stream or self._open(chunk)
-        if (counts := self._options["freq_weights"]) is None:
-            return feed(method, stream, chunk)
-        rng = np.random.default_rng([method.seed, stream.nobs, 2])
-        for piece in _repeated(chunk, counts, rng):
-            stream = feed(method, stream, piece)
-        return stream
+        return feed(self._method, stream or self._open(chunk), chunk)
 
     def _open(self, frame: pd.DataFrame) -> Stream:
         """Tie the formula to the columns of the first chunk, or of the whole data."""
@@ -305,16 +290,9 @@ class OrthoSGD:
             env,
             clusters=options["cluster"],
             weights=options["weights"],
-            freq_weights=options["freq_weights"],
             missing=options["missing"],
             skip=row_labels(frame),
         )
-        # The counts are overwritten as the rows are repeated.
-        if (counts := plan.freq_weights) in replace(plan, freq_weights=None).variables:
-            raise OrthoregError(
-                f"{counts} is the stream's freq_weights, so it cannot have another "
-                "role. Copy it to a second column for that."
-            )
         plan = plan.with_dates(plan.date_readings(frame))
         return Stream(WarmUp(plan, pd.DataFrame(columns=plan.variables), WARM_UP))
 
@@ -337,18 +315,3 @@ def _chunks(data: Any, seed: int) -> Iterator[pd.DataFrame]:
         check_frame(data)  # which refuses it, and says why
     else:
         yield from data
-
-
-def _repeated(
-    chunk: pd.DataFrame, name: Any, rng: np.random.Generator
-) -> Iterator[pd.DataFrame]:
-    """Repeat each row as often as the column `name` says, in random order."""
-    table = CleanFrame(read_columns(chunk, [name]), chunk.index)
-    counts, chunk = frequencies(table, name), chunk.copy(deep=False)
-    # A row whose count is zero or missing goes on once, to be counted as it is dropped.
-    chunk[name] = np.where(table.any_gaps([name]), np.nan, counts.clip(max=1))
-    left = counts.clip(1).astype(np.int64)
-    for pieces in range(1 + left.sum() // max(_PIECE, len(left)), 0, -1):
-        taken = rng.binomial(left, 1 / pieces)
-        left -= taken
-        yield chunk.take(rng.permutation(np.arange(len(left)).repeat(taken)))

@@ -12,7 +12,7 @@ from orthoreg.formula.roles import DOTS, parse, parse_python
 from orthoreg.formula.rows import check_missing_option
 from orthoreg.saved import Foreign
 
-_BATCH_ONLY = "panel folds n_rep cov_kwds use_t subset"
+_BATCH_ONLY = "freq_weights panel folds n_rep cov_kwds use_t subset"
 _LINEAR_ONLY = "orthoreg.plr does, for a linear model."
 # The kinds of standard error, by the number of ways of clustering.
 _COV_TYPES = ("HC1", "HC0"), ("cluster", "CR3"), ("cluster",)
@@ -31,8 +31,8 @@ def refuse_unknown(unknown: dict[str, Any], batch: str) -> None:
     for name in unknown:
         hint = hints.get(
             name,
-            "Its options are loss, cluster, weights, freq_weights, cov_type, gradient, "
-            "seed, learner, missing and eval_env.",
+            "Its options are loss, cluster, weights, cov_type, gradient, seed, "
+            "learner, missing and eval_env.",
         )
         raise OrthoregError(f"OrthoSGD has no option {name}. {hint}")
 
@@ -60,11 +60,10 @@ def check_options(options: dict[str, Any]) -> None:
     check_missing_option(options["missing"])
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
         raise OrthoregError(f"seed must be a whole number, 0 or more, not {seed!r}.")
-    for option in "weights", "freq_weights":
-        if not (options[option] is None or _is_name(options[option])):
-            raise OrthoregError(
-                f"A stream's {option} must be the name of a column of its chunks."
-            )
+    if not (options["weights"] is None or _is_name(options["weights"])):
+        raise OrthoregError(
+            "A stream's weights must be the name of a column of its chunks."
+        )
     allowed = _COV_TYPES[ways := len(options["cluster"])]
     if cov_type is not None and str(cov_type).lower() not in map(str.lower, allowed):
         given = ("no cluster=", "one way of clustering", "two ways of clustering")[ways]

@@ -9,7 +9,7 @@ from orthoreg._typing import Floats
 from orthoreg.crossfit.checks import check_counts, misfit_notes
 from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Names
-from orthoreg.formula import diagnose
+from orthoreg.formula import Encoder, diagnose
 from orthoreg.formula.coding import Levels
 from orthoreg.formula.rows import dropped_notes
 from orthoreg.inference import normality
@@ -55,8 +55,6 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         right["No. Features"] = len(state.nuisance.coefficients)
     if names.weights is not None:
         left["Weights"] = names.weights
-    if running.encoder.freq_weights is not None:
-        left["Frequency Weights"] = str(running.encoder.freq_weights)
     right["Warm-up Rows"] = state.warm_up
     ways = map(str, running.encoder.clusters)
     counts = dict(zip(ways, state.totals.n_clusters, strict=True))
@@ -76,7 +74,7 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         *running.notes,
         *_covariance_notes(effects, cov_type, counts),
     ]
-    first_stage = _first_stage(method, state, names, learner)
+    first_stage = _first_stage(method, state, running.encoder, learner)
     # The default's noise costs R² and no bias, and other losses fit weighted means.
     if method.learner is not None and method.loss.name == "squared":
         units_seen = min(counts.values(), default=state.nobs)
@@ -140,13 +138,15 @@ def _unexplained(state: State) -> Floats:
 
 
 def _first_stage(
-    method: Method, state: State, names: Names, learner: str
+    method: Method, state: State, encoder: Encoder, learner: str
 ) -> pd.DataFrame:
-    powers, k = state.totals.powers, len(names.treatments)
+    names, powers, k = encoder.names, state.totals.powers, len(state.theta)
     # γ is a weighted mean, so the treatments' residuals need centring.
     spread = [monitor.shape(sums)[0] for sums in powers.T[:k]] * state.scale**2
     error = np.r_[powers[2, -1] / powers[0, -1], spread]
     variance = state.columns.squares[: 1 + k] / state.nobs
+    # Those variances know neither weights nor offsets.
+    variance[: 1 + k if names.weights else len(encoder.roles.offsets[:1])] = np.nan
     columns = {"learner": learner, "r2": 1 - error / variance, "rmse": np.sqrt(error)}
     frame = pd.DataFrame(columns, index=list(names.targets))
     return frame.iloc[1:] if method.loss.name == "own" else frame

@@ -41,6 +41,8 @@ def choose_basis(rows: Batch, nobs: int, rng: np.random.Generator) -> StreamBasi
         rows = rows.take(np.sort(rng.permutation(len(rows))[:_SAMPLE]))
     if not len(lines.linear):
         return lines
+    # Uneven weights make the rows count as fewer (Kish 1965).
+    nobs = round(nobs * rows.weights.mean() ** 2 / np.mean(rows.weights**2))
     search, ranked = _search(lines, rows)
     known = {(), *search.lines}
     found = [term for term in search.terms if term not in known]

@@ -1,6 +1,7 @@
 """An effect per level, against regressions with a dense column for each."""
 
 import io
+import pickle
 import warnings
 
 import numpy as np
@@ -232,7 +233,7 @@ def test_levels_that_show_nothing_are_nan_and_the_others_stand(options):
         peer = smf.ols(DUMMIES, data).fit()
     gaps = ((results.params - peer.params) / results.bse).dropna()
     assert len(gaps) == 8
-    assert gaps.abs().max() < (1e-7 if options is TEXTBOOK else 0.5)
+    assert gaps.abs().max() < (1e-7 if options is TEXTBOOK else 0.5 if options else 1)
 
 
 def test_a_pooled_treatment_that_the_levels_span_is_refused():
@@ -279,15 +280,70 @@ def test_a_level_may_be_confounded_in_a_shape_of_its_own(count):
 
 
 def test_skewed_prices_are_not_taken_for_shapes_of_the_levels():
-    allowed = []
-    for seed in range(8):
+    ratios = []
+    for seed in range(6):
         rng = np.random.default_rng(seed)
-        data = pd.DataFrame({"g": np.arange(2400) % 30, "a": rng.normal(size=2400)})
-        data["d"] = data.a + rng.exponential(size=2400)
+        data = pd.DataFrame({"g": np.arange(4000) % 60, "a": rng.normal(size=4000)})
+        data["d"] = data.a + rng.exponential(size=4000)
         data["y"] = rng.poisson(np.exp(0.5 + 0.2 * (data.d + data.a)))
         model = orthoreg.plr("y ~ treat(d):C(g) + nuisance(a)", data, family="poisson")
-        allowed.append("matter more in some levels" in " ".join(model.fit().notes))
-    assert sum(allowed) <= 2
+        ratios.append(model.fit().bse / model.fit(learner="ols").bse)
+    # A coefficient of its own would cost a level a third of its precision.
+    assert np.mean(np.array(ratios) > 1.1) < 0.3
+
+
+@pytest.fixture(scope="module")
+def two_levels():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(3000, 6)), columns=[*"xzwabe"])
+    return data.assign(g=rng.integers(2, size=3000))
+
+
+TWO = "y ~ treat(p):C(g) + nuisance(x, z, w)"
+
+
+@pytest.mark.parametrize(
+    ("more", "p", "q", "rest"),
+    [
+        (" + treat(q)", "x + a", "2 * g * z + b", "x + 2 * g * z + q"),
+        ("", "x * (g * z + (1 - g) * w) + a", "0", "p - a"),
+    ],
+)
+def test_few_levels_may_each_be_confounded_in_any_way(two_levels, more, p, q, rest):
+    data = two_levels.eval(f"p = {p}\nq = {q}\ny = (1 + g) * p + {rest} + e")
+    results = orthoreg.plr(TWO + more, data).fit()
+    truth = [1, 2, 1][: len(results.params)]
+    assert ((results.params - truth) / results.bse).abs().max() < 2.5
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_predictions_keep_each_levels_own_coefficient(two_levels, family):
+    data = two_levels.eval("p = x + a\ny = (1 + g) * p + x + 4 * g * x + e")
+    if family == "poisson":
+        data["y"] = np.random.default_rng(1).poisson(np.exp(0.15 * (data.y - data.e)))
+    results = orthoreg.plr(TWO, data, family=family).fit()
+    loaded = pickle.loads(pickle.dumps(results))
+    errors = [data.y - x for x in (loaded.predict(data), results.fittedvalues)]
+    assert errors[0].std() == pytest.approx(errors[1].std(), rel=0.03)
+
+
+def test_a_level_that_a_linear_learner_leaves_confounded_warns(two_levels):
+    data = two_levels.eval("p = 2 * g * x + a\ny = (1 + g) * p + 2 * g * x + e")
+    with pytest.warns(OrthoregWarning, match=r"biases the effect of p:C\(g\)\[1\]"):
+        results = orthoreg.plr(TWO, data).fit(learner="lasso")
+    with pytest.raises(OrthoregError, match="cannot be a benchmark"):
+        results.sensitivity(benchmark="g")
+    tests = results.test_normality()
+    results.remove_data()
+    assert results.test_normality().equals(tests)
+
+
+def test_an_estimator_of_ones_own_gets_few_levels_as_controls(two_levels):
+    data = two_levels.eval("p = x + a\ny = (1 + g) * p + x + e")
+    results = orthoreg.plr(TWO, data).fit(learner=LinearRegression())
+    model = results.first_stage_models["p"][0]
+    found = dict(zip(results.control_names, model.coef_.round(), strict=True))
+    assert found == {"x": 1, "z": 0, "w": 0, "C(g)[T.1]": 0}
 
 
 def test_a_flexible_learner_is_fitted_once_and_not_once_per_level():

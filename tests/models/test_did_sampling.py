@@ -51,6 +51,21 @@ def test_a_dask_frame_gives_the_fit_of_its_rows(data, options):
     assert_same(*(did(FULL, x, **options).fit(learner="lasso") for x in frames))
 
 
+def test_a_dask_frame_keeps_the_columns_that_a_formula_subtracts(data):
+    rows = data[["y", "law", "unit", "year", "x1", "trade"]]
+    frame = pytest.importorskip("dask.dataframe").from_pandas(rows, 2)
+    fits = (did(f"{PLAIN} + nuisance(... - trade)", x) for x in (frame, rows))
+    assert_same(*(model.fit(**TEXTBOOK) for model in fits))
+    with pytest.raises(OrthoregError, match="Did you mean trade"):
+        did(PLAIN, frame, cluster="Trade")
+
+
+def test_two_ways_without_names_are_both_used(data):
+    groups = {"groups": data[["state", "trade"]].to_numpy()}
+    found = did(PLAIN, data).fit(cov_type="cluster", cov_kwds=groups)
+    assert_same(found, did(PLAIN, data, cluster=["state", "trade"]).fit())
+
+
 def test_a_dask_frame_refuses_what_reads_its_other_columns(data):
     frame = pytest.importorskip("dask.dataframe").from_pandas(data, 2)
     with pytest.raises(OrthoregError, match="subset= is not supported for Dask"):

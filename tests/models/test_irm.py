@@ -90,6 +90,7 @@ def test_doubleml_iivm_and_its_robust_set(data, one_sided):
     assert any("one-sided" in note for note in ours.notes) == one_sided
 
 
+@pytest.mark.filterwarnings("ignore:.*rests on very few")
 def test_doubleml_effects_along_a_modifier(data):
     dml = pytest.importorskip("doubleml")
     rows = dml.DoubleMLData(data, "y", "d", ["x1", "x2"])

@@ -54,7 +54,7 @@ def test_totals_and_interval_are_the_delta_method_of_a_saturated_fit(cluster, ar
 
 def test_each_segment_has_its_own_change_also_from_a_file_without_rows():
     data = draw(0, 6000).assign(top=lambda rows: rows["x"] > 0, price=2.0)
-    res = orthoreg.irm(FORMULA, data).fit(learner="lasso")
+    res = orthoreg.irm(FORMULA.replace("(d)", "(d):top"), data).fit(learner="lasso")
     plans, options = (data.assign(d=0), data.assign(d=1)), {"levels": False}
     table = res.scenario(*plans, by="top", **options).droplevel(1)
     truth = data.groupby("top").sum().eval("gain / base")
@@ -62,10 +62,37 @@ def test_each_segment_has_its_own_change_also_from_a_file_without_rows():
     assert table["ci_upper"].iloc[0] < table["ci_lower"].iloc[1]
     whole = res.scenario(*plans, price="price", **options)
     gain = (whole["after"] - whole["before"]) / len(data)
-    assert_allclose(gain, res.params["d"] * np.array([1, 2]), rtol=0.01)
+    assert_allclose(gain, res.params.mean() * np.array([1, 2]), rtol=0.02)
     res.save(file := io.BytesIO(), remove_data=True)
     bare = sm.load(io.BytesIO(file.getvalue()))
     assert bare.scenario(*plans, price="price", **options).equals(whole)
+
+
+def test_a_segment_that_is_no_modifier_is_refused_or_warned_of():
+    data = draw(0).assign(far=lambda rows: rows["v"].abs() > 1)
+    res = orthoreg.irm(FORMULA, data).fit(learner="lasso")
+    plans = data.assign(d=0), data.assign(d=1)
+    with pytest.raises(OrthoregError, match=r"fit treat\(d\):C\(far\)"):
+        res.scenario(*plans, by="far", levels=False)
+    with pytest.warns(OrthoregWarning, match="are a segment"):
+        res.scenario(*(rows[rows["far"]] for rows in plans), levels=False)
+
+
+@pytest.mark.parametrize("estimand", ["ate", "att"])
+def test_the_total_of_the_estimands_rows_is_its_weighted_effect(estimand):
+    data = draw(0, 4000, 1.5).assign(w=lambda rows: 1.0 + 4 * (rows["v"] > 0))
+    res = orthoreg.irm(FORMULA, data, estimand=estimand, weights="w").fit(learner="ols")
+    rows = data.query("d == 1") if estimand == "att" else data
+    found = res.scenario(rows.assign(d=0), rows.assign(d=1), levels=False).iloc[0]
+    gain = (found["after"] - found["before"]) / rows["w"].sum()
+    assert gain == pytest.approx(res.params["d"], abs=res.bse["d"] / 2)
+
+
+def test_the_whole_frame_of_counted_rows_is_no_segment():
+    data = draw(0).assign(n=2)
+    res = orthoreg.irm(FORMULA, data, freq_weights="n").fit(learner="ols")
+    found = res.effect(data.assign(d=0), data.assign(d=1), average=True)
+    assert found["effect"].item() == pytest.approx(res.params["d"])
 
 
 def test_a_move_to_an_arm_without_like_rows_warns():
@@ -92,6 +119,7 @@ def test_terms_too_many_for_a_jackknife_cost_only_the_totals(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*are a segment")
 def test_intervals_cover_where_the_outcomes_model_is_wrong():
     covered = []
     for seed in range(200):

@@ -51,6 +51,7 @@ def test_shrinking_is_near_the_true_prior_and_covers(catalogue):
         assert 0.92 < np.mean((one.ci_lower < truth) & (truth < one.ci_upper)) < 0.98
 
 
+@pytest.mark.filterwarnings("ignore:.*rests on very few")
 def test_categories_may_be_given_in_any_form(catalogue):
     data, *_, whole = catalogue
     data = data[data.sku < 30]

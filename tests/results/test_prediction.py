@@ -82,7 +82,7 @@ def test_levels_recover_the_lognormal_mean(left):
 def test_levels_are_refused_for_an_outcome_that_is_no_log(frame, left):
     frame["q"] = frame.pop("y") + 500
     res = orthoreg.plr(f"{left} ~ treat(d) + nuisance(...)", frame).fit(learner="lasso")
-    with pytest.raises(OrthoregError, match="levels=True"):
+    with pytest.raises(OrthoregError, match="cannot undo a log"):
         res.predict(frame, levels=True)
 
 

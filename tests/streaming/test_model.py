@@ -18,7 +18,7 @@ from orthoreg import OrthoregError, OrthoSGD, saved
         ({"seed": -1}, "whole number"),
         ({"missing": "none"}, '"drop" or "raise"'),
         ({"weights": [1, 2]}, "name of a column"),
-        ({"freq_weights": [1, 2]}, "freq_weights must be the name"),
+        ({"weights": [1, 2]}, "weights must be the name"),
         ({"cov_type": "CR3"}, "no cluster=, .* 'HC1' or 'HC0'"),
         ({"cov_type": "HC1", "cluster": "a"}, "'cluster' or 'CR3'"),
         ({"cov_type": "CR3", "cluster": ["a", "b"]}, "two ways"),

@@ -1,15 +1,15 @@
-"""Weights, counts and offsets, against statsmodels."""
+"""Weights and offsets, against statsmodels."""
 
 import pickle
 
 import numpy as np
-import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy.special import expit
 
-from orthoreg import DataError, OrthoregError, OrthoSGD
+import orthoreg
+from orthoreg import OrthoregError, OrthoSGD
 
 ORACLE = "y ~ d + np.sin(2 * a) + b + store"
 
@@ -66,22 +66,13 @@ def test_a_wild_offset_or_weight_is_refused_with_its_chunk(draw, column):
     assert model.results().nobs == 4300
 
 
-def test_counts_give_the_fit_of_the_repeated_rows():
-    rng = np.random.default_rng(0)
-    x = rng.integers(5, size=70_000)
-    d = rng.binomial(1, 0.2 + x / 10)
-    rows = pd.DataFrame({"x": x, "d": d, "y": rng.binomial(1, expit(d / 2 - x / 3))})
-    cells = rows.groupby(["x", "d", "y"]).size().reset_index(name="n")
-    cells.loc[20], cells.loc[21] = [1, 1, 1, 0], [1, 1, 1, np.nan]
-    before = cells.copy()
-    model = OrthoSGD("y ~ treat(d) + nuisance(...)", loss="logistic", freq_weights="n")
-    results = model.fit(cells)
-    assert_close_to(results, smf.logit("y ~ d + C(x)", rows).fit(disp=False))
-    assert (results.nobs, results.control_names) == (70_000, ["x"])
-    assert "Dropped 1 row with zero weight." in results.notes
-    assert "Dropped 1 row with missing values in n (1)." in results.notes
-    pd.testing.assert_frame_equal(cells, before)
-    with pytest.raises(DataError, match="count rows"):
-        model.partial_fit(cells.assign(n=1.5))
-    with pytest.raises(OrthoregError, match="n is the stream's freq_weights"):
-        OrthoSGD("y ~ treat(d) + nuisance(np.log(n))", freq_weights="n").fit(cells)
+def test_the_first_stage_and_the_tests_of_shape_allow_for_weights(draw, new_model):
+    frame, rng = draw(9000), np.random.default_rng(1)
+    frame["w"] = rng.choice([0.2, 5], 9000)
+    frame["y"] = frame.d + frame.b + rng.normal(size=9000) / np.sqrt(frame.w)
+    results = new_model(weights="w").fit(frame)
+    batch = orthoreg.plr(results.model.formula, frame, weights="w").fit()
+    rmse = [x.first_stage["rmse"] for x in (results, batch)]
+    np.testing.assert_allclose(*rmse, rtol=0.05)
+    assert results.first_stage["r2"].isna().all()
+    assert results.test_normality().loc["structural", "pvalue"].min() > 0.001

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any, TypeVar
 
+from orthoreg.blocks import Blocks
 from orthoreg.errors import OrthoregError
 from orthoreg.extras import require
 
@@ -42,7 +43,7 @@ def _active_client() -> Any:
 
 
 @dataclass(eq=False)
-class Partitions:
+class Partitions(Blocks[Any]):
     """Blocks that Dask computes on demand, as `function` of those of `parents`.
 
     Kept ones are persisted by the first pass that needs them. Dask remembers how they

@@ -2,18 +2,18 @@
 
 1. A pilot regression with linear controls gives the slopes roughly.
 2. With their differences taken out of Y, the learners fit Y and T once for all levels.
-   A flexible learner sees the dummies of levels in which that fails; see `own_shapes`.
+   A flexible learner sees the dummies of some levels; see `own_shapes`.
 3. Y less the learnt g is regressed on T by level, on the effects, and on m = Ê[T | X].
    That makes the score orthogonal.
 4. The controls may matter more in one level than in another. Under a flexible learner,
-   if an F test shows that, each level gets its own coefficient on m.
+   those levels get their own coefficient on m, and all do if an F test calls for it.
 
 For Poisson, each regression is iteratively reweighted.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,13 +25,13 @@ from orthoreg.blocks import Blocks
 from orthoreg.crossfit.absorb import Absorber, are_nested
 from orthoreg.crossfit.checks import least_squares_fit
 from orthoreg.crossfit.engine import VARIABLES, CrossFit, Nuisance
-from orthoreg.crossfit.predictor import Predictor
+from orthoreg.crossfit.fixed_effects import FixedEffects
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError
 from orthoreg.formula.by_level import LevelTerm
 from orthoreg.learners import joint_traits
 from orthoreg.linalg import inverse
-from orthoreg.models.by_level.own_shapes import dummies_to_show
+from orthoreg.models.by_level import own_shapes
 from orthoreg.models.by_level.regression import LevelRegression, LevelRows
 from orthoreg.newton import NewtonStep, newton
 
@@ -50,6 +50,12 @@ class Solved:
     index: Blocks[Floats]
     identified: Bools
 
+    @property
+    def size(self) -> Floats:
+        """The length of each level's net treatment, or 0 if it has no slope."""
+        scale = self.regression.scale
+        return self.identified / np.where(scale > 0, scale, 1.0)
+
 
 @dataclass(frozen=True)
 class LevelFit:
@@ -66,8 +72,8 @@ class LevelFit:
     controls: Ints  # those that are not the levels' own dummies
     absorber: Absorber | None  # of the effects, under the rows' own weights
     rows: float
-    differ: bool = False  # the levels have their own coefficients on m
-    shown: tuple[int, ...] = ()  # the dummies that the learners see
+    shown: Bools  # the levels whose dummies the learners see
+    differ: Bools  # those that have their own coefficient on m
 
     @classmethod
     def start(cls, fit: CrossFit, term: LevelTerm, poisson: bool) -> "LevelFit":
@@ -90,8 +96,7 @@ class LevelFit:
         shared = [a for a in rest if not (plain[a] and nested(own[0], a))]
 
         def sums(block: Design) -> Floats:
-            rows = 1.0 if block.frequencies is None else block.frequencies
-            rows, t = rows * np.ones(block.nobs), block.treatment[:, 0]
+            rows, t = block.counts, block.treatment[:, 0]
             each = rows * ((block.outcome > 0) | (not poisson)), rows, rows * t
             codes = term.codes(block)
             return np.array([np.bincount(codes, x, k) for x in (*each, rows * t**2)])
@@ -102,7 +107,9 @@ class LevelFit:
         spread = np.sqrt(np.maximum(squares - means**2, 0))
         levels = tuple(own), tuple(shared), counts, means, spread
         pooled = fit.variables.columns, fit.variables.absorber, float(rows.sum())
-        return cls(fit, term, poisson, *levels, *pooled)
+        flexible = not joint_traits(fit.learners.values()).linear
+        shown = own_shapes.largest(counts) & flexible
+        return cls(fit, term, poisson, *levels, *pooled, shown, np.zeros(k, bool))
 
     def run(self) -> tuple["LevelFit", Solved]:
         """Give the fit with its learners, and the last regression."""
@@ -119,29 +126,32 @@ class LevelFit:
             if self.fit.split.layout.k == 1 or not len(self.controls):
                 return state, pilot  # which is the textbook estimator
             if self._flexible and earlier is pilot:
-                shown = dummies_to_show(state.fit.data, self.term, self.controls)
-                if len(shown):
-                    state = replace(self, shown=tuple(shown.tolist()))._learn(solved)
-            solved = state._solve(state._orthogonal(own=False), solved.index)
+                state = state._singling_out(solved)
+            solved = state._solve(state._orthogonal, solved.index)
             moved, _, weight = _distance(earlier, solved)
             if moved < 0.01 * weight:
                 break
-        if state._may_differ():
-            wider = state._solve(state._orthogonal(own=True), solved.index)
+        every = replace(state, differ=state._may_differ())
+        if added := np.count_nonzero(every.differ & ~state.differ):
+            wider = every._solve(every._orthogonal, solved.index)
             gain, error, _ = _distance(solved, wider)
-            added = np.count_nonzero(self.counts >= _OWN_ROWS)
             spare = max(self.rows - sum(wider.regression.equations.cross.shape), 1)
-            # On few levels the test has little power, so less evidence is asked for.
-            alpha = 1.0 if state.shown else np.clip(3 / added, 0.01, 1.0)
-            if gain / added > stats.f.isf(alpha, added, spare) * error / spare:
-                state, solved = replace(state, differ=True), wider
+            if gain / added > stats.f.isf(0.01, added, spare) * error / spare:
+                state, solved = every, wider
         return state, replace(solved, identified=solved.identified & pilot.identified)
+
+    def _singling_out(self, solved: Solved) -> "LevelFit":
+        """Show the learners any levels that they misfit; let shown levels differ."""
+        state = self
+        if not self.shown.all():
+            more = own_shapes.misfitted(self.fit.data, self.term, self.controls)
+            if (more & ~self.shown).any():
+                state = replace(self, shown=self.shown | more)._learn(solved)
+        return replace(state, differ=state.shown & state._may_differ())
 
     def working(self, block: Design, index: Floats | None) -> tuple[Floats, Floats]:
         """Give the working outcome less the offset, and the working weights."""
-        y, weights = block.outcome, np.ones(block.nobs)
-        offset = 0.0 if block.offset is None else block.offset
-        weights = weights if block.weights is None else block.weights
+        y, weights, offset = block.outcome, block.row_weights, block.row_offsets
         if not self.poisson or index is None:
             return y - offset, weights
         mean = np.exp(index + offset)
@@ -183,7 +193,7 @@ class LevelFit:
 
         def bounded(block: Design, left: LevelRows, index: Floats) -> Floats:
             # Newton's method overshoots from below, and comes down by 1 a step.
-            offset = 0.0 if block.offset is None else block.offset
+            offset = block.row_offsets
             step = np.minimum(fitted(block, left, index) - index, 3.0)
             return np.maximum(index + step, largest - 40 - offset)
 
@@ -197,7 +207,7 @@ class LevelFit:
             index = blocks.map(bounded, found.rows, last.index).keep()
             if last.regression is None:
                 return NewtonStep(lambda _: Solved(found, index, found.identified))
-            moved, size = found.rows.map(change, last.index, index).reduce(np.copy)
+            moved, size = found.rows.map(change, last.index, index).total()
             # Under separation a slope goes on growing, on rows of no weight.
             finite = np.abs(found.slopes - last.regression.slopes) * self.spread < 0.02
             solved = Solved(found, index, found.identified & finite)
@@ -220,8 +230,7 @@ class LevelFit:
         k = len(self.means)
 
         def sums(block: Design) -> Floats:
-            rows = 1.0 if block.frequencies is None else block.frequencies
-            y = block.outcome * (1.0 if block.weights is None else block.weights)
+            rows, y = block.counts, block.outcome * block.row_weights
             each = y, y**2 / rows, rows * (y == 0)
             return np.array([np.bincount(self.term.codes(block), x, k) for x in each])
 
@@ -237,15 +246,12 @@ class LevelFit:
         )
         usual = total / np.maximum(rows, 1)
         return blocks.map(
-            lambda b: (
-                np.log((b.outcome + usual[codes(b)]) / 2)
-                - (0.0 if b.offset is None else b.offset)
-            )
+            lambda b: np.log((b.outcome + usual[codes(b)]) / 2) - b.row_offsets
         )
 
     def _learn(self, solved: Solved) -> "LevelFit":
         found, data = solved.regression, self.fit.data
-        information = solved.identified / np.where(found.scale > 0, found.scale, 1) ** 2
+        information = solved.size**2
         gaps = found.slopes - information @ found.slopes / (information.sum() or 1.0)
 
         def pooled(block: Design, index: Floats) -> Design:
@@ -256,17 +262,17 @@ class LevelFit:
             return replace(block, columns=block.columns | added)
 
         def weight(block: Design) -> Floats:
-            own = 1.0 if block.weights is None else block.weights
-            return block.columns["weight"] / own
+            return block.columns["weight"] / block.row_weights
 
         nuisance = Nuisance.variables(
             data.names,
             target=lambda block: block.columns["pooled"],
             weight=weight if self.poisson else None,
-            shown=self.shown,
+            shown=own_shapes.dummies(data, self.term, self.shown),
         )
         seen = data = replace(data, blocks=data.blocks.map(pooled, solved.index))
-        if any(one.traits.classifier for one in self.fit.learners.values()):
+        traits = joint_traits(self.fit.learners.values())
+        if traits.classifier or (self.shown.all() and not traits.built_in):
             seen = data.map(partial(_with_dummies, self.term.constants))
         fit = self.fit.with_data(seen).learn(nuisance)
         blocks = data.blocks.map(
@@ -275,7 +281,7 @@ class LevelFit:
         )
         return replace(self, fit=fit.with_data(replace(data, blocks=blocks)))
 
-    def _loadings(self) -> Floats:
+    def loadings(self) -> Floats:
         """Give the combination of the learners' predictions that estimates g."""
 
         def gram(block: Design) -> Floats:
@@ -289,48 +295,42 @@ class LevelFit:
     def _flexible(self) -> bool:
         return not joint_traits(self.fit.learners.values()).linear
 
-    def _may_differ(self) -> bool:
-        if not self._flexible:
-            return False
+    def _may_differ(self) -> Bools:
+        """Mark the levels that can have a coefficient on m, if that varies at all."""
         explained = self.fit.fitted[VARIABLES].table["r2"].iloc[1]
-        return bool(explained > 0.001 and self.counts.max() >= _OWN_ROWS)
+        return (self.counts >= _OWN_ROWS) & (self._flexible and explained > 0.001)
 
-    def _orthogonal(self, own: bool) -> Further:
-        learnt, loadings = self.fit.fitted[VARIABLES], self._loadings()
-        enough, effects = self.counts >= _OWN_ROWS, learnt.predictor.effects
-        projected = self.fit.projected
-        if effects is not None:  # controls fitted on all rows are controls all the same
-            effects = replace(effects, slopes=0 * effects.slopes)
-            effects = effects.combine(np.eye(len(loadings))[[1]])
+    @cached_property
+    def fixed_part(self) -> FixedEffects | None:
+        """The fixed effects in m. Controls fitted on all rows are no part of them."""
+        learnt = self.fit.fitted[VARIABLES].predictor
+        if (effects := learnt.effects) is None:
+            return None
+        effects = replace(effects, slopes=0 * effects.slopes)
+        return effects.combine(np.eye(len(learnt.names))[[1]])
+
+    @property
+    def own_slope(self) -> Callable[[Design], Floats]:
+        """What gives m less its fixed effects, in the levels that `differ`."""
+        effects, differ, codes = self.fixed_part, self.differ, self.term.codes
+
+        def slope(block: Design) -> Floats:
+            fixed = effects.predict(block)[:, 0] if effects else 0.0
+            return (block.columns[VARIABLES][:, 1] - fixed) * differ[codes(block)]
+
+        return slope
+
+    @property
+    def _orthogonal(self) -> Further:
+        loadings, projected = self.loadings(), self.fit.projected
+        own = [self.own_slope] if self.differ.any() else []
 
         def further(block: Design) -> tuple[Floats, list[Floats], Floats]:
-            means, slopes = block.columns[VARIABLES], []
-            if own:
-                fixed = effects.predict(block)[:, 0] if effects else 0.0
-                slopes = [(means[:, 1] - fixed) * enough[self.term.codes(block)]]
+            means = block.columns[VARIABLES]
             dense = np.hstack([means[:, 1:], block.control_columns(projected)])
-            return dense, slopes, means @ loadings
+            return dense, [slope(block) for slope in own], means @ loadings
 
         return further
-
-    def predictor(self, solved: Solved, slopes: Floats, coef: Floats) -> Predictor:
-        """Give all of the index but the treatments' part, as a function of new rows."""
-        data, loadings = self.fit.data, self._loadings()
-        learnt = self.fit.fitted[VARIABLES].predictor
-        known = np.nan_to_num(slopes)
-
-        def rest(block: Design, index: Floats) -> Floats:
-            index = index - known[self.term.codes(block)] * block.treatment[:, 0]
-            index -= block.treatment[:, 1:] @ coef + block.columns[VARIABLES] @ loadings
-            return index[:, None]
-
-        absorber = self.absorber
-        if self.poisson or absorber is None:
-            blocks = data.blocks.map(partial(_weighted, self), solved.index)
-            absorber = Absorber.of(replace(data, blocks=blocks), self.fit.projected)
-        effects = absorber.fit(data.blocks.map(rest, solved.index))[0]
-        summand = learnt, loadings[:, None]
-        return Predictor((), effects, names=learnt.names[:1], summands=(summand,))
 
 
 def _distance(old: Solved, new: Solved) -> Floats:
@@ -340,15 +340,11 @@ def _distance(old: Solved, new: Solved) -> Floats:
         squares = (a - b) ** 2, left.outcome**2, np.ones(len(a))
         return np.array([left.weights @ x for x in squares])
 
-    return new.regression.rows.map(sums, old.index, new.index).reduce(np.copy)
+    return new.regression.rows.map(sums, old.index, new.index).total()
 
 
 def _with_dummies(name: str, block: Design) -> Design:
-    """Make the levels a control again, as a classifier's target must stay 0 or 1."""
+    """Make the levels a control again, for an estimator that gets them as they are."""
     kept = tuple(f for f in block.absorbed if f.name not in block.absorbable & {name})
     names = replace(block.names, absorbed=tuple(f.name for f in kept))
     return replace(block, absorbed=kept, names=names)
-
-
-def _weighted(state: LevelFit, block: Design, index: Floats) -> Design:
-    return replace(block, weights=state.working(block, index)[1])

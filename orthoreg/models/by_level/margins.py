@@ -37,7 +37,7 @@ def level_margins(
     known = ~np.isnan(effects.params[term.effects])
 
     def indexed(block: Design, index: Floats) -> Design:
-        eta = index + (0.0 if block.offset is None else block.offset)
+        eta = index + block.row_offsets
         weights = block.row_weights * known[term.codes(block)]
         columns = {ETA: eta, RESIDUAL: block.outcome / np.exp(eta) - 1}
         return replace(block, weights=weights, columns=columns)
@@ -68,7 +68,7 @@ class _LevelAverage:
             rows = self._projected(rows)
         debiased = rows.map(RowEffects.debiased, blocks).keep()
         sums = blocks.map(lambda block, x: block.row_weights @ x, debiased)
-        means = sums.reduce(np.copy) / weight
+        means = sums.total() / weight
         gradient = rows.reduce(lambda x: x.gradient) / weight
         representer = fit.representer(gradient[:, self.order])[0]
 

@@ -19,7 +19,8 @@ from orthoreg.crossfit.checks import Findings
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import VARIABLES, CrossFit
 from orthoreg.design import Design
-from orthoreg.errors import IdentificationError
+from orthoreg.errors import IdentificationError, OrthoregError
+from orthoreg.inference import normality
 from orthoreg.inference.covariance import Scores
 from orthoreg.inference.effects import Effects
 from orthoreg.inference.factored import Factored
@@ -31,11 +32,14 @@ from orthoreg.models.by_level.conditions import LevelConditions
 from orthoreg.models.by_level.errors import LevelErrors, LevelSandwich, scaled
 from orthoreg.models.by_level.first_stage import LevelFit, Solved
 from orthoreg.models.by_level.margins import level_margins
+from orthoreg.models.by_level.misfit import revealed_bias
+from orthoreg.models.by_level.predictor import index_predictor
 from orthoreg.models.by_level.regression import LevelRows
 from orthoreg.models.by_level.results import LinearLevelResults, PoissonLevelResults
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sample_of, sampling
+from orthoreg.models.plr.estimation import bias_warning
 from orthoreg.notes import Note, listing
-from orthoreg.results import Fit
+from orthoreg.results import Fit, sections
 from orthoreg.results.prediction import retransformation
 
 
@@ -82,19 +86,22 @@ class ByLevel(Estimand):
     def with_moment(self, moment: Any) -> Self:
         """Refuse any moment but the first, as the pooled model does."""
         self.pooled.with_moment(moment)
-        return super().with_moment(moment)
+        if not isinstance(moment, str) or moment not in ("auto", "first"):
+            raise OrthoregError(
+                'Effects by level take only moment="first". For another, give each '
+                "level a column of its own, as in treat(price) * C(brand)."
+            )
+        return self
 
     def prepare(self, data: Dataset) -> Dataset:
         """Absorb the levels."""
-        layout, levels = self.encoder.layout, set(self.term.levels)
-        names = [b.name for b in layout.dense + layout.sparse if {*b.term} <= levels]
-        return self.pooled.prepare(data).map(partial(self._absorbing, names))
+        return self.pooled.prepare(data).map(self._absorbing)
 
-    def _absorbing(self, names: list[str], block: Design) -> Design:
+    def _absorbing(self, block: Design) -> Design:
         """Absorb the levels, and mark the controls that this spans as absorbed."""
         if self.term.constants not in block.names.absorbed:
             block = categories.absorbing([self.term.constants], block)
-        absorbed = tuple(dict.fromkeys([*block.names.absorbed, *names]))
+        absorbed = tuple(dict.fromkeys([*block.names.absorbed, *self.term.dummies]))
         return replace(block, names=replace(block.names, absorbed=absorbed))
 
     def informative(self, data: Dataset) -> Dataset:
@@ -120,7 +127,7 @@ class ByLevel(Estimand):
         """Give the last regression's residuals, with sparse treatments."""
         found, steps = fit.solved.regression, fit.steps
         params, p = np.nan_to_num(self._params(fit)), len(self.order) - len(found.scale)
-        size = fit.solved.identified / np.where(found.scale > 0, found.scale, 1.0)
+        size = fit.solved.size
         netting = found.gram_inverse[:, :p] / np.diag(found.gram_inverse)[:p]
 
         def rows(block: Design, left: LevelRows, index: Floats) -> Residuals:
@@ -129,7 +136,7 @@ class ByLevel(Estimand):
             netted = replace(block, targets=np.column_stack(net))
             u: Any = self.encoder.treatment_matrix(netted)
             u.eliminate_zeros()
-            index = index + (0.0 if block.offset is None else block.offset)
+            index = index + block.row_offsets
             mean = np.exp(index) if steps.poisson else index
             columns = {"fittedvalues": mean, "resid": block.outcome - mean}
             v, z = left.outcome + u @ params, np.empty((block.nobs, 0))
@@ -142,8 +149,7 @@ class ByLevel(Estimand):
     def residuals(self, repeat: Repeat) -> tuple[Blocks[Floats], Floats]:
         """Give the last regression's residuals, with its working weights."""
         fit: Any = repeat.fit
-        found = fit.solved.regression
-        size = fit.solved.identified / np.where(found.scale > 0, found.scale, 1.0)
+        found, size = fit.solved.regression, fit.solved.size
 
         def columns(left: LevelRows) -> Floats:
             level = left.own[-1]
@@ -160,15 +166,18 @@ class ByLevel(Estimand):
     def persistence(self, sample: Sample) -> Scores:
         """Let the slopes' total choose the lags, and not the noisiest of many."""
         params = np.nan_to_num(self._params(sample.fit))  # type: ignore[attr-defined]
-        k = self.term.block.width
-        slopes, pooled = self.term.effects, self.order[k:]
 
-        def scores(rows: Any) -> Floats:
-            u = rows.treatment
-            columns = np.c_[u[:, slopes].sum(axis=1), u[:, pooled].toarray()]
-            return columns * rows.error(params)[:, None]
+        def scores(rows: Residuals) -> Floats:
+            summed = self._summed(params, rows)
+            return summed.treatment * summed.outcome[:, None]
 
         return scores
+
+    def _summed(self, params: Floats, rows: Any) -> Residuals:
+        """Give the structural residual, and the levels' treatments as one column."""
+        u, pooled = rows.treatment, self.order[self.term.block.width :]
+        columns = np.c_[u[:, self.term.effects].sum(axis=1), u[:, pooled].toarray()]
+        return replace(rows, outcome=rows.error(params), treatment=columns)
 
     def errors(self, sample: Any) -> LevelErrors:
         """Give one repeat's errors, in the order of the effects."""
@@ -255,25 +264,40 @@ class ByLevel(Estimand):
         """Add the predictor, and say how the levels were fitted."""
         crossed: Any = repeat.fit
         params, k = fit.params[self.order], self.term.block.width
-        predictor = crossed.steps.predictor(crossed.solved, params[:k], params[k:])
+        steps, solved, sample = crossed.steps, crossed.solved, repeat.sample
+        predictor, own = index_predictor(steps, solved, params[:k], params[k:])
         left, level = dict(fit.left), self.term.constants
         text = f"Each level of {level} has its own constant; the learners are shared."
-        if crossed.steps.differ or crossed.steps.shown:
+        if own is not None:
             text += " The controls are allowed to matter more in some levels."
         if self.poisson:
             left |= {"Family": "Poisson", "Link": "log"}
-        controls = str(len(crossed.steps.controls))
+        controls = str(len(steps.controls))
         fit = replace(
             fit,
             left=tuple(left.items()),
             right=tuple((dict(fit.right) | {"No. Controls": controls}).items()),
             predictors={VARIABLES: predictor},
             link="log" if self.poisson else "identity",
-        ).extended(Note(text))
+        ).extended(Note(text), own_coefficients=own)
         if self.poisson:
-            rest = fit.effects, self.order, repeat.sample.covariance
-            found = level_margins(self.pooled, crossed.steps, crossed.solved, *rest)
+            rest = fit.effects, self.order, sample.covariance
+            found = level_margins(self.pooled, steps, solved, *rest)
             return fit.extended(margins=found)
         known = np.nan_to_num(solution.estimate.params)
-        smearing = retransformation(repeat.sample, known, self.encoder)
-        return replace(fit, retransformation=smearing)
+        bias = revealed_bias(steps, solved, sample, repeat.findings.strongest)
+        at, names = self.term.effects, self.names.treatments
+        summed = replace(
+            sample,
+            blocks=sample.blocks.map(partial(self._summed, known)),
+            names=self.encoder.design_names,
+        )
+        shapes = normality.test_residuals(summed, np.zeros(1 + len(params) - k))
+        fit = replace(
+            fit, retransformation=retransformation(sample, known, self.encoder)
+        )
+        return fit.extended(
+            # As many as 20 levels are tested, so more evidence is asked for.
+            *bias_warning(bias, names[at], fit.estimates.std_err[at], z=4.0),
+            gaussianity=sections.gaussianity(shapes),
+        )

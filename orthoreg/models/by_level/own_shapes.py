@@ -1,13 +1,13 @@
-"""Find the levels in which the controls move the treatment in a way of their own.
+"""Choose the levels in which the controls may act in a way of their own.
 
-The learners are shared, and do not see the levels. That is tested: within each level,
-the treatment's residual should have a mean of zero in every fifth of every control.
+A flexible learner sees those levels' dummies, and each gets its own coefficient on
+Ê[T | X]. The other levels share the learner's one function of the controls.
 """
 
 import numpy as np
 from scipy import stats
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import VARIABLES
 from orthoreg.design import Design
@@ -15,19 +15,26 @@ from orthoreg.formula.by_level import LevelTerm
 
 _BINS = 5
 _LEVEL = 0.01  # of all the tests together
-_SHOWN = 20  # dummies, at most
+_MOST = 20  # levels, for either reason
 
 
-def dummies_to_show(data: Dataset, term: LevelTerm, controls: Ints) -> Ints:
-    """Give the dummies, among the hidden controls, that the learners need to see.
+def largest(counts: Floats) -> Bools:
+    """Mark the levels that are singled out untested, given their rows.
 
-    They are those of the levels that fail worst. There are none if no level fails, or
-    if the misfit is mostly in other levels, so that it would not be mended.
+    Of k levels, they are the 400 / k largest: all of 20, and none of thousands.
+    """
+    return _leading(counts, _MOST**2 // len(counts))
+
+
+def misfitted(data: Dataset, term: LevelTerm, controls: Ints) -> Bools:
+    """Mark the levels in which the shared function fails worst, if it fails.
+
+    Within each level, the treatment's residual should have a mean of zero in every
+    fifth of every control. None is marked if the misfit is mostly in other levels.
     """
     k, dense = term.block.width, controls[controls < data.template.dense.shape[1]]
-    hidden = np.setdiff1d(np.arange(len(data.names.controls)), controls)
-    if not (len(dense) and len(hidden)):
-        return hidden[:0]
+    if not len(dense):
+        return np.zeros(k, dtype=bool)
     edges = np.quantile(data.head.dense[:, dense], np.arange(1, _BINS) / _BINS, axis=0)
 
     def sums(block: Design) -> Floats:
@@ -47,16 +54,28 @@ def dummies_to_show(data: Dataset, term: LevelTerm, controls: Ints) -> Ints:
     squares = np.maximum(squares, shares * squares.sum(axis=2, keepdims=True))
     chi2 = (totals**2 / np.where(squares > 0, squares, np.inf)).sum(axis=2)
     df = np.maximum(np.count_nonzero(squares, axis=2) - 1, 1)
-    excess = (chi2 - df).sum(axis=0)
+    worst = _leading(excess := (chi2 - df).sum(axis=0), _MOST)
     fails = stats.chi2.sf(chi2, df).min() < _LEVEL / chi2.size
-    if not fails or 2 * np.sort(excess)[-_SHOWN:].sum() < excess.sum():
-        return hidden[:0]
+    return worst & (fails and 2 * excess[worst].sum() >= excess.sum())
 
-    def marked(block: Design) -> Floats:
-        rows = np.array([excess[term.codes(block)], np.ones(block.nobs)])
+
+def dummies(data: Dataset, term: LevelTerm, levels: Bools) -> tuple[int, ...]:
+    """Give the controls that are the dummies of some `levels`."""
+    terms = [x for x in data.names.control_terms if x.name in term.dummies]
+    columns = np.array([j for x in terms for j in range(x.start, x.stop)], dtype=int)
+    if not (levels.any() and len(columns)):
+        return ()
+
+    def rows(block: Design) -> Floats:
+        marks = np.array([levels[term.codes(block)], np.ones(block.nobs)])
         parts = (x for x in (block.dense, block.sparse) if x is not None)
-        return np.hstack([rows @ abs(x) for x in parts])[:, hidden]
+        return np.hstack([marks @ abs(x) for x in parts])[:, columns]
 
-    total, rows = data.blocks.reduce(marked)
-    worst = np.argsort(-total / np.maximum(rows, 1), kind="stable")
-    return np.sort(hidden[worst[:_SHOWN]])
+    inside, total = data.blocks.reduce(rows)
+    return tuple(columns[2 * inside > total].tolist())
+
+
+def _leading(values: Floats, count: int) -> Bools:
+    marked = np.zeros(len(values), dtype=bool)
+    marked[np.argsort(-values, kind="stable")[:count]] = True
+    return marked

@@ -1,53 +1,29 @@
 """The results of a treatment with a slope for each level."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from orthoreg import saved
+from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
-from orthoreg.inference import normality
 from orthoreg.inference.sample import Residuals
 from orthoreg.models.by_level.errors import has_matrix
 from orthoreg.models.glm.results import MarginResults
 from orthoreg.results import plots, sections
 from orthoreg.results.cross_fitted import FirstStageResults, SensitivityResults
-from orthoreg.results.predictive import PredictiveResults
+from orthoreg.results.results import ResidualResults
 
 
-class LevelResults(PredictiveResults, FirstStageResults):
+class LevelResults(ResidualResults, FirstStageResults):
     """What the linear and the Poisson model both give, at any number of levels."""
 
-    @property
-    def fittedvalues(self) -> pd.Series | None:
-        """The cross-fitted means."""
-        return self._column("fittedvalues")
+    def _means(self, rows: Any) -> Floats:
+        return rows.columns["fittedvalues"]
 
-    @property
-    def resid(self) -> pd.Series | None:
-        """The outcome less `fittedvalues`."""
-        return self._column("resid")
-
-    @property
-    def resid_outcome(self) -> pd.Series | None:
-        """The outcome's residual, v: the structural one plus θ′u."""
-        if self._removed:
-            return None
-        detail, rows = self._need_rows("resid_outcome")
-        name = self._fit.names.outcome
-        return pd.Series(rows.outcome, detail.index, name=name, copy=True)
-
-    @property
-    def resid_treatment(self) -> pd.DataFrame | None:
-        """The treatments net of each level's own terms, u, in sparse columns."""
-        if self._removed:
-            return None
-        detail, rows = self._need_rows("resid_treatment")
-        names = list(self._fit.names.treatments)
-        columns = pd.DataFrame.sparse.from_spmatrix(rows.treatment, detail.index, names)
-        return columns.fillna(0.0)
+    def _errors(self, rows: Any) -> Floats:
+        return rows.columns["resid"]
 
     def robust_conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Give Anderson-Rubin sets. With no instrument, they are those of `conf_int`.
@@ -64,12 +40,6 @@ class LevelResults(PredictiveResults, FirstStageResults):
         """
         names = list(self._fit.names.treatments)
         return pd.DataFrame(self.conf_int(alpha), names, ["lower", "upper"])
-
-    def _column(self, name: str) -> pd.Series | None:
-        if self._removed:
-            return None
-        detail, rows = self._need_rows(name)
-        return pd.Series(rows.columns[name], detail.index, copy=True)
 
     def _to_state(self) -> dict[str, Any]:
         """Leave the rows out of the file of a fit that is too large for a matrix."""
@@ -92,20 +62,7 @@ class LinearLevelResults(LevelResults, SensitivityResults):
             ``statistic`` and ``pvalue``, indexed by ``residual`` and ``test``. With
             clusters or HAC, robust tests take the place of the classical ones.
         """
-        sample, encoder = self._need_detail("test_normality").sample, self._fit.encoder
-        assert encoder is not None and encoder.level_term is not None
-        slopes, params = encoder.level_term.effects, np.nan_to_num(self._fit.params)
-        pooled = np.delete(np.arange(len(params)), slopes)
-
-        def one_column(rows: Residuals) -> Residuals:
-            u: Any = rows.treatment
-            columns = np.c_[u[:, slopes].sum(axis=1), u[:, pooled].toarray()]
-            return replace(rows, outcome=rows.error(params), treatment=columns)
-
-        blocks, names = sample.blocks.map(one_column), encoder.design_names
-        sample = replace(sample, blocks=blocks, names=names)
-        zeros = np.zeros(1 + len(pooled))
-        return normality.table(normality.test_residuals(sample, zeros))
+        return self._fit.table("gaussianity", "This file keeps no tests of Gaussianity")
 
     def compare_moments(self) -> pd.DataFrame:
         """Give the table of `OrthoResults.compare_moments`, for the one moment.

@@ -13,6 +13,7 @@ from orthoreg.crossfit.distributed.source import check_columns_named
 from orthoreg.crossfit.distributed.tasks import unsupported
 from orthoreg.formula.build import resolve
 from orthoreg.formula.columns import sort_order
+from orthoreg.formula.diagnose import no_such_column
 from orthoreg.models.did.controls import option_columns
 
 
@@ -24,8 +25,12 @@ def gather(
     check_columns_named(*(options[key] for key in named))
     empty = pd.DataFrame(columns=data.columns, index=pd.Index([], name=data.index.name))
     bound = resolve(formula, empty, env, panel=options["panel"])
-    wanted = {*bound.variables, *option_columns(options)}
-    wanted |= {source for source, _ in bound.lags.values()}
+    read = [bound.lags.get(name, (name,))[0] for name in bound.variables]
+    wanted = {*read, *option_columns(options)}
+    for name in (x for x in wanted if x not in data.columns and ":" not in str(x)):
+        raise no_such_column(name, empty)
+    # The formula is read again, and names columns that it subtracts.
+    wanted |= {name for name in data.columns if str(name) in formula}
     data = data[[name for name in data.columns.unique() if name in wanted]]
     frame = data.compute()
     # Categories that Dask does not know would come in the order of the partitions.

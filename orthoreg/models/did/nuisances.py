@@ -35,7 +35,7 @@ class Trend:
 
 def rows_of(fit: CrossFit) -> Design:
     """Give a split's rows, which are in memory."""
-    return fit.data.blocks.reduce(lambda block: block)
+    return fit.data.blocks.gather()
 
 
 @dataclass

@@ -15,7 +15,6 @@ from orthoreg.blocks import Blocks
 from orthoreg.design import Design
 from orthoreg.errors import DataError
 from orthoreg.linalg import inverse
-from orthoreg.models.glm.family import offset
 from orthoreg.models.glm.irls import (
     INDEX,
     WEIGHT,
@@ -68,7 +67,7 @@ def solve(state: IndexFit, factor: int) -> Blocks[tuple[Floats, Floats, Floats]]
     def read(block: Design) -> _Rows:
         way, c = block.absorbed[factor], block.columns
         x = np.column_stack([c[U], c[INDEX] - c[U] @ params])
-        eta = c[INDEX] + offset(block)
+        eta = c[INDEX] + block.row_offsets
         own = block.counts, sampling_weights(block), block.outcome
         return _Rows(way.codes, len(way.levels), *own, eta, x)
 
@@ -104,7 +103,7 @@ def _at(rows: Blocks[_Rows], change: Floats) -> _Point:
     means, likelihood = _given_events(rows, change)
     weights = _information(rows, means)
     x = _within(rows, weights)
-    total = rows.map(_products, x, weights, means).reduce(np.copy)
+    total = rows.map(_products, x, weights, means).total()
     information, score = total[:, :-1], total[:, -1]
     if information[-1, -1] < 1e-12:  # there are no controls
         information[-1], information[:, -1] = 0.0, 0.0
@@ -112,7 +111,7 @@ def _at(rows: Blocks[_Rows], change: Floats) -> _Point:
 
 
 def _within(rows: Blocks[_Rows], weights: Blocks[Floats]) -> Blocks[Floats]:
-    sums = rows.map(lambda r, w: r.sums(w, *(w * r.x.T)), weights).reduce(np.copy)
+    sums = rows.map(lambda r, w: r.sums(w, *(w * r.x.T)), weights).total()
     return rows.map(lambda r: r.demeaned(sums)).keep()
 
 
@@ -124,7 +123,7 @@ def _products(rows: _Rows, x: Floats, w: Floats, mean: Floats) -> Floats:
 def _information(rows: Blocks[_Rows], means: Blocks[Floats]) -> Blocks[Floats]:
     """Give weights whose demeaned products approximate the information (Hájek 1964)."""
     variances = means.map(lambda p: np.maximum(p * (1 - p), 1e-12))
-    total, squares = rows.map(lambda r, d: r.sums(d, d * d), variances).reduce(np.copy)
+    total, squares = rows.map(lambda r, d: r.sums(d, d * d), variances).total()
     # Demeaning takes this share from the rows' variances.
     lost = np.minimum(squares / np.maximum(total**2, 1e-300), 0.5)
     return rows.map(lambda r, d: d / (1 - lost[r.codes]), variances).keep()
@@ -142,7 +141,7 @@ def _given_events(rows: Blocks[_Rows], change: Floats) -> tuple[Blocks[Floats], 
         logs = np.log(abs(1 - r.y - p))
         return r.sums(np.ones(len(p)), r.weights, r.y, p * (1 - p), logs)
 
-    count, weight, events, variance, logs = rows.map(moments, chances).reduce(np.copy)
+    count, weight, events, variance, logs = rows.map(moments, chances).total()
     # 2·half + 1 points tell apart all the counts that have any chance.
     half = np.minimum(np.ceil(count / 2), np.ceil(4 * np.sqrt(variance)) + 4)
     terms = np.arange(1, min(half.max(), _TERMS) + 1)[:, None]
@@ -153,7 +152,7 @@ def _given_events(rows: Blocks[_Rows], change: Floats) -> tuple[Blocks[Floats], 
         each = (np.log(1 - p + p * turn[r.codes]) for turn in turns)
         return np.array([r.sums(z.real, z.imag) for z in each])
 
-    size, phase = rows.map(log_factors, chances).reduce(np.copy).swapaxes(0, 1)
+    size, phase = rows.map(log_factors, chances).total().swapaxes(0, 1)
     phi = 2 * np.exp(size + 1j * (phase - angles * events)) * (terms <= half)
     whole = np.maximum(1 + phi.real.sum(axis=0), 1e-300)
 

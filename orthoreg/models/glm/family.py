@@ -14,11 +14,6 @@ _TINY = 1e-10  # a mean this far below the average is as good as zero
 _WIDEST_OFFSET = 36.0  # the least exposure is then lost in the rounding of the largest
 
 
-def offset(block: Design) -> Floats | float:
-    """Give the offset, or zero."""
-    return 0.0 if block.offset is None else block.offset
-
-
 def second_derivative(link: links.Link, eta: Floats) -> Floats:
     """Give μ″, by central differences."""
     h = 1e-5 * (np.abs(eta) if isinstance(link, links.Power) else 1.0)
@@ -57,7 +52,7 @@ class IndexRange:
 
     def eta(self, block: Design, index: Floats) -> Floats:
         """Give η within its limits, from the index less the offset."""
-        return np.clip(index + offset(block), *self.limits)
+        return np.clip(index + block.row_offsets, *self.limits)
 
     def deviance(self, block: Design, eta: Floats) -> float:
         """Sum the rows' deviances."""

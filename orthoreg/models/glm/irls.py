@@ -22,7 +22,7 @@ from orthoreg.design import Design
 from orthoreg.errors import DataError
 from orthoreg.learners.base import Learner
 from orthoreg.linalg import inverse
-from orthoreg.models.glm.family import IndexRange, offset
+from orthoreg.models.glm.family import IndexRange
 from orthoreg.newton import NewtonStep, linearise, newton
 
 # Keys of Design.columns
@@ -65,7 +65,7 @@ class IndexFit:
         blocks = fit.data.blocks
         weight, total, offsets = blocks.reduce(
             lambda b: np.array(
-                [np.sum(b.row_weights * x) for x in (1, b.outcome, offset(b))]
+                [np.sum(b.row_weights * x) for x in (1, b.outcome, b.row_offsets)]
             )
         )
         if not total > 0:
@@ -79,7 +79,7 @@ class IndexFit:
         def begun(block: Design) -> Design:
             # Newton's first step is from means near the outcomes, as is usual.
             near = family.link((np.maximum(block.outcome, 0) + bounds.average) / 2)
-            block = _linearised(bounds, block, near - offset(block))
+            block = _linearised(bounds, block, near - block.row_offsets)
             index = np.full(block.nobs, constant)
             return block.with_columns(
                 index=index,
@@ -119,8 +119,8 @@ class IndexFit:
 
         def proposed(block: Design, left: Floats) -> Design:
             u = left[:, 1:]
-            eta = block.columns[VARIABLES][:, 0] + u @ params + offset(block)
-            step = np.clip(eta, *ends) - offset(block) - block.columns[INDEX]
+            eta = block.columns[VARIABLES][:, 0] + u @ params + block.row_offsets
+            step = np.clip(eta, *ends) - block.row_offsets - block.columns[INDEX]
             return block.with_columns(u=u, step=step, **{_LEARNT_U: u})
 
         state = state._with(state.blocks.map(proposed, left))
@@ -148,7 +148,7 @@ class IndexFit:
 
     def regress(self, left: Blocks[Floats]) -> Floats:
         """Regress the first column on the others, with the working weights."""
-        gram = self.blocks.map(lambda b, x: x.T * weights(b) @ x, left).reduce(np.copy)
+        gram = self.blocks.map(lambda b, x: x.T * weights(b) @ x, left).total()
         return inverse(gram[1:, 1:])[0] @ gram[1:, 0]
 
     @property
@@ -225,7 +225,7 @@ class IndexFit:
             return np.array([squares, w.sum(), bounds.deviance(new, eta)])
 
         state = self._with(self.blocks.map(taken))
-        squares, weight, deviance = self.blocks.map(sums, state.blocks).reduce(np.copy)
+        squares, weight, deviance = self.blocks.map(sums, state.blocks).total()
         largest = self.blocks.reduce(
             lambda b: np.abs(b.columns[_LEARNT_U] @ change).max(initial=0.0), max
         )

@@ -209,7 +209,7 @@ class IndexErrors:
             rows = rows.map(lambda x, y: x._replace(slopes=y), slopes)
         debiased = rows.map(RowEffects.debiased, self.blocks).keep()
         sums = self.blocks.map(lambda block, x: block.row_weights @ x, debiased)
-        values = sums.reduce(np.copy) / weight
+        values = sums.total() / weight
         gradient = rows.reduce(lambda x: x.gradient) / weight
         # statsmodels holds the rows fixed, where we average over draws.
         errors = debiased.map(lambda x, m: x - (m.values if textbook else values), rows)

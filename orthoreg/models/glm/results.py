@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from orthoreg import saved
@@ -12,6 +11,7 @@ from orthoreg.errors import OrthoregError
 from orthoreg.models.glm.margins import METHODS, Margins
 from orthoreg.notes import Note, warn
 from orthoreg.results.base import EffectResults, make_results
+from orthoreg.results.cross_fitted import MomentResults
 from orthoreg.results.mean import Mean, PartiallyLinearMean
 from orthoreg.results.results import ResidualResults
 from orthoreg.results.tables import Summary
@@ -130,7 +130,7 @@ class MarginResults(EffectResults):
 
 
 @saved.record("results", "family")
-class FamilyResults(ResidualResults, MarginResults):
+class FamilyResults(ResidualResults, MomentResults, MarginResults):
     """Results of `plr` with a family.
 
     ``params`` and `effect` are on the link's scale: for the log link, ``np.expm1``
@@ -149,19 +149,8 @@ class FamilyResults(ResidualResults, MarginResults):
         fit, own = self._fit, self._fit.sections["margins"].get("inflated")
         return PartiallyLinearMean(fit if own is None else fit.with_effects(own))
 
-    @property
-    def fittedvalues(self) -> pd.Series | None:
-        """The cross-fitted means."""
-        if self._removed:
-            return None
-        detail, rows = self._need_rows("fittedvalues")
-        return pd.Series(rows.columns["mean"], detail.index, copy=True)
+    def _means(self, rows: Any) -> Floats:
+        return rows.columns["mean"]
 
-    @property
-    def resid(self) -> pd.Series | None:
-        """The outcome less `fittedvalues`."""
-        if self._removed:
-            return None
-        detail, rows = self._need_rows("resid")
-        outcome = np.asarray(detail.targets)[:, 0]
-        return pd.Series(outcome - rows.columns["mean"], detail.index)
+    def _errors(self, rows: Any) -> Floats:
+        return self._outcome - rows.columns["mean"]

@@ -322,7 +322,8 @@ class Interactive(Estimand):
         if self.names.instruments:
             return _with_compliance(fit, solution.estimate, sample)
         floors = propensity_floors(self.counts, False, self.weights)
-        return fit.extended(correction=correction(fit, repeat, floors))
+        totals = correction(fit, repeat, floors, moment.on_treated)
+        return fit.extended(correction=totals)
 
     def _in_words(self) -> list[str]:
         """Say what was estimated, and on whom."""

@@ -11,12 +11,13 @@ from dataclasses import replace
 from typing import Any, TypedDict
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import add_each
 from orthoreg.design import Design
-from orthoreg.errors import OrthoregError
+from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.inference.effects import Effects
 from orthoreg.inference.gmm import solve
@@ -32,6 +33,7 @@ from orthoreg.results.mean import Mean, Settings
 from orthoreg.results.new_rows import encoder_of
 
 PROPENSITY, OUTCOME, UPTAKE = "propensity", "outcome", "uptake"  # the nuisances
+_FOLLOWED = 2 / 3  # the R² of b(x), in a selection of rows that it describes
 _CORRECTED = Note(
     "The totals are doubly robust: each arm's predictions are corrected by its "
     "weighted residuals. So they differ a little from the sums of predict()."
@@ -94,18 +96,63 @@ class ArmMeans(Mean):
         Their effect is given the variance that it would have if it were estimated on
         so many rows alone, less the part that γ has.
         """
-        counts, nobs = members.sum(axis=0), self.fit.nobs
-        per_row = max(nobs, counts.sum()) / np.where(counts > 0, counts, np.inf)
-        total, start = 0.0, 0
-        for loadings in self._correction["loadings"]:
-            own = slice(start, start := start + loadings.shape[1])
-            old, new = (gradient[:, own] for gradient in settings.gradients)
+        variances = [np.mean(x**2) for x in self._by_arm(settings.effects.std_err)]
+        whole, followed = self._sums_of_squares(settings, shares, members)
+        return variances @ np.maximum(whole - followed, 0.0)
+
+    def population(self, rows: pd.DataFrame) -> Floats:
+        """Give the weights, which say what population the averages are over."""
+        if (name := self.encoder.weights) is None or name not in rows.columns:
+            return np.ones(len(rows))
+        weights = pd.to_numeric(rows[name], errors="coerce").to_numpy(
+            float, na_value=-1
+        )
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise DataError(f"The weights ({name}) must be numbers of 0 or more.")
+        return weights
+
+    def doubts(self, settings: Settings, members: Any, by: list[Any]) -> list[Note]:
+        """Refuse groups that are no modifiers, and warn of any other segment."""
+        read = self.encoder.reads(self.encoder.roles.treatments)
+        if other := [name for name in by if name not in read]:
+            raise OrthoregError(
+                f"The effect may differ by {other[0]} in ways that this fit has not "
+                f"estimated. For totals by it, fit treat({read[0]}):C({other[0]})."
+            )
+        sums = self._sums_of_squares(settings, (members, members), members)
+        whole, followed = sums.sum(axis=1)
+        if (followed >= _FOLLOWED * whole).all():
+            return []
+        text = (
+            "The rows that change arms are a segment, whose effect is the learner's "
+            "prediction. The interval does not allow for what that has missed. Put the "
+            f"segment in a column, and fit treat({read[0]}):C(segment)."
+        )
+        return [Note(text, warning=True)]
+
+    def _sums_of_squares(
+        self, settings: Settings, shares: tuple[Any, Any], members: Any
+    ) -> Floats:
+        """Give those of the shares' change, and of its regression on b(x).
+
+        They are over as many rows as the fit had. The shape is (2, arms, groups).
+        """
+        counts, found = members.sum(axis=0), []
+        per_row = max(self.fit.nobs, counts.sum()) / np.where(
+            counts > 0, counts, np.inf
+        )
+        for old, new in zip(*map(self._by_arm, settings.gradients), strict=True):
             was, now = (sparse.diags_array(1.0 * x.any(axis=1)) for x in (old, new))
             whole = (shares[1] @ now - shares[0] @ was) ** 2 @ per_row
-            followed = ((shares[1] @ new - shares[0] @ old) ** 2).sum(axis=1)
-            variance = np.mean(settings.effects.std_err[own] ** 2)
-            total += variance * np.maximum(whole - followed, 0.0)
-        return np.asarray(total)
+            found.append(
+                [whole, ((shares[1] @ new - shares[0] @ old) ** 2).sum(axis=1)]
+            )
+        return np.swapaxes(found, 0, 1)
+
+    def _by_arm(self, values: Floats) -> list[Floats]:
+        """Cut the last axis, which has an entry for each γ, into the arms' parts."""
+        widths = [loadings.shape[1] for loadings in self._correction["loadings"]]
+        return np.split(values, np.cumsum(widths)[:-1], axis=-1)
 
     @property
     def _correction(self) -> Correction:
@@ -140,8 +187,13 @@ def _without_overlap(unlike: Bools) -> list[Note]:
     return [Note(text, warning=True)]
 
 
-def correction(fit: Fit, repeat: Repeat, floors: Floats) -> Correction | str:
-    """Solve E[1{A = a} / m_a · b(x) (r − b(x)′γ_a)] = 0 for each a, or say why not."""
+def correction(
+    fit: Fit, repeat: Repeat, floors: Floats, on_treated: bool
+) -> Correction | str:
+    """Solve E[1{A = a} q / m_a · b(x) (r − b(x)′γ_a)] = 0 for each a, or say why not.
+
+    q is 1 or, for the effect on the treated, the chance of any treatment.
+    """
     encoder, sample, total = encoder_of(fit), repeat.sample, repeat.sample.weight
 
     def terms(block: Design, rows: ScoreRows) -> list[Floats]:
@@ -152,7 +204,10 @@ def correction(fit: Fit, repeat: Repeat, floors: Floats) -> Correction | str:
 
     def inverse_chance(rows: ScoreRows) -> Floats:
         own, chances = rows.columns["arm"], rows.columns["propensity"]
-        return 1 / np.maximum(chances[np.arange(len(own)), own], floors[own])
+        chance = chances[np.arange(len(own)), own]
+        if on_treated:
+            return (1 - chances[:, 0]) / np.maximum(chance, 1e-12)
+        return 1 / np.maximum(chance, floors[own])
 
     def grams(rows: ScoreRows, each: list[Floats]) -> list[Floats]:
         share = rows.weighted(inverse_chance(rows)[:, None]) / total

@@ -132,7 +132,7 @@ def balance(
         powers = [[weights @ x**p for x in parts if x is not None] for p in (1, 2)]
         return np.array([np.hstack(found) for found in powers])
 
-    totals = data.blocks.map(sums, sample.blocks).reduce(np.copy)
+    totals = data.blocks.map(sums, sample.blocks).total()
     means, squares = (totals[..., 1:] / totals[..., :1]).reshape(
         2, len(labels) - 1, 4, totals.shape[-1] - 1
     )

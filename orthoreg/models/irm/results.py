@@ -28,11 +28,6 @@ class AverageEffectResults(PredictiveResults, ScoreResults):
     def _mean(self) -> ArmMeans:
         return ArmMeans(self._fit)
 
-    def _column(self, what: str, key: str) -> tuple[Floats, pd.Index | None]:
-        rows: Any
-        detail, rows = self._need_rows(what)
-        return rows.columns[key].copy(), detail.index
-
     @property
     def propensity(self) -> pd.Series | pd.DataFrame | None:
         """Each row's out-of-fold chance of treatment, as calibrated and clipped.
@@ -41,7 +36,8 @@ class AverageEffectResults(PredictiveResults, ScoreResults):
         """
         if self._removed:
             return None
-        values, index = self._column("propensity", "propensity")
+        detail, rows = self._need_rows("propensity")
+        values, index = rows.columns["propensity"].copy(), detail.index
         if values.shape[1] == 2:
             return pd.Series(values[:, 1], index, name="propensity")
         return pd.DataFrame(values, index, self.overlap.index)
@@ -75,19 +71,17 @@ class AverageEffectResults(PredictiveResults, ScoreResults):
     @property
     def resid(self) -> pd.Series | None:
         """The outcome less its out-of-fold prediction in the row's own arm."""
-        if self._removed:
-            return None
-        residuals, index = self._column("resid", "residuals")
-        return pd.Series(residuals[:, 0], index)
+        return self._by_row("resid", lambda rows: rows.columns["residuals"][:, 0])
 
     @property
     def fittedvalues(self) -> pd.Series | None:
         """The outcome less `resid`. With an instrument, the arms are its values."""
-        if self._removed:
-            return None
-        means, index = self._column("fittedvalues", "means")
-        arm = self._column("fittedvalues", "arm")[0]
-        return pd.Series(means[np.arange(len(arm)), 0, arm], index)
+
+        def own_arm(rows: Any) -> Floats:
+            means, arm = rows.columns["means"], rows.columns["arm"]
+            return means[np.arange(len(arm)), 0, arm]
+
+        return self._by_row("fittedvalues", own_arm)
 
     def effect(
         self, before: Any, after: Any, *, average: bool = False, alpha: float = 0.05
@@ -120,14 +114,16 @@ class AverageEffectResults(PredictiveResults, ScoreResults):
         if rows.columns.isin(read).all():
             return
         missing = int(dict(self._fit.right).get("Rows Dropped (missing)", 0))
-        whole = len(rows) in (self.nobs, self.nobs + missing)
+        counted = encoder.freq_weights in rows.columns
+        count = rows[encoder.freq_weights].sum() if counted else len(rows)
+        whole = count in (self.nobs, self.nobs + missing)
         # Rows that move only from one arm are a segment too.
         alike = all((x == x[:1]).all() for x in arms)
         if whole and (not average or (alike and facts.get("Estimand") == "ATE")):
             return
         raise OrthoregError(
             "The fit has the average effect over its estimand's rows, and that of "
-            "these may differ. For a segment, use scenario(), or put it in a column "
-            f"and fit treat({read[0]}):C(segment). For the average itself, pass only "
-            f"the columns {read}."
+            "these may differ. For a segment, put it in a column and fit "
+            f"treat({read[0]}):C(segment). For the average itself, pass only the "
+            f"columns {read}."
         )

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from orthoreg._typing import Floats
 from orthoreg.inference.covariance import with_unknown
 from orthoreg.inference.gmm import finish, roughness, solve
 from orthoreg.inference.intervals import MAX_ROBUST_EFFECTS
@@ -292,14 +293,19 @@ def _disagreeing(checks: Checks) -> MomentEstimate | None:
 def _underfitted(
     bias: EstimatedBias | None, checks: Checks, z: float = 3
 ) -> list[Note]:
+    return bias_warning(bias, checks.names.treatments, checks.first.std_err, z)
+
+
+def bias_warning(
+    bias: EstimatedBias | None, names: Sequence[str], std_err: Floats, z: float
+) -> list[Note]:
     """Warn if what the first stage left out visibly biases first order."""
-    std_err = checks.first.std_err
     if bias is None or not (hit := bias.exceeds(z, z / 2 * std_err)).any():
         return []
     j = int(np.argmax(hit))
     text = (
         "The controls still predict the residuals, which biases the effect of "
-        f"{checks.names.treatments[j]} by about {amount(bias.size[j], 2)} or more, "
+        f"{names[j]} by about {amount(bias.size[j], 2)} or more, "
         f"beside a standard error of {amount(std_err[j], 2)}. Try {_BETTER_FIT}."
     )
     return [Note(text, warning=True)]

@@ -36,6 +36,12 @@ _MAX_CONTROLS = 50
 _RUN = 50  # rows are picked in runs, which keep serial dependence
 
 
+def diagnostic_rows(block: Design, share: float) -> Ints:
+    """Pick a `share` of a block's rows, to test the residuals on."""
+    runs = block.ranks // _RUN if block.frequencies is None else block.ranks
+    return np.flatnonzero(in_subsample(runs, share))
+
+
 class PartiallyLinear(Estimand):
     """Y = θ′T + f(X) + ε, by regressing residuals on residuals; see `score`."""
 
@@ -83,16 +89,13 @@ class PartiallyLinear(Estimand):
     def _with_subsample(
         self, columns: Ints, share: float, block: Design
     ) -> tuple[Residuals, Residuals]:
-        rows, counted = self.score_rows(block), block.frequencies is not None
-        runs = block.ranks if counted else block.ranks // _RUN
-        some = rows.take(picked := np.flatnonzero(in_subsample(runs, share)))
+        rows, picked = self.score_rows(block), diagnostic_rows(block, share)
+        some = rows.take(picked)
         return rows, replace(
             some,
             # A sample of counted rows is as noisy as if each were one observation.
             frequencies=some.frequencies if share >= 1 else None,
-            clusters=tuple(codes[picked] for codes in rows.clusters),
             controls=block.control_columns(columns, rows=picked),
-            absorbed=tuple(codes[picked] for codes in rows.absorbed),
         )
 
     def solve(self, samples: Sequence[Sample], misfit: bool) -> Solution:

@@ -70,7 +70,7 @@ def _predictor(node: Node) -> Node:
 @step(2, "ortho_sgd")
 def _checkpoint(node: Node) -> Node:
     """Format 2 nested twelve kinds of record, and had no weights or offsets."""
-    added = dict.fromkeys(["weights", "freq_weights", "cov_type"])
+    added = dict.fromkeys(["weights", "cov_type"])
     options = {"cluster": tuple_node(), **added} | as_dict(node["options"])
     stream = node["stream"]
     if stream is not None:
