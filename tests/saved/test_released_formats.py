@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from scipy import sparse
+from scipy import sparse, stats
 
 import orthoreg
 
@@ -119,6 +119,12 @@ def test_predictions_and_moments_are_as_they_were(case):
     check(results, expected, ["momcond", "predict", "aggregate", "margins"])
     saved_anew = pickle.loads(pickle.dumps(results))
     check(saved_anew, expected, ["params", "bse", "resid", "momcond", "predict"])
+
+
+def test_effects_by_level_of_format_2_still_test_their_residuals():
+    results = opened(HERE / "format-2" / "by_level.json")[0]
+    found = results.test_normality().loc[("structural", "Jarque-Bera"), "statistic"]
+    assert found == pytest.approx(stats.jarque_bera(results.resid).statistic)
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda path: path.name)

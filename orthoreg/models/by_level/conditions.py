@@ -1,16 +1,21 @@
 """The moment of a fit by level, on `Residuals` whose treatments are sparse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
+from orthoreg.formula import Encoder
+from orthoreg.inference import normality
 from orthoreg.inference.gmm import Conditions
 from orthoreg.inference.level_sums import LevelSums, variances
 from orthoreg.inference.omitted import Exposure
 from orthoreg.inference.sample import Residuals, Sample
+from orthoreg.results import sections
+from orthoreg.results.sections import Section
 from orthoreg.saved import record
 
 _MAX_VALUES = 1e8  # rows × effects
@@ -73,6 +78,22 @@ class LevelConditions(Conditions):
         return Exposure(
             self.params, sigma2, nu2, variance, covariance * half, of_scale * half**2
         )
+
+
+def summed(slopes: slice, params: Floats, rows: Any) -> Residuals:
+    """Give the structural residual, and the columns of the `slopes` as one."""
+    u, pooled = rows.treatment, np.delete(np.arange(len(params)), slopes)
+    columns = np.c_[u[:, slopes].sum(axis=1), u[:, pooled].toarray()]
+    return replace(rows, outcome=rows.error(np.nan_to_num(params)), treatment=columns)
+
+
+def gaussianity(sample: Sample, encoder: Encoder, params: Floats) -> Section:
+    """Test the residuals, with the levels' treatments as one."""
+    assert encoder.level_term is not None
+    blocks = sample.blocks.map(partial(summed, encoder.level_term.effects, params))
+    sample = replace(sample, blocks=blocks, names=encoder.design_names)
+    zeros = np.zeros(len(sample.names.treatments))
+    return sections.gaussianity(normality.test_residuals(sample, zeros))
 
 
 def _row_weights(rows: Residuals) -> Floats:

@@ -6,7 +6,6 @@ is an instrument or a family other than Poisson; see `formula.by_level`.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +19,6 @@ from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import VARIABLES, CrossFit
 from orthoreg.design import Design
 from orthoreg.errors import IdentificationError, OrthoregError
-from orthoreg.inference import normality
 from orthoreg.inference.covariance import Scores
 from orthoreg.inference.effects import Effects
 from orthoreg.inference.factored import Factored
@@ -28,7 +26,7 @@ from orthoreg.inference.gmm import Estimate
 from orthoreg.inference.omitted import Exposure
 from orthoreg.inference.repeats import nearest_repeat
 from orthoreg.inference.sample import Residuals, Sample
-from orthoreg.models.by_level.conditions import LevelConditions
+from orthoreg.models.by_level.conditions import LevelConditions, gaussianity, summed
 from orthoreg.models.by_level.errors import LevelErrors, LevelSandwich, scaled
 from orthoreg.models.by_level.first_stage import LevelFit, Solved
 from orthoreg.models.by_level.margins import level_margins
@@ -39,7 +37,7 @@ from orthoreg.models.by_level.results import LinearLevelResults, PoissonLevelRes
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sample_of, sampling
 from orthoreg.models.plr.estimation import bias_warning
 from orthoreg.notes import Note, listing
-from orthoreg.results import Fit, sections
+from orthoreg.results import Fit
 from orthoreg.results.prediction import retransformation
 
 
@@ -168,16 +166,10 @@ class ByLevel(Estimand):
         params = np.nan_to_num(self._params(sample.fit))  # type: ignore[attr-defined]
 
         def scores(rows: Residuals) -> Floats:
-            summed = self._summed(params, rows)
-            return summed.treatment * summed.outcome[:, None]
+            total = summed(self.term.effects, params, rows)
+            return total.treatment * total.outcome[:, None]
 
         return scores
-
-    def _summed(self, params: Floats, rows: Any) -> Residuals:
-        """Give the structural residual, and the levels' treatments as one column."""
-        u, pooled = rows.treatment, self.order[self.term.block.width :]
-        columns = np.c_[u[:, self.term.effects].sum(axis=1), u[:, pooled].toarray()]
-        return replace(rows, outcome=rows.error(params), treatment=columns)
 
     def errors(self, sample: Any) -> LevelErrors:
         """Give one repeat's errors, in the order of the effects."""
@@ -287,17 +279,11 @@ class ByLevel(Estimand):
         known = np.nan_to_num(solution.estimate.params)
         bias = revealed_bias(steps, solved, sample, repeat.findings.strongest)
         at, names = self.term.effects, self.names.treatments
-        summed = replace(
-            sample,
-            blocks=sample.blocks.map(partial(self._summed, known)),
-            names=self.encoder.design_names,
-        )
-        shapes = normality.test_residuals(summed, np.zeros(1 + len(params) - k))
         fit = replace(
             fit, retransformation=retransformation(sample, known, self.encoder)
         )
         return fit.extended(
             # As many as 20 levels are tested, so more evidence is asked for.
             *bias_warning(bias, names[at], fit.estimates.std_err[at], z=4.0),
-            gaussianity=sections.gaussianity(shapes),
+            gaussianity=gaussianity(sample, self.encoder, known),
         )

@@ -9,10 +9,12 @@ from orthoreg import saved
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
 from orthoreg.inference.sample import Residuals
+from orthoreg.models.by_level.conditions import gaussianity
 from orthoreg.models.by_level.errors import has_matrix
 from orthoreg.models.glm.results import MarginResults
 from orthoreg.results import plots, sections
 from orthoreg.results.cross_fitted import FirstStageResults, SensitivityResults
+from orthoreg.results.new_rows import encoder_of
 from orthoreg.results.results import ResidualResults
 
 
@@ -62,7 +64,11 @@ class LinearLevelResults(LevelResults, SensitivityResults):
             ``statistic`` and ``pvalue``, indexed by ``residual`` and ``test``. With
             clusters or HAC, robust tests take the place of the classical ones.
         """
-        return self._fit.table("gaussianity", "This file keeps no tests of Gaussianity")
+        fit = self._fit
+        if (found := fit.sections.get("gaussianity")) is None:  # a file of format 2
+            sample = self._need_detail("test_normality").sample
+            found = gaussianity(sample, encoder_of(fit), fit.params)
+        return found.frame.copy()
 
     def compare_moments(self) -> pd.DataFrame:
         """Give the table of `OrthoResults.compare_moments`, for the one moment.
