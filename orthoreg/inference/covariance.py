@@ -63,7 +63,7 @@ class Covariance:
     @property
     def label(self) -> str:
         """The name of the errors, as results show it."""
-        if not self.jackknife:
+        if not self.jackknife or self.kind == "HAC":
             return self.kind
         return ("HC3", "CR3", self.kind)[len(self.n_clusters)]
 

@@ -5,6 +5,7 @@ zeros. Here they are one column, and each row names its level.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -15,11 +16,13 @@ from orthoreg.inference.covariance import (
     TWO_WAY_FLOOR,
     UNIFORM_FLOOR,
     Covariance,
+    pair,
     sums_by,
 )
 from orthoreg.inference.leverage import Concentration
 
 Way = tuple[int, ...]  # positions among the ways of clustering; two are crossed
+_STEPS = 16  # lags of a kernel that are enough to give its bias and noise
 
 
 @dataclass(frozen=True)
@@ -105,27 +108,60 @@ def periods_of(clusters: tuple[Ints, ...], nobs: int) -> Ints:
     return clusters[0] if clusters else np.arange(nobs)
 
 
+def over_time(
+    shares: Blocks[LevelSums], count: int, covariance: Covariance
+) -> Concentration:
+    """Give the bias and the noise of HAC errors, from each row's share of a variance.
+
+    With the shares s by period, S = diag(s) and the kernel's matrix K, the estimate is
+    a quadratic form in K(S − ss′), whose mean is 1 − s′Ks of the truth. So it is far
+    too small for an effect that rests on no more periods than the kernel spans.
+    """
+    width = covariance.maxlags // _STEPS + 1
+    weights = KERNELS[covariance.kernel](covariance.maxlags)[::width]
+    times, sums = _by_period(shares, width)
+    total = partial(sums.total, count=count)
+    s = sums.values / np.maximum(total(sums.values[:, 0]), 1e-300)[sums.levels, None]
+    near, close = (_smoothed(times, s, k)[:, 0] for k in (weights, weights**2))
+    lost = total(s[:, 0] * near)
+    squares = total(s[:, 0] * (close - 2 * near**2)) + lost**2
+    noise, zeros = squares / np.maximum(1 - lost, 1e-6) ** 2, np.zeros(count)
+    return Concentration(noise, zeros[:, None, None], lost, zeros, zeros)
+
+
 def _long_run(rows: Blocks[LevelSums], count: int, covariance: Covariance) -> Floats:
     """Sum each level's autocovariances, with the kernel's weights."""
-    lags = covariance.maxlags
-
-    def moments(x: LevelSums) -> list[Ints]:  # levels lie further apart than any lag
-        return [x.levels * np.int64(2**32) + periods_of(x.clusters, len(x.levels))]
-
-    ((times, values),) = sums_by(rows, lambda x: x.values, moments)
-    sums = LevelSums(times >> 32, values)
+    times, sums = _by_period(rows)
 
     def total(kernel: str) -> Floats:
-        weights, earlier = np.append(KERNELS[kernel](lags), 0.0), values.copy()
-        for step in range(1, lags + 1):
-            gaps = np.minimum(times[step:] - times[:-step], lags + 1)
-            if (gaps > lags).all():
-                break
-            earlier[step:] += 2 * weights[gaps][:, None] * values[:-step]
-        return np.array([sums.total(x, count) for x in (values * earlier).T])
+        near = _smoothed(times, sums.values, KERNELS[kernel](covariance.maxlags))
+        return np.array([sums.total(x, count) for x in (sums.values * near).T])
 
     bartlett = total("bartlett")
     if covariance.kernel == "bartlett":
         return bartlett
     asked = total(covariance.kernel)
     return np.where(asked < UNIFORM_FLOOR * bartlett, bartlett, asked)
+
+
+def _by_period(rows: Blocks[LevelSums], width: int = 1) -> tuple[Ints, LevelSums]:
+    """Sum runs of `width` periods, on a line with levels further apart than any lag."""
+
+    def moments(x: LevelSums) -> list[Ints]:
+        return [pair(x.levels, periods_of(x.clusters, len(x.levels)) // width)]
+
+    ((times, values),) = sums_by(rows, lambda x: x.values, moments)
+    return times, LevelSums(times >> 32, values)
+
+
+def _smoothed(times: Ints, values: Floats, weights: Floats) -> Floats:
+    """Add to each row those before and after it, with the `weights` of their lags."""
+    near, beyond = values.copy(), len(weights)
+    for step in range(1, beyond):
+        gaps = np.minimum(times[step:] - times[:-step], beyond)
+        if (gaps == beyond).all():
+            break
+        kernel = np.append(weights, 0.0)[gaps][:, None]
+        near[step:] += kernel * values[:-step]
+        near[:-step] += kernel * values[step:]
+    return near

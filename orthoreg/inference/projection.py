@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.blocks import InMemory
 from orthoreg.errors import IdentificationError, OrthoregError
-from orthoreg.inference.covariance import with_unknown
+from orthoreg.inference.covariance import period_sums, with_unknown
 from orthoreg.inference.effects import Effects, Influence
 from orthoreg.inference.gmm import Conditions, Estimate, Moment, solve
+from orthoreg.inference.level_sums import LevelSums, over_time
 from orthoreg.inference.leverage import Concentration
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.score import Score
@@ -251,6 +253,12 @@ def _degrees_of_freedom(sample: Sample, estimate: Estimate) -> tuple[Floats, Any
     else:
         totals = sample.total(lambda rows: totals_of(rows.weighted(terms(rows))))
         found = [sample.blocks.reduce(partial(of_rows, totals))]
+    if covariance.kind == "HAC":
+        sums = period_sums(sample.blocks, lambda rows: rows.weighted(terms(rows)))
+        shares = sums.reshape(len(sums), 2, -1, k)[:, 0].sum(axis=1).reshape(-1, 1)
+        periods, effects = np.divmod(np.arange(len(shares)), k)
+        rows = InMemory(LevelSums(effects, shares, (periods,)))
+        found.append(over_time(rows, k, covariance))
     correction = None if covariance.jackknife else covariance.correction
     df = np.min([one.df(correction) for one in found], axis=0)
     return np.minimum(df, sample.max_df), np.any([one.alone for one in found], axis=0)

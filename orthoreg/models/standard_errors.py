@@ -50,6 +50,7 @@ class StandardErrors:
             most = min(covariance.n_clusters) - 1.0
         if over_time := by_panel and covariance.kind == "HAC":
             covariance, most = fixed_bandwidth(covariance, n_periods(prepared.data))
+            covariance = replace(covariance, jackknife=_jackknifed(estimand, first))
         conventional = options.textbook or (not over_time and _are_named(options))
         ways = tuple(way.name for way in clusters)
         return cls(covariance, options, ways, df_resid, most, conventional)
@@ -77,6 +78,8 @@ class StandardErrors:
             return effects, bool(use_t), []
         units = "clusters" if self.covariance.n_clusters else "rows"
         remedy = "Leave out cov_type=, cov_kwds= and use_t="
+        if self.covariance.kind == "HAC":
+            units, remedy = "runs of periods", "Leave out maxlags and use_t="
         if self.options.textbook:
             remedy = "Use several folds"
         text = (
@@ -112,9 +115,11 @@ def _are_named(options: Options) -> bool:
     """Tell whether the options name errors that other software gives.
 
     ``cov_type="cluster"`` alone does not, as it is another way to write ``cluster=``.
+    Nor does ``"HAC"`` alone, which leaves the lags to us.
     """
     errors, (cov_type, _, use_t) = options.covariance, options.cov_arguments
-    named = cov_type is not None and (errors.kind != "cluster" or use_t is not None)
+    bare = errors.kind in ("cluster", "HAC") and errors.maxlags is None
+    named = cov_type is not None and not (bare and use_t is None)
     return (named and not errors.jackknife) or not errors.df_correction
 
 
@@ -126,9 +131,13 @@ def _covariance(estimand: Estimand, prepared: Prepared, first: Repeat) -> Covari
     found = small_sample_correction(options, sample.nobs, n_fitted, counts, maxlags)
     cov_type, cov_kwds, _ = prepared.options.cov_arguments
     named = cov_type is not None or "use_correction" in (cov_kwds or {})
-    if estimand.jackknifed and first.fit.split.layout.k > 1 and not named:
+    if _jackknifed(estimand, first) and not named:
         return replace(found, jackknife=True)
     return found
+
+
+def _jackknifed(estimand: Estimand, first: Repeat) -> bool:
+    return estimand.jackknifed and first.fit.split.layout.k > 1
 
 
 def _lags(estimand: Estimand, prepared: Prepared, sample: Sample) -> int:

@@ -7,15 +7,20 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from scipy import linalg
 from scipy.signal import lfilter
 
 import orthoreg
 from orthoreg import OrthoregError
+from orthoreg.blocks import InMemory
+from orthoreg.inference.covariance import Covariance
+from orthoreg.inference.level_sums import LevelSums, over_time
 
 PLAIN, PANEL = "y ~ treat(d) + nuisance(x)", ("unit", "t")
 TEXTBOOK = {"learner": "ols", "folds": 1}
 ROW = np.arange(400)
 DATES = pd.Series(pd.date_range("2020-01-01", periods=400))
+FEW_PERIODS = pytest.mark.filterwarnings("ignore:.*very few runs of periods")
 
 
 def persistent(rng, *shape):
@@ -123,6 +128,7 @@ def test_a_series_in_another_columns_order_warns_and_the_remedies_work(series):
         ),
     ],
 )
+@FEW_PERIODS
 def test_a_likelier_order_is_named_and_both_remedies_work(series, timed):
     data = timed(series)
     with pytest.warns(orthoreg.OrthoregWarning, match="more autocorrelated") as told:
@@ -135,6 +141,7 @@ def test_a_likelier_order_is_named_and_both_remedies_work(series, timed):
     assert_allclose(hac(data, **same).bse, taken.bse)
 
 
+@FEW_PERIODS
 def test_a_season_a_sort_or_stacked_units_raise_no_doubt_about_the_order():
     x, d, e = np.random.default_rng(0).normal(size=(3, 400))
     data = pd.DataFrame({"x": x, "d": d, "y": d + e})
@@ -143,7 +150,7 @@ def test_a_season_a_sort_or_stacked_units_raise_no_doubt_about_the_order():
         data.assign(when=DATES).sort_values("y"),
         data.assign(y=data.y + ROW // 40, when=DATES[ROW % 40].to_numpy()),
     ):
-        assert not hac(rows).warnings
+        assert "autocorrelated" not in str(hac(rows).warnings)
 
 
 def unindexed(data):
@@ -191,6 +198,7 @@ def test_other_options_overrule_the_panel(model, fit):
 
 
 @pytest.mark.parametrize("kernel", ["bartlett", "uniform"])
+@FEW_PERIODS
 def test_hac_in_a_panel_is_driscoll_and_kraays(kernel):
     data, keywords = panel(4, 100), {"maxlags": 5, "kernel": kernel}
     expected = smf.ols("y ~ d + x", data).fit(
@@ -220,6 +228,43 @@ def test_an_effect_for_each_unit_gets_errors_over_time(effects):
     formula = f"y ~ {effects} + nuisance(x) + absorb(unit)"
     res = orthoreg.plr(formula, panel(12, 100), panel=PANEL).fit(learner="ols")
     assert (abs(res.params - 1) < 4 * res.bse).all()
+
+
+@pytest.mark.parametrize(("lags", "tolerance"), [(4, 1e-9), (14, 1e-9), (50, 0.1)])
+def test_the_kernel_s_bias_and_noise_are_those_of_its_quadratic_form(lags, tolerance):
+    shares = np.random.default_rng(0).exponential(size=(2, 120))
+    shares[1, 25:] = 0
+    levels, periods = np.divmod(np.arange(240), 120)
+    rows = InMemory(LevelSums(levels, shares.reshape(-1, 1), (periods,)))
+    found = over_time(rows, 2, Covariance("HAC", maxlags=lags))
+    kernel = linalg.toeplitz(np.maximum(1 - np.arange(120) / (lags + 1), 0))
+    for j, s in enumerate(shares / shares.sum(axis=1, keepdims=True)):
+        values = np.linalg.eigvals(kernel @ (np.diag(s) - np.outer(s, s))).real
+        assert 1 - found.shrinkage[j] == pytest.approx(values.sum(), tolerance)
+        df = values.sum() ** 2 / (values @ values)
+        assert found.df()[j] == pytest.approx(df, tolerance)
+
+
+def test_products_that_sell_for_a_few_weeks_are_covered():
+    data = panel(200, 100)
+    first = data.unit % 90
+    data = data[(data.unit < 10) | data.t.between(first, first + 9)]
+    formula = "y ~ treat(d):C(unit) + nuisance(x)"
+    res = orthoreg.plr(formula, data, panel=PANEL).fit(learner="ols")
+    lower, upper = res.conf_int().to_numpy().T
+    assert res.cov_type == "HAC"
+    assert ((lower < 1) & (upper > 1)).mean() > 0.92
+    assert 0.6 < np.sqrt((res.bse**2).mean() / ((res.params - 1) ** 2).mean()) < 1.2
+
+
+def test_a_treatment_that_moves_for_a_few_periods_has_few_degrees_of_freedom():
+    data = panel(3, 300)
+    data["d"] = data.d * data.t.between(100, 109)
+    model = orthoreg.plr("y ~ treat(d)", data, panel=PANEL)
+    assert model.fit().df.iloc[0] < 2
+    assert model.fit(cov_type="HAC").df.iloc[0] < 3
+    with pytest.warns(orthoreg.OrthoregWarning, match="few runs of periods"):
+        model.fit(cov_type="HAC", cov_kwds={"maxlags": 20})
 
 
 @pytest.mark.parametrize(("units", "cov_type"), [(3, None), (30, None), (30, "HAC")])
@@ -253,6 +298,7 @@ def test_too_few_periods_for_hac_are_refused_and_the_remedy_works():
         ),
     ],
 )
+@FEW_PERIODS
 def test_the_remedies_for_hac_options_work(refused, message, remedy):
     model = orthoreg.plr(PLAIN, panel(40, 12), panel=PANEL)
     with pytest.raises(OrthoregError, match=message):
