@@ -61,6 +61,11 @@ class Covariance:
         return self.kind in ("HC0", "HC1")
 
     @property
+    def unit(self) -> str:
+        """What the scores are summed by, for a message."""
+        return {"cluster": "cluster", "HAC": "period"}.get(self.kind, "row")
+
+    @property
     def label(self) -> str:
         """The name of the errors, as results show it."""
         if not self.jackknife or self.kind == "HAC":
@@ -232,10 +237,14 @@ def fixed_bandwidth(covariance: Covariance, periods: int) -> tuple[Covariance, f
     """Allow for the bias and the noise of Bartlett's estimate; give its t's freedom.
 
     Its bandwidth is at least 1.3·√T, which is for tests (Lazarus, Lewis, Stock and
-    Watson 2018). With b that over T, its mean is 1 − b + b²/3 of the true variance,
-    and it has about 3 / 2b degrees of freedom (Kiefer and Vogelsang 2005).
+    Watson 2018). With b that over T, its mean is 1 − b + b²/3 of the true variance.
     """
     lags = max(covariance.maxlags, int(1.3 * periods**0.5))
     b = (lags + 1) / periods
     corrected = replace(covariance, maxlags=lags, correction=1 / (1 - b + b * b / 3))
-    return corrected, float(round(1.5 / b))
+    return corrected, bartlett_df(lags, periods)
+
+
+def bartlett_df(lags: int, periods: int) -> float:
+    """Give the freedom of Bartlett's estimate (Kiefer and Vogelsang 2005)."""
+    return float(round(1.5 * periods / (lags + 1)))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from scipy import ndimage
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks, InMemory
@@ -19,10 +20,9 @@ from orthoreg.inference.covariance import (
     pair,
     sums_by,
 )
-from orthoreg.inference.leverage import Concentration
+from orthoreg.inference.leverage import ALONE, Concentration
 
 Way = tuple[int, ...]  # positions among the ways of clustering; two are crossed
-_STEPS = 16  # lags of a kernel that are enough to give its bias and noise
 
 
 @dataclass(frozen=True)
@@ -117,16 +117,16 @@ def over_time(
     a quadratic form in K(S − ss′), whose mean is 1 − s′Ks of the truth. So it is far
     too small for an effect that rests on no more periods than the kernel spans.
     """
-    width = covariance.maxlags // _STEPS + 1
-    weights = KERNELS[covariance.kernel](covariance.maxlags)[::width]
-    times, sums = _by_period(shares, width)
+    weights = KERNELS[covariance.kernel](covariance.maxlags)
+    times, sums = _by_period(shares)
     total = partial(sums.total, count=count)
     s = sums.values / np.maximum(total(sums.values[:, 0]), 1e-300)[sums.levels, None]
     near, close = (_smoothed(times, s, k)[:, 0] for k in (weights, weights**2))
     lost = total(s[:, 0] * near)
     squares = total(s[:, 0] * (close - 2 * near**2)) + lost**2
-    noise, zeros = squares / np.maximum(1 - lost, 1e-6) ** 2, np.zeros(count)
-    return Concentration(noise, zeros[:, None, None], lost, zeros, zeros)
+    noise, zeros = squares / np.maximum(1 - lost, 1e-9) ** 2, np.zeros(count)
+    deciding = total(s[:, 0] > ALONE)
+    return Concentration(noise, zeros[:, None, None], lost, zeros, deciding)
 
 
 def _long_run(rows: Blocks[LevelSums], count: int, covariance: Covariance) -> Floats:
@@ -144,11 +144,11 @@ def _long_run(rows: Blocks[LevelSums], count: int, covariance: Covariance) -> Fl
     return np.where(asked < UNIFORM_FLOOR * bartlett, bartlett, asked)
 
 
-def _by_period(rows: Blocks[LevelSums], width: int = 1) -> tuple[Ints, LevelSums]:
-    """Sum runs of `width` periods, on a line with levels further apart than any lag."""
+def _by_period(rows: Blocks[LevelSums]) -> tuple[Ints, LevelSums]:
+    """Sum the rows by period, on a line with levels further apart than any lag."""
 
     def moments(x: LevelSums) -> list[Ints]:
-        return [pair(x.levels, periods_of(x.clusters, len(x.levels)) // width)]
+        return [pair(x.levels, periods_of(x.clusters, len(x.levels)))]
 
     ((times, values),) = sums_by(rows, lambda x: x.values, moments)
     return times, LevelSums(times >> 32, values)
@@ -157,6 +157,12 @@ def _by_period(rows: Blocks[LevelSums], width: int = 1) -> tuple[Ints, LevelSums
 def _smoothed(times: Ints, values: Floats, weights: Floats) -> Floats:
     """Add to each row those before and after it, with the `weights` of their lags."""
     near, beyond = values.copy(), len(weights)
+    places = np.minimum(np.diff(times, prepend=times[0]), beyond).cumsum()
+    if places[-1] < 8 * len(places):  # with few gaps, a filter is quicker
+        line = np.zeros((places[-1] + 1, values.shape[1]))
+        line[places] = values
+        kernel = np.r_[weights[:0:-1], weights]
+        return ndimage.convolve1d(line, kernel, axis=0, mode="constant")[places]
     for step in range(1, beyond):
         gaps = np.minimum(times[step:] - times[:-step], beyond)
         if (gaps == beyond).all():

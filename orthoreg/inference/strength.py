@@ -100,12 +100,12 @@ def check_errors(
         )
     own = effects_of(sample, estimate)
     if (unknown := np.isnan(own.std_err)).any():
-        unit = "cluster" if covariance.n_clusters else "row"
+        unit = covariance.unit
         remedy = (
             "If one unit is treated from some date on, use orthoreg.did with "
             "panel=(unit, time), which takes the error from the untreated units. "
-            "Otherwise pool the effect over more clusters."
-            if covariance.n_clusters
+            f"Otherwise pool the effect over more {unit}s."
+            if not covariance.independent
             else "Look for an outlier, or merge the rare level with another."
         )
         texts.append(

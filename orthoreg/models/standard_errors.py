@@ -11,6 +11,7 @@ from orthoreg.crossfit.prepare import Options, Prepared
 from orthoreg.errors import OrthoregError
 from orthoreg.inference.covariance import (
     Covariance,
+    bartlett_df,
     bartlett_lags,
     fixed_bandwidth,
     period_sums,
@@ -50,8 +51,10 @@ class StandardErrors:
             most = min(covariance.n_clusters) - 1.0
         if over_time := by_panel and covariance.kind == "HAC":
             covariance, most = fixed_bandwidth(covariance, n_periods(prepared.data))
-            covariance = replace(covariance, jackknife=_jackknifed(estimand, first))
         conventional = options.textbook or (not over_time and _are_named(options))
+        if covariance.kind == "HAC" and not conventional:
+            most = min(most, bartlett_df(covariance.maxlags, n_periods(prepared.data)))
+            covariance = replace(covariance, jackknife=_jackknifed(estimand, first))
         ways = tuple(way.name for way in clusters)
         return cls(covariance, options, ways, df_resid, most, conventional)
 
@@ -76,10 +79,10 @@ class StandardErrors:
         covers = coverage(used if use_t else np.inf, df)
         if not (short := covers < _TOO_LOW).any():
             return effects, bool(use_t), []
-        units = "clusters" if self.covariance.n_clusters else "rows"
+        units = f"{self.covariance.unit}s"
         remedy = "Leave out cov_type=, cov_kwds= and use_t="
         if self.covariance.kind == "HAC":
-            units, remedy = "runs of periods", "Leave out maxlags and use_t="
+            units, remedy = "runs of periods", "Leave out maxlags, kernel and use_t="
         if self.options.textbook:
             remedy = "Use several folds"
         text = (

@@ -230,27 +230,35 @@ def test_an_effect_for_each_unit_gets_errors_over_time(effects):
     assert (abs(res.params - 1) < 4 * res.bse).all()
 
 
-@pytest.mark.parametrize(("lags", "tolerance"), [(4, 1e-9), (14, 1e-9), (50, 0.1)])
-def test_the_kernel_s_bias_and_noise_are_those_of_its_quadratic_form(lags, tolerance):
+@pytest.mark.parametrize(("lags", "apart"), [(4, 1), (50, 1), (50, 20)])
+def test_the_kernel_s_bias_and_noise_are_those_of_its_quadratic_form(lags, apart):
     shares = np.random.default_rng(0).exponential(size=(2, 120))
     shares[1, 25:] = 0
     levels, periods = np.divmod(np.arange(240), 120)
-    rows = InMemory(LevelSums(levels, shares.reshape(-1, 1), (periods,)))
+    rows = InMemory(LevelSums(levels, shares.reshape(-1, 1), (apart * periods,)))
     found = over_time(rows, 2, Covariance("HAC", maxlags=lags))
-    kernel = linalg.toeplitz(np.maximum(1 - np.arange(120) / (lags + 1), 0))
+    kernel = linalg.toeplitz(np.maximum(1 - apart * np.arange(120) / (lags + 1), 0))
     for j, s in enumerate(shares / shares.sum(axis=1, keepdims=True)):
         values = np.linalg.eigvals(kernel @ (np.diag(s) - np.outer(s, s))).real
-        assert 1 - found.shrinkage[j] == pytest.approx(values.sum(), tolerance)
+        assert 1 - found.shrinkage[j] == pytest.approx(values.sum())
         df = values.sum() ** 2 / (values @ values)
-        assert found.df()[j] == pytest.approx(df, tolerance)
+        assert found.df()[j] == pytest.approx(df)
 
 
-def test_products_that_sell_for_a_few_weeks_are_covered():
+def test_an_effect_that_one_period_decides_has_no_error():
+    data = panel(4, 200)
+    model = orthoreg.plr("y ~ treat(I(1 * (t == 100)))", data, panel=PANEL)
+    with pytest.warns(orthoreg.OrthoregWarning, match="a single period"):
+        assert model.fit().bse.isna().all()
+
+
+@pytest.mark.parametrize("cov_type", [None, "HAC"])
+def test_products_that_sell_for_a_few_weeks_are_covered(cov_type):
     data = panel(200, 100)
     first = data.unit % 90
     data = data[(data.unit < 10) | data.t.between(first, first + 9)]
     formula = "y ~ treat(d):C(unit) + nuisance(x)"
-    res = orthoreg.plr(formula, data, panel=PANEL).fit(learner="ols")
+    res = orthoreg.plr(formula, data, panel=PANEL).fit(learner="ols", cov_type=cov_type)
     lower, upper = res.conf_int().to_numpy().T
     assert res.cov_type == "HAC"
     assert ((lower < 1) & (upper > 1)).mean() > 0.92

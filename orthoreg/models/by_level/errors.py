@@ -2,7 +2,7 @@
 
 It is the sandwich of least squares with all the dummies. For HC3 and CR3, each effect's
 error grows as its own scores do when a unit's is divided by one less its leverage.
-A panel's errors over time grow instead by what the kernel loses in that level.
+Errors over time grow instead by what the kernel loses in that level.
 """
 
 from collections.abc import Callable
@@ -94,13 +94,13 @@ class LevelSandwich:
             units = level_sums.by_cluster(rows, count, covariance, way)
             plain, grown, sums = units.reduce(partial(_sums, count), add_each)
             apart = not way or units.reduce(lambda x: np.diff(x.clusters[0]).all())
-            df = sums.df(correction)
+            df, alone = sums.df(correction), sums.alone
             if covariance.kind == "HAC":
                 shares = rows.map(lambda x: replace(x, values=x.values[:, 1:2]))
                 kernel = level_sums.over_time(shares, count, covariance)
                 grown = _ratio(plain, covariance.correction * (1 - kernel.shrinkage))
-                df = np.minimum(df, kernel.df(correction))
-            found.append((plain, grown, df, sums.alone, apart))
+                df, alone = np.minimum(df, kernel.df(correction)), alone | kernel.alone
+            found.append((plain, grown, df, alone, apart))
         *columns, apart = zip(*found, strict=True)
         plain, grown, df, alone = map(np.concatenate, columns)
         return _OwnPart(plain, grown, df, alone, bool(apart[0]))

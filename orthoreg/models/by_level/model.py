@@ -224,7 +224,7 @@ class ByLevel(Estimand):
         self, params: Floats, variance: Floats, sample: Sample
     ) -> tuple[Note, ...]:
         term, names = self.term, np.array(self.names.treatments)
-        unit = "cluster" if sample.covariance.n_clusters else "row"
+        unit = sample.covariance.unit
 
         def some(which: Bools) -> str:
             shown = listing([x.removeprefix(shared) for x in names[which]], 3)
@@ -247,7 +247,7 @@ class ByLevel(Estimand):
             )
             text = (
                 f"For {some(alone)}, a single {unit} decides, so the standard "
-                f"error cannot be estimated and is NaN.{remedy * (unit != 'row')}"
+                f"error cannot be estimated and is NaN.{remedy * (unit == 'cluster')}"
             )
             notes.append(Note(text, warning=bool(alone.mean() > 0.1)))
         return tuple(notes)
