@@ -1,7 +1,7 @@
 """What a fit leaves behind: a record without rows, and the rows' detail."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,14 @@ Column = tuple[tuple[str, str], ...]  # of the summary's first table: labels and
 def column_of(facts: dict[str, Any]) -> Column:
     """Write facts as text, and leave out those that are empty."""
     return tuple((label, str(x)) for label, x in facts.items() if x not in (None, ""))
+
+
+class Anchored(NamedTuple):
+    """Zeros, but for Poisson slopes by level; see `models.by_level.few_events`."""
+
+    steps: Floats  # each effect, less the one in the fitted means
+    pull: Floats  # the share of its noise that the latter lacks
+    bias: Floats  # from few events; too small to matter but in a sum over levels
 
 
 @record("fit")
@@ -87,6 +95,11 @@ class Fit:
         if name not in self.sections or self.sections[name].frame.empty:
             raise OrthoregError(f"{why_not}.")
         return self.sections[name].frame.copy()
+
+    @property
+    def anchors(self) -> Anchored:
+        """How the effects stand to those in the fitted means."""
+        return Anchored(*self.sections.get("anchors", np.zeros((3, len(self.params)))))
 
     def extended(self, *notes: Note, **sections: Any) -> "Fit":
         """Add notes and sections."""

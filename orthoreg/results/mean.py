@@ -106,6 +106,7 @@ class PartiallyLinearMean(Mean):
             )
         super().__init__(fit, fit.predictors[VARIABLES])
         self.effects = fit.effects
+        self.fitted = replace(fit.effects, params=fit.params - fit.anchors.steps)
 
     def index(self, rows: Design) -> Floats:
         """Give the index, by the mean of the fold models."""
@@ -119,7 +120,7 @@ class PartiallyLinearMean(Mean):
         known = sparse.diags_array(1.0 * ~np.isnan(effects.params + effects.std_err))
         gradient = matrix(with_treatment(before, residuals)) @ known.tocsr()
         change = matrix(after) - matrix(before)
-        index = np.array([start, start + effects.values_of(change)])
+        index = np.array([start, start + self.fitted.values_of(change)])
         return Settings(effects, index, (gradient, gradient + change))
 
     def first_stage_variance(
@@ -137,7 +138,7 @@ class PartiallyLinearMean(Mean):
         precision = np.where(used, precision / precision[used].sum(), 0.0)
         k = max(np.count_nonzero(abs(u).T @ precision), 1)
         of_mean = precision[used] @ self.effects.variances_of(u)[used] / k
-        along = u @ np.nan_to_num(self.effects.params)
+        along = u @ np.nan_to_num(self.fitted.params)
         spread = (members > 0) @ (precision * along**2)
         followed = np.nan_to_num((shift @ along) ** 2 / spread)
         whole = shift**2 @ np.where(used, 1 / precision, 0.0)
@@ -145,7 +146,7 @@ class PartiallyLinearMean(Mean):
 
     def _expansion(self, rows: Design) -> tuple[Floats, Floats]:
         """Give the index, and the residuals t − g(x) of the design's treatments."""
-        fitted, params = self.predictor.predict(rows), self.effects.params
+        fitted, params = self.predictor.predict(rows), self.fitted.params
         if self.encoder.by_level and (term := self.encoder.level_term):
             # The first column is the index at t = 0, and g(x) is the level's mean.
             codes = term.codes(rows)

@@ -58,10 +58,20 @@ class Scenario:
         return getattr(self.link, "rate", float(self.mean.fit.link == "log"))
 
     @cached_property
+    def exponents(self) -> tuple[Any, ...]:
+        """The rows' gradients, less the part of each effect that enters linearly.
+
+        An effect's step from its anchor is added to the total, and not to an exponent.
+        """
+        gradients, pull = self.settings.gradients, self.mean.fit.anchors.pull
+        if not pull.any():
+            return gradients
+        return tuple(x @ sparse.diags_array(np.sqrt(1 - pull**2)) for x in gradients)
+
+    @cached_property
     def variances(self) -> Floats:
         """The variances that the effects give the rows' indexes, shape (2, n)."""
-        effects, gradients = self.settings.effects, self.settings.gradients
-        return np.array([effects.variances_of(x) for x in gradients])
+        return np.array([self.settings.effects.variances_of(x) for x in self.exponents])
 
     @cached_property
     def means(self) -> tuple[Floats, Floats]:
@@ -100,7 +110,11 @@ class Scenario:
             changes = (after - before) / np.abs(before) + ends * np.abs(ratio)
         else:
             bias = self._jensen_bias(new, 1) - self._jensen_bias(old, 0)
-            ratio = ratio * np.exp(np.where(np.abs(bias) > error / 4, -bias, 0.0))
+            steps = 0.0
+            if "anchors" in (fit := self.mean.fit).sections:
+                steps = gradient @ fit.anchors.steps
+                bias = bias + gradient @ fit.anchors.bias
+            ratio = ratio * np.exp(steps - np.where(np.abs(bias) > error / 4, bias, 0))
             after, changes = before * ratio, ratio * np.exp(ends) - 1
         return np.where(members.sum(axis=1) > 0, [before, after, *changes], np.nan).T
 
@@ -113,7 +127,7 @@ class Scenario:
         if not (rate := self.rate):
             return 0.0
         each = np.minimum(rate * self.variances[side], 1 / rate)
-        gradient = shares @ self.settings.gradients[side]
+        gradient = shares @ self.exponents[side]
         return (shares @ each - self.settings.effects.variances_of(gradient)) / 2
 
 

@@ -117,13 +117,13 @@ def test_effects_that_three_products_share_widen_their_errors():
     assert_alike(results, peer, 0.1)
 
 
-def test_a_level_with_one_sale_gets_at_least_the_poisson_error():
+def test_a_level_with_one_sale_gets_the_poisson_error():
     data = panel(weeks=60)
     own = data[data.sku == 3]
     data.loc[own.index, "units"] = 1 * (own.d == own.d.quantile(0.5, "lower"))
     results = orthoreg.plr("units ~ treat(d):C(sku)", data, family="poisson").fit()
     peer = smf.poisson("units ~ d", data.loc[own.index]).fit(disp=0)
-    assert results.bse["d:C(sku)[3]"] == pytest.approx(peer.bse["d"], rel=1e-3)
+    assert 0.95 < results.bse["d:C(sku)[3]"] / peer.bse["d"] < 1.25
 
 
 @pytest.mark.usefixtures("within")
@@ -203,9 +203,8 @@ def test_poisson_is_ppml_and_a_separated_level_is_nan():
     np.testing.assert_allclose(results.bse[names], peer.bse[names], rtol=0.15)
     np.testing.assert_allclose(results.predict(rest), peer.fittedvalues, rtol=1e-4)
     default = model.fit()
-    gaps = (default.params - results.params) / default.bse
-    assert gaps.isna().sum() == 2
-    assert gaps.abs().max() < 1
+    assert np.flatnonzero(default.params.isna()).tolist() == [3]
+    assert ((default.params - results.params) / default.bse).abs().max() < 1
 
 
 @pytest.mark.usefixtures("within")

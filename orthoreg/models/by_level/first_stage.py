@@ -8,7 +8,7 @@
 4. The controls may matter more in one level than in another. Under a flexible learner,
    those levels get their own coefficient on m, and all do if an F test calls for it.
 
-For Poisson, each regression is iteratively reweighted.
+For Poisson, each regression is iteratively reweighted; see also `few_events`.
 """
 
 from collections.abc import Callable
@@ -32,6 +32,7 @@ from orthoreg.formula.by_level import LevelTerm
 from orthoreg.learners import joint_traits
 from orthoreg.linalg import inverse
 from orthoreg.models.by_level import own_shapes
+from orthoreg.models.by_level.few_events import Anchors
 from orthoreg.models.by_level.regression import LevelRegression, LevelRows
 from orthoreg.newton import NewtonStep, newton
 
@@ -49,6 +50,12 @@ class Solved:
     regression: LevelRegression
     index: Blocks[Floats]
     identified: Bools
+    steps: Floats  # the slopes less those in the index; see `Anchors`
+
+    @property
+    def anchors(self) -> Floats:
+        """The slopes that the index has."""
+        return self.regression.slopes - self.steps
 
     @property
     def size(self) -> Floats:
@@ -74,6 +81,7 @@ class LevelFit:
     rows: float
     shown: Bools  # the levels whose dummies the learners see
     differ: Bools  # those that have their own coefficient on m
+    anchors: Anchors | None
 
     @classmethod
     def start(cls, fit: CrossFit, term: LevelTerm, poisson: bool) -> "LevelFit":
@@ -109,7 +117,10 @@ class LevelFit:
         pooled = fit.variables.columns, fit.variables.absorber, float(rows.sum())
         flexible = not joint_traits(fit.learners.values()).linear
         shown = own_shapes.largest(counts) & flexible
-        return cls(fit, term, poisson, *levels, *pooled, shown, np.zeros(k, bool))
+        anchored = poisson and fit.split.layout.k > 1  # folds=1 is the textbook's
+        anchors = Anchors.of(data, term, means, spread) if anchored else None
+        learnt = shown, np.zeros(k, bool)
+        return cls(fit, term, poisson, *levels, *pooled, *learnt, anchors)
 
     def run(self) -> tuple["LevelFit", Solved]:
         """Give the fit with its learners, and the last regression."""
@@ -187,15 +198,18 @@ class LevelFit:
             found = LevelRegression.of(
                 blocks.map(terms, added), self.fit.data.n_leading
             )
-            return Solved(found, blocks.map(fitted, found.rows), found.identified)
+            index = blocks.map(fitted, found.rows)
+            return Solved(found, index, found.identified, np.zeros(k))
         index = self._first_index() if index is None else index
         largest = np.log(blocks.reduce(lambda b: b.outcome.max(initial=0.0), max))
 
-        def bounded(block: Design, left: LevelRows, index: Floats) -> Floats:
+        def bounded(
+            back: Floats, block: Design, left: LevelRows, index: Floats
+        ) -> Floats:
+            new = fitted(block, left, index) - back[left.levels] * left.treatment
             # Newton's method overshoots from below, and comes down by 1 a step.
-            offset = block.row_offsets
-            step = np.minimum(fitted(block, left, index) - index, 3.0)
-            return np.maximum(index + step, largest - 40 - offset)
+            new = np.minimum(new, index + 3.0)
+            return np.maximum(new, largest - 40 - block.row_offsets)
 
         def change(left: LevelRows, old: Floats, new: Floats) -> Floats:
             pearson = left.weights @ np.minimum(left.outcome**2, 1)
@@ -204,39 +218,29 @@ class LevelFit:
         def step(last: Solved) -> NewtonStep[Solved]:
             rows = blocks.map(terms, added, last.index)
             found = LevelRegression.of(rows, self.fit.data.n_leading)
-            index = blocks.map(bounded, found.rows, last.index).keep()
+            solved = Solved(found, last.index, found.identified, np.zeros(k))
+            if self.anchors is not None:
+                steps = self.anchors.steps(found.slopes, solved.size**2)
+                solved = replace(solved, steps=steps)
+            to = partial(bounded, solved.steps * solved.size)
+            index = blocks.map(to, found.rows, last.index).keep()
+            solved = replace(solved, index=index)
             if last.regression is None:
-                return NewtonStep(lambda _: Solved(found, index, found.identified))
+                return NewtonStep(lambda _: solved)
             moved, size = found.rows.map(change, last.index, index).total()
             # Under separation a slope goes on growing, on rows of no weight.
-            finite = np.abs(found.slopes - last.regression.slopes) * self.spread < 0.02
-            solved = Solved(found, index, found.identified & finite)
+            finite = np.abs(solved.anchors - last.anchors) * self.spread < 0.02
+            solved = replace(solved, identified=found.identified & finite)
             return NewtonStep(lambda _: solved, last=moved <= 1e-9 * size)
 
         none: Any = None
-        solved, converged = newton(Solved(none, index, none), step, _MAX_STEPS)
+        solved, converged = newton(Solved(none, index, none, none), step, _MAX_STEPS)
         if not converged:
             raise DataError(
                 f"The fit did not converge in {_MAX_STEPS} steps. Look for extreme "
                 "values of the treatment and the controls."
             )
         return solved
-
-    def least_variance(self, solved: Solved) -> Floats:
-        """Give the model's own variance for a level of few events, and 0 for others.
-
-        The sandwich of two or three events can be far too small.
-        """
-        k = len(self.means)
-
-        def sums(block: Design) -> Floats:
-            rows, y = block.counts, block.outcome * block.row_weights
-            each = y, y**2 / rows, rows * (y == 0)
-            return np.array([np.bincount(self.term.codes(block), x, k) for x in each])
-
-        total, squares, zeros = self.fit.data.blocks.reduce(sums)
-        few = (self.counts > 0) & (self.counts < np.minimum(zeros, _OWN_ROWS))
-        return few * squares / np.where(few, total, 1.0) * solved.regression.scale**2
 
     def _first_index(self) -> Blocks[Floats]:
         """Start from means halfway between each outcome and its level's average."""
@@ -250,9 +254,9 @@ class LevelFit:
         )
 
     def _learn(self, solved: Solved) -> "LevelFit":
-        found, data = solved.regression, self.fit.data
+        slopes, data = solved.anchors, self.fit.data
         information = solved.size**2
-        gaps = found.slopes - information @ found.slopes / (information.sum() or 1.0)
+        gaps = slopes - information @ slopes / (information.sum() or 1.0)
 
         def pooled(block: Design, index: Floats) -> Design:
             codes, targets = self.term.codes(block), block.targets.copy("F")

@@ -22,18 +22,20 @@ from orthoreg.models.glm.margins import (
     average_effects,
     dilution,
 )
+from orthoreg.results import Fit
 
 
 def level_margins(
     pooled: Any,
     steps: LevelFit,
     solved: Solved,
-    effects: Effects,
+    fit: Fit,
     order: Ints,
     covariance: Covariance,
 ) -> Margins:
     """Average over the rows of the levels that have an estimate."""
     data, term, family = steps.fit.data, steps.term, pooled.family
+    effects, (back, _, bias) = fit.effects, fit.anchors
     known = ~np.isnan(effects.params[term.effects])
 
     def indexed(block: Design, index: Floats) -> Design:
@@ -45,8 +47,9 @@ def level_margins(
     rows = replace(data, blocks=data.blocks.map(indexed, solved.index).keep())
     given = pooled.given * dilution(rows, family) / dilution(data, family)
     textbook = steps.fit.split.layout.k == 1
-    mean = _LevelAverage(rows, solved.regression, effects, order, covariance, textbook)
-    params = np.nan_to_num(effects.params)
+    errors = order, covariance, textbook
+    mean = _LevelAverage(rows, solved.regression, effects, back - bias, *errors)
+    params = np.nan_to_num(effects.params) - back
     return average_effects(pooled.encoder, family, rows, given, params, mean)
 
 
@@ -57,6 +60,7 @@ class _LevelAverage:
     data: Dataset
     regression: LevelRegression
     effects: Effects
+    steps: Floats  # from the effects at which the rows are taken, to unbiased ones
     order: Ints  # the effects' positions, in the regression's order
     covariance: Covariance
     textbook: bool  # the delta method, with the rows held fixed as statsmodels does
@@ -87,7 +91,9 @@ class _LevelAverage:
         reads = gradient[:, np.isnan(self.effects.std_err)] != 0
         cov = with_unknown(cov, reads.any(axis=1) & textbook)
         df = self.effects.df_of(gradient)
-        return Effects(names, means, cov, df, self.effects.max_df)
+        return Effects(
+            names, means + gradient @ self.steps, cov, df, self.effects.max_df
+        )
 
     def _projected(self, rows: Blocks[RowEffects]) -> Blocks[RowEffects]:
         blocks, fit = self.data.blocks, self.regression

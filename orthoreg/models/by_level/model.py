@@ -40,6 +40,12 @@ from orthoreg.notes import Note, listing
 from orthoreg.results import Fit
 from orthoreg.results.prediction import retransformation
 
+_SELECTED = Note(
+    "Many levels lack an estimate because of their outcomes, so the others are no fair "
+    "sample, and their averages and totals are biased. Fit without folds=1.",
+    warning=True,
+)
+
 
 def has_slopes(pooled: Any) -> bool:
     """Tell whether a model's fixed effects can be fitted with no bias in its slopes."""
@@ -192,12 +198,8 @@ class ByLevel(Estimand):
         each = np.array([self._params(sample.fit) for sample in samples])
         params, errors = np.median(each, axis=0), list(map(self.errors, samples))
         own = np.array([one.cov.diagonal() for one in errors])
-        variance = np.median(own + (each - params) ** 2, axis=0)
-        if self.poisson and samples[0].covariance.jackknife:
-            first, at = samples[0].fit, self.term.effects
-            least = first.steps.least_variance(first.solved)
-            variance[at] = np.maximum(variance[at], least)
-        variance[np.any([one.alone for one in errors], axis=0)] = np.nan
+        steadied = list(map(self._variances, samples, errors))
+        variance = np.median(steadied + (each - params) ** 2, axis=0)
         variance[~(own > 0).all(axis=0) & (variance != 0)] = np.nan
         known = ~np.isnan(variance)
         repeat = nearest_repeat(each[:, known], params[known], variance[known])
@@ -214,6 +216,15 @@ class ByLevel(Estimand):
         notes = self._notes(params, variance, sample)
         effects = Effects(self.names.treatments, params, cov, df, separate=True)
         return Solution("first", effects, each, repeat, estimate, notes)
+
+    def _variances(self, sample: Any, errors: LevelErrors) -> Floats:
+        """Give one repeat's variances, with those of levels of few events steadied."""
+        fit, found = sample.fit, np.where(errors.alone, np.nan, errors.cov.diagonal())
+        if (anchors := fit.steps.anchors) is not None and anchors.pull.any():
+            at, solved = self.term.effects, fit.solved
+            rest = solved.regression, solved.steps, fit.data.blocks
+            found[at] = anchors.variances(found[at], *rest)
+        return found
 
     def exposure(self, sample: Any) -> Exposure:
         """Give what a benchmark of ``sensitivity`` reads of a further fit."""
@@ -241,6 +252,10 @@ class ByLevel(Estimand):
             if self.poisson:
                 text += " get_margeff() averages over the other levels."
             notes.append(Note(text))
+        fit = sample.fit  # type: ignore[attr-defined]
+        separated = fit.solved.regression.identified & ~fit.solved.identified
+        if fit.steps.anchors is None and separated.mean() > 0.1:
+            notes.append(_SELECTED)
         if (alone := np.isnan(variance) & ~lost).any():
             remedy = (
                 " Cluster by something that varies within each level, such as time."
@@ -257,7 +272,8 @@ class ByLevel(Estimand):
         crossed: Any = repeat.fit
         params, k = fit.params[self.order], self.term.block.width
         steps, solved, sample = crossed.steps, crossed.solved, repeat.sample
-        predictor, own = index_predictor(steps, solved, params[:k], params[k:])
+        slopes = params[:k] - solved.steps
+        predictor, own = index_predictor(steps, solved, slopes, params[k:])
         left, level = dict(fit.left), self.term.constants
         text = f"Each level of {level} has its own constant; the learners are shared."
         if own is not None:
@@ -273,9 +289,13 @@ class ByLevel(Estimand):
             link="log" if self.poisson else "identity",
         ).extended(Note(text), own_coefficients=own)
         if self.poisson:
-            rest = fit.effects, self.order, sample.covariance
-            found = level_margins(self.pooled, steps, solved, *rest)
-            return fit.extended(margins=found)
+            if (anchors := steps.anchors) is not None:
+                found = solved.regression, solved.steps, self.term.effects
+                fit = anchors.report(fit, *found)
+            rest = fit, self.order, sample.covariance
+            return fit.extended(
+                margins=level_margins(self.pooled, steps, solved, *rest)
+            )
         known = np.nan_to_num(solution.estimate.params)
         bias = revealed_bias(steps, solved, sample, repeat.findings.strongest)
         at, names = self.term.effects, self.names.treatments

@@ -1,0 +1,119 @@
+"""Poisson slopes in levels with few events, where maximum likelihood misleads.
+
+There the likelihood's maximum is often infinite, and the levels in which it is finite
+are no fair sample. So such a level is *anchored*: its mean is fitted at a slope that a
+penalty pulls toward all the levels' mean. Its estimate is one Newton step from the
+anchor, without the penalty. That is linear in the counts, and so finite and nearly
+unbiased. The pull fades as the events grow, and the estimate becomes the maximum.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from orthoreg._typing import Floats
+from orthoreg.blocks import Blocks
+from orthoreg.crossfit.dataset import Dataset
+from orthoreg.design import Design
+from orthoreg.formula.by_level import LevelTerm
+from orthoreg.models.by_level.regression import LevelRegression, LevelRows
+from orthoreg.notes import Note
+from orthoreg.results import Fit
+
+_ENOUGH = 20  # events at the treatment's rarer values
+_REACH = 3  # the longest step, in standard errors; an unusual level drags its anchor
+
+
+@dataclass(frozen=True)
+class Anchors:
+    """Huber's penalty on each level's distance from the mean slope."""
+
+    pull: Floats  # from 0 to 1, the penalty's share of the curvature
+    curvature: Floats
+    steepest: Floats
+
+    @classmethod
+    def of(
+        cls, data: Dataset, term: LevelTerm, means: Floats, spread: Floats
+    ) -> "Anchors":
+        """Set the penalties from the levels' totals, which say nothing of the slopes.
+
+        The events are those that a Poisson count would need for so few zeros, or so
+        little relative variance. So the outcome's units do not matter.
+        """
+
+        def sums(block: Design) -> Floats:
+            rows, codes = block.counts, term.codes(block)
+            y, t = block.outcome * block.row_weights, block.treatment[:, 0]
+            each = rows, rows * (y == 0), rows * (t - means[codes]) ** 4, y, y**2 / rows
+            return np.array([np.bincount(codes, x, len(means)) for x in each])
+
+        rows, zeros, fourth, total, squares = data.blocks.reduce(sums)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            rate = np.maximum(np.log(rows / zeros), 1 / (rows * squares / total**2 - 1))
+            kurtosis = fourth / rows / spread**4
+            share = rows * rate / kurtosis / _ENOUGH
+        share = np.where((share > 0) & (share < 1), share, 1.0)
+        curvature = total * spread**2 * (1 / share - 1)
+        return cls(1 - share, curvature, _REACH * spread * np.sqrt(squares))
+
+    def steps(self, slopes: Floats, information: Floats) -> Floats:
+        """Give how far the `slopes` of a working regression are from their anchors."""
+        known = information > 0
+        gaps = slopes - information @ slopes / (information.sum() or 1.0)
+        information = np.where(known, information, 1.0)
+        steps = known * gaps * self.curvature / (self.curvature + information)
+        return np.clip(steps, *np.outer([-1, 1], self.steepest / information))
+
+    def variances(
+        self,
+        sandwich: Floats,
+        regression: LevelRegression,
+        steps: Floats,
+        designs: Blocks[Design],
+    ) -> Floats:
+        """Move the slopes' variances toward the quasi-Poisson model's, by the pull.
+
+        The sandwich of a few events rises and falls with the estimate. Its mean over
+        the levels does not, and tells what clusters or lags add to the model's.
+        """
+        scale = regression.scale
+        back = steps / np.where(scale > 0, scale, np.inf)
+
+        def sums(rows: LevelRows, block: Design) -> Floats:
+            left = rows.weights * (rows.outcome + back[rows.levels] * rows.treatment)
+            each = left**2 / block.counts, rows.weights
+            return np.array([np.bincount(rows.levels, x, len(scale)) for x in each])
+
+        squares, total = regression.rows.map(sums, designs).total()
+        model = squares / np.where(total > 0, total, 1.0) * scale**2
+        at = (self.pull > 0) & (sandwich > 0) & (model > 0)
+        pull, found = self.pull[at], sandwich.copy()
+        # One more level, as the model has it, steadies the mean of a few.
+        added = (pull @ (sandwich[at] / model[at]) + 1) / (pull.sum() + 1)
+        found[at] += pull * (max(added, 1.0) * model[at] - sandwich[at])
+        return found
+
+    def report(
+        self, fit: Fit, regression: LevelRegression, steps: Floats, at: slice
+    ) -> Fit:
+        """Add `Fit.anchors`, for the slopes that are `at` these positions.
+
+        The log of a count is low by half its variance. So a slope's bias is
+        −(κ₃ / κ₂)·variance / 2, where κ are the treatment's cumulants among the events.
+        """
+        k, variance = len(steps), fit.estimates.std_err[at] ** 2
+        cubes = regression.rows.reduce(
+            lambda x: np.bincount(x.levels, x.weights * x.treatment**2 * x.treatment, k)
+        )
+        skew = cubes / np.where(regression.scale > 0, regression.scale, np.inf)
+        bias = np.nan_to_num(-skew * (1 - self.pull**2) * variance / 2)
+        found = np.zeros((3, len(fit.params)))
+        found[:, at] = np.where(np.isnan(fit.params[at]), 0.0, [steps, self.pull, bias])
+        few = np.count_nonzero(found[1] > 0.5)
+        text = (
+            f"In {few:,} of the {k:,} levels few outcomes are above zero, so the "
+            "effect is a step of Newton's method from near the levels' mean. One such "
+            "effect says little: see shrink() and scenario()."
+        )
+        return fit.extended(*[Note(text)] * bool(few), anchors=found)
