@@ -84,9 +84,9 @@ class NormalEquations:
         found, converged = conjugate_gradients(times, right, tolerance, _MAX_ITERATIONS)
         if not converged:
             raise DataError(
-                f"Absorbing {listing(list(dict.fromkeys(self.names)))} did not "
-                "converge: too few rows connect their levels. Absorb fewer or coarser "
-                "effects."
+                f"Absorbing {listing([x for x in dict.fromkeys(self.names) if x])} did "
+                "not converge: too few rows connect their levels. Absorb fewer or "
+                "coarser effects."
             )
         return found
 

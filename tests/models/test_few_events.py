@@ -47,6 +47,12 @@ def test_averages_and_totals_are_right(base):
     assert any("few outcomes are above zero, so" in x for x in results.notes)
 
 
+@pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+def test_small_shared_cells_do_not_stop_the_fit():
+    data = sales(200, -2.0).eval("week = u // 5 * 52 + week")
+    assert fit(data).shrink().shrunk.mean() == pytest.approx(-1, abs=0.7)
+
+
 def test_maximum_likelihood_warns_that_its_levels_are_selected():
     model = orthoreg.plr(FORMULA, sales(40, -2.5), family="poisson")
     with pytest.warns(OrthoregWarning) as caught:

@@ -7,7 +7,7 @@ anchor, without the penalty. That is linear in the counts, and so finite and nea
 unbiased. The pull fades as the events grow, and the estimate becomes the maximum.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,9 +28,16 @@ _REACH = 3  # the longest step, in standard errors; an unusual level drags its a
 class Anchors:
     """Huber's penalty on each level's distance from the mean slope."""
 
-    pull: Floats  # from 0 to 1, the penalty's share of the curvature
     curvature: Floats
     steepest: Floats
+    usual: Floats  # a level's information, if the treatment had no effect
+    dispersion: Floats  # at most, the variance of an outcome over its mean
+    say: Floats  # in the mean, per unit of information; no level outweighs the rest
+
+    @property
+    def pull(self) -> Floats:
+        """The penalty's share of the whole curvature."""
+        return self.curvature / np.maximum(self.curvature + self.usual, 1e-300)
 
     @classmethod
     def of(
@@ -54,16 +61,29 @@ class Anchors:
             kurtosis = fourth / rows / spread**4
             share = rows * rate / kurtosis / _ENOUGH
         share = np.where((share > 0) & (share < 1), share, 1.0)
-        curvature = total * spread**2 * (1 / share - 1)
-        return cls(1 - share, curvature, _REACH * spread * np.sqrt(squares))
+        usual, total = total * spread**2, np.where(total > 0, total, np.inf)
+        penalty = usual * (1 / share - 1), _REACH * spread * np.sqrt(squares)
+        return cls(*penalty, usual, squares / total, share / total)
+
+    def loosened(self, slopes: Floats, information: Floats) -> "Anchors":
+        """Pull no harder than a normal prior with the variance of these slopes."""
+        weights, gaps = self.say * information, self._gaps(slopes, information)
+        excess = weights @ gaps**2 - (information > 0) @ (self.say * self.dispersion)
+        if not excess > 0:
+            return self
+        most = self.dispersion * weights.sum() / excess
+        return replace(self, curvature=np.minimum(self.curvature, most))
 
     def steps(self, slopes: Floats, information: Floats) -> Floats:
         """Give how far the `slopes` of a working regression are from their anchors."""
-        known = information > 0
-        gaps = slopes - information @ slopes / (information.sum() or 1.0)
+        known, gaps = information > 0, self._gaps(slopes, information)
         information = np.where(known, information, 1.0)
         steps = known * gaps * self.curvature / (self.curvature + information)
         return np.clip(steps, *np.outer([-1, 1], self.steepest / information))
+
+    def _gaps(self, slopes: Floats, information: Floats) -> Floats:
+        weights = self.say * information
+        return slopes - weights @ slopes / (weights.sum() or 1.0)
 
     def variances(
         self,

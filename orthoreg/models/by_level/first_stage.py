@@ -130,8 +130,8 @@ class LevelFit:
         if self.fit.split.layout.k == 1:
             columns = problem.columns
         columns = np.union1d(columns, self.fit.projected)
-        pilot = self._solve(lambda block: (block.control_columns(columns), [], 0.0))
-        state, solved = self, pilot
+        state, pilot = self._pilot(columns)
+        solved = pilot
         for _ in range(_MAX_ROUNDS if self.poisson else 1):
             state, earlier = state._learn(solved), solved
             if self.fit.split.layout.k == 1 or not len(self.controls):
@@ -150,6 +150,19 @@ class LevelFit:
             if gain / added > stats.f.isf(0.01, added, spare) * error / spare:
                 state, solved = every, wider
         return state, replace(solved, identified=solved.identified & pilot.identified)
+
+    def _pilot(self, columns: Ints) -> tuple["LevelFit", Solved]:
+        """Regress on these controls, and learn how far the slopes differ."""
+
+        def linear(block: Design) -> tuple[Floats, list[Floats], float]:
+            return block.control_columns(columns), [], 0.0
+
+        pilot = self._solve(linear)
+        if self.anchors is None or not self.anchors.pull.any():
+            return self, pilot
+        anchors = self.anchors.loosened(pilot.regression.slopes, pilot.size**2)
+        state = replace(self, anchors=anchors)
+        return state, state._solve(linear, pilot.index)
 
     def _singling_out(self, solved: Solved) -> "LevelFit":
         """Show the learners any levels that they misfit; let shown levels differ."""
@@ -203,12 +216,9 @@ class LevelFit:
         index = self._first_index() if index is None else index
         largest = np.log(blocks.reduce(lambda b: b.outcome.max(initial=0.0), max))
 
-        def bounded(
-            back: Floats, block: Design, left: LevelRows, index: Floats
-        ) -> Floats:
-            new = fitted(block, left, index) - back[left.levels] * left.treatment
+        def bounded(block: Design, left: LevelRows, index: Floats) -> Floats:
             # Newton's method overshoots from below, and comes down by 1 a step.
-            new = np.minimum(new, index + 3.0)
+            new = np.minimum(fitted(block, left, index), index + 3.0)
             return np.maximum(new, largest - 40 - block.row_offsets)
 
         def change(left: LevelRows, old: Floats, new: Floats) -> Floats:
@@ -218,12 +228,17 @@ class LevelFit:
         def step(last: Solved) -> NewtonStep[Solved]:
             rows = blocks.map(terms, added, last.index)
             found = LevelRegression.of(rows, self.fit.data.n_leading)
-            solved = Solved(found, last.index, found.identified, np.zeros(k))
+            solved, held = (
+                Solved(found, last.index, found.identified, np.zeros(k)),
+                found,
+            )
             if self.anchors is not None:
                 steps = self.anchors.steps(found.slopes, solved.size**2)
                 solved = replace(solved, steps=steps)
-            to = partial(bounded, solved.steps * solved.size)
-            index = blocks.map(to, found.rows, last.index).keep()
+            if solved.steps.any():  # fit the other terms, given the anchors
+                rows = rows.map(partial(LevelRows.given, slopes=solved.anchors))
+                held = LevelRegression.of(rows, self.fit.data.n_leading)
+            index = blocks.map(bounded, held.rows, last.index).keep()
             solved = replace(solved, index=index)
             if last.regression is None:
                 return NewtonStep(lambda _: solved)
@@ -238,7 +253,8 @@ class LevelFit:
         if not converged:
             raise DataError(
                 f"The fit did not converge in {_MAX_STEPS} steps. Look for extreme "
-                "values of the treatment and the controls."
+                "values of the treatment and the controls. If few outcomes are above "
+                "zero, use coarser levels or absorb fewer effects."
             )
         return solved
 

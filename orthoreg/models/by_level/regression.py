@@ -48,6 +48,11 @@ class LevelRows:
         """The column that has a slope for each level."""
         return np.asarray(self.own[-1].slope)
 
+    def given(self, slopes: Floats) -> "LevelRows":
+        """Move the treatment to the outcome's side, with these slopes."""
+        outcome = self.outcome - slopes[self.levels] * self.treatment
+        return replace(self, own=self.own[:-1], outcome=outcome)
+
 
 @dataclass(frozen=True)
 class LevelRegression:
