@@ -80,6 +80,8 @@ def first_stage_table(fitted: Mapping[str, FittedNuisance]) -> pd.DataFrame:
     if not tables:  # as in a difference in differences without controls
         return pd.DataFrame(columns=["learner", "r2", "rmse"])
     table = pd.concat(tables)
+    if table.index.is_unique:
+        return table
     return table[~table.index.duplicated()]  # a treatment may be its own instrument
 
 

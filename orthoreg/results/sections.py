@@ -63,14 +63,18 @@ def moments(frame: pd.DataFrame, used: str, alternative: str | None) -> Section:
     if (other := alternative if used == "first" else used) is None:
         return Section(frame)
     tests = {"se_ratio": "se ratio", "hausman_pvalue": "P(Hausman)"}
-    shown = frame.loc[["first", other], ["coef", "std_err", *tests]]
-    shown.loc["first", list(tests)] = np.nan
-    keys = shown.index.to_frame().to_numpy()
-    labels = [
-        ": ".join([f"{x} (used)" if x == used else x, *rest]) for x, *rest in keys
-    ]
+    # pandas' own indexing would take a tenth of a small fit's time.
+    columns, shown = ["coef", "std_err", *tests], {}
+    keys = [key if isinstance(key, tuple) else (key,) for key in frame.index]
+    values = np.transpose([frame[name].to_numpy() for name in columns])
+    for moment in ("first", other):
+        label = f"{moment} (used)" if moment == used else moment
+        for (name, *rest), row in zip(keys, values, strict=True):
+            if name == moment:
+                shown[": ".join([label, *rest])] = row[: 2 if name == "first" else None]
+    digest = pd.DataFrame(map(list, shown.values()), list(shown), columns)
     headings = {"std_err": "std err", **tests}
-    return Section(frame, "Moment", headings, tuple(tests), shown.set_axis(labels))
+    return Section(frame, "Moment", headings, tuple(tests), digest)
 
 
 def gaussianity(shapes: Sequence[normality.Shape]) -> Section:
