@@ -67,12 +67,13 @@ def moments(frame: pd.DataFrame, used: str, alternative: str | None) -> Section:
     columns, shown = ["coef", "std_err", *tests], {}
     keys = [key if isinstance(key, tuple) else (key,) for key in frame.index]
     values = np.transpose([frame[name].to_numpy() for name in columns])
+    values[[key[0] == "first" for key in keys], 2:] = np.nan
     for moment in ("first", other):
         label = f"{moment} (used)" if moment == used else moment
         for (name, *rest), row in zip(keys, values, strict=True):
             if name == moment:
-                shown[": ".join([label, *rest])] = row[: 2 if name == "first" else None]
-    digest = pd.DataFrame(map(list, shown.values()), list(shown), columns)
+                shown[": ".join([label, *rest])] = row
+    digest = pd.DataFrame(np.array([*shown.values()]), list(shown), columns)
     headings = {"std_err": "std err", **tests}
     return Section(frame, "Moment", headings, tuple(tests), digest)
 
