@@ -40,9 +40,11 @@ class Shape:
 def table(shapes: Sequence[Shape]) -> pd.DataFrame:
     """Lay out every test, indexed by residual and test."""
     keys = [(shape.name, test) for shape in shapes for test in shape.tests]
+    # Far quicker than MultiIndex.from_tuples, and every fit makes this table.
+    codes, levels = zip(*map(pd.factorize, np.array(keys, object).T), strict=True)
     return pd.DataFrame(
-        [result for shape in shapes for result in shape.tests.values()],
-        index=pd.MultiIndex.from_tuples(keys, names=["residual", "test"]),
+        np.array([result for shape in shapes for result in shape.tests.values()]),
+        index=pd.MultiIndex(levels, codes, names=["residual", "test"]),
         columns=["statistic", "pvalue"],
     )
 

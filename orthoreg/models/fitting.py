@@ -42,7 +42,7 @@ def _misfit(
     """Tell of nuisances that the median repeat predicts worse than their mean."""
     each = [facts.first_stage_table(repeat.fit.fitted)["r2"] for repeat in repeats]
     counts = [len(way.levels) for way in prepared.data.template.clusters]
-    r2 = pd.concat(each, axis=1).median(axis=1)
+    r2 = pd.concat(each, axis=1).median(axis=1) if each[1:] else each[0]
     return estimand.misfit(r2, min(counts, default=prepared.data.nobs))
 
 
