@@ -41,7 +41,8 @@ def table(shapes: Sequence[Shape]) -> pd.DataFrame:
     """Lay out every test, indexed by residual and test."""
     keys = [(shape.name, test) for shape in shapes for test in shape.tests]
     # Far quicker than MultiIndex.from_tuples, and every fit makes this table.
-    codes, levels = zip(*map(pd.factorize, np.array(keys, object).T), strict=True)
+    coded = [pd.factorize(x, sort=True) for x in np.array(keys, object).T]
+    codes, levels = zip(*coded, strict=True)
     return pd.DataFrame(
         np.array([result for shape in shapes for result in shape.tests.values()]),
         index=pd.MultiIndex(levels, codes, names=["residual", "test"]),

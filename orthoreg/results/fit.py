@@ -31,6 +31,7 @@ class Anchored(NamedTuple):
     steps: Floats  # each effect, less the one in the fitted means
     pull: Floats  # the share of its noise that the latter lacks
     bias: Floats  # from few events; too small to matter but in a sum over levels
+    pivots: Floats  # the treatment at which a step leaves the level's mean as it is
 
 
 @record("fit")
@@ -99,7 +100,7 @@ class Fit:
     @property
     def anchors(self) -> Anchored:
         """How the effects stand to those in the fitted means."""
-        return Anchored(*self.sections.get("anchors", np.zeros((3, len(self.params)))))
+        return Anchored(*self.sections.get("anchors", np.zeros((4, len(self.params)))))
 
     def extended(self, *notes: Note, **sections: Any) -> "Fit":
         """Add notes and sections."""

@@ -54,6 +54,7 @@ class Settings:
     index: Floats  # (2, n)
     gradients: tuple[Any, Any]  # of the index in the effects, (n, k), dense or sparse
     notes: tuple[Note, ...] = ()
+    steps: Floats | None = None  # (2, n), what `Anchored.steps` would add to the index
 
 
 class Mean(ABC):
@@ -121,7 +122,12 @@ class PartiallyLinearMean(Mean):
         gradient = matrix(with_treatment(before, residuals)) @ known.tocsr()
         change = matrix(after) - matrix(before)
         index = np.array([start, start + self.fitted.values_of(change)])
-        return Settings(effects, index, (gradient, gradient + change))
+        steps, anchors = None, self.fit.anchors
+        if anchors.steps.any() and (term := self.encoder.level_term):
+            at = term.effects.start + term.codes(before).astype(np.intp)
+            values = np.array([before.treatment[:, 0], after.treatment[:, 0]])
+            steps = anchors.steps[at] * (values - anchors.pivots[at])
+        return Settings(effects, index, (gradient, gradient + change), steps=steps)
 
     def first_stage_variance(
         self, settings: Settings, shares: tuple[Any, Any], members: Any, rates: Floats

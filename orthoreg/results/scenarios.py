@@ -110,11 +110,14 @@ class Scenario:
             changes = (after - before) / np.abs(before) + ends * np.abs(ratio)
         else:
             bias = self._jensen_bias(new, 1) - self._jensen_bias(old, 0)
-            steps = 0.0
             if "anchors" in (fit := self.mean.fit).sections:
-                steps = gradient @ fit.anchors.steps
                 bias = bias + gradient @ fit.anchors.bias
-            ratio = ratio * np.exp(steps - np.where(np.abs(bias) > error / 4, bias, 0))
+            ratio = ratio * np.exp(np.where(np.abs(bias) > error / 4, -bias, 0.0))
+            if (steps := self.settings.steps) is not None:
+                # Over a level or two the steps are mostly noise, and are damped.
+                moves = np.array([old @ steps[0], new @ steps[1]]) / (1 + error**2)
+                first, second = np.maximum(1 + moves, 0.25)
+                before, ratio = before * first, ratio * second / first
             after, changes = before * ratio, ratio * np.exp(ends) - 1
         return np.where(members.sum(axis=1) > 0, [before, after, *changes], np.nan).T
 

@@ -63,11 +63,25 @@ def test_maximum_likelihood_warns_that_its_levels_are_selected():
 def test_with_many_events_the_estimate_is_the_maximum_despite_a_zero():
     data = sales(8, 5.0)
     data.loc[data.week == 3, "y"] = 0
-    data = data.assign(p=-0.3 * (data.week % 4 == 0))
+    data = data.assign(p=-0.3 * (data.week % 26 == 0))
+    data.loc[data.p < 0, "y"] *= 1 + data.u
     model = orthoreg.plr("y ~ treat(p):C(u)", data, family="poisson")
     means = data.groupby(["p", "u"]).y.mean()
     expected = np.log(means[-0.3] / means[0.0]) / -0.3
     np.testing.assert_allclose(model.fit().params, expected, atol=1e-6)
+
+
+def test_a_category_s_totals_are_its_own_and_the_products_add_up():
+    data = sales(500, -2.0).assign(kind=lambda x: x.u < 100)
+    more = np.random.default_rng(1).poisson(0.4, len(data))
+    data["y"] += more * (data.kind & (data.p < 0))
+    results, rows = fit(data), data[data.p < 0]
+    totals = results.scenario(rows, rows.assign(p=0.0), by="kind")
+    np.testing.assert_allclose(totals.before, rows.groupby("kind").y.sum(), rtol=0.02)
+    back = results.scenario(rows.assign(p=0.0), rows, by="kind")
+    np.testing.assert_allclose(back.after, totals.before, rtol=0.01)
+    each = results.scenario(rows.assign(p=0.0), rows, by="u")
+    assert each.after.sum() == pytest.approx(rows.y.sum(), rel=0.1)
 
 
 def test_a_level_unlike_the_rest_is_found():

@@ -18,7 +18,7 @@ from orthoreg.design import Design
 from orthoreg.formula.by_level import LevelTerm
 from orthoreg.models.by_level.regression import LevelRegression, LevelRows
 from orthoreg.notes import Note
-from orthoreg.results import Fit
+from orthoreg.results.fit import Anchored, Fit
 
 _ENOUGH = 20  # events at the treatment's rarer values
 _REACH = 3  # the longest step, in standard errors; an unusual level drags its anchor
@@ -45,8 +45,9 @@ class Anchors:
     ) -> "Anchors":
         """Set the penalties from the levels' totals, which say nothing of the slopes.
 
-        The events are those that a Poisson count would need for so few zeros, or so
-        little relative variance. So the outcome's units do not matter.
+        A row's events are gauged by the odds of an outcome above zero, so that neither
+        the outcome's units nor a stray zero matter. About 1 / kurtosis of the rows have
+        the treatment's rarer value, such as a discount.
         """
 
         def sums(block: Design) -> Floats:
@@ -57,9 +58,8 @@ class Anchors:
 
         rows, zeros, fourth, total, squares = data.blocks.reduce(sums)
         with np.errstate(divide="ignore", invalid="ignore"):
-            rate = np.maximum(np.log(rows / zeros), 1 / (rows * squares / total**2 - 1))
             kurtosis = fourth / rows / spread**4
-            share = rows * rate / kurtosis / _ENOUGH
+            share = rows * (rows / zeros - 1) / kurtosis / _ENOUGH
         share = np.where((share > 0) & (share < 1), share, 1.0)
         usual, total = total * spread**2, np.where(total > 0, total, np.inf)
         penalty = usual * (1 / share - 1), _REACH * spread * np.sqrt(squares)
@@ -115,7 +115,12 @@ class Anchors:
         return found
 
     def report(
-        self, fit: Fit, regression: LevelRegression, steps: Floats, at: slice
+        self,
+        fit: Fit,
+        regression: LevelRegression,
+        steps: Floats,
+        at: slice,
+        designs: Blocks[Design],
     ) -> Fit:
         """Add `Fit.anchors`, for the slopes that are `at` these positions.
 
@@ -123,17 +128,25 @@ class Anchors:
         −(κ₃ / κ₂)·variance / 2, where κ are the treatment's cumulants among the events.
         """
         k, variance = len(steps), fit.estimates.std_err[at] ** 2
-        cubes = regression.rows.reduce(
-            lambda x: np.bincount(x.levels, x.weights * x.treatment**2 * x.treatment, k)
-        )
+
+        def sums(rows: LevelRows, block: Design) -> Floats:
+            each = 1.0, block.treatment[:, 0], rows.treatment**2 * rows.treatment
+            return np.array(
+                [np.bincount(rows.levels, rows.weights * x, k) for x in each]
+            )
+
+        weight, total, cubes = regression.rows.map(sums, designs).total()
         skew = cubes / np.where(regression.scale > 0, regression.scale, np.inf)
         bias = np.nan_to_num(-skew * (1 - self.pull**2) * variance / 2)
-        found = np.zeros((3, len(fit.params)))
-        found[:, at] = np.where(np.isnan(fit.params[at]), 0.0, [steps, self.pull, bias])
+        each = Anchored(
+            steps, self.pull, bias, total / np.where(weight > 0, weight, 1.0)
+        )
+        found = np.zeros((len(each), len(fit.params)))
+        found[:, at] = np.where(np.isnan(fit.params[at]), 0.0, each)
         few = np.count_nonzero(found[1] > 0.5)
         text = (
             f"In {few:,} of the {k:,} levels few outcomes are above zero, so the "
             "effect is a step of Newton's method from near the levels' mean. One such "
-            "effect says little: see shrink() and scenario()."
+            "effect says little: see shrink(), and total over many levels."
         )
         return fit.extended(*[Note(text)] * bool(few), anchors=found)

@@ -35,7 +35,7 @@ def level_margins(
 ) -> Margins:
     """Average over the rows of the levels that have an estimate."""
     data, term, family = steps.fit.data, steps.term, pooled.family
-    effects, (back, _, bias) = fit.effects, fit.anchors
+    effects, (back, _, bias, _) = fit.effects, fit.anchors
     known = ~np.isnan(effects.params[term.effects])
 
     def indexed(block: Design, index: Floats) -> Design:

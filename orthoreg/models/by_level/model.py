@@ -291,7 +291,7 @@ class ByLevel(Estimand):
         if self.poisson:
             if (anchors := steps.anchors) is not None:
                 found = solved.regression, solved.steps, self.term.effects
-                fit = anchors.report(fit, *found)
+                fit = anchors.report(fit, *found, crossed.data.blocks)
             rest = fit, self.order, sample.covariance
             return fit.extended(
                 margins=level_margins(self.pooled, steps, solved, *rest)
