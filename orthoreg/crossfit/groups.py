@@ -15,6 +15,7 @@ import pandas as pd
 from orthoreg._typing import Floats, Ints
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.design import Design, Factor
+from orthoreg.formula.columns import positions
 from orthoreg.learners.shuffle import mix
 from orthoreg.saved import record
 from orthoreg.saved.values import find_zone
@@ -123,7 +124,7 @@ class Group:
 
     def factor(self, levels: pd.Index, block: Design) -> "GroupFactor":
         """Code a block's rows by their `levels`; -1 is for a value that is new."""
-        codes, slope = levels.get_indexer(self.values(block)), None
+        codes, slope = positions(self.values(block), levels), None
         if self.slope is not None:
             slope = self.slope.values(block) - self.slope.origin
         return GroupFactor(self.name, codes, levels, slope, self)

@@ -374,9 +374,15 @@ def cross(parts: Sequence[Factor]) -> Factor:
     return Factor(":".join(part.name for part in parts), codes, levels)
 
 
+def positions(values: Any, levels: pd.Index) -> Ints:
+    """Find values among levels that several threads may be searching; -1 if absent."""
+    # pandas 2 fills an index's hash table on first use, and others read it half full.
+    return levels.copy(deep=True).get_indexer(values)
+
+
 def locate(labels: pd.Index, levels: pd.Index) -> Ints:
     """Find labels among levels by value, so that 1 is 1.0 and True; -1 if absent."""
-    at = levels.get_indexer(labels)
+    at = positions(labels, levels)
     if (at < 0).any():
         position = {level: i for i, level in enumerate(levels)}
         at = np.array([position.get(label, -1) for label in labels], dtype=np.intp)

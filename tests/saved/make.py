@@ -39,6 +39,8 @@ VERSIONS = {
 # What else a file's foreign pickles depend on. Functions hold Python's bytecode.
 NEEDS = {
     "stack": ["scikit-learn"],
+    "stack_products": ["scikit-learn"],
+    "stream_learner": ["scikit-learn"],
     "trees": ["scikit-learn"],
     "classifier": ["scikit-learn"],
     "absorbed_tree": ["scikit-learn"],
