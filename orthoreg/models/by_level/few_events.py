@@ -16,7 +16,7 @@ from orthoreg.blocks import Blocks
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.design import Design
 from orthoreg.formula.by_level import LevelTerm
-from orthoreg.models.by_level.regression import LevelRegression, LevelRows
+from orthoreg.models.by_level.regression import LevelRegression, LevelRows, level_totals
 from orthoreg.notes import Note
 from orthoreg.results.fit import Anchored, Fit
 
@@ -54,7 +54,7 @@ class Anchors:
             rows, codes = block.counts, term.codes(block)
             y, t = block.outcome * block.row_weights, block.treatment[:, 0]
             each = rows, rows * (y == 0), rows * (t - means[codes]) ** 4, y, y**2 / rows
-            return np.array([np.bincount(codes, x, len(means)) for x in each])
+            return level_totals(codes, len(means), *each)
 
         rows, zeros, fourth, total, squares = data.blocks.reduce(sums)
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -103,7 +103,7 @@ class Anchors:
         def sums(rows: LevelRows, block: Design) -> Floats:
             left = rows.weights * (rows.outcome + back[rows.levels] * rows.treatment)
             each = left**2 / block.counts, rows.weights
-            return np.array([np.bincount(rows.levels, x, len(scale)) for x in each])
+            return level_totals(rows.levels, len(scale), *each)
 
         squares, total = regression.rows.map(sums, designs).total()
         model = squares / np.where(total > 0, total, 1.0) * scale**2
@@ -131,9 +131,7 @@ class Anchors:
 
         def sums(rows: LevelRows, block: Design) -> Floats:
             each = 1.0, block.treatment[:, 0], rows.treatment**2 * rows.treatment
-            return np.array(
-                [np.bincount(rows.levels, rows.weights * x, k) for x in each]
-            )
+            return level_totals(rows.levels, k, *(rows.weights * x for x in each))
 
         weight, total, cubes = regression.rows.map(sums, designs).total()
         skew = cubes / np.where(regression.scale > 0, regression.scale, np.inf)

@@ -33,7 +33,7 @@ from orthoreg.learners import joint_traits
 from orthoreg.linalg import inverse
 from orthoreg.models.by_level import own_shapes
 from orthoreg.models.by_level.few_events import Anchors
-from orthoreg.models.by_level.regression import LevelRegression, LevelRows
+from orthoreg.models.by_level.regression import LevelRegression, LevelRows, level_totals
 from orthoreg.newton import NewtonStep, newton
 
 _OWN_ROWS = 10  # from which a level can spare one for its own coefficient on m
@@ -106,8 +106,7 @@ class LevelFit:
         def sums(block: Design) -> Floats:
             rows, t = block.counts, block.treatment[:, 0]
             each = rows * ((block.outcome > 0) | (not poisson)), rows, rows * t
-            codes = term.codes(block)
-            return np.array([np.bincount(codes, x, k) for x in (*each, rows * t**2)])
+            return level_totals(term.codes(block), k, *each, rows * t**2)
 
         k = term.block.width
         counts, rows, *totals = data.blocks.reduce(sums)
@@ -161,6 +160,8 @@ class LevelFit:
         if self.anchors is None or not self.anchors.pull.any():
             return self, pilot
         anchors = self.anchors.loosened(pilot.regression.slopes, pilot.size**2)
+        if anchors is self.anchors:
+            return self, pilot
         state = replace(self, anchors=anchors)
         return state, state._solve(linear, pilot.index)
 
@@ -262,7 +263,7 @@ class LevelFit:
         """Start from means halfway between each outcome and its level's average."""
         blocks, k, codes = self.fit.data.blocks, len(self.means), self.term.codes
         total, rows = blocks.reduce(
-            lambda b: np.array([np.bincount(codes(b), x, k) for x in (b.outcome, None)])
+            lambda b: level_totals(codes(b), k, b.outcome, None)
         )
         usual = total / np.maximum(rows, 1)
         return blocks.map(

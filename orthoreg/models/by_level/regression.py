@@ -181,6 +181,11 @@ class LevelRegression:
         return own * self.scale, indirect - coef @ self.dense_slopes, coef
 
 
+def level_totals(codes: Ints, k: int, *columns: Floats | None) -> Floats:
+    """Sum each column within the k levels; None counts their rows."""
+    return np.array([np.bincount(codes, x, k) for x in columns])
+
+
 def _orthonormal(
     rows: Blocks[LevelRows], count: int
 ) -> tuple[Blocks[LevelRows], Floats]:
