@@ -30,3 +30,9 @@ def listing(names: Sequence[object], limit: int = 8) -> str:
     shown = ", ".join(str(name) for name in names[:limit])
     rest = len(names) - limit
     return f"{shown} and {rest:,} more" if rest > 0 else shown
+
+
+def amount(value: float, digits: int = 4) -> str:
+    """Write a number for a note, with no exponent at everyday sizes."""
+    text = f"{value:.{digits}g}"
+    return f"{float(text):,.0f}" if 10**digits <= abs(float(text)) < 1e15 else text

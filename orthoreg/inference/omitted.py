@@ -49,6 +49,7 @@ def estimate_exposure(sample: Sample) -> Exposure:
     ν² is the mean of the orthogonal score 2 m(α) − α², where m(α) is the effect that an
     outcome with the mean α would have. If that mean is negative, α² stands in.
     """
+    sample = sample.uncorrected  # a correction's weights are noisier than α
     conditions = Projection().bind(sample)
     root, k = find("first", conditions, sample), len(sample.names.treatments)
 

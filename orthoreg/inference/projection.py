@@ -70,10 +70,15 @@ class Projection(Moment):
         return ScoreConditions(tuple(parts))
 
 
+def solved(rows: Any) -> tuple[Score, ...]:
+    """Give the scores of a block that its effects solve."""
+    return rows.corrected or rows.scores
+
+
 def _cross_products(rows: Any) -> list[tuple[Any, ...]]:
     """Give each score's effects, and its sums of h·b, h·a·h′ and norm·h h′."""
     found = []
-    for score in rows.scores:
+    for score in solved(rows):
         left = rows.weighted(h := score.basis).T
         gram = np.empty(0) if score.norm is None else left * score.norm @ h
         found.append((score.effects, left @ score.b, left @ score.regressors, gram))
@@ -122,7 +127,7 @@ class ScoreConditions(Conditions):
 
     def each(self, rows: Any) -> Iterator[tuple[Equations, Score]]:
         """Pair the equations with a block's scores."""
-        return zip(self.parts, rows.scores, strict=True)
+        return zip(self.parts, solved(rows), strict=True)
 
     @property
     def _normed(self) -> bool:
@@ -142,11 +147,13 @@ class ScoreConditions(Conditions):
     def values(self, rows: Any, params: Floats) -> Floats:
         """Give h·(b − a·h′θ) or, with norms, the mean plus each row's influence."""
         if not self._normed:
-            return self.parts[0].unscaled(rows.scores[0], params)
+            return self.parts[0].unscaled(solved(rows)[0], params)
         found = np.zeros((len(rows.scores[0].b), len(params)))
         for part, score in self.each(rows):
-            influence = part.unscaled(score, params).dot(np.asarray(part.scale))
-            found[:, part.effects] += influence + part.mean(params)
+            own = part.unscaled(score, params)
+            if part.scale is not None:
+                own = own.dot(part.scale) + part.mean(params)
+            found[:, part.effects] += own
         return found
 
     def leverage(
@@ -166,16 +173,19 @@ class ScoreConditions(Conditions):
         """With norms, fit each regression again without each cluster."""
         if not self._normed:
             return super().cluster_losses(sample)
-        without = [_without_each(sample, p) for p in range(len(self.parts))]
+        normed = [p for p, part in enumerate(self.parts) if part.scale is not None]
+        without = {p: _without_each(sample, p) for p in normed}
 
         def residuals(p: int, params: Floats, rows: Any) -> Floats:
-            return self.parts[p].unscaled(rows.scores[p], params)
+            return self.parts[p].unscaled(solved(rows)[p], params)
 
         def losses(params: Floats) -> Floats:
             found = np.zeros((len(without[0]), len(params)))
             for p, part in enumerate(self.parts):
                 (own,) = sample.cluster_sums(partial(residuals, p, params))
-                found[:, part.effects] += np.einsum("gij,gj->gi", without[p], own)
+                if p in without:
+                    own = np.einsum("gij,gj->gi", without[p], own)
+                found[:, part.effects] += own
             return found
 
         return losses
@@ -209,7 +219,7 @@ def _without_each(sample: Sample, p: int) -> Floats:
     """Give the inverse of score p's E[norm·h h′] without each cluster, (G, q, q)."""
 
     def row(j: int, rows: Any) -> Floats:
-        score = rows.scores[p]
+        score = solved(rows)[p]
         return score.basis * (score.norm * score.basis[:, j])[:, None]
 
     width = sample.blocks.reduce(lambda rows: rows.scores[p].basis.shape[1], max)

@@ -6,7 +6,8 @@ over the residuals.
 """
 
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,9 @@ class Residuals:
     absorbed: tuple[Ints, ...] = ()  # codes, for that subsample and the jackknife
     # How many independent rows each stands for; `weights` already include it.
     frequencies: Floats | None = None
+    corrected: tuple[
+        Score, ...
+    ] = ()  # if any, first order solves it in place of `scores`
 
     @property
     def counts(self) -> Floats:
@@ -95,6 +99,11 @@ class Sample:
     def max_df(self) -> float:
         """The most degrees of freedom that a variance can have."""
         return min(self.covariance.n_clusters, default=self.nobs) - 1.0
+
+    @property
+    def uncorrected(self) -> "Sample":
+        """The same rows, with their out-of-fold scores alone."""
+        return replace(self, blocks=self.blocks.map(partial(replace, corrected=())))
 
     def named(self, which: Bools) -> str:
         """List the effects for which `which` holds, for a message."""

@@ -1,6 +1,6 @@
 """A score that is linear in the effects: what a model gives, and `project` solves."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -40,6 +40,10 @@ class Score:
     # For a score of one arm, the size that `riesz` would have were the row in that arm.
     potential: Floats | None = None
     effects: Ints | None = None  # which of the model's effects θ is; by default, all
+
+    def __getitem__(self, rows: slice | Ints) -> "Score":
+        by_row = {k: x for k, x in vars(self).items() if np.ndim(x) and k != "effects"}
+        return replace(self, **{k: x[rows] for k, x in by_row.items()})
 
     @property
     def basis(self) -> Floats:
@@ -81,6 +85,7 @@ class ScoreRows:
     clusters: tuple[Ints, ...] = ()
     frequencies: Floats | None = None
     scores: tuple[Score, ...] = ()
+    corrected: tuple[Score, ...] = ()  # if any, the effects solve these in their place
 
     def weighted(self, values: Floats) -> Floats:
         """Multiply each row of an (n, d) array by its weight."""

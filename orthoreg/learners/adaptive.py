@@ -1,102 +1,31 @@
 """Cross-fit one target by a grown basis, and by trees on what that leaves."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, special
 
-from orthoreg._typing import Bools, Floats, Ints
+from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks, concatenate
-from orthoreg.learners.base import Block, FoldModels, Task, in_subsample
+from orthoreg.learners.base import Block, Task, in_subsample
 from orthoreg.learners.basis import Features, Term, TermBasis
-from orthoreg.learners.blend import FoldFit
-from orthoreg.learners.boosting import Ensemble, boost, sum_trees
-from orthoreg.learners.evidence import FIXED, LINEAR, GroupRidge, working
-from orthoreg.learners.grams import accumulate
+from orthoreg.learners.basis_regression import BasisRegression, chunks, link
+from orthoreg.learners.boosting import Ensemble, boost
+from orthoreg.learners.evidence import FIXED, LINEAR, GroupRidge
+from orthoreg.learners.fold_fits import (
+    block_grams,
+    newton_grams,
+    solve_folds,
+    tuned_penalty,
+)
 from orthoreg.learners.growth import Growth
 from orthoreg.learners.search_rows import SearchRows
-from orthoreg.saved import record
+from orthoreg.learners.span import Span
+from orthoreg.learners.surface_search import Budget, find_surface
 
-_CHUNK = 4096  # rows whose terms are evaluated at once
 _FEWEST, _MOST = 17_000, 60_000  # rows in the subsample
-
-
-def _chunks(block: Block) -> Iterator[tuple[slice, Block]]:
-    for start in range(0, block.nobs, _CHUNK):
-        rows = slice(start, start + _CHUNK)
-        yield rows, block.view(rows)
-
-
-def own_arm(block: Block, values: Floats) -> Floats:
-    """Pick from columns per target and arm those of each row's arm."""
-    if block.arms is None or values.shape[1] == block.targets.shape[1]:
-        return values
-    t = block.targets.shape[1]
-    values = values.reshape(block.nobs, t, values.shape[1] // t)
-    return values[np.arange(block.nobs), :, block.arms]
-
-
-@record("basis_regression")
-@dataclass(frozen=True)
-class BasisRegression:
-    """Every fold's fit of one target, with a column per arm.
-
-    Its mean is centre + scale·g(coef·terms + trees + offset), where g is the logistic
-    function or the identity.
-    """
-
-    basis: TermBasis
-    coef: Floats  # (folds, terms)
-    trees: tuple[Ensemble, ...]  # one per fold, or none
-    bounds: tuple[float, float]  # of the terms' sum, as products can run wild
-    logit: bool
-    centre: float
-    scale: float
-    offset: FoldModels | None = None  # its means, on the link's scale
-
-    def predict(self, block: Block, fold: int | None = None) -> Floats:
-        """Predict by one fold's model, or by the mean over folds of the scores."""
-        scores = self.scores(block)
-        offset = None if self.offset is None else self.offset.predict(block, fold)
-        score = scores.mean(axis=2) if fold is None else scores[..., fold]
-        return self.mean(score, offset)
-
-    def by_fold(self, column: int) -> list[Any]:
-        """Give each fold's model of one arm."""
-        return [FoldFit(self, column, fold) for fold in range(len(self.coef))]
-
-    def scores(self, block: Block, folds: Ints | None = None) -> Floats:
-        """Predict on the link's scale, (rows, arms, folds); or by given folds alone."""
-        n_arms = self.basis.features.n_arms
-        scores = np.empty((block.nobs, n_arms, len(self.coef) if folds is None else 1))
-        for rows, piece in _chunks(block):
-            for arm in range(n_arms):
-                z = self.basis.read(piece, arm)
-                each = np.clip(self.coef @ self.basis.at(z), *self.bounds)
-                for fold, trees in enumerate(self.trees):
-                    mine = slice(None) if folds is None else folds[rows] == fold
-                    each[fold, mine] += sum_trees(trees, z[:, mine])
-                if folds is not None:
-                    each = np.take_along_axis(each, folds[None, rows], 0)
-                scores[rows, arm] = each.T
-        return scores
-
-    def mean(self, scores: Floats, offset: Floats | None) -> Floats:
-        """Turn scores into the target's units, on top of another model's means."""
-        if offset is not None:
-            scores = scores + _link(offset, self.centre, self.scale, self.logit)
-        return self.centre + self.scale * (
-            special.expit(scores) if self.logit else scores
-        )
-
-
-def _link(means: Floats, centre: float, scale: float, logit: bool) -> Floats:
-    if logit:
-        return special.logit(np.clip(means, 1e-6, 1 - 1e-6))
-    return (means - centre) / scale
 
 
 @dataclass(frozen=True)
@@ -137,10 +66,18 @@ class Subsample:
 
 
 def _terms(basis: TermBasis, block: Block) -> Floats:
-    values = np.empty((block.nobs, len(basis.terms)), order="F")
-    for rows, piece in _chunks(block):
+    values = np.empty((block.nobs, basis.width), order="F")
+    for rows, piece in chunks(block, basis):
         values[rows] = basis.at(basis.read(piece)).T
     return values
+
+
+class Fitted(NamedTuple):
+    """One target's models, the slopes of its regressors, and what it was learnt in."""
+
+    model: BasisRegression
+    slopes: Floats
+    span: Span
 
 
 class Fitter:
@@ -183,7 +120,8 @@ class Fitter:
         """List the features of the last model's main steps, curves and products."""
         assert self._last is not None
         basis, values = model.basis, self._last.table.at(model.basis.terms)
-        sizes = np.abs(model.coef.mean(axis=0)) * values.std(axis=1)
+        coef = self._last.ridge.coef[self._last.n_given :]
+        sizes = np.abs(coef) * values.std(axis=1)
         main = (basis.terms[i] for i in np.flatnonzero(sizes > 0.05 * sizes.max()))
         used = {atom[0] for term in main for atom in term}
         used |= {j for features, *_ in model.trees for j in features[0, :2].tolist()}
@@ -210,14 +148,29 @@ class Fitter:
             )
         return np.array([self._demeaned[key] for key in keys])
 
+    def _surface_within(self, basis: TermBasis) -> Floats:
+        """Give a surface's functions net of the fixed effects."""
+        task, surface = self.task, basis.surface
+        assert task.demean is not None and surface is not None
+        found, step = [], max(10**7 // task.nobs, 8)
+        for start in range(0, len(surface), step):
+            some = replace(surface, centres=surface.centres[:, start : start + step])
+            piece = replace(basis, terms=(), surface=some)
+            values = task.demean(task.blocks.map(partial(_terms, piece)))
+            found.append(self.pick.columns(task, values).T)
+        return np.vstack(found)
+
     def fit(
-        self, columns: Blocks[Floats], limits: tuple[float, float] | None, offset: bool
-    ) -> tuple[BasisRegression, Floats]:
-        """Fit the first of some columns.
+        self,
+        columns: Blocks[Floats],
+        limits: tuple[float, float] | None,
+        offset: bool,
+        budget: Budget | None,
+    ) -> Fitted:
+        """Fit the first of some columns, with grids and a surface if it has a `budget`.
 
         It is a probability between any `limits`. With `offset`, the second column is
         a prediction to build on. The others are regressors that the model leaves out.
-        Also gives their coefficients.
         """
         task, weights, logit = self.task, self.weights, limits is not None
         values = self.pick.columns(task, columns).T
@@ -231,66 +184,106 @@ class Fitter:
         ridge, k = GroupRidge(target, start, weights, self.clusters, logit), len(given)
         ridge.add(given, FIXED, 1.0)
         growth = Growth(self.table, ridge, task.demean and self._within)
-        basis, self._last = growth.grow(self._last), growth
-        slopes, coef, terms = ridge.coef[:k], ridge.coef[k:], ridge.values[k:]
-        n_subfolds = task.layout.n_subfolds
-        if self.pick.share < 1 and task.demean is None:
-            step = partial(_block_grams, n_subfolds, basis, ridge.coef, scaled, logit)
+        # A misfit of so much χ² can move an estimate by a fraction of its error.
+        enough = 0.5 * len(target) / np.sqrt(task.nobs)
+        basis, self._last = growth.grow(self._last, enough, bool(budget)), growth
+        found = find_surface(growth, task.nobs, budget, enough) if budget else None
+        basis = replace(basis, surface=found and found.surface)
+        more = basis.width - len(basis.terms)
+        slopes, coef = ridge.coef[:k], np.r_[ridge.coef[k:], np.zeros(more)]
+
+        n_subfolds, terms = task.layout.n_subfolds, ridge.values[k:]
+        if task.demean is None and (self.pick.share < 1 or found):
+            at = np.r_[slopes, coef]
+            step = partial(block_grams, n_subfolds, basis, at, scaled, logit)
             grams = task.blocks.map(step, columns).reduce(np.asarray) / self.unit
+            share = 1.0
         else:
-            both = ridge.residual, ridge.curvature
-            grams = _newton_grams(n_subfolds, self.subfolds, terms, *both)
-        found = ridge.group[k:] > LINEAR
-        by_fold = _solve_folds(task, grams, coef, ridge.penalty[k:], found)
-        used = [atom[0] for term in growth.strong() for atom in term]
-        trees = (
-            ()
-            if ridge.exact
-            else boost(
-                growth.table,
-                target,
-                weights,
-                start + slopes @ given + by_fold @ terms,
-                task.layout.training[:, self.subfolds],
-                task.layout.fold_of[self.subfolds],
-                logit,
-                np.isin(np.arange(len(basis.splines)), used),
-                task.seed,
+            terms = np.vstack([terms, self._surface_within(basis)]) if found else terms
+            both, share = (ridge.residual, ridge.curvature), min(self.pick.share, 1.0)
+            grams = newton_grams(n_subfolds, self.subfolds, terms, *both)
+        whole, penalty = grams.sum(axis=0), np.diag(ridge.penalty[k:])
+        if found:
+            nobs = (
+                None if logit else round(len(target) * share / min(self.pick.share, 1))
             )
-        )
-        fitted = coef @ (terms if task.demean is None else growth.table.at(basis.terms))
-        margin = np.ptp(fitted) / 2
-        bounds = float(fitted.min() - margin), float(fitted.max() + margin)
+            groups = ridge.group[k:], ridge.size[k:]
+            surface = found.surface.precision(), found.variance
+            penalty = tuned_penalty(whole, coef, found.penalty, groups, surface, nobs)
+        searched = np.r_[ridge.group[k:] > LINEAR, np.ones(more, dtype=bool)]
+        by_fold, raised = solve_folds(task.layout, grams, coef, penalty, searched)
+
+        raw = by_fold @ terms if task.demean is None and not found else None
+        raw = _sums(basis, by_fold, growth.table.z) if raw is None else raw
+        fitted = raw if task.demean is None else by_fold @ terms
+        trees = self._boost(growth, start + slopes @ given + fitted)
+        margin = np.ptp(mean := raw.mean(axis=0)) / 2
+        bounds = float(mean.min() - margin), float(mean.max() + margin)
         model = BasisRegression(
             basis, by_fold, trees, bounds, logit, centre[0], scale[0]
         )
         rare = int(min(np.sum(target == 0), np.sum(target == 1))) * logit
         wrong = np.sum((ridge.score > 0) != (target > 0.5))
         self.separated = rare if wrong < 0.02 * rare else 0
-        return model, slopes * scale[0] / scale[len(scale) - k :]
+        span = Span(
+            task,
+            basis,
+            whole[:-1, :-1] * self.unit / share,
+            raised * penalty * self.unit,
+        )
+        return Fitted(model, slopes * scale[0] / scale[len(scale) - k :], span)
 
-    def held_out(
+    def _boost(self, growth: Growth, start: Floats) -> tuple[Ensemble, ...]:
+        """Add trees to each fold's scores, unless they leave nothing."""
+        ridge, layout = growth.ridge, self.task.layout
+        if ridge.exact:
+            return ()
+        used = [atom[0] for term in growth.strong() for atom in term]
+        return boost(
+            growth.table,
+            ridge.target,
+            self.weights,
+            start,
+            layout.training[:, self.subfolds],
+            layout.fold_of[self.subfolds],
+            ridge.logit,
+            np.isin(np.arange(len(growth.table.z)), used),
+            self.task.seed,
+        )
+
+    def predict(
         self, model: BasisRegression, offset: Blocks[Floats] | None
-    ) -> Blocks[Floats]:
-        """Predict every row by its own fold, with a column per arm."""
+    ) -> tuple[Blocks[Floats], Blocks[Floats]]:
+        """Predict every row by its own fold, and by the mean of all; a column per arm.
+
+        An `offset` is out of fold in both.
+        """
         task, fold_of = self.task, self.task.layout.fold_of
-        if task.demean is None:
-            scores = task.blocks.map(
-                lambda block: model.scores(block, fold_of[block.subfolds])[..., 0]
-            )
-        else:
+
+        def both(block: Block, scores: Floats) -> Floats:
+            own = scores[np.arange(block.nobs), :, fold_of[block.subfolds]]
+            return np.array([own, scores.mean(axis=2)])
+
+        def within(block: Block, raw: Floats, net: Floats) -> Floats:
             # The folds' models may differ in what the effects absorb, and a mixture
             # of them would keep that as noise.
-            def own(block: Block, raw: Floats, within: Floats) -> Floats:
-                mine = np.take_along_axis(within, fold_of[block.subfolds, None], 1)
-                return mine + (raw - within).mean(axis=1, keepdims=True)
+            return both(block, net[:, None]) + (raw - net).mean(axis=1, keepdims=True)
 
+        if task.demean is None:
+            scores = task.blocks.map(lambda block: both(block, model.scores(block)))
+        else:
             raw = task.blocks.map(lambda block: model.scores(block)[:, 0]).keep()
-            within = task.demean(raw)
-            scores = task.blocks.map(own, raw, within)
+            scores = task.blocks.map(within, raw, task.demean(raw))
         if offset is None:
-            return scores.map(partial(model.mean, offset=None)).keep()
-        return scores.map(model.mean, offset).keep()
+            means = scores.map(partial(model.mean, offset=None)).keep()
+        else:
+            means = scores.map(model.mean, offset).keep()
+        return means.map(lambda x: x[0]), means.map(lambda x: x[1])
+
+
+def _sums(basis: TermBasis, coef: Floats, z: Floats) -> Floats:
+    pieces = np.array_split(z, z.shape[1] * basis.width // 2**19 + 1, axis=1)
+    return np.hstack([coef @ basis.at(piece) for piece in pieces])
 
 
 def _scaled(
@@ -298,64 +291,5 @@ def _scaled(
 ) -> tuple[Floats, Floats, Floats]:
     """Split rows of values into a target, an offset and regressors, free of units."""
     target, given = (values[0] - centre[0]) / scale[0], slice(1 + offset, None)
-    start = _link(values[1], centre[0], scale[0], logit) if offset else 0 * target
+    start = link(values[1], centre[0], scale[0], logit) if offset else 0 * target
     return target, start, values[given] / scale[given, None]
-
-
-def _newton_grams(
-    n_subfolds: int, subfolds: Ints, terms: Floats, residual: Floats, weights: Floats
-) -> Floats:
-    """Give each subfold's weighted Gram matrix of the terms and working residual."""
-    last = np.divide(residual, weights, out=np.zeros(len(weights)), where=weights > 0)
-    rows = replace(Block.of(terms.T, last[:, None]), weights=weights, subfolds=subfolds)
-    return accumulate(rows, n_subfolds, np.zeros(len(terms) + 1)).products
-
-
-def _block_grams(
-    n_subfolds: int,
-    basis: TermBasis,
-    coef: Floats,
-    scaled: Callable[[Floats], tuple[Floats, Floats, Floats]],
-    logit: bool,
-    block: Block,
-    columns: Floats,
-) -> Floats:
-    """Sum `_newton_grams` at `coef` over all the rows of a block."""
-    grams = np.zeros((n_subfolds, len(basis.terms) + 1, len(basis.terms) + 1))
-    for rows, piece in _chunks(block):
-        terms = basis.at(basis.read(piece))
-        target, start, given = scaled(columns[rows].T)
-        score = start + coef[: len(given)] @ given + coef[len(given) :] @ terms
-        both = working(target, score, piece.row_weights, logit)
-        grams += _newton_grams(n_subfolds, piece.subfolds, terms, *both)
-    return grams
-
-
-def _solve_folds(
-    task: Task, grams: Floats, coef: Floats, penalty: Floats, found: Bools
-) -> Floats:
-    """Take a Newton step from `coef` to each fold's fit; exact for least squares.
-
-    Clusters make the marginal likelihood too bold, so the penalties of the terms that
-    were `found` rise for as long as that lowers the out-of-fold error.
-    """
-    layout = task.layout
-    training = np.tensordot(layout.training.astype(float), grams, 1)
-    best, least = np.empty(0), np.inf
-    for factor in (1, 5, 25, 125, 3000):
-        ridge = np.where(found, factor, 1) * penalty
-        steps = np.array(
-            [
-                linalg.cho_solve(
-                    linalg.cho_factor(gram[:-1, :-1] + np.diag(ridge)),
-                    gram[-1, :-1] - ridge * coef,
-                )
-                for gram in training
-            ]
-        )
-        errors = np.column_stack([-steps, np.ones(len(steps))])[layout.fold_of]
-        error = (errors[:, None] @ grams @ errors[..., None]).sum()
-        if error > least * (1 - 1e-3):
-            break
-        best, least = coef + steps, error
-    return best

@@ -1,32 +1,39 @@
 """The default learner: the lasso, then splines, products and trees where they gain.
 
 1. Score tests on a subsample ask whether the lasso has missed anything (`screening`).
-2. If so, each target gets a basis grown for it, and trees on the rest (`adaptive`).
+2. If so, each target gets a basis grown for it, a surface if that gains, and trees on
+   the rest (`adaptive`).
 3. That fit and the lasso's are mixed in the shares of least out-of-fold error.
+4. The same is offered in sample, so that an estimate can be corrected (`refits`).
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from statsmodels.genmod.families import Binomial
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.blocks import Blocks, add_each
+from orthoreg.blocks import Blocks
 from orthoreg.errors import IdentificationError
-from orthoreg.learners.adaptive import BasisRegression, Fitter, Subsample, own_arm
+from orthoreg.learners.adaptive import Fitted, Fitter, Subsample
 from orthoreg.learners.base import Block, FoldModels, Learned, Task, Traits
 from orthoreg.learners.basis import LINE
+from orthoreg.learners.basis_regression import BasisRegression
 from orthoreg.learners.blend import Blend, best_share
+from orthoreg.learners.errors import error_products, first_of_own_arm, own_arm
 from orthoreg.learners.linear import Linear
+from orthoreg.learners.refits import NARROW, flexible_refit, linear_refit
 from orthoreg.learners.screening import screen
+from orthoreg.learners.surface_search import Budget
 from orthoreg.notes import Note, listing
 
 _LASSO = Linear("lasso")
 _MIN_ROWS = 50
-_NARROW = 160  # with more controls, the basis takes the leading ones
-_LEADING = 50
+_LEADING = 50  # the controls that the basis takes, if they are many
+_FEW_CENTRES, _MOST_CENTRES = 128, 1200
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ class Auto:
         """Cross-fit the `wanted` targets."""
         lasso, wanted = _LASSO.fit(task, wanted), list(wanted)
         lasso = replace(lasso, predictions=lasso.predictions.keep())
+        lasso = replace(lasso, refit=linear_refit(task, wanted, lasso))
         k = task.n_treatments
         k *= wanted[: 1 + k] == list(range(1 + k))
         blocks = task.blocks.map(lambda x: replace(x, targets=x.targets[:, wanted]))
@@ -50,16 +58,20 @@ class Auto:
         sample = pick.gather(blocks)
         if sample.nobs < _MIN_ROWS or not task.controls:
             return lasso
-        fitted = own_arm(sample, pick.columns(task, lasso.predictions))
+        fitted = own_arm(sample, pick.columns(task, _in_sample(lasso)))
         missed, ranked = screen(sample, fitted, k)
         limits = _limits(task, sample)
         out_of_range = _out_of_range(task, lasso.predictions, limits)
         if not len(ranked) or not (missed or out_of_range):
             return lasso
-        wide = sample.n_controls > min(_NARROW, sample.nobs // 4)
+        wide = sample.n_controls > min(NARROW, sample.nobs // 4)
         leading = ranked[: min(_LEADING, sample.nobs // 10)] if wide else ranked
         fitter = Fitter(task, pick, sample, np.sort(leading))
         return _fit_flexibly(fitter, lasso, limits, wide, inputs, out_of_range)
+
+
+def _in_sample(lasso: Learned) -> Blocks[Floats]:
+    return (lasso.refit and lasso.refit.in_sample) or lasso.predictions
 
 
 def _limits(task: Task, sample: Block) -> Floats:
@@ -95,6 +107,14 @@ def _out_of_range(task: Task, predictions: Blocks[Floats], limits: Floats) -> bo
     return bool((fitted > np.minimum(far, limits * [[-1], [1]])).any())
 
 
+class _Member(NamedTuple):
+    """One target's flexible fit, and its predictions."""
+
+    fitted: Fitted
+    held_out: Blocks[Floats]
+    in_sample: Blocks[Floats]
+
+
 def _fit_flexibly(
     fitter: Fitter,
     lasso: Learned,
@@ -109,50 +129,80 @@ def _fit_flexibly(
     """
     task, t = fitter.task, len(fitter.task.targets)
     shares, slopes, kept = np.zeros((t, task.n_arms)), np.zeros(t), {}
-    alone = fitter.table.alone
+    alone, lines = fitter.table.alone, lasso.predictions if wide else None
+    caution = task.caution()
     for j in task.track(range(t - 1, -1, -1), t):
         if alone and not inputs[j]:
             fitter.allow_products()
         two = np.isfinite(limits[:, j]).all()
         given = list(range(1, 1 + task.n_treatments)) if j == 0 and not two else []
         ends = (float(limits[0, j]), float(limits[1, j])) if two else None
-        member, predicted, slopes[given] = _fit_target(
-            fitter, j, given, ends, lasso.predictions if wide else None
-        )
+        outcome = j == 0 and not inputs[j] and (task.family is None or task.n_arms > 1)
+        budget = None if caution else _budget(task, outcome)
+        member = _fit_target(fitter, j, given, ends, lines, budget)
+        slopes[given] = member.fitted.slopes
         # Post times a proxy of the group costs the treatment most of its variation, so
         # the treatment gets such products only if the outcome has shown some.
         if alone and not inputs[j] and fitter.uses_products():
             fitter.keep_apart([])
             return _fit_flexibly(fitter, lasso, limits, wide, inputs, out_of_range)
         net = np.eye(t)[j] - slopes
-        errors, counts = _error_products(task, net, lasso.predictions, predicted)
+        errors, counts = error_products(task, net, lasso.predictions, member.held_out)
         left = errors[:, 1, 1].sum() / max(errors[:, 0, 0].sum(), 1e-300)
         # In a few rows the classes can be separated by chance.
         separated = fitter.separated > (20 if left < 0.7 else 100)
         if inputs[j] and (separated or left < 1e-3):
-            note = _keep_apart(fitter, member, task.targets[j], left)
+            note = _keep_apart(fitter, member.fitted.model, task.targets[j], left)
             # A logit, or clipping to the target's two values, would multiply them too.
             free = np.where(inputs, [[-np.inf], [np.inf]], limits)
             again = _fit_flexibly(fitter, lasso, free, wide, inputs, out_of_range=False)
             return replace(again, notes=(*again.notes, *note))
         shares[j] = list(map(_share, errors, counts))
         if shares[j].any():
-            kept[j] = member, predicted
+            kept[j] = member
     labels = tuple(
-        _label(kept[j][0], share) if share else "lasso"
+        _label(kept[j].fitted.model, share) if share else "lasso"
         for (j, _), share in np.ndenumerate(shares)
     )
     # One linear fit is no better than another, unless the lasso's runs wild.
     if set(labels) <= {"lasso", "ridge", "lasso+ridge"} and not out_of_range:
         return lasso
     order = sorted(kept)
-    members = lasso.models, *(kept[j][0] for j in order)
-    net_blend, models = _blends(members, shares, slopes, limits)
-    predictions = lasso.predictions.map(
-        lambda *each: models.mix(net_blend.mix(*each)), *(kept[j][1] for j in order)
-    ).keep()
-    notes = *lasso.notes, *_gains(task, order, lasso.predictions, predictions)
-    return Learned(predictions, models, labels, notes)
+    members = [kept[j] for j in order]
+    each = lasso.models, *(one.fitted.model for one in members)
+    net_blend, models = _blends(each, shares, slopes, limits)
+
+    def mixed(lines: Blocks[Floats], others: list[Blocks[Floats]]) -> Blocks[Floats]:
+        return lines.map(lambda *x: models.mix(net_blend.mix(*x)), *others).keep()
+
+    held_out = mixed(lasso.predictions, [one.held_out for one in members])
+    notes = *lasso.notes, *_gains(task, order, lasso.predictions, held_out)
+    if caution:
+        text = (
+            "The estimate is not corrected for what the first stage misses, and its "
+            f"interval does not allow for that, because {caution}."
+        )
+        return Learned(
+            held_out, models, labels, (*notes, Note(text, kind="uncorrected"))
+        )
+    in_sample = mixed(_in_sample(lasso), [one.in_sample for one in members])
+    span = kept[0].fitted.span if 0 in kept else None
+    if span is not None and ends is not None:  # the first target came last
+        span = span.for_logit(kept[0].in_sample, *ends)
+    refit = flexible_refit(task, net, _in_sample(lasso), held_out, in_sample)
+    refit = replace(refit, steady=not wide, span=span)
+    return Learned(held_out, models, labels, notes, refit=refit)
+
+
+def _budget(task: Task, outcome: bool) -> Budget:
+    """Spend most on the outcome's surface, in which an estimate is corrected.
+
+    With fixed effects each centre's function must be demeaned, which is slow.
+    """
+    if not outcome:
+        return Budget(_FEW_CENTRES, 25.0)
+    most = _MOST_CENTRES if task.demean is None else 2 * _FEW_CENTRES
+    return Budget(min(500 + task.nobs // 30, most), 5.0)
 
 
 def _blends(
@@ -207,7 +257,8 @@ def _fit_target(
     given: list[int],
     ends: tuple[float, float] | None,
     lasso: Blocks[Floats] | None,
-) -> tuple[BasisRegression, Blocks[Floats], Floats]:
+    budget: Budget | None,
+) -> _Member:
     """Fit target j net of the `given` ones.
 
     With the `lasso`'s predictions there are too many controls for the basis to hold
@@ -216,16 +267,16 @@ def _fit_target(
     task = fitter.task
     target = task.blocks.map(lambda block: block.targets[:, [j, *given]])
     if lasso is None:
-        model, slopes = fitter.fit(target, ends, offset=False)
-        return model, fitter.held_out(model, None), slopes
+        found = fitter.fit(target, ends, False, budget)
+        return _Member(found, *fitter.predict(found.model, None))
     family, slopes = None, np.empty(0)
     if ends is not None:
         family, rest = Binomial(), target.map(lambda y: (y - ends[0]) / np.ptp(ends))
     else:
         linear = task.blocks.map(lambda x, fit: own_arm(x, fit)[:, [j, *given]], lasso)
         left = target.map(np.subtract, linear)
-        model, slopes = fitter.fit(left, None, offset=False)
-        curved = task.blocks.map(_own, fitter.held_out(model, None))
+        model, slopes, _ = fitter.fit(left, None, False, None)
+        curved = task.blocks.map(first_of_own_arm, fitter.predict(model, None)[0])
         target = target.map(lambda y: y @ np.r_[1, -slopes][:, None])
         rest = target.map(np.subtract, curved)
         rest = rest if task.demean is None else task.demean(rest)
@@ -233,36 +284,12 @@ def _fit_target(
     alone = replace(task, blocks=blocks, targets=(task.targets[j],), n_treatments=0)
     base = _LASSO.fit(replace(alone, family=family), [0])
     offset = base.predictions.keep()
-    columns = target.map(lambda *x: np.hstack(x), task.blocks.map(_own, offset))
-    model = fitter.fit(columns, ends, offset=True)[0]
-    return replace(model, offset=base.models), fitter.held_out(model, offset), slopes
-
-
-def _own(block: Block, values: Floats) -> Floats:
-    return own_arm(replace(block, targets=block.targets[:, :1]), values)
-
-
-def _error_products(
-    task: Task, net: Floats, lasso: Blocks[Floats], other: Blocks[Floats]
-) -> tuple[Floats, Ints]:
-    """Sum the products of two fits' errors in the combination `net` of targets.
-
-    Gives them for each arm, (arms, 2, 2), with its number of rows.
-    """
-
-    def errors(block: Block, lasso: Floats, other: Floats) -> Floats:
-        both = own_arm(block, lasso) @ net, _own(block, other)[:, 0]
-        return np.array(block.targets @ net - both).T
-
-    def products(block: Block, errors: Floats) -> tuple[Floats, Ints]:
-        weights = block.row_weights[None]
-        if block.arms is not None:
-            weights = weights * (np.arange(n_arms)[:, None] == block.arms)
-        return errors.T * weights[:, None] @ errors, np.count_nonzero(weights, axis=1)
-
-    both, n_arms = task.blocks.map(errors, lasso, other), task.n_arms
-    both = both if task.demean is None else task.demean(both)
-    return task.blocks.map(products, both).reduce(tuple, add_each)
+    columns = target.map(
+        lambda *x: np.hstack(x), task.blocks.map(first_of_own_arm, offset)
+    )
+    model, _, span = fitter.fit(columns, ends, True, budget)
+    found = Fitted(replace(model, offset=base.models), slopes, span)
+    return _Member(found, *fitter.predict(model, offset))
 
 
 def _share(errors: Floats, nobs: int) -> float:
@@ -280,6 +307,7 @@ def _label(model: BasisRegression, share: float) -> str:
         "lasso": share < 0.9,
         "splines": any(kind != LINE for kind in atoms),
         "products": any(len(term) > 1 for term in model.basis.terms),
+        "surface": model.basis.surface is not None,
         "trees": bool(model.trees),
     }
     if not any(list(parts.values())[1:]):
@@ -296,7 +324,7 @@ def _gains(
         own = final.map(
             partial(np.take, indices=range(j * n_arms, (j + 1) * n_arms), axis=1)
         )
-        errors = _error_products(task, np.eye(len(task.targets))[j], lasso, own)[0].sum(
+        errors = error_products(task, np.eye(len(task.targets))[j], lasso, own)[0].sum(
             axis=0
         )
         gain = 1 - errors[1, 1] / errors[0, 0]

@@ -112,6 +112,8 @@ class Task:
     demean: Callable[[Blocks[Floats]], Blocks[Floats]] | None = None
     n_levels: int = 0  # of all the fixed effects
     apart: tuple[int, ...] = ()  # controls of which no product may hold two
+    # Says why rows that are near each other must not be fitted closely, if so.
+    caution: Callable[[], str] = str
     n_jobs: int | None = None
     # Wrap a slow loop of known length in it, to show progress.
     track: Callable[[Iterable[Any], int], Iterable[Any]] = lambda items, total: items
@@ -154,6 +156,23 @@ class Learned:
     notes: tuple[Note, ...] = ()
     # The models are linear, so of demeaned controls they give demeaned predictions.
     linear: bool = False
+    refit: "Refit | None" = None
+
+
+@dataclass(frozen=True)
+class Refit:
+    """What a learner offers so that an estimate can be corrected on all the rows."""
+
+    in_sample: (
+        Blocks[Floats] | None
+    )  # the predictions of all the folds' models together
+    steady: bool  # no part of them is out of fold, so the folds hardly move them
+    # Gives weights that balance what the first target was learnt in; see `span`.
+    span: Any = None
+    # What the flexible fit adds to a linear one, in sample; and the first target's
+    # squared error that an overfitted fit may still leave, over the square of that.
+    gain: Blocks[Floats] | None = None
+    shortfall: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from scipy import linalg, special
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.base import Block
+from orthoreg.learners.surface import Surface
 from orthoreg.saved import record
 
 # A feature, a kind and a cut. The kind is a step, the line, or from 1 on the number
@@ -118,9 +119,11 @@ def _radial(u: Floats, knots: Floats) -> Floats:
     """Give 1, u, each |u - knot|³, and the `TAILS` functions."""
     values = np.empty((2 + len(knots) + TAILS, len(u)))
     values[0], values[1] = 1.0, u
-    distance = np.subtract(u, knots[:, None], out=values[2:-TAILS])
-    np.abs(distance, out=distance)
-    distance *= distance * distance
+    for start in range(0, len(knots), 4):  # a few at a time stay in the cache
+        some = knots[start : start + 4, None]
+        distance = np.abs(u - some)
+        cubes = np.square(distance, out=values[2 + start : 2 + start + len(some)])
+        cubes *= distance
     v = (u - knots[[0, -1]].mean()) * (6 / (knots[-1] - knots[0]))
     values[-4], values[-3], values[-2] = u * u, u * u * u, np.exp(v)
     values[-1] = 1 / values[-2]
@@ -182,12 +185,18 @@ def _spline(quantiles: bytes, count: int) -> SmoothingSpline | None:
 @record("term_basis")
 @dataclass(frozen=True)
 class TermBasis:
-    """Terms in the features and in linear indices of them, which come last."""
+    """Terms in the features and in linear indices of them; then any surface."""
 
     features: Features
     indices: Floats  # (indices, features)
     splines: tuple[SmoothingSpline | None, ...]
     terms: tuple[Term, ...]
+    surface: Surface | None = None
+
+    @property
+    def width(self) -> int:
+        """The number of functions."""
+        return len(self.terms) + len(self.surface or ())
 
     def read(self, block: Block, arm: int | None = None) -> Floats:
         """Give a row per feature and index."""
@@ -195,13 +204,24 @@ class TermBasis:
         return np.vstack([z, self.indices @ z]) if len(self.indices) else z
 
     def at(self, z: Floats, out: Floats | None = None) -> Floats:
-        """Give a row per term, in `out` and in its precision if it is given."""
-        return evaluate(self.terms, z, self.splines, {}, out)
+        """Give a row per function, in `out` and in its precision if it is given."""
+        values = np.empty((self.width, z.shape[1])) if out is None else out
+        evaluate(self.terms, z, self.splines, {}, values[: len(self.terms)])
+        if self.surface is not None:
+            x = self.coordinates(self.surface.features, z)
+            values[len(self.terms) :] = self.surface(x)
+        return values
+
+    def coordinates(self, features: Ints, z: Floats) -> Floats:
+        """Give some features as their splines see them, with long tails drawn in."""
+        splines = (self.splines[j] for j in features)
+        warps = (None if one is None else one.warp for one in splines)
+        return np.array(list(map(_warped, z[features], warps)))
 
     def _to_state(self) -> dict[str, Any]:
         splines = tuple(one and astuple(one) for one in self.splines)
         own = {"indices": self.indices, "splines": splines, "terms": self.terms}
-        return vars(self.features) | own
+        return vars(self.features) | own | {"surface": self.surface}
 
     @classmethod
     def _from_state(
@@ -215,10 +235,11 @@ class TermBasis:
         indices: Floats,
         splines: tuple[Any, ...],
         terms: tuple[Term, ...],
+        surface: Surface | None = None,
     ) -> "TermBasis":
         features = Features(columns, low, high, centre, scale, n_arms)
         splines = tuple(one and SmoothingSpline(*one) for one in splines)
-        return cls(features, indices, splines, terms)
+        return cls(features, indices, splines, terms, surface)
 
 
 def evaluate(

@@ -48,8 +48,7 @@ def _bin(table: SearchRows) -> tuple[Floats, Ints]:
     for j, one in enumerate(table.sorted):
         some = one.quantiles(_BINS)[: 0 if j in table.apart else None]
         cuts[j, : len(some)] = one.cuts[some]
-        counts = np.diff(np.r_[-1, one.ends[some], len(one.order) - 1])
-        codes[j, one.order] = np.repeat(np.arange(len(counts)), counts)
+        codes[j] = one.bins(some)
     return cuts, codes
 
 
@@ -85,11 +84,11 @@ def boost(
     count = 0
     while len(trees) < _MAX_TREES:
         before = best.sum()
-        for _ in range(max(_STAGE, len(trees) // 4)):
+        for _ in range(max(_STAGE, len(trees) // 4) if trees else 2):
             trees.append([next(grower) for grower in growers])
             if (loss := losses()).sum() < best.sum():
                 best, count = loss, len(trees)
-        if best.sum() > 0.998 * before:
+        if best.sum() > (1 - 0.0004 * min(len(trees), _STAGE)) * before:
             break
     gain = first - best
     if gain.sum() <= max(0.002 * first.sum(), np.sqrt(gain @ gain)):

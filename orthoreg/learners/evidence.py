@@ -30,6 +30,13 @@ def posterior(gram: Floats, penalty: Floats, gradient: Floats) -> tuple[Floats, 
     return root @ (root.T @ gradient), np.einsum("ij,ij->i", root, root)
 
 
+def inverted(matrix: Floats) -> tuple[Floats, float]:
+    """Give a positive definite matrix's inverse, and the log of its determinant."""
+    factor = np.linalg.cholesky(matrix).T
+    root = linalg.lapack.dtrtri(factor)[0]
+    return root @ root.T, 2 * float(np.log(factor.diagonal()).sum())
+
+
 def effective_df(variance: Floats, penalty: Floats, group: Ints) -> Floats:
     """Give each group's effective number of coefficients, Σ (1 − penalty·variance)."""
     return np.bincount(group, 1 - penalty * variance)
@@ -85,6 +92,17 @@ class GroupRidge:
         return self.noise < 1e-7
 
     @property
+    def loss(self) -> float:
+        """−2 log of the likelihood, up to a constant."""
+        if self.logit:
+            score = self.score
+            return 2 * float(
+                self.weights @ (np.logaddexp(0, score) - self.target * score)
+            )
+        squares = self.residual @ (self.residual / self.weights)
+        return len(self.target) * float(np.log(squares + 1e-300))
+
+    @property
     def score(self) -> Floats:
         """The fitted values, on the scale of the link."""
         return self.offset + self.coef @ self.values
@@ -122,6 +140,9 @@ class GroupRidge:
         """Update the coefficients and penalties; give the columns that stay."""
         self.coef = newton(self.coef, self._step, 3 if self.logit else 1)[0]
         self.strength = self.coef**2 / (self._variance * self.noise)  # t², per column
+        # What each column takes from the evidence, in χ², beside what it explains.
+        shrunk = self.penalty * self._variance
+        self.cost = 1 - shrunk - np.log(shrunk)
         df = effective_df(self._variance, self.penalty, self.group)
         keep = np.flatnonzero((df[self.group] > 0.1) | (self.group <= LINEAR))
         if len(keep) < len(self.coef):
@@ -130,7 +151,7 @@ class GroupRidge:
                 if new < old:
                     self.values[new] = self.values[old]
             self.values = self.values[: len(keep)]
-            for name in ("group", "size", "penalty", "coef", "strength"):
+            for name in ("group", "size", "penalty", "coef", "strength", "cost"):
                 setattr(self, name, getattr(self, name)[keep])
         self._linearise(self.coef)
         return keep

@@ -6,7 +6,7 @@ pursuit. A term gets a penalty of its own only after a test near the Bonferroni 
 so that choosing the terms once for all folds fits next to no noise.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, combinations, product
 
@@ -15,6 +15,10 @@ from scipy import special
 
 from orthoreg._typing import Floats
 from orthoreg.learners.basis import ABOVE, BELOW, LINE, TAILS, Atom, Term, TermBasis
+from orthoreg.learners.edges import PER_CUT, best_grid
+from orthoreg.learners.evidence import LINEAR
+from orthoreg.learners.screening import IN_PAIRS, pair_chances
+from orthoreg.learners.search_rows import PROBED
 from orthoreg.learners.terms import TermFit, bonferroni, descending, line
 
 _ROUNDS = 8
@@ -30,8 +34,10 @@ def _times(parent: Term, atom: Atom) -> Term:
 class Growth(TermFit):
     """The search for one target's terms."""
 
-    def grow(self, other: "Growth | None") -> TermBasis:
-        """Add curves, then steps and products, until a round finds nothing.
+    def grow(
+        self, other: "Growth | None", enough: float = 0.0, grids: bool = True
+    ) -> TermBasis:
+        """Add curves, then steps and products, until a round gains not `enough` χ².
 
         It starts from the terms of an `other` target, since bias comes from what both
         depend on (double selection: Belloni, Chernozhukov and Hansen 2014).
@@ -44,10 +50,14 @@ class Growth(TermFit):
         self._fit()
         self._add_curves()
         directions = self._directions()
+        tried: dict[tuple[int, ...], int] = {}
+        self._add_pairs()
         for step in range(_ROUNDS):
             if self.ridge.exact:
                 break
-            before = set(self.terms)
+            before, loss = set(self.terms), self.ridge.loss
+            if grids:
+                self._add_grids(tried)
             self._add_steps()
             self._add_products()
             self._move_cuts()
@@ -56,20 +66,35 @@ class Growth(TermFit):
             turned = self._turn_indices()
             self._add_curves()
             settled = set(self.terms) <= before and not turned
+            settled |= step > 0 and loss - self.ridge.loss < enough
             if settled or len(self.terms) > _MAX_TERMS:
                 break
+        # Taken first, a propensity would hide the very terms that it is made of.
+        if earlier := self.lines[self.n_columns : self.n_controls]:
+            self.table = replace(self.table, earlier=True)
+            self._add([x for x in earlier if x not in self.terms], LINEAR)
+            self._fit()
+            self._add_curves()
+            arms = self.lines[self.n_controls :]
+            both = [_times(arm, x[0]) for arm in arms for x in earlier]
+            self._select(both, bonferroni(len(both) + 1))
         self._fit()
         return replace(self.table.basis, terms=tuple(self.terms[self.n_given :]))
 
-    def _add_curves(self) -> None:
+    def _add_curves(self, pairs: Sequence[Term] = ()) -> None:
         """Add the splines, and the products of splines, that their tests ask for."""
         present = set(self.terms)
         found: list[list[tuple[Term, int, float]]] = []
         active = {atom[0] for term in self.strong() for atom in term}
         curves = [
-            (terms, sizes, terms if len(terms[0]) > 1 else terms[: min(len(sizes), 10)])
-            for terms, sizes in self._curves()
-            if 2 * len(present.intersection(terms[: len(sizes)])) <= len(sizes)
+            (
+                terms,
+                sizes,
+                terms if len(terms[0]) > 1 else terms[: min(len(sizes), PROBED)],
+            )
+            for terms, sizes in self._curves(pairs)
+            if self.table.allows(terms[0])
+            and 2 * len(present.intersection(terms[: len(sizes)])) <= len(sizes)
         ]
         if self.within is not None:  # all in one pass over the rows
             self._columns([term for *_, tested in curves for term in tested])
@@ -91,10 +116,10 @@ class Growth(TermFit):
             self._add(new, np.array(groups), np.array(scales))
             self._fit()
 
-    def _curves(self) -> Iterator[tuple[list[Term], Floats]]:
+    def _curves(self, pairs: Sequence[Term]) -> Iterator[tuple[list[Term], Floats]]:
         """Yield each feature's spline, then richer forms of the products found."""
         for j, spline in enumerate(self.table.basis.splines):
-            if spline is not None:
+            if spline is not None and not pairs and self._may_curve(j):
                 kinds = range(1, len(spline.weights) + 1)
                 yield [((j, kind, 0.0),) for kind in kinds], spline.sizes
         alone = np.bincount(self.ridge.group)[self.ridge.group] == 1
@@ -103,7 +128,7 @@ class Growth(TermFit):
             for term, single in zip(self.terms, alone, strict=True)
             if single and len(term) > 1
         )
-        for shape in shapes:
+        for shape in pairs or shapes:
             count = {1: 8, 2: 4}.get(sum(atom[1] == LINE for atom in shape), 1)
             choices = [
                 self.table.smooth(atom[0], count) if atom[1] == LINE else [atom]
@@ -113,14 +138,83 @@ class Growth(TermFit):
             if len(terms) > 1:
                 yield terms, 0.6 ** np.array(list(map(_roughness, terms)))
 
-    def _parents(self) -> list[Term]:
-        """List the constant, the arms, the strong terms and their parts, then lines."""
-        parents: list[Term] = [(), *self.lines[self.n_controls :]]
-        # Features that act only in products show in the size of the residuals.
+    def _may_curve(self, j: int) -> bool:
+        """Rule out most splines quickly. Fixed effects would weaken this test."""
+        if self.within is not None or self.table.sorted[j].spline is None:
+            return True
+        (values, squares), left = self.table.probes(j), self.ridge.residual.astype("f4")
+        sums = ((values @ left) ** 2 / (squares @ left**2 + 1e-9)).cumsum()
+        return bool(special.chdtrc(np.arange(1, len(sums) + 1), sums).min() < 0.02)
+
+    def _add_pairs(self) -> None:
+        """Add the products of two splines, where neither need matter on its own."""
+        table = self.table
+        some = [j for j in range(self.n_controls) if table.basis.splines[j]]
+        if len(some) > IN_PAIRS:
+            active = {atom[0] for term in self.strong() for atom in term}
+            order = descending(self._hidden()[some] + 1e3 * np.isin(some, list(active)))
+            some = sorted(some[i] for i in order[:IN_PAIRS])
+        chances = pair_chances(table.z[some], self.ridge.residual[None])
+        pairs = list(combinations(some, 2))
+        ranked = np.argsort(np.log(chances + 1e-300).round(2), kind="stable")[:3]
+        shapes: list[Term] = [
+            (line(pairs[i][0]), line(pairs[i][1]))
+            for i in ranked
+            if chances[i] < 0.01 / len(pairs)
+        ]
+        # A plain product is better, if that is all that there is.
+        if shapes := list(filter(table.allows, shapes)):
+            if self._select(shapes, bonferroni(len(pairs))):
+                self._fit()
+            self._add_curves(shapes)
+
+    def _add_grids(self, tried: dict[tuple[int, ...], int]) -> None:
+        """Add a grid of steps wherever it beats the terms in the same features.
+
+        Features are `tried` again only if their terms have doubled since.
+        """
+        ridge, table = self.ridge, self.table
+        features = [{atom[0] for atom in term} for term in self.terms]
+        sets = (tuple(sorted({atom[0] for atom in term})) for term in self.strong())
+        count = len(self.terms)
+        for some in list(dict.fromkeys(sets))[:_PROPOSALS]:
+            own = [i for i, x in enumerate(features) if x and x.issubset(some)]
+            stepped = all(table.basis.splines[j] is None for j in some)
+            if stepped or len(some) > 3 or len(own) <= 2 * tried.get(some, 0):
+                continue
+            tried[some] = len(own)
+            left, weights = (
+                ridge.residual / ridge.curvature,
+                ridge.curvature / ridge.noise,
+            )
+            values = left + ridge.coef[own] @ ridge.values[own]
+            grid = best_grid([table.sorted[j] for j in some], values, weights)
+            cuts = {a[::2] for i in own for a in self.terms[i] if a[1] < LINE}
+            if grid.loss < weights @ left**2 + ridge.cost[own].sum() + PER_CUT * len(
+                cuts
+            ):
+                sides = [
+                    [(), *(((j, ABOVE, float(cut)),) for cut in each)]
+                    for j, each in zip(some, grid.cuts, strict=True)
+                ]
+                new = [sum(atoms, ()) for atoms in product(*sides)]
+                new = [x for x in new if x not in self.terms and x and table.allows(x)]
+                self._add(new, ridge.next_group + np.arange(len(new)))
+        if len(self.terms) > count:
+            self._fit()
+            self._move_cuts()
+
+    def _hidden(self) -> Floats:
+        """Test for features that act only in products, by the residuals' size."""
         spread = np.abs(self.ridge.residual) - np.abs(self.ridge.residual).mean()
         sizes = np.abs(self.table.z[: self.n_features])
         sizes -= sizes.mean(axis=1, keepdims=True)
-        hidden = (sizes @ spread) ** 2 / (sizes**2 @ spread**2 + 1e-9)
+        return (sizes @ spread) ** 2 / (sizes**2 @ spread**2 + 1e-9)
+
+    def _parents(self) -> list[Term]:
+        """List the constant, the arms, the strong terms and their parts, then lines."""
+        parents: list[Term] = [(), *self.lines[self.n_controls :]]
+        hidden = self._hidden()
         lines = [line(j) for j in np.sort(descending(hidden)[:6]) if hidden[j] > 6]
         parents += [*combinations(lines, 1), *combinations(lines, 2)]
         for term in self.strong():
@@ -136,7 +230,7 @@ class Growth(TermFit):
     def _add_products(self) -> None:
         """Screen every parent times every feature, and try the best of them."""
         table, ridge, parents = self.table, self.ridge, self._parents()
-        starts, values, squares = table.dictionary
+        starts, values, squares = table.dictionaries
         parts = table.at(parents)
         parts *= ridge.residual
         single = parts.astype(np.float32)

@@ -11,6 +11,11 @@ _LEVEL = 0.03
 _SPARSE = 120  # the most frequent sparse controls may enter products
 _RANKED_ON, _SCREENED_ON = 1_500_000, 400_000  # rows times controls
 _IN_WAVES, _IN_TRIPLES = 12, 6  # of the leading controls
+IN_PAIRS, _PAIRED_ON, _WAVES = (
+    16,
+    5000,
+    (2, 4, 6),
+)  # controls, rows, and cosines of each
 
 
 def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]:
@@ -53,6 +58,7 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
         _chance(_products(paired, paired, scores)),
         _chance(_products(z[first] * z[second], z[:_IN_WAVES], scores)),
         _many_products(z[:15], scores),
+        pair_chances(z[:_IN_WAVES], scores).min(initial=1) * _IN_WAVES**2 / 2,
     ]
     return min(chances) * len(chances) < _LEVEL, ranked
 
@@ -116,9 +122,36 @@ def _curves(z: Floats, scores: Floats) -> Floats:
     return np.array(each)
 
 
-def _products(left: Floats, right: Floats, scores: Floats) -> Floats:
+def pair_chances(z: Floats, scores: Floats) -> Floats:
+    """Test each pair of standardised rows for a surface that waves in both.
+
+    Gives p-values in the order of ``combinations``. Each is the least over the
+    `scores`, and over products of the first few cosines, with Bonferroni's allowance.
+    """
+    (p, n), count = z.shape, max(_WAVES)
+    z, scores = (x[:, :: n // _PAIRED_ON + 1].astype(np.float32) for x in (z, scores))
+    angle = 1.57 + 1.57 * np.tanh(0.85 * z)
+    waves = np.cos(np.arange(1, count + 1, dtype=np.float32)[:, None] * angle[:, None])
+    waves -= waves.mean(axis=2, keepdims=True)
+    # Orthonormal within a control, so that the statistics of a pair add up.
+    gram = (waves @ waves.swapaxes(1, 2)).astype(float) + 1e-3 * n * np.eye(count)
+    waves = np.linalg.inv(np.linalg.cholesky(gram)).astype(np.float32) @ waves
+    waves = waves.reshape(p * count, z.shape[1])
+    statistics = _products(waves, waves, scores, 1e-4 / n)
+    sums = statistics.astype(float).reshape(len(scores), p, count, p, count)
+    first, second = np.triu_indices(p, 1)
+    chances = [
+        special.chdtrc(k * k, sums[:, first, :k, second, :k].sum(axis=(2, 3)).max(1))
+        for k in _WAVES
+    ]
+    return np.min(chances, axis=0) * len(_WAVES) * len(scores)
+
+
+def _products(
+    left: Floats, right: Floats, scores: Floats, floor: float = 1e-3
+) -> Floats:
     parts, squares = (left * score for score in scores), right.T**2
-    return np.array([(x @ right.T) ** 2 / (x**2 @ squares + 1e-3) for x in parts])
+    return np.array([(x @ right.T) ** 2 / (x**2 @ squares + floor) for x in parts])
 
 
 def _many_products(z: Floats, scores: Floats) -> float:

@@ -1,7 +1,7 @@
 """The rows on which terms are chosen, sorted by each feature for tests of steps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +21,8 @@ from orthoreg.learners.basis import (
     make_spline,
 )
 
+PROBED = 10  # of a spline's functions are tested
+
 
 @dataclass(frozen=True)
 class SortedFeature:
@@ -30,6 +32,9 @@ class SortedFeature:
     ends: Ints  # the place in that order of the last row below each cut
     cuts: Floats
     spline: SmoothingSpline | None
+    kept: dict[str, tuple[Floats, Floats]] = field(
+        default_factory=dict
+    )  # see SearchRows
 
     @classmethod
     def of(cls, z: Floats) -> "SortedFeature":
@@ -49,6 +54,13 @@ class SortedFeature:
         goals = np.arange(1, count) * len(self.order) // count
         return np.unique(self.ends.searchsorted(goals).clip(max=len(self.ends) - 1))
 
+    def bins(self, places: Ints) -> Ints:
+        """Count for each row the cuts below it, of those at the given `places`."""
+        counts = np.diff(np.r_[-1, self.ends[places], len(self.order) - 1])
+        found = np.empty(len(self.order), dtype=int)
+        found[self.order] = np.repeat(np.arange(len(counts)), counts)
+        return found
+
 
 @dataclass(frozen=True)
 class SearchRows:
@@ -60,6 +72,7 @@ class SearchRows:
     known: dict[int, Floats]  # the splines' values
     apart: frozenset[int] = frozenset()  # features of which no term may hold two
     alone: bool = False  # nor one of them beside any other
+    earlier: bool = False  # whether terms may hold earlier predictions
 
     @classmethod
     def of(cls, features: Features, block: Block) -> "SearchRows":
@@ -76,18 +89,25 @@ class SearchRows:
         splines = self.basis.splines + (new.spline,) * (j == len(self.z))
         indices = self.basis.indices
         indices = np.vstack([indices[: j - p], direction, indices[j - p + 1 :]])
-        return SearchRows(
-            replace(self.basis, indices=indices, splines=splines),
-            np.vstack([self.z[:j], z, self.z[j + 1 :]]),
-            (*self.sorted[:j], new, *self.sorted[j + 1 :]),
-            {key: values for key, values in self.known.items() if key != j},
-            self.apart,
-            self.alone,
+        return replace(
+            self,
+            basis=replace(self.basis, indices=indices, splines=splines),
+            z=np.vstack([self.z[:j], z, self.z[j + 1 :]]),
+            sorted=(*self.sorted[:j], new, *self.sorted[j + 1 :]),
+            known={key: values for key, values in self.known.items() if key != j},
         )
 
     def allows(self, term: Term) -> bool:
-        """Tell whether a term keeps the features `apart`."""
-        features = {atom[0] for atom in term}
+        """Tell whether a term keeps the features `apart`.
+
+        An earlier prediction multiplies only the arms. In other products it would stand
+        in for the controls that it is made of, with all its errors.
+        """
+        features, own = {atom[0] for atom in term}, self.basis.features
+        arms = range(len(own.scale), len(own.scale) + own.n_arms - 1)
+        earlier = features.intersection(range(len(own.columns), len(own.scale)))
+        if earlier and (not self.earlier or len(features.difference(arms)) > 1):
+            return False
         held = len(self.apart & features)
         return not held or (len(features) if self.alone else held) < 2
 
@@ -111,17 +131,42 @@ class SearchRows:
         count = 0 if spline is None else min(count, len(spline.sizes))
         return [(j, kind, 0.0) for kind in range(count + 1)]
 
-    @cached_property
-    def dictionary(self) -> tuple[Ints, Floats, Floats]:
-        """Where each feature's few test functions start; their values and squares."""
-        each = []
-        for j, one in enumerate(self.sorted):
+    def probes(self, j: int) -> tuple[Floats, Floats]:
+        """Give a feature's first spline functions, centred, and their squares.
+
+        They are in single precision, which is enough to tell what is worth a test.
+        """
+        one = self.sorted[j]
+        if "curves" not in one.kept:
+            assert one.spline is not None
+            spline = self.basis.splines[j] or one.spline
+            first = replace(
+                spline, weights=spline.weights[: len(spline.sizes)][:PROBED]
+            )
+            values = first(self.z[j]).astype(np.float32)
+            values -= values.mean(axis=1, keepdims=True)
+            one.kept["curves"] = values, values**2
+        return one.kept["curves"]
+
+    def dictionary(self, j: int) -> tuple[Floats, Floats]:
+        """Give a feature's few test functions, centred, and their squares."""
+        one = self.sorted[j]
+        if "products" not in one.kept:
             cuts = one.cuts[one.quantiles(4) if one.spline else slice(0)]
-            atoms = [*self.smooth(j, 2), *((j, ABOVE, cut) for cut in cuts)]
-            each.append(self.at([(atom,) for atom in atoms]).astype(np.float32))
-        values = np.vstack(each)
-        values -= values.mean(axis=1, keepdims=True)
-        return np.cumsum([0, *map(len, each[:-1])]), values, values**2
+            curves = self.probes(j)[0][:2] if one.spline else self.z[:0]
+            values = np.vstack(
+                [self.z[j], *curves, self.z[j] > cuts[:, None]], dtype="f4"
+            )
+            values -= values.mean(axis=1, keepdims=True)
+            one.kept["products"] = values, values**2
+        return one.kept["products"]
+
+    @cached_property
+    def dictionaries(self) -> tuple[Ints, Floats, Floats]:
+        """Where each feature's `dictionary` starts among all; values and squares."""
+        values, squares = zip(*map(self.dictionary, range(len(self.z))), strict=True)
+        starts = np.cumsum([0, *map(len, values[:-1])])
+        return starts, np.vstack(values), np.vstack(squares)
 
     def _sums(self, j: int, scores: Floats) -> tuple[Floats, Floats]:
         scores = scores.take(self.sorted[j].order)

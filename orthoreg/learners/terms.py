@@ -67,7 +67,7 @@ class TermFit:
         self.n_controls = len(table.basis.features.scale)
         self.lines: list[Term] = [(line(j),) for j in range(self.n_features)]
         self._add([(), *self.lines[self.n_controls :]], FIXED)
-        self._add(self.lines[: self.n_controls], LINEAR)
+        self._add(self.lines[: self.n_columns], LINEAR)
 
     def strong(self) -> list[Term]:
         """List the terms that clearly matter, the strongest first."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -26,6 +26,7 @@ from orthoreg.inference.repeats import aggregate, nearest_repeat
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.score import Score, ScoreRows
 from orthoreg.inference.strength import check_errors
+from orthoreg.models.correction import Correction
 from orthoreg.models.learn import Learn, learn_all
 from orthoreg.notes import Note
 from orthoreg.results import EffectResults, Fit
@@ -66,6 +67,24 @@ class Solution:
     sections: dict[str, Any] = field(default_factory=dict)
     first_order: Effects | None = None  # if the moment may be another
 
+    def widened(self, wider: Floats) -> "Solution":
+        """Multiply each effect's error, in any comparison of moments too."""
+        factor = np.outer(wider, wider)
+        found = replace(
+            self, effects=replace(self.effects, cov=self.effects.cov * factor)
+        )
+        if self.first_order is None:
+            return found
+        first = replace(self.first_order, cov=self.first_order.cov * factor)
+        moments = self.sections["moments"]
+        frames = {
+            key: x.assign(std_err=x["std_err"] * np.resize(wider, len(x)))
+            for key, x in (("frame", moments.frame), ("shown", moments.shown))
+            if x is not None
+        }
+        sections = self.sections | {"moments": replace(moments, **frames)}
+        return replace(found, first_order=first, sections=sections)
+
 
 @dataclass(frozen=True)
 class Repeat:
@@ -75,6 +94,7 @@ class Repeat:
     findings: Findings
     sample: Sample
     seen: Dataset  # the rows without their controls, which need not be read again
+    correction: Correction | None = None
 
 
 class Estimand:
@@ -160,6 +180,14 @@ class Estimand:
         return sample_of(
             data.blocks.map(self.score_rows).keep(), data.names, data.sizes
         )
+
+    def corrected(self, repeat: Repeat) -> Repeat:
+        """Correct the rows' scores for the first stage; see `correction`."""
+        return repeat
+
+    def is_steady(self, fit: CrossFit) -> bool:
+        """Tell whether the corrected score hardly depends on the folds."""
+        return False
 
     def residuals(self, repeat: Repeat) -> tuple[Blocks[Floats], Floats]:
         """Give what the test for groups reads, and the first-order estimates.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats
@@ -90,5 +91,6 @@ def between_splits(each: Floats, effects: Sequence[str]) -> Section | None:
     if len(each) == 1:
         return None
     spread = {"min": each.min(0), "max": each.max(0), "std": each.std(0, ddof=1)}
+    spread["std"] *= spread["std"] > 1e-11 * np.abs(each[0])  # or else it is rounding
     title = f"Estimates over {len(each)} splits" if len(effects) <= 10 else ""
     return Section(pd.DataFrame(spread, list(effects)), title, {"std": "std dev"})

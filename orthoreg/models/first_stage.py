@@ -41,7 +41,8 @@ def cross_fit(
     with closing(Progress(options.progress)) as progress:
         stage = _FirstStage(estimand, folds, progress)
         prepared, first = stage.settle(search)
-        numbers = range(len(prepared.splits)) if only is None else [only]
+        once = options.n_rep is None and estimand.is_steady(first.fit)
+        numbers = range(1 if once else len(prepared.splits)) if only is None else [only]
         return prepared, [
             stage.learn(*prepared.start(number, progress)) if number else first
             for number in progress.track(numbers, len(numbers))
@@ -104,7 +105,7 @@ class _FirstStage:
     def _smooth_estimates(self, start: GroupSearch, names: Sequence[str]) -> Floats:
         """Estimate the effects with some numbers taken as measurements, as by I()."""
         first = self.settle(start.keeping_smooth(names), refit=False)[1]
-        return self.estimand.residuals(first)[1]
+        return self.estimand.residuals(self.estimand.corrected(first))[1]
 
 
 def smooth_notes(prepared: Prepared, effects: Effects) -> list[Note]:

@@ -2,13 +2,17 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
 from orthoreg.blocks import InMemory
 from orthoreg.crossfit.dataset import Source
 from orthoreg.crossfit.prepare import Options, Prepared
+from orthoreg.inference.gmm import find
+from orthoreg.inference.sample import Sample
 from orthoreg.models import facts, panel_errors, short_panel
 from orthoreg.models.adoption import adoption_notes
+from orthoreg.models.correction import describe
 from orthoreg.models.estimand import Estimand, Repeat, Solution
 from orthoreg.models.first_stage import cross_fit, smooth_notes
 from orthoreg.models.standard_errors import StandardErrors
@@ -20,6 +24,7 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
     """Cross-fit the nuisances, solve the score, and record the answer."""
     source, options, by_panel = panel_errors.choose(estimand, source, options)
     prepared, repeats = cross_fit(estimand, source, options)
+    repeats = [estimand.corrected(repeat) for repeat in repeats]
     errors = StandardErrors.choose(estimand, prepared, repeats[0], by_panel)
     misfit = _misfit(estimand, prepared, repeats)
     nickell = short_panel.correction(
@@ -30,10 +35,31 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
     solution = replace(solution, notes=(*misfit, *solution.notes))
 
     sample = replace(samples[solution.repeat], diagnostic_subsample=None)
+    solution = _allowing_for_bias(estimand, solution, sample, repeats[solution.repeat])
     used = replace(repeats[solution.repeat], sample=sample)
     record = _record(estimand, prepared, errors, solution, used)
     record = support.recorded(estimand.report(record, solution, used), used.seen)
     return record, _detail(solution, used)
+
+
+def _allowing_for_bias(
+    estimand: Estimand, solution: Solution, sample: Sample, used: Repeat
+) -> Solution:
+    """Widen a corrected estimate's error by the bias that may remain, and say so."""
+    if used.correction is None or solution.name != "first":
+        return solution
+    plain, functions = sample.uncorrected, used.correction.functions
+    before = find("first", estimand.moment.bind(plain), plain)
+    bias = np.nan_to_num(used.correction.remaining_bias(solution.estimate, before))
+    if bias.any():
+        std_err = np.nan_to_num(solution.effects.std_err)
+        ratio = bias / np.where(std_err > 0, std_err, np.inf)
+        solution = solution.widened(np.hypot(1, ratio))
+    moved = solution.estimate.params - before.params
+    # Those warnings are of the bias that has now been removed.
+    notes = [x for x in solution.notes if not (functions and x.kind == "underfitted")]
+    note = describe(solution.effects, moved, bias, functions)
+    return replace(solution, notes=(note, *notes))
 
 
 def _misfit(
@@ -78,7 +104,7 @@ def _record(
         *prepared.data.notes,
         *smooth_notes(prepared, effects),
         *used.findings.notes,
-        *(note for one in fitted.values() for note in one.notes),
+        *dict.fromkeys(note for one in fitted.values() for note in one.notes),
         *(adoption_notes(used.seen) if "absorb" in estimand.markers else ()),
         *solution.notes,
         *too_narrow,

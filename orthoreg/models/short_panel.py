@@ -80,21 +80,7 @@ class NickellCorrection:
     def of_solution(self, solution: Solution) -> Solution:
         """Add the notes, and widen the errors, in the comparison of moments too."""
         solution = replace(solution, notes=(*solution.notes, *self.notes))
-        if self.wider is None or solution.first_order is None:
-            return solution
-        factor = np.outer(self.wider, self.wider)
-        effects, first = (
-            replace(x, cov=x.cov * factor)
-            for x in (solution.effects, solution.first_order)
-        )
-        moments, wider = solution.sections["moments"], self.wider
-        frames = {
-            key: x.assign(std_err=x["std_err"] * np.resize(wider, len(x)))
-            for key, x in (("frame", moments.frame), ("shown", moments.shown))
-            if x is not None
-        }
-        sections = solution.sections | {"moments": replace(moments, **frames)}
-        return replace(solution, effects=effects, first_order=first, sections=sections)
+        return solution if self.wider is None else solution.widened(self.wider)
 
 
 def correction(
@@ -392,4 +378,5 @@ def _by_level(sample: Sample, rows: Blocks[Residuals], count: int) -> Sample:
 
 
 def _moved(bias: Floats, rows: Residuals) -> Residuals:
-    return replace(rows, outcome=rows.outcome - rows.treatment @ bias)
+    scores = tuple(replace(x, b=x.error(bias)) for x in rows.corrected)
+    return replace(rows, outcome=rows.error(bias), corrected=scores)

@@ -43,9 +43,9 @@ _ROWS = {
     "in_memory": "rows",
     "rows/residuals": (
         "outcome treatment instrument weights clusters columns controls absorbed "
-        "frequencies"
+        "frequencies corrected"
     ),
-    "rows/scores": "columns weights clusters frequencies scores",
+    "rows/scores": "columns weights clusters frequencies scores corrected",
     "score": "a b h riesz residual norm potential effects",
     "conditions/score": "parts",
     "conditions/first": "parts weights",
@@ -92,7 +92,8 @@ _PREDICTORS = {
     "blend": "members weights bounds",
     # A spline is (warp, knots, weights, sizes, reach), and a term is a tuple of factors
     # (feature, kind, cut).
-    "term_basis": "columns low high centre scale n_arms indices splines terms",
+    "term_basis": "columns low high centre scale n_arms indices splines terms surface",
+    "surface": "features scales centres",
     # One fold's model, within the pickle of "fold_estimators".
     "estimator_sum": "members weights intercept edges columns probability",
     "absorbed_effects": "names seen values centre projected origin slopes groups",

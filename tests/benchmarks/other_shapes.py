@@ -6,11 +6,11 @@ Each takes a generator and a number of rows, and gives ten controls, a row each,
 import numpy as np
 
 
-def _uniform(h):
+def uniform(h):
     return lambda rng, n: (x := rng.random((10, n)), h(x))
 
 
-def _normal(h):
+def normal(h):
     return lambda rng, n: (x := rng.standard_normal((10, n)), h(x))
 
 
@@ -35,14 +35,14 @@ def _network(rng, n):
 
 
 OTHER_SHAPES = {
-    "spiral": _uniform(_spiral),
-    "disc": _uniform(lambda x: 2.0 * (np.hypot(x[0] - 0.5, x[1] - 0.5) < 0.3)),
+    "spiral": uniform(_spiral),
+    "disc": uniform(lambda x: 2.0 * (np.hypot(x[0] - 0.5, x[1] - 0.5) < 0.3)),
     "stores": _stores,
-    "friedman": _uniform(_friedman),
-    "median": _normal(lambda x: 1.5 * np.median(x[:3], axis=0)),
-    "parity": _normal(lambda x: np.sign(x[0] * x[1] * x[2])),
-    "ratio": _normal(lambda x: 2 * x[0] / (1 + x[1] ** 2 + x[2] ** 2)),
-    "tariff": _normal(lambda x: np.floor((x[0] + x[1]) / 1.5)),
+    "friedman": uniform(_friedman),
+    "median": normal(lambda x: 1.5 * np.median(x[:3], axis=0)),
+    "parity": normal(lambda x: np.sign(x[0] * x[1] * x[2])),
+    "ratio": normal(lambda x: 2 * x[0] / (1 + x[1] ** 2 + x[2] ** 2)),
+    "tariff": normal(lambda x: np.floor((x[0] + x[1]) / 1.5)),
     "network": _network,
-    "seasons": _uniform(lambda x: np.sin(8 * np.pi * x[0]) * (0.5 + x[1]) + x[2]),
+    "seasons": uniform(lambda x: np.sin(8 * np.pi * x[0]) * (0.5 + x[1]) + x[2]),
 }

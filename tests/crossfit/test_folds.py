@@ -187,8 +187,11 @@ def test_too_few_clusters_are_counted(build, data, count, message):
 
 
 def test_repeats_fall_by_at_most_one_as_rows_are_added(frame):
-    def repeats(nobs):
-        fit = orthoreg.plr("y ~ treat(d) + nuisance(x1)", frame[:nobs]).fit()
+    def repeats(nobs, moment):
+        fit = orthoreg.plr("y ~ treat(d) + nuisance(x1)", frame[:nobs]).fit(
+            moment=moment
+        )
         return int(re.search(r"Repeats: +(\d+)", str(fit.summary()))[1])
 
-    assert [repeats(n) for n in (400, 499, 500, 1000)] == [3, 2, 2, 1]
+    assert [repeats(n, "auto") for n in (400, 499, 500, 1000)] == [3, 2, 2, 1]
+    assert repeats(400, "first") == 1  # its corrected score needs none

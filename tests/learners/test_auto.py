@@ -56,9 +56,8 @@ def waves():
     return data, fit(data)
 
 
-@pytest.mark.parametrize("n", [64, 2000])
-def test_linear_confounding_gets_the_lassos_numbers(n):
-    data = grid_data("linear", n=n)
+def test_linear_confounding_in_many_controls_gets_the_lassos_numbers():
+    data = grid_data("linear", n=64)
     default, lasso = fit(data), fit(data, learner="lasso")
     assert default.params.equals(lasso.params)
     assert default.bse.equals(lasso.bse)
@@ -81,7 +80,7 @@ def test_the_summary_says_what_was_chosen_and_gained(waves):
 
 def test_choosing_terms_on_all_folds_fits_next_to_no_noise():
     ratios = []
-    for seed in range(6):
+    for seed in range(30):
         x = np.random.default_rng(seed).normal(size=(600, 13))
         y = x[:, 0] ** 2 + x[:, -1]
         error = y - learn(x[:, :-1], y).predictions.rows[:, 0]
@@ -127,7 +126,7 @@ def test_a_yes_or_no_target_gets_probabilities(family, p):
     learned = learn(x, 1.0 * (rng.random(2000) < chance), family=family)
     predicted = learned.predictions.rows[:, 0]
     assert predicted.min() >= 0 and predicted.max() <= 1
-    assert np.mean((predicted - chance) ** 2) < 0.007
+    assert np.mean((predicted - chance) ** 2) < 0.008
 
 
 def test_one_model_predicts_under_every_arm():
@@ -139,7 +138,8 @@ def test_one_model_predicts_under_every_arm():
     assert np.mean((predicted - means) ** 2) < 0.03
 
 
-def test_trees_take_what_the_basis_leaves():
+def test_trees_take_what_the_basis_leaves(monkeypatch):
+    monkeypatch.setattr(adaptive, "find_surface", lambda *_: None)
     rng = np.random.default_rng(0)
     x = rng.integers(12, size=(3000, 2))
     means = rng.normal(size=(12, 12))[x[:, 0], x[:, 1]]

@@ -16,6 +16,7 @@ from orthoreg.blocks import InMemory
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import CrossFit, Nuisance
 from orthoreg.design import Design
+from orthoreg.learners.base import Refit
 from orthoreg.models.did.cohorts import Cohorts
 from orthoreg.models.did.comparisons import Cells, Comparison
 from orthoreg.models.did.regression import GroupRegression, regressors, without
@@ -31,6 +32,7 @@ class Trend:
 
     path: Floats  # (periods, units), up to a level for each unit
     shapes: Floats  # (shapes, units): functions of the controls, for cells to scale
+    refit: Refit | None = None  # of the units' slopes over time
 
 
 def rows_of(fit: CrossFit) -> Design:
@@ -44,8 +46,10 @@ class FirstStage:
 
     fit: CrossFit  # on `Cohorts.units`; it gathers the fitted learners
     cells: Cells
+    balanced: int = 0  # the most functions of the controls that a cohort balances
     _controls: dict[int, Design] = field(default_factory=dict)
     _trends: dict[int, Trend] = field(default_factory=dict)
+    _tilts: dict[int, Floats] = field(default_factory=dict)
     _propensities: dict[int, Floats | None] = field(default_factory=dict)
 
     @property
@@ -80,6 +84,25 @@ class FirstStage:
         if key not in self._trends:
             self._trends[key] = self._trend(key)
         return self._trends[key]
+
+    def tilt(self, cohort: int, units: Ints, gaps: Floats, on: Floats) -> Floats | None:
+        """Give what the untreated units' weights lack, to balance the trend's span.
+
+        `gaps` are the treated `units`' weights less the others'. The answer is a
+        multiple of the untreated units' plain weights, `on`, which add up to one. A
+        cohort's first comparison serves for all of them.
+        """
+        trend = self.trend(cohort)
+        if trend is None or trend.refit is None or trend.refit.span is None:
+            return None
+        if cohort not in self._tilts:
+            loads, weights = np.zeros((2, self.cohorts.units.nobs))
+            loads[units], weights[units] = gaps, on
+            span = trend.refit.span.reweighted(InMemory(weights))
+            found = span.functions(InMemory(loads[:, None, None]))[0].gather()
+            self._tilts = {cohort: found[:, 0]}
+            self.balanced = max(self.balanced, span.basis.width)
+        return self._tilts[cohort][units]
 
     def odds(self, one: Comparison, untreated: Ints) -> Floats | None:
         """Give the odds of being in the cohort, for the treated and the `untreated`."""
@@ -130,7 +153,10 @@ class FirstStage:
         nuisance = Nuisance(name := f"trend{whose}", (name,), ("outcome",))
         found = self._learn(nuisance, design, None, slopes, weights).T
         share = _curves(cohorts, design, slopes[None], found, weights)[1]
-        return Trend(path, found if share else path[:0])
+        if not share:
+            return Trend(path, path[:0])
+        fitted = self.fit.fitted.get(name)
+        return Trend(path, found, None if fitted is None else fitted.refit)
 
     def _propensity(self, cohort: int) -> Floats | None:
         """Give the chance of adopting in a period, among those who have not yet."""

@@ -15,6 +15,7 @@ from orthoreg.inference.projection import Projection
 from orthoreg.inference.repeats import nearest_repeat
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.score import Score, ScoreRows
+from orthoreg.models.correction import describe
 from orthoreg.models.did.aggregates import Aggregates, hotelling, pretrends
 from orthoreg.models.did.comparisons import Cells
 from orthoreg.models.did.estimand import Staggered, split_of
@@ -101,6 +102,7 @@ def report(
         predictors={key: one.predictor for key, one in fitted.items()},
     ).extended(
         *_borrowing(used),
+        *_corrected(used, each[number]),
         *prepared.data.notes,
         *smooth_notes(prepared, overall),
         *repeats[number].findings.notes,
@@ -163,6 +165,13 @@ def _cohort_table(cells: Cells, effects: Effects) -> sections.Section:
     }
     frame = pd.DataFrame(table, [cohorts.labels[g] for g in cells.estimated])
     return sections.Section(frame, "Cohort" if 1 < len(frame) <= _MAX_SHOWN else "")
+
+
+def _corrected(used: Aggregates, overall: Effects) -> list[Note]:
+    moved, bias = used.correction_of(used.rows("overall"))
+    if not (moved.any() or bias.any()):
+        return []
+    return [describe(overall, moved, bias, used.first_stage.balanced)]
 
 
 def _borrowing(used: Aggregates) -> list[Note]:

@@ -20,12 +20,14 @@ from orthoreg.design import Design
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
 from orthoreg.inference.effects import Effects, Influence
+from orthoreg.inference.gmm import solve
 from orthoreg.inference.score import ScoreRows
 from orthoreg.models.estimand import Repeat, Solution, sampling
 from orthoreg.models.glm import moves, observed
 from orthoreg.models.glm.family import second_derivative
 from orthoreg.models.glm.irls import ETA, RESIDUAL
 from orthoreg.models.glm.moves import Move
+from orthoreg.models.plr.moments import First
 from orthoreg.results.mean import with_treatment
 
 METHODS = ("dydx", "eyex", "dyex", "eydx")
@@ -193,11 +195,14 @@ class IndexErrors:
         weight = self.blocks.reduce(lambda block: block.row_weights.sum())
         self.sample = replace(sample, weight=weight)
         index: Any = self.fit.fitted[VARIABLES]
-        params = index.params + reported.params - solution.estimate.params
+        estimate, sample = solution.estimate, sample.uncorrected
+        if repeat.correction is not None:
+            estimate = solve(First(), sample)
+        params = index.params + reported.params - estimate.params
         influence = observed.influence(self.blocks).map(lambda x: x * weight)
         own = self._effects(reported, params, influence)
         # The reported errors may be a jackknife's, or span several repeats.
-        plain = np.sqrt(np.diag(sample.cov(solution.estimate.influence)))
+        plain = np.sqrt(np.diag(sample.cov(estimate.influence)))
         widened = reported.std_err / plain
         self.effects = replace(own, cov=own.cov * np.outer(widened, widened))
 

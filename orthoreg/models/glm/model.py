@@ -19,6 +19,7 @@ from orthoreg.formula import Encoder
 from orthoreg.inference.sample import Residuals
 from orthoreg.learners import LASSO, joint_traits
 from orthoreg.learners.families import check_outcome, read_family
+from orthoreg.models import correction
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sampling
 from orthoreg.models.glm import incidental, margins, observed, separation
 from orthoreg.models.glm.family import check_offset
@@ -134,6 +135,8 @@ class Generalised(Estimand):
             blocks.map(errors, last.sums),
             (*notes, *remarks, *last.notes),
             state.params,
+            # The working weights are out of fold, and so the index must stay.
+            refit=last.refit and replace(last.refit, in_sample=None, steady=False),
         )
         return replace(fit, fitted={VARIABLES: whole})
 
@@ -152,6 +155,14 @@ class Generalised(Estimand):
             **sampling(block),
         )
         return replace(rows, weights=w * block.row_weights)
+
+    def corrected(self, repeat: Repeat) -> Repeat:
+        """Balance what the index was learnt in, by one Newton step in θ."""
+        refit = repeat.fit.fitted[VARIABLES].refit
+        if refit is None or refit.span is None:
+            return repeat
+        sample, found = correction.partially_linear(repeat.sample, refit)
+        return replace(repeat, sample=sample, correction=found)
 
     def residuals(self, repeat: Repeat) -> tuple[Blocks[Floats], Floats]:
         """Weigh e by w / (w + w̄), where w̄ is the working weights' geometric mean.

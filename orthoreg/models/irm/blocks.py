@@ -22,6 +22,7 @@ from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import VARIABLES, CrossFit, FittedNuisance, Nuisance
 from orthoreg.design import Design
 from orthoreg.errors import IdentificationError
+from orthoreg.learners.base import Refit
 from orthoreg.linalg import inverse
 from orthoreg.newton import NewtonStep, linearise, newton
 from orthoreg.notes import Note, listing
@@ -67,12 +68,18 @@ def cross_fit(fit: CrossFit, propensity: Nuisance, outcome: Nuisance) -> CrossFi
         found.labels[last],
         found.sums.map(lambda sums: sums[:, last]),
         (),
+        refit=found.refit and _of_columns(found.refit, last),
     )
     data = replace(within.data, blocks=within.data.blocks.map(started))
     fit = replace(fit, fitted={propensity.key: linear})
     fit = fit.with_data(_marking_compared(data, size))
     fit = fit.learn(replace(outcome, target=_less_constants, family=None))
     return _with_constants(fit, outcome.key, size)
+
+
+def _of_columns(refit: Refit, columns: slice) -> Refit:
+    change = refit.in_sample and refit.in_sample.map(lambda x: x[:, columns])
+    return Refit(change, refit.steady)
 
 
 def _less_constants(block: Design) -> Floats:

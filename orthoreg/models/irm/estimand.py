@@ -31,6 +31,7 @@ from orthoreg.models.estimand import (
 )
 from orthoreg.models.irm import arms, blocks, overlap
 from orthoreg.models.irm.arms import Arms, arm_of
+from orthoreg.models.irm.balance import balanced
 from orthoreg.models.irm.mean import OUTCOME, PROPENSITY, UPTAKE, correction
 from orthoreg.models.irm.results import AverageEffectResults
 from orthoreg.models.irm.score import DoublyRobust
@@ -38,6 +39,7 @@ from orthoreg.notes import Note, listing
 from orthoreg.results import Fit, sections
 
 _MIN_ARM = 5  # rows
+_STEADY = "propensity in sample"
 
 
 @dataclass
@@ -157,12 +159,18 @@ class Interactive(Estimand):
             lambda block: block.outcome,
             yes_no("outcome") if self.yes_no else None,
             arm=self._arm,
-            extra=lambda block: block.columns[PROPENSITY],
+            extra=_learnt_propensity,
         )
         if fit.data.template.absorbed:
             fit = blocks.cross_fit(fit, propensity, outcome)
         else:
-            fit = fit.learn(propensity).learn(outcome)
+            fit = fit.learn(propensity)
+            # Out of fold, it would make the outcome's terms depend on the folds.
+            if (refit := fit.fitted[PROPENSITY].refit) and refit.in_sample:
+                rows = fit.data.blocks.map(_with_steady_propensity, refit.in_sample)
+                fit = fit.with_data(replace(fit.data, blocks=rows))
+                outcome = replace(outcome, extra=lambda block: block.columns[_STEADY])
+            fit = fit.learn(outcome)
         return self._with_uptake(fit, yes_no("treatment"))
 
     def _with_uptake(self, fit: CrossFit, family: Binomial | None) -> CrossFit:
@@ -204,7 +212,36 @@ class Interactive(Estimand):
             )
 
     def sample(self, fit: CrossFit, findings: Findings) -> Sample:
-        """Calibrate and bound the propensities, and collect the score rows."""
+        """Collect the score rows."""
+        designs = fit.data.blocks
+        (m,), floors = self._propensities(fit, [designs.map(_learnt_propensity)])
+        rows = designs.map(partial(self._score_rows, floors), m).keep()
+        return sample_of(rows, self.names, fit.data.sizes)
+
+    def corrected(self, repeat: Repeat) -> Repeat:
+        """Take the nuisances in sample, and balance each arm to the population."""
+        fit, refit = repeat.fit, repeat.fit.fitted[OUTCOME].refit
+        if refit is None:
+            return repeat
+        designs = fit.data.blocks
+        for key, one in fit.fitted.items():
+            if one.refit is not None and one.refit.in_sample is not None:
+                designs = designs.map(partial(_moved, key), one.refit.in_sample)
+        both = [x.map(_learnt_propensity) for x in (fit.data.blocks, designs)]
+        (_, m), floors = self._propensities(fit, both)
+        kept = repeat.sample.blocks.map(lambda rows: rows.columns["kept"])
+        rows = designs.map(partial(self._score_rows, floors), m, kept).keep()
+        sample, found = balanced(self.weighting, repeat.sample, rows, refit)
+        return replace(repeat, sample=sample, correction=found)
+
+    def is_steady(self, fit: CrossFit) -> bool:
+        """Ask every learner."""
+        return all(one.refit and one.refit.steady for one in fit.fitted.values())
+
+    def _propensities(
+        self, fit: CrossFit, learnt: list[Blocks[Floats]]
+    ) -> tuple[list[Blocks[Floats]], Floats]:
+        """Calibrate some propensities as the first, out of fold, need; give floors."""
         designs, blocked = fit.data.blocks, bool(fit.data.template.absorbed)
         # Without folds the propensities are a logit's own, and so already calibrated.
         calibrate = self.calibrate and fit.split.layout.k > 1
@@ -212,15 +249,17 @@ class Interactive(Estimand):
         def beside_arm(m: Blocks[Floats], arm: int) -> Blocks[Any]:
             return designs.map(partial(self._with_membership, arm), m)
 
-        m = designs.map(lambda block: block.columns[PROPENSITY])
         if blocked:
-            m = blocks.propensities(fit.data, m, self._shares, calibrate)
+            shares = self._shares
+            learnt = [
+                blocks.propensities(fit.data, m, shares, calibrate) for m in learnt
+            ]
         calibrations = [
-            Calibration.fit(beside_arm(m, arm), self.counts.sum())
+            Calibration.fit(beside_arm(learnt[0], arm), self.counts.sum())
             for arm in range(self.size == 2, self.size)
             if calibrate and not blocked
         ]
-        m = m.map(partial(_of_every_arm, calibrations)).keep()
+        learnt = [m.map(partial(_of_every_arm, calibrations)).keep() for m in learnt]
         floors = propensity_floors(self.counts, self.weighting.on_treated, self.weights)
         if self.clip is not None:
             floors = np.full(self.size, max(self.clip, 1e-12))
@@ -228,9 +267,8 @@ class Interactive(Estimand):
             floors = floors / 4
         elif calibrate:
             for arm in np.flatnonzero(floors).tolist():
-                floors[arm] = max(floors[arm], tail_floor(beside_arm(m, arm)))
-        rows = designs.map(partial(self._score_rows, floors), m).keep()
-        return sample_of(rows, self.names, fit.data.sizes)
+                floors[arm] = max(floors[arm], tail_floor(beside_arm(learnt[0], arm)))
+        return learnt, floors
 
     @property
     def _shares(self) -> Floats:
@@ -255,7 +293,9 @@ class Interactive(Estimand):
     def _with_membership(self, arm: int, block: Design, m: Floats) -> Any:
         return m[:, arm - self.size], 1.0 * (self._arm(block) == arm), block.row_weights
 
-    def _score_rows(self, floors: Floats, block: Design, m: Floats) -> ScoreRows:
+    def _score_rows(
+        self, floors: Floats, block: Design, m: Floats, kept: Bools | None = None
+    ) -> ScoreRows:
         arm, columns = self._arm(block), block.columns
         means, observed = [columns[OUTCOME]], [block.outcome]
         if self.names.instruments:
@@ -271,7 +311,7 @@ class Interactive(Estimand):
             "residuals": np.transpose(observed) - by_arm[np.arange(len(arm)), :, arm],
             "unclipped": m,
             "propensity": np.clip(m, floors, 1 - floors.sum() + floors),
-            "kept": divisors.min(axis=1) >= self.trim,
+            "kept": divisors.min(axis=1) >= self.trim if kept is None else kept,
             "basis": arms.basis(self.encoder, block),
         }
         if block.absorbed:
@@ -352,6 +392,18 @@ class Interactive(Estimand):
                 f"Compliance is one-sided: all rows with {labels[known]} have {taken}."
             ]
         return texts
+
+
+def _learnt_propensity(block: Design) -> Floats:
+    return block.columns[PROPENSITY]
+
+
+def _with_steady_propensity(block: Design, change: Floats) -> Design:
+    return block.with_columns(**{_STEADY: block.columns[PROPENSITY] + change})
+
+
+def _moved(key: str, block: Design, change: Floats) -> Design:
+    return block.with_columns(**{key: block.columns[key] + change})
 
 
 def _of_every_arm(calibrations: list[Calibration], m: Floats) -> Floats:

@@ -18,6 +18,7 @@ from orthoreg.models.plr.comparison import MomentEstimate, Trial
 from orthoreg.models.plr.diagnostics import EstimatedBias, Regression, on_subsample
 from orthoreg.models.plr.moments import HigherOrder
 from orthoreg.models.plr.plan import Plan
+from orthoreg.notes import amount
 
 CLEAR = 0.001  # the level of tests whose rejection rules a moment out
 # First-stage error alone makes u² vary with the controls by up to about 0.2 while
@@ -159,12 +160,6 @@ class Checks:
             f"the outcome does not look linear in {self.named(hit)}, so each moment "
             "averages its slope differently"
         )
-
-
-def amount(value: float, digits: int = 4) -> str:
-    """Write a number for a note, with no exponent at everyday sizes."""
-    text = f"{value:.{digits}g}"
-    return f"{float(text):,.0f}" if 10**digits <= abs(float(text)) < 1e15 else text
 
 
 def _median(values: Sequence[Any]) -> Any:

@@ -17,12 +17,12 @@ from orthoreg.inference.sample import Sample
 from orthoreg.inference.strength import check_errors, check_kernel, is_exact
 from orthoreg.models.estimand import Solution
 from orthoreg.models.plr import known
-from orthoreg.models.plr.assumption_checks import CLEAR, Checks, amount
+from orthoreg.models.plr.assumption_checks import CLEAR, Checks
 from orthoreg.models.plr.comparison import STRONG, MomentEstimate, compare
 from orthoreg.models.plr.diagnostics import EstimatedBias
 from orthoreg.models.plr.moments import First, HigherOrder
 from orthoreg.models.plr.plan import Custom, Plan
-from orthoreg.notes import Note
+from orthoreg.notes import Note, amount
 from orthoreg.results.sections import Section, moments
 
 # The share that switching may add to the mean squared error when first order is right.
@@ -308,7 +308,7 @@ def bias_warning(
         f"{names[j]} by about {amount(bias.size[j], 2)} or more, "
         f"beside a standard error of {amount(std_err[j], 2)}. Try {_BETTER_FIT}."
     )
-    return [Note(text, warning=True)]
+    return [Note(text, warning=True, kind="underfitted")]
 
 
 def _bias_remains(stein: MomentEstimate, checks: Checks) -> list[Note]:

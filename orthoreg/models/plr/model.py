@@ -12,12 +12,13 @@ import numpy as np
 from orthoreg._typing import Ints
 from orthoreg.blocks import InMemory, concatenate
 from orthoreg.crossfit.checks import Findings, variation_notes
-from orthoreg.crossfit.engine import CrossFit
+from orthoreg.crossfit.engine import VARIABLES, CrossFit
 from orthoreg.design import Design
 from orthoreg.errors import FormulaError
 from orthoreg.inference import normality, strength
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.learners.base import in_subsample
+from orthoreg.models import correction
 from orthoreg.models.estimand import Estimand, Repeat, Solution, sample_of, sampling
 from orthoreg.models.irm import arms
 from orthoreg.models.learn import Learn
@@ -97,6 +98,18 @@ class PartiallyLinear(Estimand):
             frequencies=some.frequencies if share >= 1 else None,
             controls=block.control_columns(columns, rows=picked),
         )
+
+    def corrected(self, repeat: Repeat) -> Repeat:
+        """Correct the first-order score, if the learner offers the means."""
+        if (refit := repeat.fit.fitted[VARIABLES].refit) is None:
+            return repeat
+        sample, found = correction.partially_linear(repeat.sample, refit)
+        return replace(repeat, sample=sample, correction=found)
+
+    def is_steady(self, fit: CrossFit) -> bool:
+        """Ask the learner. Moments of higher order read out-of-fold residuals."""
+        refit, first = fit.fitted[VARIABLES].refit, isinstance(self.plan.moment, First)
+        return first and refit is not None and refit.steady
 
     def solve(self, samples: Sequence[Sample], misfit: bool) -> Solution:
         """Solve the plan's moments, and choose or check one."""

@@ -12,7 +12,7 @@ from orthoreg.design import Names
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.inference.covariance import pair, sum_by, sums_by
 from orthoreg.inference.gmm import Conditions, Moment, Request
-from orthoreg.inference.projection import Equations, ScoreConditions
+from orthoreg.inference.projection import Equations, ScoreConditions, solved
 from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.inference.strength import cross_products
 from orthoreg.linalg import inverse
@@ -39,9 +39,15 @@ class First(Moment):
         """Take the residuals' cross-products."""
         mean, k = cross_products(sample), len(sample.names.treatments)
         _check_units(sample.names, np.diag(mean))
-        z = slice(1 + k if sample.names.instruments else 1, None)
-        equations = Equations(np.arange(k), mean[z, 0], mean[z, 1 : 1 + k])
-        return _FirstConditions((equations,), inverse(mean[z, z])[0])
+
+        def products(rows: Residuals) -> Floats:
+            (score,) = solved(rows)
+            left = rows.weighted(score.basis).T
+            return np.c_[left @ score.b, left @ score.regressors, left @ score.basis]
+
+        mean = sample.total(products) / sample.weight
+        equations = Equations(np.arange(k), mean[:, 0], mean[:, 1 : 1 + k])
+        return _FirstConditions((equations,), inverse(mean[:, 1 + k :])[0])
 
 
 @record("conditions", "first")
@@ -58,8 +64,9 @@ class _FirstConditions(ScoreConditions):
         k, plain = len(self.parts[0].effects), super().cluster_losses(sample)
 
         def columns(rows: Residuals) -> Floats:
-            parts = np.ones(len(rows.outcome)), rows.outcome, rows.treatment
-            return rows.weighted(np.column_stack([*parts, rows.scores[0].basis]))
+            (score,) = solved(rows)
+            parts = np.ones(len(score.b)), score.b, score.regressors, score.basis
+            return rows.weighted(np.column_stack(parts))
 
         def cells(rows: Residuals) -> list[Ints]:
             ways = (0 * rows.clusters[0], *rows.absorbed)

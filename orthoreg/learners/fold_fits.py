@@ -1,0 +1,118 @@
+"""Each fold's coefficients on a basis, from Gram matrices that add across blocks.
+
+A Gram matrix here is of the basis and, last, the working residual at some coefficients.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy import linalg
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.learners.base import Block
+from orthoreg.learners.basis import TermBasis
+from orthoreg.learners.basis_regression import chunks
+from orthoreg.learners.evidence import FIXED, evidence_penalty, inverted, working
+from orthoreg.learners.grams import accumulate
+from orthoreg.learners.layout import Layout
+
+
+def newton_grams(
+    n_subfolds: int, subfolds: Ints, terms: Floats, residual: Floats, weights: Floats
+) -> Floats:
+    """Give each subfold's weighted Gram matrix of the terms and working residual."""
+    last = np.divide(residual, weights, out=np.zeros(len(weights)), where=weights > 0)
+    rows = replace(Block.of(terms.T, last[:, None]), weights=weights, subfolds=subfolds)
+    return accumulate(rows, n_subfolds, np.zeros(len(terms) + 1)).products
+
+
+def block_grams(
+    n_subfolds: int,
+    basis: TermBasis,
+    coef: Floats,
+    scaled: Callable[[Floats], tuple[Floats, Floats, Floats]],
+    logit: bool,
+    block: Block,
+    columns: Floats,
+) -> Floats:
+    """Sum `newton_grams` at `coef` over all the rows of a block."""
+    grams = np.zeros((n_subfolds, basis.width + 1, basis.width + 1))
+    for subfold in range(n_subfolds):
+        own = np.flatnonzero(block.subfolds == subfold)
+        for rows in np.array_split(own, len(own) // 30_000 + 1):
+            some, values = block.take(rows), columns[rows]
+            for part, piece in chunks(some, basis):
+                z = np.empty((basis.width + 1, piece.nobs))
+                terms = basis.at(basis.read(piece), z[:-1])
+                target, start, given = scaled(values[part].T)
+                score = start + coef[: len(given)] @ given + coef[len(given) :] @ terms
+                residual, weights = working(target, score, piece.row_weights, logit)
+                z[-1] = residual / np.where(weights > 0, weights, 1.0)
+                if logit or piece.weights is not None:
+                    z *= np.sqrt(weights)
+                grams[subfold] += z @ z.T
+    return grams
+
+
+def tuned_penalty(
+    gram: Floats,
+    coef: Floats,
+    penalty: Floats,
+    groups: tuple[Ints, Floats],
+    surface: tuple[Floats, float],
+    nobs: int | None,
+) -> Floats:
+    """Tune the terms' `penalty` and a surface's variance together, on all the rows.
+
+    `groups` has the terms' groups and sizes, and `surface` its precision and variance.
+    `nobs` is None for a logit, whose noise is known.
+    """
+    (group, size), (precision, variance), q = groups, surface, len(penalty)
+    inner, gradient, free = gram[:-1, :-1], gram[-1, :-1], group != FIXED
+    for _ in range(3):
+        prior = linalg.block_diag(np.diag(penalty), precision / variance)
+        inverse = inverted(inner + prior)[0]
+        step = inverse @ (gradient - prior @ coef)
+        left, new = gram[-1, -1] - step @ (2 * gradient - inner @ step), coef + step
+        df = len(precision) - np.vdot(inverse[q:, q:], prior[q:, q:])
+        noise = 1.0 if nobs is None else max(left / max(nobs - df - q / 2, 1), 1e-10)
+        found = evidence_penalty(
+            new[:q], inverse.diagonal()[:q], penalty, group, size, noise
+        )
+        penalty = np.where(free, found.clip(penalty / 1e3, penalty * 1e3), penalty)
+        found = new[q:] @ precision @ new[q:] / (noise * max(df, 1e-6))
+        variance = float(np.clip(found, variance / 30, variance * 30))
+    return linalg.block_diag(np.diag(penalty), precision / variance)
+
+
+def solve_folds(
+    layout: Layout, grams: Floats, coef: Floats, penalty: Floats, found: Floats
+) -> tuple[Floats, Floats]:
+    """Take a Newton step from `coef` to each fold's fit; exact for least squares.
+
+    Clusters make the marginal likelihood too bold, so the penalties of the functions
+    that were `found` rise for as long as that lowers the out-of-fold error. Also gives
+    the factors by which they rose.
+    """
+    training = np.tensordot(layout.training.astype(float), grams, 1)
+    best, least = (np.empty(0), np.empty(0)), np.inf
+    for factor in (1, 5, 25, 125, 3000):
+        raised = np.where(found, factor, 1.0)
+        ridge = raised * penalty
+        steps = np.array(
+            [
+                linalg.cho_solve(
+                    (np.linalg.cholesky(gram[:-1, :-1] + ridge).T, False),
+                    gram[-1, :-1] - ridge @ coef,
+                    check_finite=False,
+                )
+                for gram in training
+            ]
+        )
+        errors = np.column_stack([-steps, np.ones(len(steps))])[layout.fold_of]
+        error = (errors[:, None] @ grams @ errors[..., None]).sum()
+        if error > least * (1 - 1e-3):
+            break
+        best, least = (coef + steps, raised), error
+    return best

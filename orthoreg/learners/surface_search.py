@@ -1,0 +1,147 @@
+"""Choose a surface's features, scales and centres, beside the terms that were found.
+
+Each feature has a scale of its own (automatic relevance determination; Neal 1996), and
+one more dimension runs along a direction. They maximise the marginal likelihood.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.learners.basis import LINE
+from orthoreg.learners.surface import Surface, matern, with_jitter
+from orthoreg.learners.surface_evidence import SurfaceEvidence, scales_of
+from orthoreg.learners.terms import TermFit, descending
+
+_FEATURES = 10
+_ROWS, _CENTRES, _STEPS = 2000, 96, 14  # with which the scales are chosen
+_BEYOND_DOUBT = 25.0  # a squared t statistic
+_GAP = 0.2  # the variance beyond the centres, in the noise's over √n
+
+
+class Budget(NamedTuple):
+    """How much a target's surface may cost."""
+
+    centres: int  # at most
+    bar: float  # the gain in χ² at the first scales, for which others are tried
+
+
+class FoundSurface(NamedTuple):
+    """A surface, its variance over the noise's, and the terms' penalties beside it."""
+
+    surface: Surface
+    variance: float
+    penalty: Floats
+
+
+def find_surface(
+    fit: TermFit, nobs: int, budget: Budget, enough: float
+) -> FoundSurface | None:
+    """Give a surface for `nobs` rows, if the terms lack nearly `enough` χ² of one."""
+    ridge, table = fit.ridge, fit.table
+    products = np.array([len(term) > 1 for term in fit.terms])
+    curves = np.array([len(term) == 1 and term[0][1] != LINE for term in fit.terms])
+    features, first = _first_scales(fit, products | curves)
+    if not len(features) or ridge.exact:
+        return None
+    x = table.basis.coordinates(features, table.z)
+    x /= (spread := x.std(axis=1))[:, None]
+    order = _fair_order(x, ridge.target)
+
+    # Products that are not beyond doubt may be standing in for the surface, and as they
+    # were fitted to these very rows they would hide it. So they are left out.
+    alone = np.bincount(ridge.group)[ridge.group] == 1
+    own = np.arange(len(fit.terms)) >= fit.n_given
+    kept = own & (~products | (alone & (ridge.strength > _BEYOND_DOUBT)))
+    # The scales are those of the features as they are, so fixed effects are put back.
+    terms = ridge.values if fit.within is None else table.at(fit.terms)
+    target = ridge.residual / ridge.curvature + (ridge.coef * own) @ terms
+    root = np.sqrt(ridge.curvature)
+
+    def evidence(rows: Ints | slice, some: Bools) -> SurfaceEvidence:
+        weighted = root[rows] * target[rows], terms[:, rows][some] * root[rows]
+        prior = ridge.penalty[some], curves[some]
+        return SurfaceEvidence(x[:, rows], root[rows], *weighted, *prior)
+
+    every, starts = evidence(slice(None), kept), _starts(first, x, target, root)
+    tried = [every.gain(start, order[: _CENTRES // 2]) for start in starts]
+    gain, variance = tried[at := int(np.argmax(np.array(tried)[:, 0].round(3)))]
+    if gain < budget.bar:
+        return None
+    start = np.r_[np.log(variance), 0.0, starts[at]]
+    best = _minimise(evidence(order[:_ROWS], kept), start)
+    if every.gain(best[2:], order[:_CENTRES])[0] < len(features):  # as by chance
+        return None
+    # In few rows those products can hide all of it, and next to nothing is asked.
+    gain = evidence(slice(None), own).gain(best[2:], order[:_CENTRES])[0]
+    if gain < enough / 3 - 5:
+        return None
+    most = min(budget.centres, round(_CENTRES * (2 + max(gain, 0) / 10)))
+    variance, scales = float(np.exp(best[0])), scales_of(best[2:])
+    points = scales @ x[:, order[:most]]
+    centres = points[:, _enough_centres(points, _GAP / (variance * np.sqrt(nobs)))]
+    raised = np.where(kept, np.exp(max(best[1], 0) * curves), 100.0)
+    surface = Surface(features, scales / spread, centres)
+    return FoundSurface(surface, variance, (ridge.penalty * raised)[own])
+
+
+def _first_scales(fit: TermFit, bent: Bools) -> tuple[Ints, Floats]:
+    """Pick the leading features, and scale them by their part in the `bent` terms."""
+    ridge, table = fit.ridge, fit.table
+    holds = np.zeros((len(table.z), len(fit.terms)), dtype=bool)
+    for i, term in enumerate(fit.terms):
+        holds[[atom[0] for atom in term], i] = True
+    parts = np.array([holds & bent, holds]) * ridge.coef
+    sizes = (parts @ ridge.gram * parts).sum(axis=2) / ridge.noise  # in χ²
+    shares = sizes / (sizes + 15 + 0.03 * sizes.max(axis=1, keepdims=True))
+    shares = shares[0] + 0.05 * shares[1] + 0.002
+    varies = np.ptp(table.z, axis=1) > 0
+    varies[fit.n_columns : fit.n_controls] = False  # these would vary with the folds
+    usable = [j for j in descending(100 * shares) if varies[j] and j not in table.apart]
+    features = np.sort(np.array(usable[:_FEATURES], dtype=int))
+    shares = shares[features]
+    # The more features matter, the less detail can be seen in each.
+    return features, 1.3 * np.sqrt(shares) / max(1, shares.sum()) ** 0.7
+
+
+def _starts(scales: Floats, x: Floats, target: Floats, root: Floats) -> list[Floats]:
+    """List a broad surface, a fine one, and one along the direction of a linear fit."""
+    centred = (x - np.average(x, 1, root**2)[:, None]) * root
+    gram = centred @ centred.T + np.eye(len(x))
+    direction = np.linalg.solve(gram, centred @ (root * target))
+    direction /= max(np.std(direction @ x), 1e-12)
+    sizes = (1, 0.3), (2.5, 0.1), (0.5, 1.5)
+    return [np.r_[np.log(a * scales), b * direction] for a, b in sizes]
+
+
+def _minimise(evidence: SurfaceEvidence, start: Floats) -> Floats:
+    """Take a few steps from `start`, under a weak prior that is centred on it."""
+
+    def loss(logs: Floats) -> tuple[float, Floats]:
+        gap = logs - start
+        value, gradient = evidence.loss(start + gap.clip(-6, 6), _CENTRES)
+        return value + gap @ gap / 6, gradient + gap / 3
+
+    options = {"maxfun": _STEPS, "maxiter": _STEPS, "ftol": 3e-5}
+    found = optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options=options)
+    return start + (found.x - start).clip(-6, 6)
+
+
+def _fair_order(x: Floats, target: Floats) -> Ints:
+    """Order the rows so that the first ones are a fair sample, however they came."""
+    along = np.sqrt(np.arange(len(x)) + np.pi) @ x
+    ranked = np.lexsort((target, along.round(9)))
+    return ranked[np.argsort(np.arange(len(ranked)) * (np.sqrt(5) - 1) / 2 % 1)]
+
+
+def _enough_centres(points: Floats, gap: float) -> Ints:
+    """Take centres in turn, until they leave a point no more variance than `gap`.
+
+    Those that the earlier ones all but span are passed over.
+    """
+    left = np.linalg.cholesky(with_jitter(matern(points, points)[0])).diagonal() ** 2
+    ahead = np.convolve(left, np.ones(_CENTRES) / _CENTRES)[_CENTRES - 1 :]
+    count = max(int(np.count_nonzero(ahead > gap)), _CENTRES)
+    return np.flatnonzero(left[:count] > min(gap / 2, 1e-3) + 1e-6)

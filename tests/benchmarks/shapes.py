@@ -1,0 +1,119 @@
+"""Coverage of the default under many shapes of confounding, beside DoubleML's error.
+
+    python tests/benchmarks/shapes.py --rows 500 2000 --runs 200
+
+With ten controls, y = 3d + 2h(x) + ε. For plr, d = 0.8·h(x) + N(0, 1). For irm, d is 1
+with the chance expit(h − 1), kept within .05 to .95. The oracle knows h. Bias, RMSE and
+width are in the oracle's standard errors. The peer is DoubleML with LightGBM.
+"""
+
+import argparse
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from average_effects import doubleml
+from harness import FORMULA, print_table
+from other_shapes import OTHER_SHAPES, normal, uniform
+from scipy import special
+
+import orthoreg
+from orthoreg.simulation import monte_carlo
+from orthoreg.simulation.designs import CONFOUNDING, EFFECT
+from orthoreg.simulation.shapes import DESIGNS
+
+
+def _towns(rng, n):
+    x, places = rng.random((10, n)), rng.random((2, 12, 1))
+    bumps = np.exp(-((x[:2, None] - places) ** 2).sum(axis=0) / (2 * 0.08**2))
+    return x, rng.choice([-2.0, 2.0], 12) @ bumps
+
+
+GRID = {"linear": "linear", "sines": "wiggly", "exponential": "skewed"}
+SHAPES = {name: normal(CONFOUNDING[key]) for name, key in GRID.items()} | DESIGNS
+SHAPES |= {
+    "map": _towns,
+    "checker": uniform(lambda x: np.sign(np.sin(3 * np.pi * x[:2]).prod(axis=0))),
+    "maxof": normal(lambda x: 1.5 * x[:5].max(axis=0)),
+}
+
+
+def draw(seed, shape, model, rows):
+    """Give a frame, and the oracle's error and standard error."""
+    rng = np.random.default_rng(seed)
+    x, h = (SHAPES | OTHER_SHAPES)[shape](rng, rows)
+    if model == "plr":
+        noise = rng.standard_normal(rows)
+        d, weights = 0.8 * h + noise, noise / (noise @ noise)
+    else:
+        m = special.expit(h - 1).clip(0.05, 0.95)
+        d = 1.0 * (rng.random(rows) < m)
+        weights = (d - m) / (m * (1 - m)) / rows
+    e = rng.uniform(-1, 1, rows) if shape in GRID else rng.standard_normal(rows)
+    frame = pd.DataFrame(x.T).add_prefix("x").assign(y=EFFECT * d + 2 * h + e, d=d)
+    return frame, weights @ e, np.linalg.norm(weights) * e.std()
+
+
+def _peer(frame, model):
+    if model == "irm":
+        return doubleml(frame, "ate")[:2]
+    import doubleml as dml
+    from lightgbm import LGBMRegressor
+
+    np.random.seed(0)  # noqa: NPY002  (its folds come from the global generator)
+    learner = LGBMRegressor(verbose=-1, n_jobs=1)
+    fit = dml.DoubleMLPLR(dml.DoubleMLData(frame, "y", "d"), learner, learner).fit()
+    return fit.coef[0], fit.se[0]
+
+
+def trial(seed, shape, model, rows, method):
+    warnings.simplefilter("ignore")
+    frame, oracle, unit = draw(seed, shape, model, rows)
+    if method == "DoubleML":
+        estimate, std_err = _peer(frame, model)
+        half = 1.96 * std_err
+    else:
+        fit = getattr(orthoreg, model)(FORMULA, frame).fit(progress=False)
+        estimate, half = fit.params.iloc[0], np.ptp(fit.conf_int().to_numpy()) / 2
+    error = estimate - EFFECT
+    return {
+        "covers": abs(error) <= half,
+        # The oracle is unbiased, so subtracting its error only removes noise.
+        "bias": (error - oracle) / unit,
+        "RMSE": (error / unit) ** 2,
+        "width": half / 1.96 / unit,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    every = [*SHAPES, *OTHER_SHAPES]
+    parser.add_argument("--shapes", nargs="+", choices=every, default=list(SHAPES))
+    parser.add_argument("--others", action="store_true", help="those left aside")
+    parser.add_argument("--models", nargs="+", default=["plr", "irm"])
+    parser.add_argument("--rows", nargs="+", type=int, default=[500])
+    parser.add_argument(
+        "--method", choices=["orthoreg", "DoubleML"], default="orthoreg"
+    )
+    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=-1)
+    parser.add_argument("--csv", type=Path, help="also write every run to this file")
+    given = parser.parse_args()
+    settings = [
+        {"model": model, "rows": rows, "shape": shape, "method": given.method}
+        for model in given.models
+        for rows in given.rows
+        for shape in (OTHER_SHAPES if given.others else given.shapes)
+    ]
+    runs = monte_carlo(trial, given.runs, settings, seed=given.seed, n_jobs=given.jobs)
+    if given.csv:
+        runs.to_csv(given.csv, index=False)
+    cells = runs.drop(columns="run").groupby(list(settings[0]), sort=False).mean()
+    cells["RMSE"] **= 0.5
+    print_table(cells.round(3).reset_index().to_dict("records"))
+
+
+if __name__ == "__main__":
+    main()
