@@ -308,8 +308,12 @@ def _refit(
     if problem.absorber and not learned.linear:
         in_sample = problem.absorber.demean(in_sample)
     change = in_sample.map(lambda x, y: (unmix.T @ (x - y).T).T, held_out)
-    gain = learned.refit.gain and learned.refit.gain.map(lambda x: x.dot(unmix))
-    return replace(learned.refit, in_sample=change, gain=gain)
+    # The latter has no column per arm, and with arms nothing is mixed.
+    gain, nearby = (
+        x and x.map(lambda x: x.dot(unmix[: x.shape[1], : x.shape[1]]))
+        for x in (learned.refit.gain, learned.refit.nearby)
+    )
+    return replace(learned.refit, in_sample=change, gain=gain, nearby=nearby)
 
 
 def _for_nuisance(nuisance: Nuisance, block: Design) -> Design:

@@ -25,7 +25,7 @@ from orthoreg.learners.search_rows import SearchRows
 from orthoreg.learners.span import Span
 from orthoreg.learners.surface_search import Budget, find_surface
 
-_FEWEST, _MOST = 17_000, 60_000  # rows in the subsample
+_FEWEST, _MOST = 17_000, 200_000  # rows in the subsample
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,8 @@ class Fitted(NamedTuple):
     model: BasisRegression
     slopes: Floats
     span: Span
+    # The subsample, in the features that act jointly; None if there are none.
+    points: Floats | None
 
 
 class Fitter:
@@ -231,7 +233,8 @@ class Fitter:
             whole[:-1, :-1] * self.unit / share,
             raised * penalty * self.unit,
         )
-        return Fitted(model, slopes * scale[0] / scale[len(scale) - k :], span)
+        slopes = slopes * scale[0] / scale[len(scale) - k :]
+        return Fitted(model, slopes, span, _joint(growth, basis))
 
     def _boost(self, growth: Growth, start: Floats) -> tuple[Ensemble, ...]:
         """Add trees to each fold's scores, unless they leave nothing."""
@@ -279,6 +282,19 @@ class Fitter:
         else:
             means = scores.map(model.mean, offset).keep()
         return means.map(lambda x: x[0]), means.map(lambda x: x[1])
+
+
+def _joint(growth: Growth, basis: TermBasis) -> Floats | None:
+    """Give the subsample's points on a surface, or else in the leading products."""
+    z, surface = growth.table.z, basis.surface
+    if surface is not None:
+        return surface.scales @ basis.coordinates(surface.features, z)
+    controls = range(growth.n_columns)
+    products = [term for term in growth.strong() if len(term) > 1]
+    some = list(dict.fromkeys(a[0] for x in products for a in x if a[0] in controls))
+    if len(products) < 2 or len(some) < 2:
+        return None
+    return basis.coordinates(np.array(some[:3]), z)
 
 
 def _sums(basis: TermBasis, coef: Floats, z: Floats) -> Floats:

@@ -25,7 +25,12 @@ from orthoreg.learners.basis_regression import BasisRegression
 from orthoreg.learners.blend import Blend, best_share
 from orthoreg.learners.errors import error_products, first_of_own_arm, own_arm
 from orthoreg.learners.linear import Linear
-from orthoreg.learners.refits import NARROW, flexible_refit, linear_refit
+from orthoreg.learners.refits import (
+    NARROW,
+    flexible_refit,
+    linear_refit,
+    residuals_nearby,
+)
 from orthoreg.learners.screening import screen
 from orthoreg.learners.surface_search import Budget
 from orthoreg.notes import Note, listing
@@ -189,8 +194,10 @@ def _fit_flexibly(
     span = kept[0].fitted.span if 0 in kept else None
     if span is not None and ends is not None:  # the first target came last
         span = span.for_logit(kept[0].in_sample, *ends)
-    refit = flexible_refit(task, net, _in_sample(lasso), held_out, in_sample)
-    refit = replace(refit, steady=not wide, span=span)
+    refit = flexible_refit(task, net, _in_sample(lasso), held_out, in_sample, span)
+    if 0 in kept and (points := kept[0].fitted.points) is not None:
+        refit = replace(refit, nearby=residuals_nearby(fitter, points, in_sample))
+    refit = replace(refit, steady=not wide)
     return Learned(held_out, models, labels, notes, refit=refit)
 
 
@@ -275,7 +282,7 @@ def _fit_target(
     else:
         linear = task.blocks.map(lambda x, fit: own_arm(x, fit)[:, [j, *given]], lasso)
         left = target.map(np.subtract, linear)
-        model, slopes, _ = fitter.fit(left, None, False, None)
+        model, slopes, *_ = fitter.fit(left, None, False, None)
         curved = task.blocks.map(first_of_own_arm, fitter.predict(model, None)[0])
         target = target.map(lambda y: y @ np.r_[1, -slopes][:, None])
         rest = target.map(np.subtract, curved)
@@ -287,9 +294,11 @@ def _fit_target(
     columns = target.map(
         lambda *x: np.hstack(x), task.blocks.map(first_of_own_arm, offset)
     )
-    model, _, span = fitter.fit(columns, ends, True, budget)
-    found = Fitted(replace(model, offset=base.models), slopes, span)
-    return _Member(found, *fitter.predict(model, offset))
+    found = fitter.fit(columns, ends, True, budget)
+    whole = found._replace(
+        model=replace(found.model, offset=base.models), slopes=slopes
+    )
+    return _Member(whole, *fitter.predict(found.model, offset))
 
 
 def _share(errors: Floats, nobs: int) -> float:

@@ -173,6 +173,8 @@ class Refit:
     # squared error that an overfitted fit may still leave, over the square of that.
     gain: Blocks[Floats] | None = None
     shortfall: float = 0.0
+    # Per target, the residuals of some rows' neighbours, over those rows' share of all.
+    nearby: Blocks[Floats] | None = None
 
 
 @dataclass(frozen=True)

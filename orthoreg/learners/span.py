@@ -6,7 +6,7 @@ A ridge regression on these functions, with far less penalty than predicts best,
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from orthoreg.learners.basis import TermBasis
 from orthoreg.learners.basis_regression import chunks
 
 _LOOSER = 5.0  # than the penalty that predicts best
-_COARSE = 4  # the surface's centres, over those of the coarser span
 
 
 @dataclass(frozen=True)
@@ -33,59 +32,33 @@ class Span:
     # For a probability, the slope of each arm's in its log odds.
     slopes: Blocks[Floats] | None = None
 
-    @cached_property
-    def _factor(self) -> Floats:
-        return np.linalg.cholesky(self.gram + self.penalty / _LOOSER)
-
-    @property
-    def coarse(self) -> int:
-        """The width of the basis with a quarter of the surface's centres."""
-        return len(self.basis.terms) + len(self.basis.surface or ()) // _COARSE
-
-    @property
-    def beyond(self) -> float:
-        """The bias that the centres leave, over what the last of them removed.
-
-        Beside an edge or a kink, four times the centres leave about half the error.
-        Nothing lies beyond them if every row is one.
-        """
-        return 1 - len(self.basis.surface or ()) / self.task.nobs
-
     def functions(self, loads: Blocks[Floats]) -> tuple[Blocks[Floats], Floats]:
-        """Give the functions along which γ is to move, and their coefficients.
+        """Give the function along which each estimate's γ is to move, and its terms.
 
-        `loads` are the slopes of some estimates in each row's predicted outcome under
-        each arm, (rows, arms, estimates). Each estimate gets a function, and then each
-        gets one more from a coarser span.
+        `loads` are the slopes of the estimates in each row's predicted outcome under
+        each arm, (rows, arms, estimates).
         """
         task, basis = self.task, self.basis
         if self.slopes is not None:
             loads = loads.map(lambda x, slope: x * slope[..., None], self.slopes)
         imbalance = task.blocks.map(partial(_cross, basis), loads).total()
-        coef = np.hstack(
-            [self._solve(imbalance, q) for q in (basis.width, self.coarse)]
-        )
+        factor = np.linalg.cholesky(self.gram + self.penalty / _LOOSER).T, False
+        coef = linalg.cho_solve(factor, imbalance)
+        coef += linalg.cho_solve(factor, imbalance - self.gram @ coef)  # what is left
         values = task.blocks.map(partial(_combine, basis, coef)).keep()
         return values if task.demean is None else task.demean(values).keep(), coef
 
     def balance(self, loads: Blocks[Floats]) -> Blocks[Floats]:
-        """Give what to add to the rows' weights γ, as (rows, 2, estimates)."""
-        task, (values, coef) = self.task, self.functions(loads)
-        added = task.blocks.map(lambda x, f: f * x.row_weights[:, None], values).keep()
-        length = np.ones(coef.shape[1])
-        if task.demean is not None:  # the Gram matrix may then be a subsample's
-            squares = added.map(lambda x, f: (x * f).sum(axis=0), values).total()
-            expected = (coef * (self.gram @ coef)).sum(axis=0)
-            length = np.minimum(1, 1.2 * expected / np.maximum(squares, 1e-300))
-        shape = 2, coef.shape[1] // 2
-        return added.map(lambda x: (x * length).reshape(len(x), *shape))
-
-    def _solve(self, imbalance: Floats, q: int) -> Floats:
-        """Fit an imbalance in the first q functions, and then what that leaves."""
-        coef, factor = np.zeros_like(imbalance), (self._factor[:q, :q], True)
-        for _ in range(2):
-            coef[:q] += linalg.cho_solve(factor, (imbalance - self.gram @ coef)[:q])
-        return coef
+        """Give what to add to the rows' γ, times their weights; (rows, estimates)."""
+        values, coef = self.functions(loads)
+        added = self.task.blocks.map(lambda x, f: f * x.row_weights[:, None], values)
+        if self.task.demean is None:
+            return added
+        # The Gram matrix may be a subsample's, which would let the step overshoot.
+        squares = added.map(lambda x, f: (x * f).sum(axis=0), values).total()
+        expected = (coef * (self.gram @ coef)).sum(axis=0)
+        length = np.minimum(1, 1.2 * expected / np.maximum(squares, 1e-300))
+        return added.map(lambda x: x * length)
 
     def reweighted(self, weights: Blocks[Floats]) -> "Span":
         """Give the same span on other rows, which share the same prior per weight."""

@@ -8,7 +8,8 @@ to make that small (Newey and Robins 2018), so the corrected score differs in tw
   move it. Its errors still come from out-of-fold residuals, which are not too small.
 - γ is moved to balance the functions in which the outcome was learnt; see `Span`.
 
-What finer functions would still remove is judged by what the finest ones did.
+What bias remains is judged twice, and the larger counts: as a share of the bias that
+was removed, and by how far a row's γ goes with its neighbours' residuals.
 """
 
 from dataclasses import dataclass, replace
@@ -26,17 +27,20 @@ from orthoreg.learners.base import Refit
 from orthoreg.linalg import inverse
 from orthoreg.notes import Note, amount
 
+_SEEN_NEARBY = 0.5  # the part of a row's misfit that its neighbours have too
 _TELLING = 0.1  # the share of an interval from which the note says why
 
 
-class Weighed(NamedTuple):
-    """A block's part in corrected equations, Σ w·γ·(b − a·θ) = 0."""
+class Misfit(NamedTuple):
+    """What tells of the bias left in equations Σ w·γ·(b − a·θ) = 0.
 
-    gamma: Floats  # (n, equations)
-    finest: Floats  # the part of γ that balances the finest functions
-    sides: Floats  # (n, 1 + effects): b and a, in sample
-    # (equations, 1 + effects): the bias that linear fits would leave in those sums
-    removed: Floats | float = 0.0
+    The last axis of an array has b, and then as many columns of a as are not zero.
+    """
+
+    removed: Floats  # (equations, sides): the bias that lines alone would leave
+    share: float  # of that, which may remain
+    gamma: Blocks[Floats]  # (n, equations)
+    nearby: Blocks[Floats] | None  # (n, sides): the neighbours' residuals
 
 
 @dataclass(frozen=True)
@@ -44,42 +48,34 @@ class Correction:
     """What is kept of one repeat's correction. Its scores are in the sample's rows."""
 
     functions: int  # that were balanced
-    # The bias that was removed from each side's mean, (2, equations, 1 + effects): by
-    # going beyond lines, and by the finest functions. These shares of it may remain.
-    sides: Floats
-    shares: tuple[float, float]
-    squares: Floats  # (2, equations, equations): of γ, and of its finest part
+    misfit: Misfit | None  # None after a linear fit
 
-    @classmethod
-    def of(cls, sample: Sample, weighed: Blocks[Weighed], refit: Refit) -> "Correction":
-        """Add up the blocks."""
-
-        def sums(rows: Any, own: Weighed) -> Floats:
-            gamma, finest = rows.weighted(own.gamma), rows.weighted(own.finest)
-            last = finest.T @ own.sides
-            return np.hstack(
-                [gamma.T @ gamma, finest.T @ finest, 0 * last + own.removed, last]
-            )
-
-        total = sample.blocks.map(sums, weighed).total()
-        *squares, sides = np.split(total, [len(total), 2 * len(total)], axis=1)
-        span, sides = refit.span, np.array(np.split(sides / sample.weight, 2, axis=1))
-        shares = refit.shortfall, span.beyond if span else 0.0
-        return cls(span.basis.width if span else 0, sides, shares, np.array(squares))
-
-    def remaining_bias(self, estimate: Estimate, plain: Root) -> Floats:
+    def remaining_bias(self, sample: Sample, estimate: Estimate, plain: Root) -> Floats:
         """Give the size of the bias that may be left in each effect.
 
         `plain` solves the equations as they were before the correction.
         """
-        rough, fine = plain.bread @ self.sides @ np.r_[1.0, -estimate.params]
-        whole, finest = (
-            (root.bread @ squares * root.bread).sum(axis=1)
-            for root, squares in zip((estimate, plain), self.squares, strict=True)
-        )
-        noise = finest / np.maximum(whole, 1e-300) * np.diag(estimate.cov)
-        both = np.array([rough**2, np.maximum(fine**2 - noise, 0.0)])
-        return np.sqrt(np.square(self.shares) @ both)
+        if self.misfit is None:
+            return np.zeros(len(estimate.params))
+        removed, share, gamma, nearby = self.misfit
+        sides, bread = np.r_[1.0, -estimate.params][: removed.shape[1]], estimate.bread
+        expected = share * plain.bread @ removed @ sides / sample.weight
+        if nearby is None:
+            return np.abs(expected)
+
+        def with_products(rows: Any, gamma: Floats, nearby: Floats) -> Any:
+            products = gamma.dot(bread.T) * nearby.dot(sides / _SEEN_NEARBY)[:, None]
+            return replace(rows, columns={"products": products})
+
+        def products(rows: Any) -> Floats:
+            return rows.columns["products"]
+
+        rows = replace(sample, blocks=sample.blocks.map(with_products, gamma, nearby))
+        seen, noise = rows.mean(products), np.diag(rows.cov(products))
+        # Chance is taken off; the more so, the further it could widen the interval.
+        ratio = noise / np.maximum(np.diag(estimate.cov), 1e-300)
+        clear = seen**2 - (3 + 2 * np.log(np.maximum(2 * ratio, 1))) * noise
+        return np.sqrt(np.maximum(expected**2, clear * (seen * expected > 0)))
 
 
 def out_of_fold(
@@ -101,53 +97,47 @@ def out_of_fold(
     return held_out.map(lambda x, g: x - g.dot(slopes), gamma)
 
 
+def with_balance(rows: Any, gamma: Floats, added: Floats) -> Floats:
+    """Add to γ what `Span.balance` gave, which includes the rows' weights."""
+    if rows.weights is not None:
+        added = added / np.maximum(rows.weights, 1e-300)[:, None]
+    return gamma + added
+
+
 def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
     """Correct the score z·(v − θ′u), in which γ is z."""
-    k, change = len(sample.names.treatments), refit.in_sample
-    z = slice(1 + k if sample.names.instruments else 1, None)
+    k, change, span = len(sample.names.treatments), refit.in_sample, refit.span
+    z, sides = slice(1 + k if sample.names.instruments else 1, None), slice(1 + k)
     held_out = sample.blocks.map(
         lambda rows: np.vstack([rows.outcome, rows.treatment.T, rows.instrument.T]).T
     )
-    left = (held_out if change is None else held_out.map(np.subtract, change)).keep()
-
-    def weighed(rows: Residuals, x: Floats, added: Floats | None = None) -> Weighed:
-        if added is None:
-            return Weighed(x[:, z], np.zeros_like(x[:, z]), x[:, : 1 + k])
-        return with_balance(rows, x[:, z], added, x[:, : 1 + k])
-
-    added = []
+    left = held_out if change is None else held_out.map(np.subtract, change)
+    gamma = left.map(lambda x: x[:, z]).keep()
+    misfit = None
+    if refit.gain is not None:  # with it, γ is the residual of a linear fit
+        removed = sample.blocks.map(
+            lambda rows, g, x: rows.weighted(g + x[:, z]).T @ x[:, sides],
+            gamma,
+            refit.gain,
+        ).total()
+        nearby = refit.nearby and refit.nearby.map(lambda x: x[:, sides])
+        misfit = Misfit(removed, refit.shortfall, gamma, nearby)
     # The treatment's own fit leaves so little of a few functions, among many rows, that
     # balancing them could move the estimate by at most width / √n of its error.
-    if refit.span is not None and refit.span.basis.width < 0.3 * np.sqrt(sample.nobs):
-        refit = replace(refit, span=None)
-    if refit.span is not None:
-        loads = sample.blocks.map(
-            lambda rows, x: -rows.weighted(x[:, z])[:, None], left
-        )
-        added.append(refit.span.balance(loads))
-    own = sample.blocks.map(weighed, left, *added).keep()
+    functions = span.basis.width if span else 0
+    functions *= functions >= 0.3 * np.sqrt(sample.nobs)
+    if functions:
+        loads = sample.blocks.map(lambda rows, g: -rows.weighted(g)[:, None], gamma)
+        gamma = sample.blocks.map(with_balance, gamma, span.balance(loads)).keep()
 
-    def with_removed(own: Weighed, rows: Residuals, x: Floats, gain: Floats) -> Weighed:
-        linear = rows.weighted(x[:, z] + gain[:, z])
-        return own._replace(removed=linear.T @ gain[:, : 1 + k])
-
-    if refit.gain is not None:
-        own = own.map(with_removed, sample.blocks, left, refit.gain).keep()
-    sides = out_of_fold(sample, own.map(lambda x: x.gamma), held_out, change)
-
-    def corrected(rows: Residuals, own: Weighed, x: Floats) -> Residuals:
-        score = Score(a=x[:, 1 : 1 + k], b=x[:, 0], h=own.gamma, riesz=1.0)
+    def corrected(rows: Residuals, gamma: Floats, x: Floats) -> Residuals:
+        score = Score(a=x[:, 1 : 1 + k], b=x[:, 0], h=gamma, riesz=1.0)
         return replace(rows, corrected=(score,))
 
-    blocks = sample.blocks.map(corrected, own, sides).keep()
-    return replace(sample, blocks=blocks), Correction.of(sample, own, refit)
-
-
-def with_balance(rows: Any, gamma: Floats, added: Floats, sides: Floats) -> Weighed:
-    """Add to γ what `Span.balance` gave, which includes the rows' weights."""
-    if rows.weights is not None:
-        added = added / np.maximum(rows.weights, 1e-300)[:, None, None]
-    return Weighed(gamma + added[:, 0], added[:, 0] - added[:, 1], sides)
+    restated = out_of_fold(sample, gamma, held_out, change)
+    blocks = sample.blocks.map(corrected, gamma, restated).keep()
+    found = Correction(int(functions), misfit and misfit._replace(gamma=gamma))
+    return replace(sample, blocks=blocks), found
 
 
 def describe(effects: Effects, moved: Floats, bias: Floats, functions: int) -> Note:
@@ -157,10 +147,8 @@ def describe(effects: Effects, moved: Floats, bias: Floats, functions: int) -> N
     """
     with np.errstate(divide="ignore", invalid="ignore"):
         shares = np.nan_to_num(1 - np.sqrt(1 - (bias / effects.std_err) ** 2))
-        j = int(
-            np.argmax(np.nan_to_num(abs(moved) / effects.std_err + shares).round(6))
-        )
-    how = "fitting it on all rows"
+        sizes = np.nan_to_num(abs(moved) / effects.std_err + shares)
+    j, how = int(np.argmax(sizes.round(6))), "fitting it on all rows"
     if functions:
         how = f"balancing {functions:,} functions of the controls"
     text = (

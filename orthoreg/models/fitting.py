@@ -50,7 +50,9 @@ def _allowing_for_bias(
         return solution
     plain, functions = sample.uncorrected, used.correction.functions
     before = find("first", estimand.moment.bind(plain), plain)
-    bias = np.nan_to_num(used.correction.remaining_bias(solution.estimate, before))
+    bias = np.nan_to_num(
+        used.correction.remaining_bias(sample, solution.estimate, before)
+    )
     if bias.any():
         std_err = np.nan_to_num(solution.effects.std_err)
         ratio = bias / np.where(std_err > 0, std_err, np.inf)
