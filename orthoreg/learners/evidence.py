@@ -144,7 +144,6 @@ class GroupRidge:
         shrunk = self.penalty * self._variance
         self.cost = 1 - shrunk - np.log(shrunk)
         df = effective_df(self._variance, self.penalty, self.group)
-        self.df = float(df.sum())
         keep = np.flatnonzero((df[self.group] > 0.1) | (self.group <= LINEAR))
         if len(keep) < len(self.coef):
             self.gram = self.gram[np.ix_(keep, keep)]

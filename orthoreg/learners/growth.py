@@ -236,43 +236,18 @@ class Growth(TermFit):
         single = parts.astype(np.float32)
         scores = (single @ values.T) ** 2 / (single**2 @ squares.T + 1e-9)
         best = np.maximum.reduceat(scores, starts, axis=1)
-        proposed = self._close_pairs()
+        proposed: list[Term] = []
         for place in descending(best)[: min(_PROPOSALS, np.sum(best > 8))]:
             i, j = divmod(int(place), len(starts))
             smooth = table.smooth(j, 2)
             atom = smooth[descending(scores[i, starts[j] :][: len(smooth)])[0]]
             steps = table.step(j, parts[i])
             proposed += [parents[i], *(_times(parents[i], a) for a in [atom, *steps])]
-            proposed += self._corners(parents[i], steps)
         count = len(self.terms)
         self._select(proposed, bonferroni(scores.size))
         self._add_pools(parents, scores[:, starts[: self.n_controls]])
         if len(self.terms) > count:
             self._fit()
-
-    def _close_pairs(self) -> list[Term]:
-        """List products of correlated features, which their squares would hide."""
-        curved = {
-            a[0] for term in self.strong() for a in term if term not in self.lines
-        }
-        some = sorted(j for j in curved if j < self.n_controls)
-        z = self.table.z
-        close = np.abs(z[some] @ z[: self.n_controls].T) / z.shape[1]
-        close[range(len(some)), some] = 0.0
-        places = descending(close)[: min(_PROPOSALS, np.sum(close > 0.4))]
-        pairs = zip(*np.divmod(places, self.n_controls), strict=True)
-        return [_times((line(some[i]),), line(j)) for i, j in pairs]
-
-    def _corners(self, parent: Term, steps: list[Atom]) -> Iterator[Term]:
-        """Yield a step times the parent, with a step for one of its curves as well."""
-        smooth = [a for a in parent if a[1] >= LINE and self.table.basis.splines[a[0]]]
-        if smooth and steps:
-            rests = [
-                _times(tuple(a for a in parent if a != smooth[-1]), s) for s in steps
-            ]
-            for rest, values in zip(rests, self.table.at(rests), strict=True):
-                atoms = self.table.step(smooth[-1][0], values * self.ridge.residual, 12)
-                yield from (_times(rest, atom) for atom in atoms)
 
     def _add_steps(self) -> None:
         curved = {

@@ -11,8 +11,6 @@ from scipy import optimize
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.learners.basis import LINE
-from orthoreg.learners.evidence import GroupRidge
-from orthoreg.learners.neighbours import nearby
 from orthoreg.learners.surface import Surface, matern, with_jitter
 from orthoreg.learners.surface_evidence import SurfaceEvidence, scales_of
 from orthoreg.learners.terms import TermFit, descending
@@ -78,13 +76,12 @@ def find_surface(
         return None
     # In few rows those products can hide all of it, and next to nothing is asked.
     gain = evidence(slice(None), own).gain(best[2:], order[:_CENTRES])[0]
-    if budget.centres > 2 * _CENTRES:
-        gain = max(gain, _shared_by_neighbours(scales_of(best[2:]) @ x, ridge))
-    if gain < enough / 3 - 5:
+    if gain < min(enough / 3 - 5, 8):
         return None
-    most = min(budget.centres, round(_CENTRES * (2 + max(gain, 0) / 10)))
+    # The more that shows at this coarse scale, and the more rows, the finer it is made.
+    most = _CENTRES * (2 + max(gain, 0) / 10) * max(len(target) / 4000, 1) ** 0.5
     variance, scales = float(np.exp(best[0])), scales_of(best[2:])
-    points = scales @ x[:, order[:most]]
+    points = scales @ x[:, order[: min(round(most), budget.centres)]]
     centres = points[:, _enough_centres(points, _GAP / (variance * np.sqrt(nobs)))]
     raised = np.where(kept, np.exp(max(best[1], 0) * curves), 100.0)
     surface = Surface(features, scales / spread, centres)
@@ -131,17 +128,6 @@ def _minimise(evidence: SurfaceEvidence, start: Floats) -> Floats:
     options = {"maxfun": _STEPS, "maxiter": _STEPS, "ftol": 3e-5}
     found = optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options=options)
     return start + (found.x - start).clip(-6, 6)
-
-
-def _shared_by_neighbours(points: Floats, ridge: GroupRidge) -> float:
-    """Give the χ² of the residuals that nearest neighbours share, beyond chance.
-
-    It shows detail that a few centres cannot.
-    """
-    r = (ridge.residual / np.sqrt(ridge.curvature * ridge.noise)).clip(-4, 4)
-    products = r * nearby(points, r[:, None], np.ones(len(r)))[:, 0]
-    # The terms' own fit takes about one from it for each degree of freedom.
-    return float(products.sum() + ridge.df - 2 * np.sqrt(2 * products @ products))
 
 
 def _fair_order(x: Floats, target: Floats) -> Ints:

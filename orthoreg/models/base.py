@@ -97,8 +97,8 @@ class CrossFitGMM(GMM):
             A count, a label per row of the data, a scikit-learn splitter, or its
             (train, test) pairs. With ``"ols"``, 1 gives the textbook estimator.
         n_rep : int, optional
-            Repeats of cross-fitting. The estimate is their median. By default one, but
-            about 1,400 / rows, up to 25, for ``learner="auto"``.
+            Repeats of cross-fitting. The estimate is their median. By default one; or
+            about 1,400 / rows, up to 25, if ``learner="auto"`` depends on the folds.
         seed : int
             Drives the folds and every unseeded learner.
         cov_type : {"HC0", "HC1", "cluster", "CR3", "HAC"}, optional

@@ -79,6 +79,10 @@ def doubleml(model):
     z = rows.instrument if rows.names.instruments else None
     data = dml.DoubleMLData.from_arrays(x, rows.outcome, rows.treatment, z)
     mean, chance = (x(verbose=-1, n_jobs=1) for x in (LGBMRegressor, LGBMClassifier))
+    if model._estimand.label == "IRM" and rows.treatment.shape[1] > 1:
+        arms = rows.treatment @ np.arange(1, rows.treatment.shape[1] + 1)
+        data = dml.DoubleMLData.from_arrays(x, rows.outcome, arms)
+        return dml.DoubleMLAPOS(data, mean, chance, np.unique(arms).tolist()).fit()
     if model._estimand.label == "IRM":
         if z is None:
             return dml.DoubleMLIRM(data, mean, chance).fit()

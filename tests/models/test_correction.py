@@ -1,0 +1,212 @@
+"""The default's correction: what it removes, what it widens, and how steady it is."""
+
+import pickle
+import re
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from scipy import optimize, special
+
+import orthoreg
+from orthoreg.learners import adaptive
+from orthoreg.learners.edges import best_grid
+from orthoreg.learners.neighbours import nearby
+from orthoreg.learners.search_rows import SortedFeature
+from orthoreg.learners.surface_evidence import SurfaceEvidence
+from orthoreg.simulation import grid_data
+
+FORMULA = "y ~ treat(d) + nuisance(x0, x1, x2, x3)"
+SHAPES = {
+    "waves": lambda x: 1.5 * np.sin(9 * np.hypot(x[0] - 0.4, x[1] - 0.6) + 4 * x[2]),
+    "board": lambda x: np.sign(np.sin(4 * np.pi * x[0]) * np.sin(3 * np.pi * x[1])),
+    "stairs": lambda x: np.floor(5 * x[0]) - 2,
+}
+
+
+def draw(shape="waves", n=600, seed=0, arms=False):
+    """Give a frame whose effect is 1. It also has the confounding and both noises."""
+    rng = np.random.default_rng(seed)
+    x, (u, e) = rng.random((4, n)), rng.normal(size=(2, n))
+    h = SHAPES[shape](x)
+    d = 1.0 * (rng.random(n) < special.expit(h)) if arms else h + u
+    frame = pd.DataFrame(x.T).add_prefix("x").assign(y=d + 2 * h + e, d=d)
+    return frame.assign(h=h, u=u, e=e, g=np.arange(n) // 6, w=rng.uniform(1, 3, n))
+
+
+def note(results):
+    text = " ".join(str(results.summary()).split())
+    found = re.search(r"Correcting .* moved .* by (\S+); (\d+)% of its interval", text)
+    return found and (float(found[1]), int(found[2]) / 100)
+
+
+def errors(results, effect=1.0):
+    return float((results.params.iloc[0] - effect) / results.bse.iloc[0])
+
+
+@pytest.fixture(scope="module")
+def waves():
+    return (frame := draw()), orthoreg.plr(FORMULA, frame).fit()
+
+
+def test_it_removes_the_bias_of_the_cross_fitted_estimate():
+    gaps = []
+    for seed in range(5):
+        frame = draw(seed=seed)
+        fit = orthoreg.plr(FORMULA, frame).fit()
+        u, oracle = fit.resid_treatment.d, 1 + frame.u @ frame.e / (frame.u @ frame.u)
+        plain = u @ fit.resid_outcome / (u @ u)
+        assert note(fit)[0] == pytest.approx(fit.params.d - plain, rel=0.06)
+        gaps.append((np.array([plain, fit.params.d]) - oracle) * np.sqrt(len(u)))
+    plain, corrected = np.mean(gaps, axis=0)
+    assert plain > 1.5 and abs(corrected) < plain / 2
+
+
+def test_the_note_gives_the_share_of_the_interval_that_is_for_bias(waves):
+    fit = waves[1]
+    rows = fit.model.momcond(fit.params)[:, 0]
+    slope = np.mean(rows - fit.model.momcond(fit.params + 1)[:, 0])
+    sandwich = np.linalg.norm(rows) / len(rows) / slope
+    assert rows.mean() == pytest.approx(0, abs=1e-10)
+    assert note(fit)[1] == pytest.approx(1 - sandwich / fit.bse.d, abs=0.01)
+    assert note(fit)[1] > 0.1 and "finer detail" in str(fit.summary())
+    assert fit.compare_moments().loc["first", "std_err"] == pytest.approx(fit.bse.d)
+
+
+@pytest.mark.parametrize("shape", ["board", "stairs"])
+def test_sharp_edges_are_fitted_better_than_by_boosting(shape):
+    frame = draw(shape, 1000)
+    model = orthoreg.plr(FORMULA, frame)
+    ours, trees = (
+        np.mean((model.fit(learner=x).resid_treatment.d - frame.u) ** 2)
+        for x in ("auto", "boosting")
+    )
+    assert ours < trees
+
+
+@pytest.mark.parametrize("model", [orthoreg.plr, orthoreg.irm])
+def test_seeds_row_orders_and_cluster_codes_hardly_move_it(model):
+    frame = draw(arms=model is orthoreg.irm)
+    others = frame.sample(frac=1, random_state=0), frame.assign(g=frame.g * 37 % 100)
+    fits = [model(FORMULA, frame, cluster="g").fit(seed=seed) for seed in (0, 1)]
+    fits += [model(FORMULA, rows, cluster="g").fit() for rows in others]
+    assert np.std([fit.params.d for fit in fits], ddof=1) < 0.15 * fits[0].bse.d
+
+
+def test_linear_data_get_least_squares_and_no_allowance():
+    frame = grid_data("linear", n=500)
+    fit = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit()
+    ols = smf.ols("y ~ " + "+".join(frame.columns[1:]), frame).fit(cov_type="HC3")
+    assert fit.params.d == pytest.approx(ols.params.d, rel=1e-9)
+    assert fit.bse.d == pytest.approx(ols.bse.d, rel=0.03)
+    assert note(fit)[1] == 0
+
+
+def test_with_fixed_effects_weights_and_an_instrument():
+    frame = draw(n=900)
+    level, taste = np.random.default_rng(1).normal(size=(2, 900))
+    level = level[frame.g]
+    frame = frame.assign(z=frame.d + level, d=frame.d + taste + level)
+    frame["y"] += 2 * taste + 3 * level
+    formula = FORMULA + " + instrument(z) + absorb(g)"
+    model = orthoreg.plr(formula, frame, weights="w", cluster="g")
+    assert abs(errors(model.fit())) < 2 < 4 < errors(model.fit(learner="lasso"))
+
+
+def test_each_arm_is_balanced_to_the_estimands_own_population():
+    frame = draw(n=1500, arms=True)
+    frame["y"] += 2 * frame.d * frame.h
+    for estimand, rows in (("ate", frame), ("att", frame[frame.d == 1])):
+        fit = orthoreg.irm(FORMULA, frame, estimand=estimand).fit()
+        assert abs(errors(fit, 1 + 2 * rows.h.mean())) < 2
+        assert fit.bse.d < 0.2 and "balancing" in str(fit.summary())
+
+
+def test_a_family_is_corrected_and_its_margins_follow():
+    frame = draw(n=800)
+    frame["y"] = np.random.default_rng(1).poisson(np.exp(1 + frame.d / 5 + frame.h / 2))
+    fit = orthoreg.plr(FORMULA, frame, family="poisson").fit()
+    assert abs(errors(fit, 0.2)) < 2 and note(fit)[0] < 0
+    margins = fit.get_margeff()
+    assert margins.margeff[0] == pytest.approx(fit.params.d * frame.y.mean(), rel=1e-6)
+
+
+def test_did_is_corrected():
+    units = draw(n=800, arms=True)
+    frame = units.loc[units.index.repeat(3)].rename_axis("unit").reset_index()
+    frame["t"] = np.tile(range(3), len(units))
+    frame["d"] *= frame.t == 2
+    noise = np.random.default_rng(1).normal(size=len(frame))
+    frame["y"] = frame.d + 2 * frame.h * frame.t + noise
+    fit = orthoreg.did(FORMULA, frame, panel=("unit", "t")).fit()
+    assert abs(errors(fit)) < 2 and note(fit)[0] < 0 < note(fit)[1]
+
+
+def test_a_lagged_outcome_is_not_overfitted_in_time():
+    rng, t, y = np.random.default_rng(0), np.arange(2000), np.zeros(2001)
+    for i in t:
+        y[i + 1] = 0.6 * y[i] + np.sin(i / 300) + rng.normal()
+    frame = pd.DataFrame({"y": y[1:], "d": y[:-1], "t": t})
+    fit = orthoreg.plr("y ~ treat(d) + nuisance(t)", frame).fit()
+    assert fit.params.d == pytest.approx(0.6, abs=0.06) and not note(fit)
+    assert "because an earlier outcome" in " ".join(str(fit.summary()).split())
+
+
+@pytest.mark.parametrize("options", [{"learner": "ridge"}, {"moment": "skewness"}])
+@pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+def test_other_learners_and_moments_are_left_as_they_are(options):
+    frame = grid_data("wiggly", n=400)
+    fit = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit(n_rep=1, **options)
+    assert not note(fit)
+
+
+@pytest.mark.parametrize("model", [orthoreg.plr, orthoreg.irm])
+def test_dask_gives_the_same_correction_from_a_subsample(model, monkeypatch):
+    monkeypatch.setattr(adaptive, "_MOST", 600)
+    frame = draw(n=800, arms=model is orthoreg.irm)
+    memory, parts = (
+        model(FORMULA, rows, weights="w").fit()
+        for rows in (frame, dd.from_pandas(frame, npartitions=3))
+    )
+    assert "surface" in str(memory.summary())
+    np.testing.assert_allclose(parts.conf_int(), memory.conf_int(), rtol=1e-6)
+
+
+def test_units_do_not_matter_and_a_saved_fit_is_whole(waves):
+    frame, fit = waves
+    other = frame.assign(x0=1e6 * frame.x0 + 3e7, y=1e3 * frame.y)
+    ends = orthoreg.plr(FORMULA, other).fit().conf_int() / 1e3
+    np.testing.assert_allclose(ends, fit.conf_int(), rtol=1e-6)
+    loaded, new = pickle.loads(pickle.dumps(fit)), draw(seed=9).query("abs(d) < 3")
+    np.testing.assert_array_equal(loaded.predict(new), fit.predict(new))
+    np.testing.assert_array_equal(loaded.robust_conf_int(), fit.robust_conf_int())
+    assert np.mean((new.y - loaded.predict(new)) ** 2) < 1.8
+
+
+def test_the_gradient_of_the_evidence():
+    rng = np.random.default_rng(0)
+    x, terms, (y, root) = (
+        rng.normal(size=(3, 80)),
+        rng.normal(size=(4, 80)),
+        rng.random((2, 80)),
+    )
+    evidence = SurfaceEvidence(x, root, y, terms, np.ones(4), np.arange(4) > 1)
+    at = rng.normal(size=8) / 3
+    numeric = optimize.approx_fprime(at, lambda logs: evidence.loss(logs, 20)[0], 1e-6)
+    np.testing.assert_allclose(evidence.loss(at, 20)[1], numeric, rtol=1e-3, atol=1e-3)
+
+
+def test_a_grid_with_no_margins_is_found():
+    x = np.random.default_rng(0).random((2, 2000))
+    values = np.where((x[0] > 0.5) ^ (abs(x[1] - 0.5) < 0.25), 1.0, -1.0)
+    cuts = best_grid(list(map(SortedFeature.of, x)), values, np.ones(2000)).cuts
+    # An edge between two of the places that are tried may take both.
+    assert [set(np.round(20 * each)) for each in cuts] == [{10}, {5, 15}]
+
+
+def test_neighbours_leave_out_a_rows_own_point():
+    points = np.repeat(np.arange(30.0), 2)[None]
+    means = nearby(points, np.eye(60)[:, 20:21], np.ones(60))[::2, 0]
+    np.testing.assert_allclose(means[5:16] * 16, [0, 1, 1, 1, 1, 0, 1, 1, 1, 1, 0])
