@@ -308,12 +308,19 @@ def _refit(
     if problem.absorber and not learned.linear:
         in_sample = problem.absorber.demean(in_sample)
     change = in_sample.map(lambda x, y: (unmix.T @ (x - y).T).T, held_out)
-    # The latter has no column per arm, and with arms nothing is mixed.
+    refit = replace(learned.refit, in_sample=change)
+    if (
+        refit.gain is None
+        or refit.squares is None
+        or (unmix == np.eye(len(unmix))).all()
+    ):
+        return refit
     gain, nearby = (
-        x and x.map(lambda x: x.dot(unmix[: x.shape[1], : x.shape[1]]))
-        for x in (learned.refit.gain, learned.refit.nearby)
+        x and x.map(lambda x: x.dot(unmix)) for x in (refit.gain, refit.nearby)
     )
-    return replace(learned.refit, in_sample=change, gain=gain, nearby=nearby)
+    return replace(
+        refit, gain=gain, nearby=nearby, squares=unmix.T @ refit.squares @ unmix
+    )
 
 
 def _for_nuisance(nuisance: Nuisance, block: Design) -> Design:

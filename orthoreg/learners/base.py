@@ -169,12 +169,19 @@ class Refit:
     steady: bool  # no part of them is out of fold, so the folds hardly move them
     # Gives weights that balance what the first target was learnt in; see `span`.
     span: Any = None
-    # What the flexible fit adds to a linear one, in sample; and the first target's
-    # squared error that an overfitted fit may still leave, over the square of that.
+    # What the flexible fit adds to a linear one, in sample.
     gain: Blocks[Floats] | None = None
-    shortfall: float = 0.0
+    # Sums of products, (2, targets, targets): of what even an overfitted fit may still
+    # miss, and of that gain.
+    squares: Floats | None = None
     # Per target, the residuals of some rows' neighbours, over those rows' share of all.
     nearby: Blocks[Floats] | None = None
+
+    def shortfall(self, net: Floats) -> float:
+        """Give the share of the confounding that is unfitted, in some first targets."""
+        assert self.squares is not None
+        missed, gained = self.squares[:, : len(net), : len(net)] @ net @ net
+        return float(np.clip(missed / (gained + 1e-300), 0, 1))
 
 
 @dataclass(frozen=True)

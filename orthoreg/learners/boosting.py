@@ -91,14 +91,17 @@ def boost(
         if best.sum() > (1 - 0.0004 * min(len(trees), _STAGE)) * before:
             break
     gain = first - best
-    if gain.sum() <= max(0.002 * first.sum(), np.sqrt(gain @ gain)):
+    chance = max(0.002 * first.sum(), np.sqrt(gain @ gain))
+    if gain.sum() <= chance:
         return ()
-    return tuple(_gathered(own) for own in zip(*trees[:count], strict=True))
+    # They fade in, or else another split could switch them on and move the estimate.
+    share = min((gain.sum() / chance - 1) / 2, 1.0)
+    return tuple(_gathered(own, share) for own in zip(*trees[:count], strict=True))
 
 
-def _gathered(trees: Sequence[tuple[Ints, Floats, Floats]]) -> Ensemble:
+def _gathered(trees: Sequence[tuple[Ints, Floats, Floats]], share: float) -> Ensemble:
     features, cuts, leaves = map(np.array, zip(*trees, strict=True))
-    return features, cuts, leaves
+    return features, cuts, share * leaves
 
 
 def _grow(

@@ -10,13 +10,14 @@ from orthoreg.blocks import Blocks
 from orthoreg.learners.adaptive import Fitter
 from orthoreg.learners.base import Block, Learned, Refit, Task
 from orthoreg.learners.covariances import cross_products, regress, whole_covariances
-from orthoreg.learners.errors import error_products, own_arm
+from orthoreg.learners.errors import own_arm
 from orthoreg.learners.linear import LinearFolds
 from orthoreg.learners.neighbours import nearby
 from orthoreg.learners.span import Span
 
 NARROW = 160  # controls, up to which a basis holds all their lines
 _ROWS_PER_LINE = 10
+_WILD = 5.0  # mean absolute errors
 
 
 def linear_refit(task: Task, wanted: list[int], lasso: Learned) -> Refit | None:
@@ -50,7 +51,7 @@ def flexible_refit(
     in_sample: Blocks[Floats],
     span: Span | None,
 ) -> Refit:
-    """Set a flexible fit against the `lines`, in the combination `net` of its targets.
+    """Set a flexible fit against the `lines`. The targets' noise is their sum by `net`.
 
     A fit with d degrees of freedom is about σ²d / n from the truth, in mean square, and
     its squared error is a little over twice that more out of fold than in sample. Half
@@ -59,15 +60,38 @@ def flexible_refit(
     """
     gain = in_sample.map(np.subtract, lines)
     gain = gain if task.demean is None else task.demean(gain).keep()
-    first = in_sample.map(partial(_combined, net, task.n_arms))
-    errors = error_products(task, net, held_out, first)[0].sum(axis=0)
-    gained = task.blocks.map(
-        lambda block, x: block.row_weights @ (own_arm(block, x) @ net) ** 2, gain
+    errors = task.blocks.map(_errors, held_out, in_sample)
+    errors = (errors if task.demean is None else task.demean(errors)).keep()
+    t = len(net)
+    weight, total = task.blocks.map(
+        lambda block, e: (
+            np.array([np.ones(len(e)), abs(e[:, :t] @ net)]) @ block.row_weights
+        ),
+        errors,
     ).total()
-    left = max(errors[0, 0] - errors[1, 1], 0) / 5
+    sums = partial(_squares, net, _WILD * total / weight)
+    squares = task.blocks.map(sums, errors, gain).total()
+    squares[0] /= 5
     if span is not None and span.basis.surface is not None:
-        left *= 1 + 0.75 * (1 - len(span.basis.surface) / task.nobs)
-    return Refit(in_sample, False, span, gain, float(min(left / (gained + 1e-300), 1)))
+        squares[0] *= 1 + 0.75 * (1 - len(span.basis.surface) / task.nobs)
+    return Refit(in_sample, False, span, gain, squares)
+
+
+def _errors(block: Block, *predictions: Floats) -> Floats:
+    return np.hstack([block.targets - own_arm(block, x) for x in predictions])
+
+
+def _squares(
+    net: Floats, wild: float, block: Block, errors: Floats, gain: Floats
+) -> Floats:
+    """Give how far the errors' products fall in sample, and the gain's products."""
+    held_out, in_sample = np.split(errors, 2, axis=1)
+    size = np.maximum(abs(held_out @ net), abs(in_sample @ net))
+    # A few noisy rows would otherwise speak for all.
+    weights = block.row_weights / np.maximum(size / (wild + 1e-300), 1) ** 2
+    fall = held_out.T * weights @ held_out - in_sample.T * weights @ in_sample
+    gain = own_arm(block, gain)
+    return np.array([fall, gain.T * block.row_weights @ gain])
 
 
 def residuals_nearby(
@@ -87,7 +111,3 @@ def residuals_nearby(
         return values
 
     return task.blocks.map(placed, task.blocks.beside(parts))
-
-
-def _combined(net: Floats, n_arms: int, predictions: Floats) -> Floats:
-    return net @ predictions.reshape(len(predictions), len(net), n_arms)

@@ -53,12 +53,15 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
     curved = np.vstack([z[:_IN_WAVES], _standard(fitted.T).clip(-5, 5), *others])
     paired = np.vstack([z, *others])
     first, second = np.triu_indices(min(len(z), _IN_TRIPLES), 1)
+    some = slice(0, None, block.nobs // _PAIRED_ON + 1)
     chances = [
         _chance(_curves(curved, scores)),
         _chance(_products(paired, paired, scores)),
         _chance(_products(z[first] * z[second], z[:_IN_WAVES], scores)),
         _many_products(z[:15], scores),
-        pair_chances(z[:_IN_WAVES], scores).min(initial=1) * _IN_WAVES**2 / 2,
+        pair_chances(z[:_IN_WAVES, some], scores[:, some]).min(initial=1)
+        * _IN_WAVES**2
+        / 2,
     ]
     return min(chances) * len(chances) < _LEVEL, ranked
 
@@ -129,7 +132,7 @@ def pair_chances(z: Floats, scores: Floats) -> Floats:
     `scores`, and over products of the first few cosines, with Bonferroni's allowance.
     """
     (p, n), count = z.shape, max(_WAVES)
-    z, scores = (x[:, :: n // _PAIRED_ON + 1].astype(np.float32) for x in (z, scores))
+    z, scores = z.astype(np.float32), scores.astype(np.float32)
     angle = 1.57 + 1.57 * np.tanh(0.85 * z)
     waves = np.cos(np.arange(1, count + 1, dtype=np.float32)[:, None] * angle[:, None])
     waves -= waves.mean(axis=2, keepdims=True)

@@ -189,11 +189,18 @@ class SearchRows:
         one, (sums, spread) = self.sorted[j], self._sums(j, scores)
         ends, width = one.ends, len(scores) // 40 + 10
         found: list[int] = []
-        around = np.add.outer([-width, width], ends)
-        change = 2 * sums.take(ends) - sums.take(around, mode="clip").sum(axis=0)
-        statistics = change**2 / (
-            np.ptp(spread.take(around, mode="clip"), axis=0) + 1e-9
+        # A window ends between values, as the order of equal ones is arbitrary.
+        stops = np.r_[-1, ends, len(scores) - 1]
+        around = np.array(
+            [
+                stops.searchsorted(ends - width, "right") - 1,
+                stops.searchsorted(ends + width),
+            ]
         )
+        around = stops.take(around, mode="clip") + 1
+        sums, spread, ends = np.r_[0, sums], np.r_[0, spread], ends + 1
+        change = 2 * sums[ends] - sums[around].sum(axis=0)
+        statistics = change**2 / (np.ptp(spread[around], axis=0) + 1e-9)
         while len(found) < 5 and statistics.max() > 5:
             found.append(best := first_argmax(statistics))
             statistics[np.abs(ends - ends[best]) < 2 * width] = 0

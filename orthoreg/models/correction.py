@@ -12,6 +12,7 @@ What bias remains is judged twice, and the larger counts: as a share of the bias
 was removed, and by how far a row's γ goes with its neighbours' residuals.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class Misfit(NamedTuple):
     """
 
     removed: Floats  # (equations, sides): the bias that lines alone would leave
-    share: float  # of that, which may remain
+    share: Callable[[Floats], float]  # of that, which may remain in a sum of the sides
     gamma: Blocks[Floats]  # (n, equations)
     nearby: Blocks[Floats] | None  # (n, sides): the neighbours' residuals
 
@@ -59,7 +60,7 @@ class Correction:
             return np.zeros(len(estimate.params))
         removed, share, gamma, nearby = self.misfit
         sides, bread = np.r_[1.0, -estimate.params][: removed.shape[1]], estimate.bread
-        expected = share * plain.bread @ removed @ sides / sample.weight
+        expected = share(sides) * plain.bread @ removed @ sides / sample.weight
         if nearby is None:
             return np.abs(expected)
 

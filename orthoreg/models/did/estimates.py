@@ -57,7 +57,9 @@ def estimates(first: FirstStage) -> Iterator[Estimated]:
             before, tilt = score.att, (score.balanced + outcome.weights * more) / w
             score = doubly_robust(change, d, w, tilt, outcome, logit)
             removed = (score.w1 - outcome.weights) @ trend.refit.gain.gather()[units, 0]
-            remains = trend.refit.shortfall * removed * (one.periods - one.base)
+            remains = (
+                trend.refit.shortfall(np.ones(1)) * removed * (one.periods - one.base)
+            )
             correction[:] = score.att - before, remains
         relative = None if odds is None else odds * (w @ ~d) / (w @ d)
         yield Estimated(one, units, score, outcome, x, relative, correction)
