@@ -15,6 +15,7 @@ from orthoreg.learners.basis_regression import BasisRegression, chunks, link
 from orthoreg.learners.boosting import Ensemble, boost
 from orthoreg.learners.evidence import FIXED, LINEAR, GroupRidge
 from orthoreg.learners.fold_fits import (
+    Scaled,
     block_grams,
     newton_grams,
     solve_folds,
@@ -23,7 +24,7 @@ from orthoreg.learners.fold_fits import (
 from orthoreg.learners.growth import Growth
 from orthoreg.learners.search_rows import SearchRows
 from orthoreg.learners.span import Span
-from orthoreg.learners.surface_search import Budget, find_surface
+from orthoreg.learners.surface_search import Budget, FoundSurface, find_surface
 
 _FEWEST, _MOST = 17_000, 200_000  # rows in the subsample
 
@@ -191,34 +192,10 @@ class Fitter:
         basis, self._last = growth.grow(self._last, enough, bool(budget)), growth
         found = find_surface(growth, task.nobs, budget, enough) if budget else None
         basis = replace(basis, surface=found and found.surface)
-        more = basis.width - len(basis.terms)
-        slopes, coef = ridge.coef[:k], np.r_[ridge.coef[k:], np.zeros(more)]
-
-        n_subfolds, terms = task.layout.n_subfolds, ridge.values[k:]
-        if task.demean is None and (self.pick.share < 1 or found):
-            at = np.r_[slopes, coef]
-            step = partial(block_grams, n_subfolds, basis, at, scaled, logit)
-            grams = task.blocks.map(step, columns).reduce(np.asarray) / self.unit
-            share = 1.0
-        else:
-            terms = np.vstack([terms, self._surface_within(basis)]) if found else terms
-            both, share = (ridge.residual, ridge.curvature), min(self.pick.share, 1.0)
-            grams = newton_grams(n_subfolds, self.subfolds, terms, *both)
-        whole, penalty = grams.sum(axis=0), np.diag(ridge.penalty[k:])
-        if found:
-            nobs = (
-                None if logit else round(len(target) * share / min(self.pick.share, 1))
-            )
-            groups = ridge.group[k:], ridge.size[k:]
-            surface = found.surface.precision(), found.variance
-            penalty = tuned_penalty(whole, coef, found.penalty, groups, surface, nobs)
-        searched = np.r_[ridge.group[k:] > LINEAR, np.ones(more, dtype=bool)]
-        by_fold, raised = solve_folds(task.layout, grams, coef, penalty, searched)
-
-        raw = by_fold @ terms if task.demean is None and not found else None
-        raw = _sums(basis, by_fold, growth.table.z) if raw is None else raw
-        fitted = raw if task.demean is None else by_fold @ terms
+        slopes = ridge.coef[:k]
+        by_fold, fitted, span = self._solve(growth, basis, found, columns, scaled)
         trees = self._boost(growth, start + slopes @ given + fitted)
+        raw = fitted if task.demean is None else _sums(basis, by_fold, growth.table.z)
         margin = np.ptp(mean := raw.mean(axis=0)) / 2
         bounds = float(mean.min() - margin), float(mean.max() + margin)
         model = BasisRegression(
@@ -227,14 +204,45 @@ class Fitter:
         rare = int(min(np.sum(target == 0), np.sum(target == 1))) * logit
         wrong = np.sum((ridge.score > 0) != (target > 0.5))
         self.separated = rare if wrong < 0.02 * rare else 0
-        span = Span(
-            task,
-            basis,
-            whole[:-1, :-1] * self.unit / share,
-            raised * penalty * self.unit,
-        )
         slopes = slopes * scale[0] / scale[len(scale) - k :]
         return Fitted(model, slopes, span, _joint(growth, basis))
+
+    def _solve(
+        self,
+        growth: Growth,
+        basis: TermBasis,
+        found: FoundSurface | None,
+        columns: Blocks[Floats],
+        scaled: Scaled,
+    ) -> tuple[Floats, Floats, Span]:
+        """Give each fold's coefficients and its scores of the subsample, and the span.
+
+        They are fitted on all rows or, with fixed effects, on the subsample.
+        """
+        task, ridge, own = self.task, growth.ridge, slice(growth.n_given, None)
+        n_subfolds, picked = task.layout.n_subfolds, min(self.pick.share, 1.0)
+        zeros = np.zeros(basis.width - len(basis.terms))
+        coef, values = np.r_[ridge.coef, zeros], ridge.values[own]
+        if anew := task.demean is None and (picked < 1 or found is not None):
+            step = partial(block_grams, n_subfolds, basis, coef, scaled, ridge.logit)
+            grams = task.blocks.map(step, columns).reduce(np.asarray) / self.unit
+        else:
+            values = (
+                np.vstack([values, self._surface_within(basis)]) if found else values
+            )
+            both = ridge.residual, ridge.curvature
+            grams = newton_grams(n_subfolds, self.subfolds, values, *both)
+        share = 1.0 if anew else picked  # of the rows, that the Gram matrices hold
+        whole, penalty = grams.sum(axis=0), np.diag(ridge.penalty[own])
+        if found:
+            nobs = None if ridge.logit else len(ridge.target) * share / picked
+            groups = ridge.group[own], ridge.size[own]
+            penalty = tuned_penalty(whole, coef[own], found, groups, nobs)
+        searched = np.r_[ridge.group[own] > LINEAR, zeros == 0]
+        by_fold, penalty = solve_folds(task.layout, grams, coef[own], penalty, searched)
+        scores = _sums(basis, by_fold, growth.table.z) if anew else by_fold @ values
+        gram = whole[:-1, :-1] * (self.unit / share)
+        return by_fold, scores, Span(task, basis, gram, penalty * self.unit)
 
     def _boost(self, growth: Growth, start: Floats) -> tuple[Ensemble, ...]:
         """Add trees to each fold's scores, unless they leave nothing."""
@@ -299,7 +307,7 @@ def _joint(growth: Growth, basis: TermBasis) -> Floats | None:
 
 def _sums(basis: TermBasis, coef: Floats, z: Floats) -> Floats:
     pieces = np.array_split(z, z.shape[1] * basis.width // 2**19 + 1, axis=1)
-    return np.hstack([coef @ basis.at(piece) for piece in pieces])
+    return np.hstack([basis.sums(coef, piece) for piece in pieces])
 
 
 def _scaled(

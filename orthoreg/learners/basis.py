@@ -1,8 +1,9 @@
 """Functions of the controls: lines, natural splines, steps, and products of those."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -105,10 +106,13 @@ class SmoothingSpline:
     reach: float  # how far past the outer knots the functions go on
 
     def __call__(self, z: Floats) -> Floats:
-        """Evaluate every function. They go on a little way, then level off."""
+        """Evaluate every function."""
+        return self.weights @ self.radial(z)
+
+    def radial(self, z: Floats) -> Floats:
+        """Give what the functions are sums of. It goes on a little, then levels off."""
         ends = self.knots[0] - self.reach, self.knots[-1] + self.reach
-        u = np.clip(_warped(z, self.warp), *ends)
-        return self.weights @ _radial(u, self.knots)
+        return _radial(np.clip(_warped(z, self.warp), *ends), self.knots)
 
 
 def _warped(z: Floats, warp: tuple[float, float] | None) -> Floats:
@@ -211,6 +215,21 @@ class TermBasis:
             x = self.coordinates(self.surface.features, z)
             values[len(self.terms) :] = self.surface(x)
         return values
+
+    def sums(self, coef: Floats, z: Floats) -> Floats:
+        """Give ``coef @ at(z)``. A curve is summed before it is evaluated."""
+        curves: dict[int, list[int]] = {}
+        for i, term in enumerate(self.terms):
+            if len(term) == 1 and term[0][1] > LINE:
+                curves.setdefault(term[0][0], []).append(i)
+        rest = np.delete(np.arange(self.width), list(chain(*curves.values())))
+        terms = tuple(self.terms[i] for i in rest if i < len(self.terms))
+        total = coef[:, rest] @ replace(self, terms=terms).at(z)
+        for j, own in curves.items():
+            spline, kinds = self.splines[j], [self.terms[i][0][1] - 1 for i in own]
+            assert spline is not None
+            total += coef[:, own] @ spline.weights[kinds] @ spline.radial(z[j])
+        return total
 
     def coordinates(self, features: Ints, z: Floats) -> Floats:
         """Give some features as their splines see them, with long tails drawn in."""

@@ -68,7 +68,7 @@ class BasisRegression:
         for rows, piece in chunks(block, self.basis):
             for arm in range(n_arms):
                 z = self.basis.read(piece, arm)
-                each = np.clip(self.coef @ self.basis.at(z), *self.bounds)
+                each = np.clip(self.basis.sums(self.coef, z), *self.bounds)
                 for fold, trees in enumerate(self.trees):
                     each[fold] += sum_trees(trees, z)
                 scores[:, arm, rows] = each

@@ -5,6 +5,7 @@ A Gram matrix here is of the basis and, last, the working residual at some coeff
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 from scipy import linalg
@@ -16,6 +17,10 @@ from orthoreg.learners.basis_regression import chunks
 from orthoreg.learners.evidence import FIXED, evidence_penalty, inverted, working
 from orthoreg.learners.grams import accumulate
 from orthoreg.learners.layout import Layout
+from orthoreg.learners.surface_search import FoundSurface
+
+# Splits rows of values into a target, an offset and regressors, free of units.
+Scaled: TypeAlias = Callable[[Floats], tuple[Floats, Floats, Floats]]
 
 
 def newton_grams(
@@ -31,7 +36,7 @@ def block_grams(
     n_subfolds: int,
     basis: TermBasis,
     coef: Floats,
-    scaled: Callable[[Floats], tuple[Floats, Floats, Floats]],
+    scaled: Scaled,
     logit: bool,
     block: Block,
     columns: Floats,
@@ -58,17 +63,17 @@ def block_grams(
 def tuned_penalty(
     gram: Floats,
     coef: Floats,
-    penalty: Floats,
+    found: FoundSurface,
     groups: tuple[Ints, Floats],
-    surface: tuple[Floats, float],
-    nobs: int | None,
+    nobs: float | None,
 ) -> Floats:
-    """Tune the terms' `penalty` and a surface's variance together, on all the rows.
+    """Tune the terms' penalties and a surface's variance together, on all the rows.
 
-    `groups` has the terms' groups and sizes, and `surface` its precision and variance.
-    `nobs` is None for a logit, whose noise is known.
+    `groups` has the terms' groups and sizes. `nobs` is None for a logit, whose noise
+    is known.
     """
-    (group, size), (precision, variance), q = groups, surface, len(penalty)
+    (group, size), (surface, variance, penalty) = groups, found
+    precision, q = surface.precision(), len(penalty)
     inner, gradient, free = gram[:-1, :-1], gram[-1, :-1], group != FIXED
     for _ in range(3):
         prior = linalg.block_diag(np.diag(penalty), precision / variance)
@@ -77,12 +82,12 @@ def tuned_penalty(
         left, new = gram[-1, -1] - step @ (2 * gradient - inner @ step), coef + step
         df = len(precision) - np.vdot(inverse[q:, q:], prior[q:, q:])
         noise = 1.0 if nobs is None else max(left / max(nobs - df - q / 2, 1), 1e-10)
-        found = evidence_penalty(
+        wanted = evidence_penalty(
             new[:q], inverse.diagonal()[:q], penalty, group, size, noise
         )
-        penalty = np.where(free, found.clip(penalty / 1e3, penalty * 1e3), penalty)
-        found = new[q:] @ precision @ new[q:] / (noise * max(df, 1e-6))
-        variance = float(np.clip(found, variance / 30, variance * 30))
+        penalty = np.where(free, wanted.clip(penalty / 1e3, penalty * 1e3), penalty)
+        wanted = new[q:] @ precision @ new[q:] / (noise * max(df, 1e-6))
+        variance = float(np.clip(wanted, variance / 30, variance * 30))
     return linalg.block_diag(np.diag(penalty), precision / variance)
 
 
@@ -93,13 +98,12 @@ def solve_folds(
 
     Clusters make the marginal likelihood too bold, so the penalties of the functions
     that were `found` rise for as long as that lowers the out-of-fold error. Also gives
-    the factors by which they rose.
+    the penalty that was used.
     """
     training = np.tensordot(layout.training.astype(float), grams, 1)
-    best, least = (np.empty(0), np.empty(0)), np.inf
+    best, least = (np.empty(0), penalty), np.inf
     for factor in (1, 5, 25, 125, 3000):
-        raised = np.where(found, factor, 1.0)
-        ridge = raised * penalty
+        ridge = np.where(found, factor, 1) * penalty
         steps = np.array(
             [
                 linalg.cho_solve(
@@ -114,5 +118,5 @@ def solve_folds(
         error = (errors[:, None] @ grams @ errors[..., None]).sum()
         if error > least * (1 - 1e-3):
             break
-        best, least = (coef + steps, raised), error
+        best, least = (coef + steps, ridge), error
     return best

@@ -102,5 +102,5 @@ def _cross(basis: TermBasis, block: Block, loads: Floats) -> Floats:
 def _combine(basis: TermBasis, coef: Floats, block: Block) -> Floats:
     values = np.empty((block.nobs, coef.shape[1]), order="F")
     for rows, piece in chunks(block, basis):
-        values[rows] = (coef.T @ basis.at(basis.read(piece))).T
+        values[rows] = basis.sums(coef.T, basis.read(piece)).T
     return values

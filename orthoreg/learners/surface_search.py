@@ -18,6 +18,7 @@ from orthoreg.learners.terms import TermFit, descending
 _FEATURES = 10
 _ROWS, _CENTRES, _STEPS = 2000, 96, 14  # with which the scales are chosen
 _BEYOND_DOUBT = 25.0  # a squared t statistic
+_WILD = 5.0  # mean absolute residuals, beyond which a row would choose the scales
 _GAP = 0.2  # the variance beyond the centres, in the noise's over √n
 
 
@@ -57,8 +58,9 @@ def find_surface(
     kept = own & (~products | (alone & (ridge.strength > _BEYOND_DOUBT)))
     # The scales are those of the features as they are, so fixed effects are put back.
     terms = ridge.values if fit.within is None else table.at(fit.terms)
-    target = ridge.residual / ridge.curvature + (ridge.coef * own) @ terms
-    root = np.sqrt(ridge.curvature)
+    root, left = np.sqrt(ridge.curvature), ridge.residual / np.sqrt(ridge.curvature)
+    wild = np.inf if ridge.logit else _WILD * np.abs(left).mean()
+    target = left.clip(-wild, wild) / root + (ridge.coef * own) @ terms
 
     def evidence(rows: Ints | slice, some: Bools) -> SurfaceEvidence:
         weighted = root[rows] * target[rows], terms[:, rows][some] * root[rows]
