@@ -17,7 +17,6 @@ from orthoreg.design import Design, Factor
 from orthoreg.formula.past import LONGEST_LAG, Lag, lags_in_any_order, lags_in_order
 
 _ROWS = 400  # about as many are searched, in whole levels
-_PROBED = 1000  # rows
 _GUESSED_LAGS = 3  # periods, with each possible time
 _HARMLESS = 0.2**0.5  # a `nickell_bias`
 
@@ -60,18 +59,6 @@ def find_lags(data: Dataset, factor: Callable[[Design], Factor]) -> list[Lag]:
         if found:
             return _as_terms([lag._replace(time=time) for lag in found], data.template)
     return [] if known else lags_in_any_order(rows.level, rows.outcome, rows.regressors)
-
-
-def has_lagged_outcome(data: Dataset) -> bool:
-    """Tell whether some regressor holds the outcomes of other rows, in any order."""
-    rows = data.head
-    x = regressors(rows.take(slice(_PROBED)))
-    outcomes = np.unique(rows.outcome)
-    place = np.searchsorted(outcomes, x).clip(max=len(outcomes) - 1)
-    copies = (outcomes[place] == x) & (x != rows.outcome[: len(x), None])
-    # Whole numbers and rounded ones match by chance, and then most of them repeat.
-    often = np.flatnonzero(copies.mean(axis=0) > 0.25)
-    return any(len(np.unique(x[copies[:, j], j])) > len(x) / 4 for j in often)
 
 
 def _as_terms(lags: list[Lag], block: Design) -> list[Lag]:

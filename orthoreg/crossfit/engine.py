@@ -13,8 +13,8 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks
 from orthoreg.crossfit import categories, contrasts, level_columns
 from orthoreg.crossfit.absorb import Absorber
+from orthoreg.crossfit.cautions import caution
 from orthoreg.crossfit.dataset import Dataset
-from orthoreg.crossfit.dynamics import has_lagged_outcome
 from orthoreg.crossfit.fixed_effects import FixedEffects
 from orthoreg.crossfit.folds import Split
 from orthoreg.crossfit.groups import GroupFactor, most_levels
@@ -23,7 +23,7 @@ from orthoreg.crossfit.predictor import Part, Predictor, View, in_raw_terms
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError
 from orthoreg.learners import joint_traits
-from orthoreg.learners.base import Block, Learned, Learner, Refit, Task
+from orthoreg.learners.base import Block, Learner, Refit, Task
 from orthoreg.notes import Note, listing
 
 _DENSE_BYTES = 1e9
@@ -89,7 +89,6 @@ class FittedNuisance:
     labels: tuple[str, ...]  # per column, the learner
     sums: Blocks[Any]  # see error_sums
     notes: tuple[Note, ...]
-    # If the learner offers one. Its predictions are less those that are out of fold.
     refit: Refit | None = field(default=None, kw_only=True)
 
     @cached_property
@@ -184,7 +183,9 @@ class CrossFit:
             tuple(labels[j] for j in range(width)),
             done.map(lambda both: both[1]),
             tuple(notes),
-            refit=None if predictions[1:] else _refit(problem, learned, fitted, unmix),
+            refit=None
+            if predictions[1:]
+            else learned.refit and learned.refit.mixed(unmix),
         )
         return self._adding(nuisance.key, result, done)
 
@@ -246,13 +247,6 @@ class CrossFit:
         changed = self.with_data(replace(self.data, blocks=blocks))
         return replace(changed, fitted={**self.fitted, key: result})
 
-    def _caution(self) -> str:
-        if self.net_outcome:  # a close fit would learn each group's treatment by heart
-            return "the treatment is set for whole groups"
-        if has_lagged_outcome(self.data):  # and so holds a neighbour's noise
-            return "an earlier outcome is among the regressors"
-        return ""
-
     def _pose(self, nuisance: Nuisance) -> Problem:
         data, t = self.data, len(nuisance.roles)
         n_arms = len(nuisance.names) // t
@@ -284,7 +278,7 @@ class CrossFit:
                 nuisance.family,
                 n_arms,
                 nuisance.roles.count("treatment") * nuisance.partially_linear,
-                caution=self._caution,
+                caution=partial(caution, self.data),
                 n_jobs=self.n_jobs,
                 track=self.track,
             ),
@@ -297,30 +291,6 @@ class CrossFit:
             problem = _demeaned(problem, data, columns, self.projected, not linear)
         blocks = problem.task.blocks.map(marked, self.data.blocks)
         return replace(problem, task=replace(problem.task, blocks=blocks))
-
-
-def _refit(
-    problem: Problem, learned: Learned, held_out: Blocks[Floats], unmix: Floats
-) -> Refit | None:
-    """Restate a learner's in-sample predictions as changes to the targets' own."""
-    if learned.refit is None or (in_sample := learned.refit.in_sample) is None:
-        return None
-    if problem.absorber and not learned.linear:
-        in_sample = problem.absorber.demean(in_sample)
-    change = in_sample.map(lambda x, y: (unmix.T @ (x - y).T).T, held_out)
-    refit = replace(learned.refit, in_sample=change)
-    if (
-        refit.gain is None
-        or refit.squares is None
-        or (unmix == np.eye(len(unmix))).all()
-    ):
-        return refit
-    gain, nearby = (
-        x and x.map(lambda x: x.dot(unmix)) for x in (refit.gain, refit.nearby)
-    )
-    return replace(
-        refit, gain=gain, nearby=nearby, squares=unmix.T @ refit.squares @ unmix
-    )
 
 
 def _for_nuisance(nuisance: Nuisance, block: Design) -> Design:

@@ -29,7 +29,7 @@ from orthoreg.learners.refits import (
     NARROW,
     flexible_refit,
     linear_refit,
-    residuals_nearby,
+    with_span,
 )
 from orthoreg.learners.screening import screen
 from orthoreg.learners.surface_search import Budget
@@ -76,7 +76,8 @@ class Auto:
 
 
 def _in_sample(lasso: Learned) -> Blocks[Floats]:
-    return (lasso.refit and lasso.refit.in_sample) or lasso.predictions
+    change = lasso.refit and lasso.refit.change
+    return lasso.predictions.map(np.add, change) if change else lasso.predictions
 
 
 def _limits(task: Task, sample: Block) -> Floats:
@@ -134,7 +135,7 @@ def _fit_flexibly(
     """
     task, t = fitter.task, len(fitter.task.targets)
     shares, slopes, kept = np.zeros((t, task.n_arms)), np.zeros(t), {}
-    alone, lines = fitter.table.alone, lasso.predictions if wide else None
+    alone, offset = fitter.table.alone, lasso.predictions if wide else None
     caution = task.caution()
     for j in task.track(range(t - 1, -1, -1), t):
         if alone and not inputs[j]:
@@ -144,7 +145,7 @@ def _fit_flexibly(
         ends = (float(limits[0, j]), float(limits[1, j])) if two else None
         outcome = j == 0 and not inputs[j] and (task.family is None or task.n_arms > 1)
         budget = None if caution else _budget(task, outcome)
-        member = _fit_target(fitter, j, given, ends, lines, budget)
+        member = _fit_target(fitter, j, given, ends, offset, budget)
         slopes[given] = member.fitted.slopes
         # Post times a proxy of the group costs the treatment most of its variation, so
         # the treatment gets such products only if the outcome has shown some.
@@ -190,13 +191,11 @@ def _fit_flexibly(
         return Learned(
             held_out, models, labels, (*notes, Note(text, kind="uncorrected"))
         )
-    in_sample = mixed(_in_sample(lasso), [one.in_sample for one in members])
-    span = kept[0].fitted.span if 0 in kept else None
-    if span is not None and ends is not None:  # the first target came last
-        span = span.for_logit(kept[0].in_sample, *ends)
-    refit = flexible_refit(task, net, _in_sample(lasso), held_out, in_sample, span)
-    if 0 in kept and (points := kept[0].fitted.points) is not None:
-        refit = replace(refit, nearby=residuals_nearby(fitter, points, in_sample))
+    in_sample = mixed(lines := _in_sample(lasso), [one.in_sample for one in members])
+    net, first = np.eye(t)[0] - slopes, kept.get(0)
+    refit = flexible_refit(task, net, lines, held_out, in_sample)
+    if first is not None:
+        refit = with_span(refit, fitter, first.fitted, first.in_sample, in_sample)
     refit = replace(refit, steady=not wide)
     return Learned(held_out, models, labels, notes, refit=refit)
 

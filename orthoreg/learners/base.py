@@ -159,16 +159,33 @@ class Learned:
     refit: "Refit | None" = None
 
 
+class Balancer(Protocol):
+    """Moves an estimate's weights until they balance some functions; see `span`."""
+
+    @property
+    def width(self) -> int:
+        """The number of functions."""
+
+    def functions(self, loads: Blocks[Floats]) -> tuple[Blocks[Floats], Floats]:
+        """Give the function along which each estimate's weights are to move."""
+
+    def balance(
+        self, loads: Blocks[Floats], squares: Floats | None = None
+    ) -> Blocks[Floats]:
+        """Give what to add to those weights."""
+
+    def reweighted(self, weights: Blocks[Floats]) -> "Balancer":
+        """Give the same functions, for other rows to balance."""
+
+
 @dataclass(frozen=True)
 class Refit:
     """What a learner offers so that an estimate can be corrected on all the rows."""
 
-    in_sample: (
-        Blocks[Floats] | None
-    )  # the predictions of all the folds' models together
+    # What all the folds' models together add to the out-of-fold predictions.
+    change: Blocks[Floats] | None
     steady: bool  # no part of them is out of fold, so the folds hardly move them
-    # Gives weights that balance what the first target was learnt in; see `span`.
-    span: Any = None
+    span: Balancer | None = None  # what the first target was learnt in
     # What the flexible fit adds to a linear one, in sample.
     gain: Blocks[Floats] | None = None
     # Sums of products, (2, targets, targets): of what even an overfitted fit may still
@@ -176,6 +193,17 @@ class Refit:
     squares: Floats | None = None
     # Per target, the residuals of some rows' neighbours, over those rows' share of all.
     nearby: Blocks[Floats] | None = None
+
+    def mixed(self, matrix: Floats) -> "Refit":
+        """Restate it for the targets times a matrix."""
+        if (matrix == np.eye(len(matrix))).all():
+            return self
+        change, gain, nearby = (
+            x and x.map(lambda columns: columns.dot(matrix))
+            for x in (self.change, self.gain, self.nearby)
+        )
+        squares = None if self.squares is None else matrix.T @ self.squares @ matrix
+        return Refit(change, self.steady, self.span, gain, squares, nearby)
 
     def shortfall(self, net: Floats) -> float:
         """Give the share of the confounding that is unfitted, in some first targets."""

@@ -1,5 +1,6 @@
 """What the default learner offers in sample, for the correction of an estimate."""
 
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -7,13 +8,12 @@ import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
-from orthoreg.learners.adaptive import Fitter
+from orthoreg.learners.adaptive import Fitted, Fitter
 from orthoreg.learners.base import Block, Learned, Refit, Task
 from orthoreg.learners.covariances import cross_products, regress, whole_covariances
 from orthoreg.learners.errors import own_arm
 from orthoreg.learners.linear import LinearFolds
-from orthoreg.learners.neighbours import nearby
-from orthoreg.learners.span import Span
+from orthoreg.learners.neighbours import distinct, nearby
 
 NARROW = 160  # controls, up to which a basis holds all their lines
 _ROWS_PER_LINE = 10
@@ -40,7 +40,8 @@ def linear_refit(task: Task, wanted: list[int], lasso: Learned) -> Refit | None:
         models = LinearFolds(
             centre, coef[None, wanted], intercept[None, wanted], np.zeros(1, int)
         )
-    return Refit(task.blocks.map(models.predict).keep(), steady=True)
+    change = task.blocks.map(models.predict).map(np.subtract, lasso.predictions)
+    return Refit(change.keep(), steady=True)
 
 
 def flexible_refit(
@@ -49,43 +50,62 @@ def flexible_refit(
     lines: Blocks[Floats],
     held_out: Blocks[Floats],
     in_sample: Blocks[Floats],
-    span: Span | None,
 ) -> Refit:
     """Set a flexible fit against the `lines`. The targets' noise is their sum by `net`.
 
     A fit with d degrees of freedom is about σ²d / n from the truth, in mean square, and
     its squared error is a little over twice that more out of fold than in sample. Half
-    of the distance is taken to be detail that no overfitting reaches; more, where a
-    surface has fewer centres than there are rows.
+    of the distance is taken to be detail that no overfitting reaches.
     """
-    gain = in_sample.map(np.subtract, lines)
-    gain = gain if task.demean is None else task.demean(gain).keep()
-    errors = task.blocks.map(_errors, held_out, in_sample)
-    errors = (errors if task.demean is None else task.demean(errors)).keep()
-    t = len(net)
+    change, gain = (in_sample.map(np.subtract, x) for x in (held_out, lines))
+    errors = task.blocks.map(lambda x, fit: x.targets - own_arm(x, fit), held_out)
+    if task.demean is not None:
+        change, gain, errors = (task.demean(x).keep() for x in (change, gain, errors))
     weight, total = task.blocks.map(
-        lambda block, e: (
-            np.array([np.ones(len(e)), abs(e[:, :t] @ net)]) @ block.row_weights
-        ),
+        lambda x, e: np.array([x.row_weights.sum(), x.row_weights @ abs(e @ net)]),
         errors,
     ).total()
     sums = partial(_squares, net, _WILD * total / weight)
-    squares = task.blocks.map(sums, errors, gain).total()
+    squares = task.blocks.map(sums, errors, change, gain).total()
     squares[0] /= 5
-    if span is not None and span.basis.surface is not None:
-        squares[0] *= 1 + 0.75 * (1 - len(span.basis.surface) / task.nobs)
-    return Refit(in_sample, False, span, gain, squares)
+    return Refit(change, False, None, gain, squares)
 
 
-def _errors(block: Block, *predictions: Floats) -> Floats:
-    return np.hstack([block.targets - own_arm(block, x) for x in predictions])
+def with_span(
+    refit: Refit,
+    fitter: Fitter,
+    first: Fitted,
+    own: Blocks[Floats],
+    in_sample: Blocks[Floats],
+) -> Refit:
+    """Add what the `first` target was learnt in. Its fit alone predicts `own`."""
+    model, span, points = first.model, first.span, first.points
+    if model.logit:
+        span = span.for_logit(own, model.centre, model.centre + model.scale)
+    refit = replace(refit, span=span)
+    if points is None or refit.squares is None:
+        return refit
+    refit = replace(refit, nearby=_residuals_nearby(fitter, points, in_sample))
+    if model.basis.surface is None:
+        return refit
+    # More detail can hide where points lack a centre, and less where rows share them.
+    count = len(distinct(points)[0])
+    bare = max(1 - len(model.basis.surface) / count, 0.0)
+    units = points.shape[1] if fitter.clusters is None else len(set(fitter.clusters))
+    hidden = max(min(count / units, 1), bare) + 0.75 * bare
+    return replace(refit, squares=refit.squares * np.reshape([hidden, 1], (2, 1, 1)))
 
 
 def _squares(
-    net: Floats, wild: float, block: Block, errors: Floats, gain: Floats
+    net: Floats,
+    wild: float,
+    block: Block,
+    held_out: Floats,
+    change: Floats,
+    gain: Floats,
 ) -> Floats:
     """Give how far the errors' products fall in sample, and the gain's products."""
-    held_out, in_sample = np.split(errors, 2, axis=1)
+    in_sample = held_out - own_arm(block, change)
     size = np.maximum(abs(held_out @ net), abs(in_sample @ net))
     # A few noisy rows would otherwise speak for all.
     weights = block.row_weights / np.maximum(size / (wild + 1e-300), 1) ** 2
@@ -94,7 +114,7 @@ def _squares(
     return np.array([fall, gain.T * block.row_weights @ gain])
 
 
-def residuals_nearby(
+def _residuals_nearby(
     fitter: Fitter, points: Floats, in_sample: Blocks[Floats]
 ) -> Blocks[Floats]:
     """Give `Refit.nearby`, for the subsample whose `points` these are."""

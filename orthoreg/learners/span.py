@@ -19,6 +19,7 @@ from orthoreg.learners.basis import TermBasis
 from orthoreg.learners.basis_regression import chunks
 
 _LOOSER = 5.0  # than the penalty that predicts best
+_COSTLIEST = 2.5  # the factor by which the variance may rise
 
 
 @dataclass(frozen=True)
@@ -32,32 +33,49 @@ class Span:
     # For a probability, the slope of each arm's in its log odds.
     slopes: Blocks[Floats] | None = None
 
-    def functions(self, loads: Blocks[Floats]) -> tuple[Blocks[Floats], Floats]:
+    @property
+    def width(self) -> int:
+        """The number of functions."""
+        return self.basis.width
+
+    def functions(
+        self, loads: Blocks[Floats], squares: Floats | None = None
+    ) -> tuple[Blocks[Floats], Floats]:
         """Give the function along which each estimate's γ is to move, and its terms.
 
         `loads` are the slopes of the estimates in each row's predicted outcome under
-        each arm, (rows, arms, estimates).
+        each arm, (rows, arms, estimates). If γ is a residual u, its weighted `squares`
+        keep the balance from using it all up.
         """
         task, basis = self.task, self.basis
         if self.slopes is not None:
             loads = loads.map(lambda x, slope: x * slope[..., None], self.slopes)
         imbalance = task.blocks.map(partial(_cross, basis), loads).total()
-        factor = np.linalg.cholesky(self.gram + self.penalty / _LOOSER).T, False
-        coef = linalg.cho_solve(factor, imbalance)
-        coef += linalg.cho_solve(factor, imbalance - self.gram @ coef)  # what is left
+        for looser in _LOOSER * 0.7 ** np.arange(20):
+            factor = np.linalg.cholesky(self.gram + self.penalty / looser).T, False
+            coef = linalg.cho_solve(factor, imbalance)
+            coef += linalg.cho_solve(factor, imbalance - self.gram @ coef)  # the rest
+            if squares is None:
+                break
+            kept = squares - (coef * imbalance).sum(axis=0)  # Σ w·γ·u
+            left = 2 * kept - squares + (coef * (self.gram @ coef)).sum(axis=0)
+            if (left * squares <= _COSTLIEST * kept**2).all():
+                break
         values = task.blocks.map(partial(_combine, basis, coef)).keep()
         return values if task.demean is None else task.demean(values).keep(), coef
 
-    def balance(self, loads: Blocks[Floats]) -> Blocks[Floats]:
+    def balance(
+        self, loads: Blocks[Floats], squares: Floats | None = None
+    ) -> Blocks[Floats]:
         """Give what to add to the rows' γ, times their weights; (rows, estimates)."""
-        values, coef = self.functions(loads)
+        values, coef = self.functions(loads, squares)
         added = self.task.blocks.map(lambda x, f: f * x.row_weights[:, None], values)
         if self.task.demean is None:
             return added
         # The Gram matrix may be a subsample's, which would let the step overshoot.
-        squares = added.map(lambda x, f: (x * f).sum(axis=0), values).total()
+        found = added.map(lambda x, f: (x * f).sum(axis=0), values).total()
         expected = (coef * (self.gram @ coef)).sum(axis=0)
-        length = np.minimum(1, 1.2 * expected / np.maximum(squares, 1e-300))
+        length = np.minimum(1, 1.2 * expected / np.maximum(found, 1e-300))
         return added.map(lambda x: x * length)
 
     def reweighted(self, weights: Blocks[Floats]) -> "Span":

@@ -1,7 +1,7 @@
 """A Gaussian process in several features, for what splines and products do not fit.
 
 Its covariance is Matérn's, (1 + r)·exp(−r), where r is a distance with a scale for each
-feature. It is spanned by that function of the distance to each of some rows, its
+feature. It is spanned by that function of the distance to each of some points, its
 centres (Nyström's method), so time grows with the rows as for any other terms.
 """
 

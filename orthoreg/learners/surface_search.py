@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize
+from scipy.spatial import distance
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.learners.basis import LINE
@@ -83,7 +84,7 @@ def find_surface(
     # The more that shows at this coarse scale, and the more rows, the finer it is made.
     most = _CENTRES * (2 + max(gain, 0) / 10) * max(len(target) / 4000, 1) ** 0.5
     variance, scales = float(np.exp(best[0])), scales_of(best[2:])
-    points = scales @ x[:, order[: min(round(most), budget.centres)]]
+    points = _blurred(scales @ x[:, order[: min(round(most), budget.centres)]])
     centres = points[:, _enough_centres(points, _GAP / (variance * np.sqrt(nobs)))]
     raised = np.where(kept, np.exp(max(best[1], 0) * curves), 100.0)
     surface = Surface(features, scales / spread, centres)
@@ -137,6 +138,13 @@ def _fair_order(x: Floats, target: Floats) -> Ints:
     along = np.sqrt(np.arange(len(x)) + np.pi) @ x
     ranked = np.lexsort((target, along.round(9)))
     return ranked[np.argsort(np.arange(len(ranked)) * (np.sqrt(5) - 1) / 2 % 1)]
+
+
+def _blurred(points: Floats) -> Floats:
+    """Round points about as coarsely as they are spaced. A saved fit holds no rows."""
+    gaps = distance.squareform(distance.pdist(points.T))
+    step = 0.7 * np.median(np.where(gaps > 1e-9, gaps, gaps.max() + 1e-9).min(axis=0))
+    return (np.floor(points / step + 0.4987) + 0.0013) * step
 
 
 def _enough_centres(points: Floats, gap: float) -> Ints:

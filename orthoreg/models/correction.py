@@ -51,18 +51,20 @@ class Correction:
     functions: int  # that were balanced
     misfit: Misfit | None  # None after a linear fit
 
-    def remaining_bias(self, sample: Sample, estimate: Estimate, plain: Root) -> Floats:
-        """Give the size of the bias that may be left in each effect.
+    def remaining_bias(
+        self, sample: Sample, estimate: Estimate, plain: Root
+    ) -> Floats | None:
+        """Give the bias that may be left in each effect.
 
         `plain` solves the equations as they were before the correction.
         """
         if self.misfit is None:
-            return np.zeros(len(estimate.params))
+            return None
         removed, share, gamma, nearby = self.misfit
         sides, bread = np.r_[1.0, -estimate.params][: removed.shape[1]], estimate.bread
         expected = share(sides) * plain.bread @ removed @ sides / sample.weight
         if nearby is None:
-            return np.abs(expected)
+            return expected
 
         def with_products(rows: Any, gamma: Floats, nearby: Floats) -> Any:
             products = gamma.dot(bread.T) * nearby.dot(sides / _SEEN_NEARBY)[:, None]
@@ -73,10 +75,12 @@ class Correction:
 
         rows = replace(sample, blocks=sample.blocks.map(with_products, gamma, nearby))
         seen, noise = rows.mean(products), np.diag(rows.cov(products))
-        # Chance is taken off; the more so, the further it could widen the interval.
+        # Chance is taken off. It passes 3 variances, on one side, in 4% of fits; and a
+        # subsample's noisier products pass so much less often as they would cost more.
         ratio = noise / np.maximum(np.diag(estimate.cov), 1e-300)
         clear = seen**2 - (3 + 2 * np.log(np.maximum(2 * ratio, 1))) * noise
-        return np.sqrt(np.maximum(expected**2, clear * (seen * expected > 0)))
+        size = np.sqrt(np.maximum(expected**2, clear * (seen * expected > 0)))
+        return np.sign(expected) * size
 
 
 def out_of_fold(
@@ -107,7 +111,7 @@ def with_balance(rows: Any, gamma: Floats, added: Floats) -> Floats:
 
 def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
     """Correct the score z·(v − θ′u), in which γ is z."""
-    k, change, span = len(sample.names.treatments), refit.in_sample, refit.span
+    k, change, span = len(sample.names.treatments), refit.change, refit.span
     z, sides = slice(1 + k if sample.names.instruments else 1, None), slice(1 + k)
     held_out = sample.blocks.map(
         lambda rows: np.vstack([rows.outcome, rows.treatment.T, rows.instrument.T]).T
@@ -125,11 +129,13 @@ def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
         misfit = Misfit(removed, refit.shortfall, gamma, nearby)
     # The treatment's own fit leaves so little of a few functions, among many rows, that
     # balancing them could move the estimate by at most width / √n of its error.
-    functions = span.basis.width if span else 0
-    functions *= functions >= 0.3 * np.sqrt(sample.nobs)
-    if functions:
+    if span and span.width < 0.3 * np.sqrt(sample.nobs):
+        span = None
+    if span:
         loads = sample.blocks.map(lambda rows, g: -rows.weighted(g)[:, None], gamma)
-        gamma = sample.blocks.map(with_balance, gamma, span.balance(loads)).keep()
+        squares = loads.map(lambda x, g: -(x[:, 0] * g).sum(axis=0), gamma).total()
+        added = span.balance(loads, squares)
+        gamma = sample.blocks.map(with_balance, gamma, added).keep()
 
     def corrected(rows: Residuals, gamma: Floats, x: Floats) -> Residuals:
         score = Score(a=x[:, 1 : 1 + k], b=x[:, 0], h=gamma, riesz=1.0)
@@ -137,29 +143,43 @@ def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
 
     restated = out_of_fold(sample, gamma, held_out, change)
     blocks = sample.blocks.map(corrected, gamma, restated).keep()
-    found = Correction(int(functions), misfit and misfit._replace(gamma=gamma))
+    found = Correction(
+        span.width if span else 0, misfit and misfit._replace(gamma=gamma)
+    )
     return replace(sample, blocks=blocks), found
 
 
-def describe(effects: Effects, moved: Floats, bias: Floats, functions: int) -> Note:
+def describe(
+    effects: Effects, moved: Floats, bias: Floats | None, functions: int
+) -> Note:
     """Say how far the effects `moved`, and how much of their errors is for `bias`.
 
-    It names the effect for which those are largest. So many `functions` were balanced.
+    It names the effect for which that is most. So many `functions` were balanced.
+    `bias` is None after a linear fit.
     """
     with np.errstate(divide="ignore", invalid="ignore"):
-        shares = np.nan_to_num(1 - np.sqrt(1 - (bias / effects.std_err) ** 2))
-        sizes = np.nan_to_num(abs(moved) / effects.std_err + shares)
-    j, how = int(np.argmax(sizes.round(6))), "fitting it on all rows"
+        ratios = np.nan_to_num((0 if bias is None else bias) / effects.std_err)
+        sizes = np.nan_to_num(abs(moved) / effects.std_err)
+    shares = 1 - np.sqrt(1 - np.minimum(ratios**2, 1))
+    j = np.lexsort((sizes.round(6), shares.round(2)))[-1]
+    change = f"moved {effects.names[j]} by {amount(moved[j], 2)}"
+    if bias is None:
+        text = (
+            "The controls showed nothing but lines. Correcting the first stage, by "
+            f"fitting those on all rows, {change}; the interval allows for no bias."
+        )
+        return Note(text, kind="correction")
+    how = "fitting it on all rows"
     if functions:
         how = f"balancing {functions:,} functions of the controls"
+    most = ", the most of any effect," if len(moved) > 1 else ""
     text = (
-        f"Correcting the first stage, by {how}, moved {effects.names[j]} by "
-        f"{amount(moved[j], 2)}; {shares[j]:.0%} of its interval is for bias that may "
-        "remain."
+        f"Correcting the first stage, by {how}, {change}; {shares[j]:.0%} of its "
+        f"interval{most} is for bias that may remain."
     )
     if shares[j] >= _TELLING:
         text += (
-            " The confounding has finer detail than these rows can show. If you know "
-            "its shape, add that as a control."
+            " The confounding may have finer detail than these rows can show. If you "
+            "know its shape, add that as a control."
         )
     return Note(text, kind="correction")

@@ -1,7 +1,7 @@
 """What a model declares: its score. The engine does the rest."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -68,22 +68,35 @@ class Solution:
     first_order: Effects | None = None  # if the moment may be another
 
     def widened(self, wider: Floats) -> "Solution":
-        """Multiply each effect's error, in any comparison of moments too."""
+        """Multiply each effect's error, for every moment."""
         factor = np.outer(wider, wider)
-        found = replace(
-            self, effects=replace(self.effects, cov=self.effects.cov * factor)
-        )
-        if self.first_order is None:
+        found = self._with(self.effects.cov * factor, lambda n: np.resize(wider, n))
+        if (first := self.first_order) is None:
             return found
-        first = replace(self.first_order, cov=self.first_order.cov * factor)
-        moments = self.sections["moments"]
-        frames = {
-            key: x.assign(std_err=x["std_err"] * np.resize(wider, len(x)))
-            for key, x in (("frame", moments.frame), ("shown", moments.shown))
-            if x is not None
-        }
+        return replace(found, first_order=replace(first, cov=first.cov * factor))
+
+    def allowing_for(self, bias: Floats) -> "Solution":
+        """Add a bias's square to the covariance of a first-order estimate."""
+        cov, std_err = self.effects.cov + np.outer(bias, bias), self.effects.std_err
+        wider = np.hypot(1, bias / np.where(std_err > 0, std_err, np.inf))
+        found = self._with(cov, lambda n: np.r_[wider, np.ones(n - len(wider))])
+        if (first := self.first_order) is None:
+            return found
+        return replace(found, first_order=replace(first, cov=cov))
+
+    def _with(self, cov: Floats, factors: Callable[[int], Floats]) -> "Solution":
+        """Change the covariance, and so many errors in a comparison of moments."""
+        found = replace(self, effects=replace(self.effects, cov=cov))
+        if (moments := self.sections.get("moments")) is None:
+            return found
+        frames = {}
+        for key in ("frame", "shown"):
+            if (x := getattr(moments, key)) is not None:
+                own = factors(len(x))
+                ratio = x["se_ratio"] * own / np.resize(own[: len(cov)], len(x))
+                frames[key] = x.assign(std_err=x["std_err"] * own, se_ratio=ratio)
         sections = self.sections | {"moments": replace(moments, **frames)}
-        return replace(found, first_order=first, sections=sections)
+        return replace(found, sections=sections)
 
 
 @dataclass(frozen=True)

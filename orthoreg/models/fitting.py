@@ -46,22 +46,38 @@ def _allowing_for_bias(
     estimand: Estimand, solution: Solution, sample: Sample, used: Repeat
 ) -> Solution:
     """Widen a corrected estimate's error by the bias that may remain, and say so."""
-    if used.correction is None or solution.name != "first":
+    exact = solution.effects.std_err < 1e-8 * np.abs(solution.effects.params)
+    if solution.name != "first" or exact.all():
         return solution
-    plain, functions = sample.uncorrected, used.correction.functions
+    if (correction := used.correction) is None:
+        return replace(solution, notes=(*_uncorrected(used), *solution.notes))
+    plain, functions = sample.uncorrected, correction.functions
     before = find("first", estimand.moment.bind(plain), plain)
-    bias = np.nan_to_num(
-        used.correction.remaining_bias(sample, solution.estimate, before)
-    )
-    if bias.any():
-        std_err = np.nan_to_num(solution.effects.std_err)
-        ratio = bias / np.where(std_err > 0, std_err, np.inf)
-        solution = solution.widened(np.hypot(1, ratio))
+    bias = correction.remaining_bias(sample, solution.estimate, before)
+    if bias is not None:
+        solution = solution.allowing_for(np.nan_to_num(bias))
     moved = solution.estimate.params - before.params
     # Those warnings are of the bias that has now been removed.
     notes = [x for x in solution.notes if not (functions and x.kind == "underfitted")]
     note = describe(solution.effects, moved, bias, functions)
     return replace(solution, notes=(note, *notes))
+
+
+def _uncorrected(used: Repeat) -> list[Note]:
+    """Say so, if the default learner went beyond lines and nothing was corrected."""
+    fitted = used.fit.fitted.values()
+    linear = all(label == "lasso" for one in fitted for label in one.labels)
+    said = any(note.kind == "uncorrected" for one in fitted for note in one.notes)
+    default = [one.traits.repeated for one in used.fit.learners.values()]
+    if linear or said or not any(default):
+        return []
+    text = (
+        "The estimate is not corrected for what the first stage misses, and its "
+        "interval does not allow for that."
+    )
+    if not all(default):
+        text += " That takes the default learner in every role."
+    return [Note(text, kind="uncorrected")]
 
 
 def _misfit(

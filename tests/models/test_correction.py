@@ -9,9 +9,11 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from scipy import optimize, special
+from scipy.spatial import distance
 
 import orthoreg
 from orthoreg.learners import adaptive
+from orthoreg.learners.base import Block
 from orthoreg.learners.edges import best_grid
 from orthoreg.learners.neighbours import nearby
 from orthoreg.learners.search_rows import SortedFeature
@@ -101,7 +103,7 @@ def test_linear_data_get_least_squares_and_no_allowance():
     ols = smf.ols("y ~ " + "+".join(frame.columns[1:]), frame).fit(cov_type="HC3")
     assert fit.params.d == pytest.approx(ols.params.d, rel=1e-9)
     assert fit.bse.d == pytest.approx(ols.bse.d, rel=0.03)
-    assert note(fit)[1] == 0
+    assert "nothing but lines" in " ".join(str(fit.summary()).split())
 
 
 def test_with_fixed_effects_weights_and_an_instrument():
@@ -122,6 +124,45 @@ def test_each_arm_is_balanced_to_the_estimands_own_population():
         fit = orthoreg.irm(FORMULA, frame, estimand=estimand).fit()
         assert abs(errors(fit, 1 + 2 * rows.h.mean())) < 2
         assert fit.bse.d < 0.2 and "balancing" in str(fit.summary())
+
+
+@pytest.mark.parametrize("terms", ["treat(d)", "treat(d):C(x3 > 0.5)"])
+def test_a_scenario_agrees_with_the_corrected_effects(terms):
+    frame = draw(arms=True)
+    fit = orthoreg.irm(FORMULA.replace("treat(d)", terms), frame).fit()
+    total = fit.scenario(frame.assign(d=0.0), frame.assign(d=1.0), levels=False).iloc[0]
+    mean = fit.effect(frame.assign(d=0.0), frame.assign(d=1.0))["effect"].mean()
+    gap = (total["after"] - total["before"]) / len(frame) - mean
+    assert abs(gap) < fit.bse.min() / 3 and note(fit)
+
+
+@pytest.mark.parametrize("kind", ["rounded", "counted", "set by group"])
+def test_ordinary_files_are_corrected_too(kind):
+    frame, options = draw(n=400), {}
+    if kind == "rounded":
+        frame = frame.assign(x3=frame.y.std() * frame.u[::-1].to_numpy()).round(2)
+    elif kind == "counted":
+        frame, options = frame.assign(f=frame.w.round()), {"freq_weights": "f"}
+    else:
+        frame = frame.loc[frame.index.repeat(3)].reset_index(drop=True)
+        frame["y"] += np.random.default_rng(1).normal(size=len(frame))
+    assert note(orthoreg.plr(FORMULA, frame, **options).fit())
+
+
+def test_an_uncorrected_default_says_so(waves):
+    fit = waves[1].model.fit(learner={"outcome": "auto", "treatment": "ridge"}, n_rep=1)
+    assert "is not corrected" in " ".join(str(fit.summary()).split())
+
+
+def test_the_centres_of_a_surface_are_no_rows(waves):
+    frame, fit = waves
+    blend = fit._results._fit.predictors["variables"].parts[0].models.members[0]
+    basis = blend.members[1].basis
+    z = basis.read(Block.of(frame[["x0", "x1", "x2", "x3"]].to_numpy()))
+    points = basis.surface.scales @ basis.coordinates(basis.surface.features, z)
+    gaps = distance.cdist(basis.surface.centres.T, points.T).min(axis=1)
+    spacing = np.sort(distance.cdist(points.T, points.T))[:, 1]
+    assert np.median(gaps) > np.median(spacing) / 3
 
 
 def test_a_family_is_corrected_and_its_margins_follow():
@@ -151,7 +192,7 @@ def test_a_lagged_outcome_is_not_overfitted_in_time():
     frame = pd.DataFrame({"y": y[1:], "d": y[:-1], "t": t})
     fit = orthoreg.plr("y ~ treat(d) + nuisance(t)", frame).fit()
     assert fit.params.d == pytest.approx(0.6, abs=0.06) and not note(fit)
-    assert "because an earlier outcome" in " ".join(str(fit.summary()).split())
+    assert "because d is an earlier outcome" in " ".join(str(fit.summary()).split())
 
 
 @pytest.mark.parametrize("options", [{"learner": "ridge"}, {"moment": "skewness"}])

@@ -68,7 +68,7 @@ class Aggregates:
         self.first_stage, self.correction = first, correction
         self.means = {by: means_by(by, first.cells) for by in kinds}
         matrix = sparse.vstack([x.matrix for x in self.means.values()], "csc")
-        self._corrections: list[Floats] = []
+        self._biases: list[Floats] = []
         self.ways = [
             InfluenceSums(first.cells, clusters, matrix, correction)
             for clusters in UnitClusters.each_way(first.cohorts)
@@ -76,13 +76,13 @@ class Aggregates:
 
     def add(self, found: Estimated) -> None:
         """Take the next comparison."""
-        self._corrections.append(found.correction)
+        self._biases.append(found.biases)
         for way in self.ways:
             way.add(found)
 
-    def correction_of(self, matrix: sparse.csr_array) -> Floats:
+    def biases(self, matrix: sparse.csr_array) -> Floats:
         """Give how far the correction moved `values`, and the bias that may remain."""
-        return (matrix @ (self.ways[0].means @ np.hstack(self._corrections).T)).T
+        return (matrix @ (self.ways[0].means @ np.hstack(self._biases).T)).T
 
     def by(self, by: str) -> Effects:
         """Give one kind of mean. One that is not at hand takes another pass."""
@@ -119,7 +119,7 @@ class Aggregates:
         backings = [way.backing(matrix) for way in self.ways]
         pairs = zip(self.ways, backings, strict=True)
         covs = [way.cov(matrix, backing.borrowed) for way, backing in pairs]
-        bias = self.correction_of(matrix)[1]
+        bias = self.biases(matrix)[1]
         return Effects(
             tuple(names),
             self.values(matrix),

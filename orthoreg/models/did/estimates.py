@@ -23,7 +23,7 @@ class Estimated(NamedTuple):
     # Over those of the cohort as a whole. None if it is too small for a propensity.
     odds: Floats | None
     # By cell, how far the correction moved it and the bias that may remain, (2, cells).
-    correction: Floats
+    biases: Floats
 
 
 def estimates(first: FirstStage) -> Iterator[Estimated]:
@@ -51,7 +51,7 @@ def estimates(first: FirstStage) -> Iterator[Estimated]:
             logit = GroupRegression.of(groups, x, w * odds / (1 + odds) ** 2, n, n)
         change, tilt = change.take(units, axis=1), 1.0 if odds is None else odds
         score = doubly_robust(change, d, w, tilt, outcome, logit)
-        correction = np.zeros((2, len(change)))
+        biases = np.zeros((2, len(change)))
         more = first.tilt(one.cohort, units, score.w1 - score.balanced, outcome.weights)
         if trend and trend.refit and trend.refit.gain and more is not None:
             before, tilt = score.att, (score.balanced + outcome.weights * more) / w
@@ -60,6 +60,6 @@ def estimates(first: FirstStage) -> Iterator[Estimated]:
             remains = (
                 trend.refit.shortfall(np.ones(1)) * removed * (one.periods - one.base)
             )
-            correction[:] = score.att - before, remains
+            biases[:] = score.att - before, remains
         relative = None if odds is None else odds * (w @ ~d) / (w @ d)
-        yield Estimated(one, units, score, outcome, x, relative, correction)
+        yield Estimated(one, units, score, outcome, x, relative, biases)

@@ -95,13 +95,13 @@ class FirstStage:
         trend = self.trend(cohort)
         if trend is None or trend.refit is None or trend.refit.span is None:
             return None
-        if cohort not in self._tilts:
+        if cohort not in self._tilts:  # cohorts come one after another
             loads, weights = np.zeros((2, self.cohorts.units.nobs))
             loads[units], weights[units] = gaps, on
             span = trend.refit.span.reweighted(InMemory(weights))
             found = span.functions(InMemory(loads[:, None, None]))[0].gather()
             self._tilts = {cohort: found[:, 0]}
-            self.balanced = max(self.balanced, span.basis.width)
+            self.balanced = max(self.balanced, span.width)
         return self._tilts[cohort][units]
 
     def odds(self, one: Comparison, untreated: Ints) -> Floats | None:

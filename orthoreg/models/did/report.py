@@ -168,7 +168,7 @@ def _cohort_table(cells: Cells, effects: Effects) -> sections.Section:
 
 
 def _corrected(used: Aggregates, overall: Effects) -> list[Note]:
-    moved, bias = used.correction_of(used.rows("overall"))
+    moved, bias = used.biases(used.rows("overall"))
     if not (moved.any() or bias.any()):
         return []
     return [describe(overall, moved, bias, used.first_stage.balanced)]

@@ -136,7 +136,7 @@ class Generalised(Estimand):
             (*notes, *remarks, *last.notes),
             state.params,
             # The working weights are out of fold, and so the index must stay.
-            refit=last.refit and replace(last.refit, in_sample=None, steady=False),
+            refit=last.refit and replace(last.refit, change=None, steady=False),
         )
         return replace(fit, fitted={VARIABLES: whole})
 

@@ -26,8 +26,8 @@ def balanced(
     conditions = Projection().bind(replace(sample, blocks=in_sample))
     gamma = alpha = in_sample.map(partial(_representer, conditions)).keep()
     plug_in = in_sample.map(partial(_plug_in, weighting.arms, conditions))
-    functions = refit.span.basis.width if refit.span else 0
-    if functions:
+    functions = refit.span.width if refit.span else 0
+    if refit.span:
         added = refit.span.balance(in_sample.map(_loads, plug_in, alpha))
         gamma = in_sample.map(with_balance, alpha, added).keep()
     misfit = None

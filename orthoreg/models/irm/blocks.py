@@ -78,7 +78,7 @@ def cross_fit(fit: CrossFit, propensity: Nuisance, outcome: Nuisance) -> CrossFi
 
 
 def _of_columns(refit: Refit, columns: slice) -> Refit:
-    change = refit.in_sample and refit.in_sample.map(lambda x: x[:, columns])
+    change = refit.change and refit.change.map(lambda x: x[:, columns])
     return Refit(change, refit.steady)
 
 

@@ -32,7 +32,7 @@ from orthoreg.models.estimand import (
 from orthoreg.models.irm import arms, blocks, overlap
 from orthoreg.models.irm.arms import Arms, arm_of
 from orthoreg.models.irm.balance import balanced
-from orthoreg.models.irm.mean import OUTCOME, PROPENSITY, UPTAKE, correction
+from orthoreg.models.irm.mean import OUTCOME, PROPENSITY, UPTAKE, residual_fits
 from orthoreg.models.irm.results import AverageEffectResults
 from orthoreg.models.irm.score import DoublyRobust
 from orthoreg.notes import Note, listing
@@ -166,8 +166,8 @@ class Interactive(Estimand):
         else:
             fit = fit.learn(propensity)
             # Out of fold, it would make the outcome's terms depend on the folds.
-            if (refit := fit.fitted[PROPENSITY].refit) and refit.in_sample:
-                rows = fit.data.blocks.map(_with_steady_propensity, refit.in_sample)
+            if (refit := fit.fitted[PROPENSITY].refit) and refit.change:
+                rows = fit.data.blocks.map(_with_steady_propensity, refit.change)
                 fit = fit.with_data(replace(fit.data, blocks=rows))
                 outcome = replace(outcome, extra=lambda block: block.columns[_STEADY])
             fit = fit.learn(outcome)
@@ -225,8 +225,8 @@ class Interactive(Estimand):
             return repeat
         designs = fit.data.blocks
         for key, one in fit.fitted.items():
-            if one.refit is not None and one.refit.in_sample is not None:
-                designs = designs.map(partial(_moved, key), one.refit.in_sample)
+            if one.refit is not None and one.refit.change is not None:
+                designs = designs.map(partial(_moved, key), one.refit.change)
         both = [x.map(_learnt_propensity) for x in (fit.data.blocks, designs)]
         (_, m), floors = self._propensities(fit, both)
         kept = repeat.sample.blocks.map(lambda rows: rows.columns["kept"])
@@ -362,7 +362,7 @@ class Interactive(Estimand):
         if self.names.instruments:
             return _with_compliance(fit, solution.estimate, sample)
         floors = propensity_floors(self.counts, False, self.weights)
-        totals = correction(fit, repeat, floors, moment.on_treated)
+        totals = residual_fits(fit, repeat, floors, moment.on_treated)
         return fit.extended(correction=totals)
 
     def _in_words(self) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import linalg, sparse
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import add_each
@@ -33,6 +33,7 @@ from orthoreg.results.mean import Mean, Settings
 from orthoreg.results.new_rows import encoder_of
 
 PROPENSITY, OUTCOME, UPTAKE = "propensity", "outcome", "uptake"  # the nuisances
+_FIRST_MODIFIER = 4  # among `_terms`
 _FOLLOWED = 2 / 3  # the R² of b(x), in a selection of rows that it describes
 _CORRECTED = Note(
     "The totals are doubly robust: each arm's predictions are corrected by its "
@@ -40,7 +41,7 @@ _CORRECTED = Note(
 )
 
 
-class Correction(TypedDict):
+class ResidualFits(TypedDict):
     """The regressions of the arms' residuals."""
 
     effects: Effects  # the γ of one arm after another
@@ -155,7 +156,7 @@ class ArmMeans(Mean):
         return np.split(values, np.cumsum(widths)[:-1], axis=-1)
 
     @property
-    def _correction(self) -> Correction:
+    def _correction(self) -> ResidualFits:
         older = "This file is too old for irm's totals. Fit again, or add up predict()."
         if isinstance(found := self.fit.sections.get("correction", older), str):
             raise OrthoregError(found)
@@ -187,9 +188,9 @@ def _without_overlap(unlike: Bools) -> list[Note]:
     return [Note(text, warning=True)]
 
 
-def correction(
+def residual_fits(
     fit: Fit, repeat: Repeat, floors: Floats, on_treated: bool
-) -> Correction | str:
+) -> ResidualFits | str:
     """Solve E[1{A = a} q / m_a · b(x) (r − b(x)′γ_a)] = 0 for each a, or say why not.
 
     q is 1 or, for the effect on the treated, the chance of any treatment.
@@ -217,7 +218,7 @@ def correction(
         h = np.vstack([y.T @ x.T for x, y in zip(each, loadings, strict=True)]).T
         weight, residual = inverse_chance(rows), rows.columns["residuals"][:, 0]
         score = Score(a=weight, b=weight * residual, h=h)
-        return replace(rows, columns={}, scores=(score,))
+        return replace(rows, columns={}, scores=(score,), corrected=())
 
     each = repeat.fit.data.blocks.map(terms, sample.blocks).keep()
     totals = sample.blocks.map(grams, each).reduce(list, add_each)
@@ -230,5 +231,18 @@ def correction(
     except OrthoregError as error:  # there are too many terms for a jackknife
         return f"The totals have no interval: {error}"
     df, most = np.full(count, fit.effects.df.min()), fit.effects.max_df
-    effects = Effects(names.treatments, found.params, found.cov, df, most)
-    return Correction(effects=effects, loadings=loadings, floors=floors)
+    params, cov = found.params, found.cov
+    if repeat.correction is not None:
+        # Each arm's mean moves along its modifiers, as its effects were moved.
+        own = np.eye(len(fit.params))[arms.effect_arms(encoder).argsort(kind="stable")]
+        each_arm = [
+            (x.T @ gram)[:, _FIRST_MODIFIER:]
+            for x, gram in zip(loadings, totals, strict=True)
+        ]
+        slopes = linalg.block_diag(each_arm[0][:, :0], *each_arm[1:]) @ own
+        plain = solve(Projection(), sample.uncorrected)
+        more = np.nan_to_num(np.diag(fit.effects.cov - plain.cov)).clip(0)
+        params = params + slopes @ (fit.params - plain.params)
+        cov = cov + slopes * more @ slopes.T
+    effects = Effects(names.treatments, params, cov, df, most)
+    return ResidualFits(effects=effects, loadings=loadings, floors=floors)
