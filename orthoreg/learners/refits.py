@@ -55,7 +55,8 @@ def flexible_refit(
 
     A fit with d degrees of freedom is about σ²d / n from the truth, in mean square, and
     its squared error is a little over twice that more out of fold than in sample. Half
-    of the distance is taken to be detail that no overfitting reaches.
+    of the distance is taken to be detail that no overfitting reaches. With arms all
+    of it is, as each arm is balanced by its own rows alone.
     """
     change, gain = (in_sample.map(np.subtract, x) for x in (held_out, lines))
     errors = task.blocks.map(lambda x, fit: x.targets - own_arm(x, fit), held_out)
@@ -67,7 +68,7 @@ def flexible_refit(
     ).total()
     sums = partial(_squares, net, _WILD * total / weight)
     squares = task.blocks.map(sums, errors, change, gain).total()
-    squares[0] /= 5
+    squares[0] /= 5 if task.n_arms == 1 else 2.5
     return Refit(change, False, None, gain, squares)
 
 
