@@ -165,8 +165,9 @@ def describe(
     change = f"moved {effects.names[j]} by {amount(moved[j], 2)}"
     if bias is None:
         text = (
-            "The controls showed nothing but lines. Correcting the first stage, by "
-            f"fitting those on all rows, {change}; the interval allows for no bias."
+            "The outcome showed nothing but lines in the controls. Correcting the "
+            f"first stage, by fitting it on all rows, {change}; the interval allows "
+            "for no bias."
         )
         return Note(text, kind="correction")
     how = "fitting it on all rows"

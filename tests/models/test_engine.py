@@ -108,7 +108,7 @@ def test_the_default_is_steady_in_a_small_sample(frame):
     )
     spread = [np.std([fit.params["d"] for fit in fits]) for fits in (default, single)]
     assert spread[0] < spread[1] / 2
-    assert "Estimates over 21 splits" in str(default[0].summary())
+    assert "Correcting the first stage" in str(default[0].summary())
 
 
 def test_warnings_are_the_notes_that_were_raised(frame):
