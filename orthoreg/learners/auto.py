@@ -193,7 +193,7 @@ def _fit_flexibly(
         )
     in_sample = mixed(lines := _in_sample(lasso), [one.in_sample for one in members])
     net, first = np.eye(t)[0] - slopes, kept.get(0)
-    refit = flexible_refit(task, net, lines, held_out, in_sample)
+    refit = flexible_refit(task, len(fitter.weights), net, lines, held_out, in_sample)
     if first is not None:
         refit = with_span(refit, fitter, first.fitted, first.in_sample, in_sample)
     refit = replace(refit, steady=not wide)

@@ -32,7 +32,7 @@ def best_grid(
 
     The `weights` are the inverse variances of the `values`.
     """
-    places = [one.quantiles(_PLACES) for one in features]
+    places = [one.quantiles(_PLACES * (1 + (len(features) == 1))) for one in features]
     bins = [one.bins(some) for one, some in zip(features, places, strict=True)]
     # At first the others are cut evenly, so that a pattern with no margins shows.
     count = 6 if len(features) < 3 else 4

@@ -171,7 +171,7 @@ class Growth(TermFit):
     def _add_grids(self, tried: dict[tuple[int, ...], int]) -> None:
         """Add a grid of steps wherever it beats the terms in the same features.
 
-        Features are `tried` again only if their terms have doubled since.
+        Features are `tried` again after a near miss, or if their terms have doubled.
         """
         ridge, table = self.ridge, self.table
         features = [{atom[0] for atom in term} for term in self.terms]
@@ -182,17 +182,15 @@ class Growth(TermFit):
             stepped = all(table.basis.splines[j] is None for j in some)
             if stepped or len(some) > 3 or len(own) <= 2 * tried.get(some, 0):
                 continue
-            tried[some] = len(own)
-            left, weights = (
-                ridge.residual / ridge.curvature,
-                ridge.curvature / ridge.noise,
-            )
+            left = ridge.residual / ridge.curvature
+            weights = ridge.curvature / ridge.noise
             values = left + ridge.coef[own] @ ridge.values[own]
             grid = best_grid([table.sorted[j] for j in some], values, weights)
             cuts = {a[::2] for i in own for a in self.terms[i] if a[1] < LINE}
-            if grid.loss < weights @ left**2 + ridge.cost[own].sum() + PER_CUT * len(
-                cuts
-            ):
+            loss = weights @ left**2 + ridge.cost[own].sum() + PER_CUT * len(cuts)
+            near_miss = 0 < grid.loss - loss < 3 * PER_CUT and not cuts
+            tried[some] = 0 if near_miss else len(own)
+            if grid.loss < loss:
                 sides = [
                     [(), *(((j, ABOVE, float(cut)),) for cut in each)]
                     for j, each in zip(some, grid.cuts, strict=True)

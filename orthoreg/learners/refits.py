@@ -18,6 +18,7 @@ from orthoreg.learners.neighbours import distinct, nearby
 NARROW = 160  # controls, up to which a basis holds all their lines
 _ROWS_PER_LINE = 10
 _WILD = 5.0  # mean absolute errors
+_UNSEEN = 40.0  # χ², on the rows that were searched
 
 
 def linear_refit(task: Task, wanted: list[int], lasso: Learned) -> Refit | None:
@@ -46,6 +47,7 @@ def linear_refit(task: Task, wanted: list[int], lasso: Learned) -> Refit | None:
 
 def flexible_refit(
     task: Task,
+    searched: int,
     net: Floats,
     lines: Blocks[Floats],
     held_out: Blocks[Floats],
@@ -67,9 +69,12 @@ def flexible_refit(
         errors,
     ).total()
     sums = partial(_squares, net, _WILD * total / weight)
-    squares = task.blocks.map(sums, errors, change, gain).total()
-    squares[0] /= 5 if task.n_arms == 1 else 2.5
-    return Refit(change, False, None, gain, squares)
+    missed, gained, noise = task.blocks.map(sums, errors, change, gain).total()
+    missed /= 5 if task.n_arms == 1 else 2.5
+    # At the least, a few real terms fall short of the search's bar.
+    least = _UNSEEN * net @ noise @ net / searched
+    missed[0, 0] += max(least - net @ missed @ net, 0.0)
+    return Refit(change, False, None, gain, np.array([missed, gained]))
 
 
 def with_span(
@@ -105,14 +110,15 @@ def _squares(
     change: Floats,
     gain: Floats,
 ) -> Floats:
-    """Give how far the errors' products fall in sample, and the gain's products."""
+    """Give how far the errors' products fall in sample, the gain's, and the errors'."""
     in_sample = held_out - own_arm(block, change)
     size = np.maximum(abs(held_out @ net), abs(in_sample @ net))
     # A few noisy rows would otherwise speak for all.
     weights = block.row_weights / np.maximum(size / (wild + 1e-300), 1) ** 2
-    fall = held_out.T * weights @ held_out - in_sample.T * weights @ in_sample
+    noise = in_sample.T * weights @ in_sample
+    fall = held_out.T * weights @ held_out - noise
     gain = own_arm(block, gain)
-    return np.array([fall, gain.T * block.row_weights @ gain])
+    return np.array([fall, gain.T * block.row_weights @ gain, noise])
 
 
 def _residuals_nearby(

@@ -63,7 +63,9 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
         * _IN_WAVES**2
         / 2,
     ]
-    return min(chances) * len(chances) < _LEVEL, ranked
+    # In few rows the tests are weak, and a needless search takes little time.
+    level = np.clip(_LEVEL * 5000 / block.nobs, _LEVEL, 10 * _LEVEL)
+    return bool(min(chances) * len(chances) < level), ranked
 
 
 def _standard(rows: Floats) -> Floats:
