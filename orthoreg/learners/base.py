@@ -188,8 +188,8 @@ class Refit:
     span: Balancer | None = None  # what the first target was learnt in
     # What the flexible fit adds to a linear one, in sample.
     gain: Blocks[Floats] | None = None
-    # Sums of products, (2, targets, targets): of what even an overfitted fit may still
-    # miss, and of that gain.
+    # Sums of products, (3, targets, targets): of what even an overfitted fit may still
+    # miss, of that gain, and of the residuals.
     squares: Floats | None = None
     # Per target, the residuals of some rows' neighbours, over those rows' share of all.
     nearby: Blocks[Floats] | None = None
@@ -205,11 +205,12 @@ class Refit:
         squares = None if self.squares is None else matrix.T @ self.squares @ matrix
         return Refit(change, self.steady, self.span, gain, squares, nearby)
 
-    def shortfall(self, net: Floats) -> float:
-        """Give the share of the confounding that is unfitted, in some first targets."""
+    def shortfall(self, net: Floats) -> tuple[float, float]:
+        """Give what is unfitted in a sum of targets, over the gain and the noise."""
         assert self.squares is not None
-        missed, gained = self.squares[:, : len(net), : len(net)] @ net @ net
-        return float(np.clip(missed / (gained + 1e-300), 0, 1))
+        missed, *wholes = self.squares[:, : len(net), : len(net)] @ net @ net
+        gain, noise = np.clip(missed / (np.array(wholes) + 1e-300), 0, 1)
+        return float(gain), float(noise)
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def flexible_refit(
     # At the least, a few real terms fall short of the search's bar.
     least = _UNSEEN * net @ noise @ net / searched
     missed[0, 0] += max(least - net @ missed @ net, 0.0)
-    return Refit(change, False, None, gain, np.array([missed, gained]))
+    return Refit(change, False, None, gain, np.array([missed, gained, noise]))
 
 
 def with_span(
@@ -99,7 +99,7 @@ def with_span(
     bare = max(1 - len(model.basis.surface) / count, 0.0)
     units = points.shape[1] if fitter.clusters is None else len(set(fitter.clusters))
     hidden = max(min(count / units, 1), bare) + 0.75 * bare
-    return replace(refit, squares=refit.squares * np.reshape([hidden, 1], (2, 1, 1)))
+    return replace(refit, squares=refit.squares * np.c_[[hidden, 1, 1]][..., None])
 
 
 def _squares(

@@ -63,8 +63,8 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
         * _IN_WAVES**2
         / 2,
     ]
-    # In few rows the tests are weak, and a needless search takes little time.
-    level = np.clip(_LEVEL * 5000 / block.nobs, _LEVEL, 10 * _LEVEL)
+    # In few rows the tests are weak. Without fixed effects, a needless search is cheap.
+    level = _LEVEL * np.clip(5000 / block.nobs, 1, 10 if block.raw is None else 1)
     return bool(min(chances) * len(chances) < level), ranked
 
 

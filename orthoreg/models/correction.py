@@ -39,7 +39,7 @@ class Misfit(NamedTuple):
     """
 
     removed: Floats  # (equations, sides): the bias that lines alone would leave
-    share: Callable[[Floats], float]  # of that, which may remain in a sum of the sides
+    shortfall: Callable[[Floats], tuple[float, float]]  # see `Refit.shortfall`
     gamma: Blocks[Floats]  # (n, equations)
     nearby: Blocks[Floats] | None  # (n, sides): the neighbours' residuals
 
@@ -60,9 +60,13 @@ class Correction:
         """
         if self.misfit is None:
             return None
-        removed, share, gamma, nearby = self.misfit
+        removed, shortfall, gamma, nearby = self.misfit
         sides, bread = np.r_[1.0, -estimate.params][: removed.shape[1]], estimate.bread
-        expected = share(sides) * plain.bread @ removed @ sides / sample.weight
+        share, of_noise = shortfall(sides)
+        expected = share * plain.bread @ removed @ sides / sample.weight
+        # The treatment's own fit misses no more, beside its noise, than the outcome's.
+        most = of_noise * np.sqrt(sample.nobs * np.diag(estimate.cov))
+        expected = np.clip(expected, -most, most)
         if nearby is None:
             return expected
 

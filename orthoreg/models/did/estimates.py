@@ -58,7 +58,9 @@ def estimates(first: FirstStage) -> Iterator[Estimated]:
             score = doubly_robust(change, d, w, tilt, outcome, logit)
             removed = (score.w1 - outcome.weights) @ trend.refit.gain.gather()[units, 0]
             remains = (
-                trend.refit.shortfall(np.ones(1)) * removed * (one.periods - one.base)
+                trend.refit.shortfall(np.ones(1))[0]
+                * removed
+                * (one.periods - one.base)
             )
             biases[:] = score.att - before, remains
         relative = None if odds is None else odds * (w @ ~d) / (w @ d)
