@@ -36,3 +36,12 @@ def amount(value: float, digits: int = 4) -> str:
     """Write a number for a note, with no exponent at everyday sizes."""
     text = f"{value:.{digits}g}"
     return f"{float(text):,.0f}" if 10**digits <= abs(float(text)) < 1e15 else text
+
+
+def uncorrected(ending: str) -> Note:
+    """Say that the first stage's bias is left in. `ending` finishes the sentence."""
+    text = (
+        "The estimate is not corrected for what the first stage misses, and its "
+        f"interval does not allow for that{ending}"
+    )
+    return Note(text, kind="uncorrected")

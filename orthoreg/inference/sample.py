@@ -43,9 +43,8 @@ class Residuals:
     absorbed: tuple[Ints, ...] = ()  # codes, for that subsample and the jackknife
     # How many independent rows each stands for; `weights` already include it.
     frequencies: Floats | None = None
-    corrected: tuple[
-        Score, ...
-    ] = ()  # if any, first order solves it in place of `scores`
+    # If any, first order solves it in place of `scores`.
+    corrected: tuple[Score, ...] = ()
 
     @property
     def counts(self) -> Floats:

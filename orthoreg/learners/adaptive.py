@@ -136,7 +136,6 @@ class Fitter:
     def _within(self, basis: TermBasis) -> Floats:
         """Give terms net of the fixed effects, which takes all the rows."""
         task, p = self.task, basis.indices.shape[1]
-        assert task.demean is not None
         keys = [
             (term, basis.indices.tobytes() * any(atom[0] >= p for atom in term))
             for term in basis.terms
@@ -145,23 +144,25 @@ class Fitter:
         step = max(10**7 // task.nobs, 8)
         for some in (new[i : i + step] for i in range(0, len(new), step)):
             piece = replace(basis, terms=tuple(term for term, _ in some))
-            values = task.demean(task.blocks.map(partial(_terms, piece)))
-            self._demeaned.update(
-                zip(some, self.pick.columns(task, values).T, strict=True)
-            )
+            self._demeaned.update(zip(some, self._net(piece), strict=True))
         return np.array([self._demeaned[key] for key in keys])
 
     def _surface_within(self, basis: TermBasis) -> Floats:
         """Give a surface's functions net of the fixed effects."""
         task, surface = self.task, basis.surface
-        assert task.demean is not None and surface is not None
+        assert surface is not None
         found, step = [], max(10**7 // task.nobs, 8)
         for start in range(0, len(surface), step):
             some = replace(surface, centres=surface.centres[:, start : start + step])
-            piece = replace(basis, terms=(), surface=some)
-            values = task.demean(task.blocks.map(partial(_terms, piece)))
-            found.append(self.pick.columns(task, values).T)
+            found.append(self._net(replace(basis, terms=(), surface=some)))
         return np.vstack(found)
+
+    def _net(self, basis: TermBasis) -> Floats:
+        """Demean a few functions on all the rows, and give the subsample's values."""
+        task = self.task
+        assert task.demean is not None
+        values = task.demean(task.blocks.map(partial(_terms, basis)))
+        return self.pick.columns(task, values).T
 
     def fit(
         self,

@@ -33,7 +33,7 @@ from orthoreg.learners.refits import (
 )
 from orthoreg.learners.screening import screen
 from orthoreg.learners.surface_search import Budget
-from orthoreg.notes import Note, listing
+from orthoreg.notes import Note, listing, uncorrected
 
 _LASSO = Linear("lasso")
 _MIN_ROWS = 50
@@ -184,13 +184,8 @@ def _fit_flexibly(
     held_out = mixed(lasso.predictions, [one.held_out for one in members])
     notes = *lasso.notes, *_gains(task, order, lasso.predictions, held_out)
     if caution:
-        text = (
-            "The estimate is not corrected for what the first stage misses, and its "
-            f"interval does not allow for that, because {caution}."
-        )
-        return Learned(
-            held_out, models, labels, (*notes, Note(text, kind="uncorrected"))
-        )
+        notes += (uncorrected(f", because {caution}."),)
+        return Learned(held_out, models, labels, notes)
     in_sample = mixed(lines := _in_sample(lasso), [one.in_sample for one in members])
     net, first = np.eye(t)[0] - slopes, kept.get(0)
     refit = flexible_refit(task, len(fitter.weights), net, lines, held_out, in_sample)

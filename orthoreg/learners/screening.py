@@ -11,11 +11,8 @@ _LEVEL = 0.03
 _SPARSE = 120  # the most frequent sparse controls may enter products
 _RANKED_ON, _SCREENED_ON = 1_500_000, 400_000  # rows times controls
 _IN_WAVES, _IN_TRIPLES = 12, 6  # of the leading controls
-IN_PAIRS, _PAIRED_ON, _WAVES = (
-    16,
-    5000,
-    (2, 4, 6),
-)  # controls, rows, and cosines of each
+IN_PAIRS, _PAIRED_ON = 16, 5000  # controls, and rows
+_WAVES = 2, 4, 6  # cosines of each control in a pair
 
 
 def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]:

@@ -32,9 +32,8 @@ class SortedFeature:
     ends: Ints  # the place in that order of the last row below each cut
     cuts: Floats
     spline: SmoothingSpline | None
-    kept: dict[str, tuple[Floats, Floats]] = field(
-        default_factory=dict
-    )  # see SearchRows
+    # Its test functions, once `SearchRows` has made them.
+    kept: dict[str, tuple[Floats, Floats]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, z: Floats) -> "SortedFeature":

@@ -16,7 +16,7 @@ from orthoreg.models.correction import describe
 from orthoreg.models.estimand import Estimand, Repeat, Solution
 from orthoreg.models.first_stage import cross_fit, smooth_notes
 from orthoreg.models.standard_errors import StandardErrors
-from orthoreg.notes import Note
+from orthoreg.notes import Note, uncorrected
 from orthoreg.results import Detail, Fit, sections, support
 
 
@@ -71,13 +71,8 @@ def _uncorrected(used: Repeat) -> list[Note]:
     default = [one.traits.repeated for one in used.fit.learners.values()]
     if linear or said or not any(default):
         return []
-    text = (
-        "The estimate is not corrected for what the first stage misses, and its "
-        "interval does not allow for that."
-    )
-    if not all(default):
-        text += " That takes the default learner in every role."
-    return [Note(text, kind="uncorrected")]
+    remedy = "" if all(default) else " That takes the default learner in every role."
+    return [uncorrected(f".{remedy}")]
 
 
 def _misfit(

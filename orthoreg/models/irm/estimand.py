@@ -167,7 +167,8 @@ class Interactive(Estimand):
             fit = fit.learn(propensity)
             # Out of fold, it would make the outcome's terms depend on the folds.
             if (refit := fit.fitted[PROPENSITY].refit) and refit.change:
-                rows = fit.data.blocks.map(_with_steady_propensity, refit.change)
+                steady = partial(_moved, PROPENSITY, to=_STEADY)
+                rows = fit.data.blocks.map(steady, refit.change)
                 fit = fit.with_data(replace(fit.data, blocks=rows))
                 outcome = replace(outcome, extra=lambda block: block.columns[_STEADY])
             fit = fit.learn(outcome)
@@ -398,12 +399,8 @@ def _learnt_propensity(block: Design) -> Floats:
     return block.columns[PROPENSITY]
 
 
-def _with_steady_propensity(block: Design, change: Floats) -> Design:
-    return block.with_columns(**{_STEADY: block.columns[PROPENSITY] + change})
-
-
-def _moved(key: str, block: Design, change: Floats) -> Design:
-    return block.with_columns(**{key: block.columns[key] + change})
+def _moved(key: str, block: Design, change: Floats, to: str = "") -> Design:
+    return block.with_columns(**{to or key: block.columns[key] + change})
 
 
 def _of_every_arm(calibrations: list[Calibration], m: Floats) -> Floats:
