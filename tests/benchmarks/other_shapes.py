@@ -1,4 +1,4 @@
-"""Ten shapes of confounding that had no part in the design of the default.
+"""More shapes of confounding. Those `LEFT_ASIDE` had no part in the default's design.
 
 Each takes a generator and a number of rows, and gives ten controls, a row each, and h.
 """
@@ -34,6 +34,36 @@ def _network(rng, n):
     return x, rng.normal(0, 0.6, 5) @ hidden
 
 
+def _districts(rng, n):
+    x, seats = rng.random((10, n)), rng.random((2, 8, 1))
+    return x, rng.uniform(-1.5, 1.5, 8)[np.hypot(*(x[:2, None] - seats)).argmin(axis=0)]
+
+
+def _tree(rng, n):
+    x, node = rng.standard_normal((10, n)), np.ones(n, dtype=int)
+    features, cuts = rng.integers(6, size=8), rng.uniform(-0.7, 0.7, 8)
+    for _ in range(3):
+        node = 2 * node + (x[features[node], np.arange(n)] > cuts[node])
+    return x, rng.uniform(-1.5, 1.5, 16)[node]
+
+
+def _incomes(rng, n):
+    x = np.exp(0.7 * (rng.standard_normal((10, n)) + rng.standard_normal(n)))
+    return x, 4 * x[0] / x[:3].sum(axis=0) + np.log(x[3]) * (x[4] > 1) / 2 - 1.3
+
+
+LEFT_ASIDE = {
+    "districts": _districts,
+    "tree": _tree,
+    "incomes": _incomes,
+    "wedge": normal(lambda x: 2.0 * (x[0] > np.abs(x[1]) - 0.5) - 1),
+    "lowest": normal(lambda x: np.minimum(x[0], x[1]) * np.tanh(2 * x[2])),
+    "gaps": normal(lambda x: np.abs(x[0] - x[1]) - np.abs(x[2] - x[3])),
+    "gated": normal(lambda x: np.logaddexp(0, x[:4].sum(axis=0)) * np.tanh(x[4])),
+    "radial": normal(lambda x: 1.3 * np.cos(2.5 * np.linalg.norm(x[:3], axis=0))),
+    "majority": uniform(lambda x: 2.0 * ((x[:5] > 0.5).sum(axis=0) >= 3) - 1),
+    "sawtooth": uniform(lambda x: 3 * ((2 * x[0] + x[1]) % 1) - 1.5),
+}
 OTHER_SHAPES = {
     "spiral": uniform(_spiral),
     "disc": uniform(lambda x: 2.0 * (np.hypot(x[0] - 0.5, x[1] - 0.5) < 0.3)),

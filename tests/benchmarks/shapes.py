@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from average_effects import doubleml
 from harness import FORMULA, print_table
-from other_shapes import OTHER_SHAPES, normal, uniform
+from other_shapes import LEFT_ASIDE, OTHER_SHAPES, normal, uniform
 from scipy import special
 
 import orthoreg
@@ -42,7 +42,7 @@ SHAPES |= {
 def draw(seed, shape, model, rows):
     """Give a frame, and the oracle's error and standard error."""
     rng = np.random.default_rng(seed)
-    x, h = (SHAPES | OTHER_SHAPES)[shape](rng, rows)
+    x, h = (SHAPES | OTHER_SHAPES | LEFT_ASIDE)[shape](rng, rows)
     if model == "plr":
         noise = rng.standard_normal(rows)
         d, weights = 0.8 * h + noise, noise / (noise @ noise)
@@ -88,9 +88,10 @@ def trial(seed, shape, model, rows, method):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    every = [*SHAPES, *OTHER_SHAPES]
+    every = [*SHAPES, *OTHER_SHAPES, *LEFT_ASIDE]
     parser.add_argument("--shapes", nargs="+", choices=every, default=list(SHAPES))
-    parser.add_argument("--others", action="store_true", help="those left aside")
+    parser.add_argument("--others", action="store_true", help="ten more")
+    parser.add_argument("--aside", action="store_true", help="those left aside")
     parser.add_argument("--models", nargs="+", default=["plr", "irm"])
     parser.add_argument("--rows", nargs="+", type=int, default=[500])
     parser.add_argument(
@@ -101,11 +102,12 @@ def main():
     parser.add_argument("--jobs", type=int, default=-1)
     parser.add_argument("--csv", type=Path, help="also write every run to this file")
     given = parser.parse_args()
+    shapes = [*OTHER_SHAPES] * given.others + [*LEFT_ASIDE] * given.aside
     settings = [
         {"model": model, "rows": rows, "shape": shape, "method": given.method}
         for model in given.models
         for rows in given.rows
-        for shape in (OTHER_SHAPES if given.others else given.shapes)
+        for shape in shapes or given.shapes
     ]
     runs = monte_carlo(trial, given.runs, settings, seed=given.seed, n_jobs=given.jobs)
     if given.csv:
