@@ -190,7 +190,7 @@ def _fit_flexibly(
     net, first = np.eye(t)[0] - slopes, kept.get(0)
     refit = flexible_refit(task, len(fitter.weights), net, lines, held_out, in_sample)
     if first is not None:
-        refit = with_span(refit, fitter, first.fitted, first.in_sample, in_sample)
+        refit = with_span(refit, fitter, first.fitted, first.in_sample, in_sample, net)
     refit = replace(refit, steady=not wide)
     return Learned(held_out, models, labels, notes, refit=refit)
 

@@ -191,19 +191,19 @@ class Refit:
     # Sums of products, (3, targets, targets): of what even an overfitted fit may still
     # miss, of that gain, and of the residuals.
     squares: Floats | None = None
-    # Per target, the residuals of some rows' neighbours, over those rows' share of all.
-    nearby: Blocks[Floats] | None = None
+    # Stand-ins for the errors in some rows, over those rows' share; see `neighbours`.
+    witnesses: Blocks[Floats] | None = None
 
     def mixed(self, matrix: Floats) -> "Refit":
         """Restate it for the targets times a matrix."""
         if (matrix == np.eye(len(matrix))).all():
             return self
-        change, gain, nearby = (
+        change, gain, witnesses = (
             x and x.map(lambda columns: columns.dot(matrix))
-            for x in (self.change, self.gain, self.nearby)
+            for x in (self.change, self.gain, self.witnesses)
         )
         squares = None if self.squares is None else matrix.T @ self.squares @ matrix
-        return Refit(change, self.steady, self.span, gain, squares, nearby)
+        return Refit(change, self.steady, self.span, gain, squares, witnesses)
 
     def shortfall(self, net: Floats) -> tuple[float, float]:
         """Give what is unfitted in a sum of targets, over the gain and the noise."""

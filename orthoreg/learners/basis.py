@@ -189,13 +189,15 @@ def _spline(quantiles: bytes, count: int) -> SmoothingSpline | None:
 @record("term_basis")
 @dataclass(frozen=True)
 class TermBasis:
-    """Terms in the features and in linear indices of them; then any surface."""
+    """Terms in the features and in indices of them; then any surface."""
 
     features: Features
     indices: Floats  # (indices, features)
     splines: tuple[SmoothingSpline | None, ...]
     terms: tuple[Term, ...]
     surface: Surface | None = None
+    # Products of the features that an index adds, each with its index and coefficient.
+    bends: tuple[tuple[int, Term, float], ...] = ()
 
     @property
     def width(self) -> int:
@@ -205,7 +207,14 @@ class TermBasis:
     def read(self, block: Block, arm: int | None = None) -> Floats:
         """Give a row per feature and index."""
         z = self.features.read(block, arm)
-        return np.vstack([z, self.indices @ z]) if len(self.indices) else z
+        return np.vstack([z, self.along(z)]) if len(self.indices) else z
+
+    def along(self, z: Floats) -> Floats:
+        """Give a row per index, for a row per feature."""
+        values = self.indices @ z
+        for index, term, coef in self.bends:
+            values[index] += coef * evaluate([term], z, (), {})[0]
+        return values
 
     def at(self, z: Floats, out: Floats | None = None) -> Floats:
         """Give a row per function, in `out` and in its precision if it is given."""
@@ -240,7 +249,9 @@ class TermBasis:
     def _to_state(self) -> dict[str, Any]:
         splines = tuple(one and astuple(one) for one in self.splines)
         own = {"indices": self.indices, "splines": splines, "terms": self.terms}
-        return vars(self.features) | own | {"surface": self.surface}
+        return (
+            vars(self.features) | own | {"surface": self.surface, "bends": self.bends}
+        )
 
     @classmethod
     def _from_state(
@@ -255,10 +266,11 @@ class TermBasis:
         splines: tuple[Any, ...],
         terms: tuple[Term, ...],
         surface: Surface | None = None,
+        bends: tuple[tuple[int, Term, float], ...] = (),
     ) -> "TermBasis":
         features = Features(columns, low, high, centre, scale, n_arms)
         splines = tuple(one and SmoothingSpline(*one) for one in splines)
-        return cls(features, indices, splines, terms, surface)
+        return cls(features, indices, splines, terms, surface, bends)
 
 
 def evaluate(

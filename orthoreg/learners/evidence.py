@@ -12,6 +12,7 @@ from orthoreg.learners.basis import first_argmax
 from orthoreg.newton import NewtonStep, newton
 
 FIXED, LINEAR = 0, 1  # groups that always stay: the unpenalised, and the weak lines
+WILD = 5.0  # mean absolute residuals, beyond which one row would speak for all
 
 
 def working(

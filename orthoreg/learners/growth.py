@@ -8,16 +8,17 @@ so that choosing the terms once for all folds fits next to no noise.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, combinations, product
+from itertools import chain, combinations, combinations_with_replacement, product
 
 import numpy as np
 from scipy import special
 
 from orthoreg._typing import Floats
 from orthoreg.learners.basis import ABOVE, BELOW, LINE, TAILS, Atom, Term, TermBasis
+from orthoreg.learners.borders import best_border
 from orthoreg.learners.edges import PER_CUT, best_grid
 from orthoreg.learners.evidence import LINEAR
-from orthoreg.learners.screening import IN_PAIRS, pair_chances
+from orthoreg.learners.screening import IN_PAIRS, pair_chances, triple_statistics
 from orthoreg.learners.search_rows import PROBED
 from orthoreg.learners.terms import TermFit, bonferroni, descending, line
 
@@ -60,6 +61,7 @@ class Growth(TermFit):
                 self._add_grids(tried)
             self._add_steps()
             self._add_products()
+            self._add_scaled_curves()
             self._move_cuts()
             if step == 0:  # only now, as a plain product is better than two indices
                 self._add_indices(directions)
@@ -147,7 +149,7 @@ class Growth(TermFit):
         return bool(special.chdtrc(np.arange(1, len(sums) + 1), sums).min() < 0.02)
 
     def _add_pairs(self) -> None:
-        """Add the products of two splines, where neither need matter on its own."""
+        """Add products of two splines or three lines; none need matter on its own."""
         table = self.table
         some = [j for j in range(self.n_controls) if table.basis.splines[j]]
         if len(some) > IN_PAIRS:
@@ -167,6 +169,12 @@ class Growth(TermFit):
             if self._select(shapes, bonferroni(len(pairs))):
                 self._fit()
             self._add_curves(shapes)
+        statistics = triple_statistics(table.z[some], self.ridge.residual[None])[0]
+        triples = list(combinations_with_replacement(map(line, some), 3))
+        bar = bonferroni(len(triples) + 1)
+        best = [triples[i] for i in descending(statistics)[:3] if statistics[i] > bar]
+        if self._select([x for x in best if len(set(x)) == 3], bar):
+            self._fit()
 
     def _add_grids(self, tried: dict[tuple[int, ...], int]) -> None:
         """Add a grid of steps wherever it beats the terms in the same features.
@@ -190,6 +198,8 @@ class Growth(TermFit):
             loss = weights @ left**2 + ridge.cost[own].sum() + PER_CUT * len(cuts)
             near_miss = 0 < grid.loss - loss < 3 * PER_CUT and not cuts
             tried[some] = 0 if near_miss else len(own)
+            if self._add_border(some, values, weights, min(loss, grid.loss)):
+                break  # the other sets' terms may only have been its staircase
             if grid.loss < loss:
                 sides = [
                     [(), *(((j, ABOVE, float(cut)),) for cut in each)]
@@ -201,6 +211,43 @@ class Growth(TermFit):
         if len(self.terms) > count:
             self._fit()
             self._move_cuts()
+
+    def _add_border(
+        self, some: tuple[int, ...], values: Floats, weights: Floats, rival: float
+    ) -> bool:
+        """Add a jump along a curve in `some` features, if it beats a `rival`'s χ²."""
+        table, j = self.table, len(self.table.z)
+        smooth = all(i < self.n_columns and table.basis.splines[i] for i in some)
+        if len(some) < 2 or not smooth or not table.apart.isdisjoint(some):
+            return False
+        if found := best_border(table.z, some, values, weights, rival):
+            self.table = table.with_polynomial(found.monomials, found.coef)
+            self._add([((j, ABOVE, found.cut),)], self.ridge.next_group)
+        return found is not None
+
+    def _add_scaled_curves(self) -> None:
+        """Let a line scale a curve, if the curve as a whole asks for that."""
+        ridge, lines = self.ridge, self.table.z[: self.n_columns]
+        curves: dict[int, list[int]] = {}
+        for i, term in enumerate(self.terms):
+            if len(term) == 1 and term[0][1] > LINE and ridge.strength[i] > 4:
+                curves.setdefault(term[0][0], []).append(i)
+        curves = {j: own for j, own in curves.items() if len(own) > 1}
+        if not curves or self.within is not None:
+            return
+        parts = np.array([ridge.coef[x] @ ridge.values[x] for x in curves.values()])
+        parts *= ridge.residual
+        scores = (parts @ lines.T) ** 2 / (parts**2 @ lines.T**2 + 1e-9)
+        count, bar = len(self.terms), bonferroni(10 * scores.size)
+        for (j, own), row in zip(curves.items(), scores, strict=True):
+            k = int(descending(row)[0])
+            new = {_times(self.terms[i], line(k)): abs(ridge.coef[i]) for i in own}
+            new = {x: size for x, size in new.items() if x not in self.terms}
+            if row[k] > bar and k != j and new and all(map(self.table.allows, new)):
+                sizes = np.array(list(new.values()))
+                self._add(list(new), ridge.next_group, sizes / sizes.max())
+        if len(self.terms) > count:
+            self._fit()
 
     def _hidden(self) -> Floats:
         """Test for features that act only in products, by the residuals' size."""

@@ -12,12 +12,12 @@ from orthoreg.learners.adaptive import Fitted, Fitter
 from orthoreg.learners.base import Block, Learned, Refit, Task
 from orthoreg.learners.covariances import cross_products, regress, whole_covariances
 from orthoreg.learners.errors import own_arm
+from orthoreg.learners.evidence import WILD
 from orthoreg.learners.linear import LinearFolds
-from orthoreg.learners.neighbours import distinct, nearby
+from orthoreg.learners.neighbours import distinct, witnesses
 
 NARROW = 160  # controls, up to which a basis holds all their lines
 _ROWS_PER_LINE = 10
-_WILD = 5.0  # mean absolute errors
 _UNSEEN = 40.0  # χ², on the rows that were searched
 
 
@@ -68,7 +68,7 @@ def flexible_refit(
         lambda x, e: np.array([x.row_weights.sum(), x.row_weights @ abs(e @ net)]),
         errors,
     ).total()
-    sums = partial(_squares, net, _WILD * total / weight)
+    sums = partial(_squares, net, WILD * total / weight)
     missed, gained, noise = task.blocks.map(sums, errors, change, gain).total()
     missed /= 5 if task.n_arms == 1 else 2.5
     # At the least, a few real terms fall short of the search's bar.
@@ -83,15 +83,20 @@ def with_span(
     first: Fitted,
     own: Blocks[Floats],
     in_sample: Blocks[Floats],
+    net: Floats,
 ) -> Refit:
-    """Add what the `first` target was learnt in. Its fit alone predicts `own`."""
+    """Add what the `first` target was learnt in. Its fit alone predicts `own`.
+
+    It was learnt as the targets' sum by `net`.
+    """
     model, span, points = first.model, first.span, first.points
     if model.logit:
         span = span.for_logit(own, model.centre, model.centre + model.scale)
     refit = replace(refit, span=span)
-    if points is None or refit.squares is None:
+    if points is None or refit.squares is None or refit.gain is None:
         return refit
-    refit = replace(refit, nearby=_residuals_nearby(fitter, points, in_sample))
+    gain = fitter.task.blocks.map(lambda x, gain: own_arm(x, gain) @ net, refit.gain)
+    refit = replace(refit, witnesses=_witnesses(fitter, points, in_sample, gain))
     if model.basis.surface is None:
         return refit
     # More detail can hide where points lack a centre, and less where rows share them.
@@ -121,19 +126,20 @@ def _squares(
     return np.array([fall, gain.T * block.row_weights @ gain, noise])
 
 
-def _residuals_nearby(
-    fitter: Fitter, points: Floats, in_sample: Blocks[Floats]
+def _witnesses(
+    fitter: Fitter, points: Floats, in_sample: Blocks[Floats], gain: Blocks[Floats]
 ) -> Blocks[Floats]:
-    """Give `Refit.nearby`, for the subsample whose `points` these are."""
+    """Give `Refit.witnesses`, for the subsample whose `points` these are."""
     task, pick = fitter.task, fitter.pick
     left = task.blocks.map(lambda x, fit: x.targets - own_arm(x, fit), in_sample)
     left = left if task.demean is None else task.demean(left)
-    means = nearby(points, pick.columns(task, left), fitter.weights)
+    residuals, fitted = pick.columns(task, left), pick.columns(task, gain)
+    found = witnesses(points, residuals, fitted, fitter.weights)
     sizes = task.blocks.reduce(lambda block: [len(pick.rows(block))])
-    parts = np.split(means / min(pick.share, 1), np.cumsum(sizes)[:-1])
+    parts = np.split(found / min(pick.share, 1), np.cumsum(sizes)[:-1])
 
     def placed(block: Block, part: Floats) -> Floats:
-        values = np.zeros(block.targets.shape)
+        values = np.zeros((block.nobs, *part.shape[1:]))
         values[pick.rows(block)] = part
         return values
 

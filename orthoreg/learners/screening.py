@@ -10,7 +10,7 @@ from orthoreg.learners.basis import controls
 _LEVEL = 0.03
 _SPARSE = 120  # the most frequent sparse controls may enter products
 _RANKED_ON, _SCREENED_ON = 1_500_000, 400_000  # rows times controls
-_IN_WAVES, _IN_TRIPLES = 12, 6  # of the leading controls
+_IN_WAVES = 12  # of the leading controls
 IN_PAIRS, _PAIRED_ON = 16, 5000  # controls, and rows
 _WAVES = 2, 4, 6  # cosines of each control in a pair
 
@@ -49,12 +49,11 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
         others.append(_standard(np.unique(block.arms)[1:, None] == block.arms))
     curved = np.vstack([z[:_IN_WAVES], _standard(fitted.T).clip(-5, 5), *others])
     paired = np.vstack([z, *others])
-    first, second = np.triu_indices(min(len(z), _IN_TRIPLES), 1)
     some = slice(0, None, block.nobs // _PAIRED_ON + 1)
     chances = [
         _chance(_curves(curved, scores)),
         _chance(_products(paired, paired, scores)),
-        _chance(_products(z[first] * z[second], z[:_IN_WAVES], scores)),
+        _chance(triple_statistics(z[:_IN_WAVES, some], scores[:, some])),
         _many_products(z[:15], scores),
         pair_chances(z[:_IN_WAVES, some], scores[:, some]).min(initial=1)
         * _IN_WAVES**2
@@ -147,6 +146,17 @@ def pair_chances(z: Floats, scores: Floats) -> Floats:
         for k in _WAVES
     ]
     return np.min(chances, axis=0) * len(_WAVES) * len(scores)
+
+
+def triple_statistics(z: Floats, scores: Floats) -> Floats:
+    """Test the products of three standardised rows; a row of χ² for each of `scores`.
+
+    They are in the order of ``combinations_with_replacement``.
+    """
+    z, scores = z.clip(-2, 2).astype(np.float32), scores.astype(np.float32)
+    first, second = np.triu_indices(len(z))
+    statistics = _products(z[first] * z[second], z, scores)
+    return statistics[:, second[:, None] <= np.arange(len(z))]
 
 
 def _products(

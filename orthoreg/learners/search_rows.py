@@ -81,13 +81,29 @@ class SearchRows:
         splines = tuple(one.spline for one in each)
         return cls(TermBasis(features, np.empty((0, len(z))), splines, ()), z, each, {})
 
+    def with_polynomial(self, monomials: Sequence[Term], coef: Floats) -> "SearchRows":
+        """Add an index that is a sum of products of the features."""
+        basis = self.basis
+        direction, bends = np.zeros(basis.indices.shape[1]), list(basis.bends)
+        for term, value in zip(monomials, coef.tolist(), strict=True):
+            if len(term) == 1:
+                direction[term[0][0]] = value
+            else:
+                bends.append((len(basis.indices), term, value))
+        bent = replace(self, basis=replace(basis, bends=tuple(bends)))
+        return bent.with_index(direction)
+
     def with_index(self, direction: Floats, j: int | None = None) -> "SearchRows":
         """Add an index; or turn the one that is feature j, which keeps its spline."""
-        p, z = len(direction), direction @ self.z[: len(direction)]
-        new, j = SortedFeature.of(z), len(self.z) if j is None else j
-        splines = self.basis.splines + (new.spline,) * (j == len(self.z))
-        indices = self.basis.indices
+        p, j, indices = (
+            len(direction),
+            len(self.z) if j is None else j,
+            self.basis.indices,
+        )
         indices = np.vstack([indices[: j - p], direction, indices[j - p + 1 :]])
+        z = replace(self.basis, indices=indices).along(self.z[:p])[j - p]
+        new = SortedFeature.of(z)
+        splines = self.basis.splines + (new.spline,) * (j == len(self.z))
         return replace(
             self,
             basis=replace(self.basis, indices=indices, splines=splines),

@@ -12,6 +12,7 @@ from scipy.spatial import distance
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.learners.basis import LINE
+from orthoreg.learners.evidence import WILD
 from orthoreg.learners.surface import Surface, matern, with_jitter
 from orthoreg.learners.surface_evidence import SurfaceEvidence, scales_of
 from orthoreg.learners.terms import TermFit, descending
@@ -19,7 +20,6 @@ from orthoreg.learners.terms import TermFit, descending
 _FEATURES = 10
 _ROWS, _CENTRES, _STEPS = 2000, 96, 14  # with which the scales are chosen
 _BEYOND_DOUBT = 25.0  # a squared t statistic
-_WILD = 5.0  # mean absolute residuals, beyond which a row would choose the scales
 _GAP = 0.2  # the variance beyond the centres, in the noise's over √n
 
 
@@ -60,7 +60,7 @@ def find_surface(
     # The scales are those of the features as they are, so fixed effects are put back.
     terms = ridge.values if fit.within is None else table.at(fit.terms)
     root, left = np.sqrt(ridge.curvature), ridge.residual / np.sqrt(ridge.curvature)
-    wild = np.inf if ridge.logit else _WILD * np.abs(left).mean()
+    wild = np.inf if ridge.logit else WILD * np.abs(left).mean()
     target = left.clip(-wild, wild) / root + (ridge.coef * own) @ terms
 
     def evidence(rows: Ints | slice, some: Bools) -> SurfaceEvidence:

@@ -8,8 +8,9 @@ to make that small (Newey and Robins 2018), so the corrected score differs in tw
   move it. Its errors still come from out-of-fold residuals, which are not too small.
 - γ is moved to balance the functions in which the outcome was learnt; see `Span`.
 
-What bias remains is judged twice, and the larger counts: as a share of the bias that
-was removed, and by how far a row's γ goes with its neighbours' residuals.
+What bias remains is judged three times, and the largest counts: as a share of the bias
+that was removed, by how far a row's γ goes with its neighbours' residuals, and by how
+the estimate differs from that of the rows where the fit is flat.
 """
 
 from collections.abc import Callable
@@ -28,7 +29,7 @@ from orthoreg.learners.base import Refit
 from orthoreg.linalg import inverse
 from orthoreg.notes import Note, amount
 
-_SEEN_NEARBY = 0.5  # the part of a row's misfit that its neighbours have too
+_LEFT_AT_EDGES = 0.25  # at most, of the bias that lines would leave
 _TELLING = 0.1  # the share of an interval from which the note says why
 
 
@@ -41,7 +42,7 @@ class Misfit(NamedTuple):
     removed: Floats  # (equations, sides): the bias that lines alone would leave
     shortfall: Callable[[Floats], tuple[float, float]]  # see `Refit.shortfall`
     gamma: Blocks[Floats]  # (n, equations)
-    nearby: Blocks[Floats] | None  # (n, sides): the neighbours' residuals
+    witnesses: Blocks[Floats] | None  # (n, 2, sides); see `neighbours.witnesses`
 
 
 @dataclass(frozen=True)
@@ -60,30 +61,37 @@ class Correction:
         """
         if self.misfit is None:
             return None
-        removed, shortfall, gamma, nearby = self.misfit
+        removed, shortfall, gamma, witnesses = self.misfit
         sides, bread = np.r_[1.0, -estimate.params][: removed.shape[1]], estimate.bread
         share, of_noise = shortfall(sides)
-        expected = share * plain.bread @ removed @ sides / sample.weight
+        of_lines = plain.bread @ removed @ sides / sample.weight
         # The treatment's own fit misses no more, beside its noise, than the outcome's.
         most = of_noise * np.sqrt(sample.nobs * np.diag(estimate.cov))
-        expected = np.clip(expected, -most, most)
-        if nearby is None:
+        expected = np.clip(share * of_lines, -most, most)
+        if witnesses is None:
             return expected
 
-        def with_products(rows: Any, gamma: Floats, nearby: Floats) -> Any:
-            products = gamma.dot(bread.T) * nearby.dot(sides / _SEEN_NEARBY)[:, None]
+        def with_products(rows: Any, gamma: Floats, witnesses: Floats) -> Any:
+            products = gamma.dot(bread.T)[:, None] * witnesses.dot(sides)[..., None]
+            products = products.reshape(len(gamma), witnesses.shape[1] * len(bread))
             return replace(rows, columns={"products": products})
 
         def products(rows: Any) -> Floats:
             return rows.columns["products"]
 
-        rows = replace(sample, blocks=sample.blocks.map(with_products, gamma, nearby))
-        seen, noise = rows.mean(products), np.diag(rows.cov(products))
+        rows = replace(
+            sample, blocks=sample.blocks.map(with_products, gamma, witnesses)
+        )
+        both = rows.mean(products), np.diag(rows.cov(products))
+        seen, noise = np.reshape(both, (2, -1, len(bread)))
         # Chance is taken off. It passes 3 variances, on one side, in 4% of fits; and a
         # subsample's noisier products pass so much less often as they would cost more.
         ratio = noise / np.maximum(np.diag(estimate.cov), 1e-300)
         clear = seen**2 - (3 + 2 * np.log(np.maximum(2 * ratio, 1))) * noise
-        size = np.sqrt(np.maximum(expected**2, clear * (seen * expected > 0)))
+        clear *= seen * expected > 0
+        # An effect that varies also differs where the fit is flat, and is no bias.
+        clear[1] = np.minimum(clear[1], (_LEFT_AT_EDGES * of_lines) ** 2)
+        size = np.sqrt(np.maximum(expected**2, clear.max(axis=0)))
         return np.sign(expected) * size
 
 
@@ -129,8 +137,8 @@ def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
             gamma,
             refit.gain,
         ).total()
-        nearby = refit.nearby and refit.nearby.map(lambda x: x[:, sides])
-        misfit = Misfit(removed, refit.shortfall, gamma, nearby)
+        witnesses = refit.witnesses and refit.witnesses.map(lambda x: x[..., sides])
+        misfit = Misfit(removed, refit.shortfall, gamma, witnesses)
     # The treatment's own fit leaves so little of a few functions, among many rows, that
     # balancing them could move the estimate by at most width / √n of its error.
     if span and span.width < 0.3 * np.sqrt(sample.nobs):

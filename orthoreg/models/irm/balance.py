@@ -33,7 +33,7 @@ def balanced(
     misfit = None
     if refit.gain is not None:  # lines alone would miss the effect that it shows
         removed = plug_in.map(partial(np.einsum, "iak,ia->k"), refit.gain).total()
-        misfit = Misfit(-removed[:, None], refit.shortfall, gamma, refit.nearby)
+        misfit = Misfit(-removed[:, None], refit.shortfall, gamma, refit.witnesses)
 
     held_out = sample.blocks.map(lambda rows: rows.columns["residuals"])
     change = in_sample.map(lambda rows, x: x - rows.columns["residuals"], held_out)
