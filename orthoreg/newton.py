@@ -59,7 +59,7 @@ def newton(
         elif loss is None:
             point = step.to(1.0)
         else:
-            ceiling = loss(point) + _ROUNDING * abs(loss(point))
+            ceiling = (now := loss(point)) + _ROUNDING * abs(now)
             trials = (step.to(0.5**i) for i in range(halvings + 1))
             lower = next((x for x in trials if loss(x) <= ceiling), None)
             if lower is None:

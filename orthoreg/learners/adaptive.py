@@ -190,7 +190,8 @@ class Fitter:
         growth = Growth(self.table, ridge, task.demean and self._within)
         # A misfit of so much χ² can move an estimate by a fraction of its error.
         enough = 0.5 * len(target) / np.sqrt(task.nobs)
-        basis, self._last = growth.grow(self._last, enough, bool(budget)), growth
+        least = budget.least if budget else 0.0
+        basis, self._last = growth.grow(self._last, enough, bool(budget), least), growth
         found = find_surface(growth, task.nobs, budget, enough) if budget else None
         basis = replace(basis, surface=found and found.surface)
         slopes = ridge.coef[:k]

@@ -38,6 +38,7 @@ from orthoreg.notes import Note, listing, uncorrected
 _LASSO = Linear("lasso")
 _MIN_ROWS = 50
 _LEADING = 50  # the controls that the basis takes, if they are many
+_REPRODUCED = 1e-3  # the share of the lasso's error, under which a fit is exact
 _FEW_CENTRES, _MOST_CENTRES = 128, 1200
 
 
@@ -157,7 +158,7 @@ def _fit_flexibly(
         left = errors[:, 1, 1].sum() / max(errors[:, 0, 0].sum(), 1e-300)
         # In a few rows the classes can be separated by chance.
         separated = fitter.separated > (20 if left < 0.7 else 100)
-        if inputs[j] and (separated or left < 1e-3):
+        if inputs[j] and (separated or left < _REPRODUCED):
             note = _keep_apart(fitter, member.fitted.model, task.targets[j], left)
             # A logit, or clipping to the target's two values, would multiply them too.
             free = np.where(inputs, [[-np.inf], [np.inf]], limits)
@@ -200,8 +201,8 @@ def _budget(task: Task, outcome: bool) -> Budget:
 
     With fixed effects each centre's function must be demeaned, which is slow.
     """
-    if not outcome:
-        return Budget(_FEW_CENTRES, 25.0)
+    if not outcome:  # a treatment that is all but reproduced is fitted anew, or refused
+        return Budget(_FEW_CENTRES, 25.0, _REPRODUCED / 4)
     most = _MOST_CENTRES if task.demean is None else 2 * _FEW_CENTRES
     return Budget(min(500 + task.nobs // 30, most), 5.0)
 
@@ -236,7 +237,8 @@ def _keep_apart(
     distinct = [len(table.sorted[j].ends) / table.z.shape[1] for j in features]
     # Measurements alone leave no groups that could be compared with each other.
     hopeless = len(features) < 2 or min(distinct) > 0.1
-    if (hopeless and left < 0.1) or (left < 1e-3 and table.apart >= set(features)):
+    already = left < _REPRODUCED and table.apart >= set(features)
+    if (hopeless and left < 0.1) or already:
         raise IdentificationError(
             f"{name} is a function of {shown or 'the controls'}, so no rows that are "
             "alike in the controls differ in it, and a flexible learner cannot tell "

@@ -12,6 +12,7 @@ from orthoreg.learners.basis import first_argmax
 from orthoreg.newton import NewtonStep, newton
 
 FIXED, LINEAR = 0, 1  # groups that always stay: the unpenalised, and the weak lines
+_FURTHEST = 15.0  # log odds, by which one row may ask a step to move it
 WILD = 5.0  # mean absolute residuals, beyond which one row would speak for all
 
 
@@ -22,7 +23,9 @@ def working(
     if not logit:
         return weights * (target - score), weights
     mean = special.expit(score)
-    return weights * (target - mean), weights * np.maximum(mean * (1 - mean), 1e-6)
+    # A row that is confidently wrong has no curvature, and would throw the step far.
+    least = 1e-6 + np.abs(target - mean) / _FURTHEST
+    return weights * (target - mean), weights * np.maximum(mean * (1 - mean), least)
 
 
 def posterior(gram: Floats, penalty: Floats, gradient: Floats) -> tuple[Floats, Floats]:
@@ -79,7 +82,7 @@ class GroupRidge:
         self.logit, self.values = logit, np.empty((0, len(target)))  # a row per column
         self.gram, self.group = np.empty((0, 0)), np.empty(0, dtype=int)
         self.size, self.penalty, self.coef, self._variance = np.empty((4, 0))
-        self.noise = 1.0  # the residuals' variance
+        self.noise, self.negligible = 1.0, 1e-7  # the residuals' variance
         self.clusters = None
         if clusters is not None:
             self.clusters = np.unique(clusters, return_inverse=True)[1]
@@ -90,18 +93,21 @@ class GroupRidge:
         """Whether the fit leaves next to nothing, or separates the classes."""
         if self.logit:
             return bool(((self.score > 0) == (self.target > 0.5)).all())
-        return self.noise < 1e-7
+        return self.noise < self.negligible
 
     @property
     def loss(self) -> float:
         """−2 log of the likelihood, up to a constant."""
         if self.logit:
-            score = self.score
-            return 2 * float(
-                self.weights @ (np.logaddexp(0, score) - self.target * score)
-            )
+            return self._deviance(self.score)
         squares = self.residual @ (self.residual / self.weights)
         return len(self.target) * float(np.log(squares + 1e-300))
+
+    def _deviance(self, score: Floats) -> float:
+        return 2 * float(self.weights @ (np.logaddexp(0, score) - self.target * score))
+
+    def _penalised_deviance(self, coef: Floats) -> float:
+        return self._deviance(self.offset + coef @ self.values) + self.penalty @ coef**2
 
     @property
     def score(self) -> Floats:
@@ -139,7 +145,8 @@ class GroupRidge:
 
     def fit(self) -> Ints:
         """Update the coefficients and penalties; give the columns that stay."""
-        self.coef = newton(self.coef, self._step, 3 if self.logit else 1)[0]
+        steps, loss = (3, self._penalised_deviance) if self.logit else (1, None)
+        self.coef = newton(self.coef, self._step, steps, loss)[0]
         self.strength = self.coef**2 / (self._variance * self.noise)  # t², per column
         # What each column takes from the evidence, in χ², beside what it explains.
         shrunk = self.penalty * self._variance

@@ -15,12 +15,11 @@ from scipy import special
 
 from orthoreg._typing import Floats
 from orthoreg.learners.basis import ABOVE, BELOW, LINE, TAILS, Atom, Term, TermBasis
-from orthoreg.learners.borders import best_border
-from orthoreg.learners.edges import PER_CUT, best_grid
 from orthoreg.learners.evidence import LINEAR
+from orthoreg.learners.jumps import JumpFit
 from orthoreg.learners.screening import IN_PAIRS, pair_chances, triple_statistics
 from orthoreg.learners.search_rows import PROBED
-from orthoreg.learners.terms import TermFit, bonferroni, descending, line
+from orthoreg.learners.terms import bonferroni, descending, line
 
 _ROUNDS = 8
 _MAX_TERMS = 600
@@ -32,16 +31,21 @@ def _times(parent: Term, atom: Atom) -> Term:
     return tuple(sorted((*parent, atom)))
 
 
-class Growth(TermFit):
+class Growth(JumpFit):
     """The search for one target's terms."""
 
     def grow(
-        self, other: "Growth | None", enough: float = 0.0, grids: bool = True
+        self,
+        other: "Growth | None",
+        enough: float = 0.0,
+        grids: bool = True,
+        least: float = 0.0,
     ) -> TermBasis:
         """Add curves, then steps and products, until a round gains not `enough` χ².
 
         It starts from the terms of an `other` target, since bias comes from what both
-        depend on (double selection: Belloni, Chernozhukov and Hansen 2014).
+        depend on (double selection: Belloni, Chernozhukov and Hansen 2014). The fit
+        counts as exact once it leaves under the `least` share of the first error.
         """
         if other is not None:
             self.table, old, lines = other.table, other.ridge, set(self.terms)
@@ -49,6 +53,7 @@ class Growth(TermFit):
             terms = [other.terms[i] for i in new]
             self._add(terms, old.group[new], old.size[new], old.values[new])
         self._fit()
+        self.ridge.negligible = max(least * self.ridge.noise, self.ridge.negligible)
         self._add_curves()
         directions = self._directions()
         tried: dict[tuple[int, ...], int] = {}
@@ -175,55 +180,6 @@ class Growth(TermFit):
         best = [triples[i] for i in descending(statistics)[:3] if statistics[i] > bar]
         if self._select([x for x in best if len(set(x)) == 3], bar):
             self._fit()
-
-    def _add_grids(self, tried: dict[tuple[int, ...], int]) -> None:
-        """Add a grid of steps wherever it beats the terms in the same features.
-
-        Features are `tried` again after a near miss, or if their terms have doubled.
-        """
-        ridge, table = self.ridge, self.table
-        features = [{atom[0] for atom in term} for term in self.terms]
-        sets = (tuple(sorted({atom[0] for atom in term})) for term in self.strong())
-        count = len(self.terms)
-        for some in list(dict.fromkeys(sets))[:_PROPOSALS]:
-            own = [i for i, x in enumerate(features) if x and x.issubset(some)]
-            stepped = all(table.basis.splines[j] is None for j in some)
-            if stepped or len(some) > 3 or len(own) <= 2 * tried.get(some, 0):
-                continue
-            left = ridge.residual / ridge.curvature
-            weights = ridge.curvature / ridge.noise
-            values = left + ridge.coef[own] @ ridge.values[own]
-            grid = best_grid([table.sorted[j] for j in some], values, weights)
-            cuts = {a[::2] for i in own for a in self.terms[i] if a[1] < LINE}
-            loss = weights @ left**2 + ridge.cost[own].sum() + PER_CUT * len(cuts)
-            near_miss = 0 < grid.loss - loss < 3 * PER_CUT and not cuts
-            tried[some] = 0 if near_miss else len(own)
-            if self._add_border(some, values, weights, min(loss, grid.loss)):
-                break  # the other sets' terms may only have been its staircase
-            if grid.loss < loss:
-                sides = [
-                    [(), *(((j, ABOVE, float(cut)),) for cut in each)]
-                    for j, each in zip(some, grid.cuts, strict=True)
-                ]
-                new = [sum(atoms, ()) for atoms in product(*sides)]
-                new = [x for x in new if x not in self.terms and x and table.allows(x)]
-                self._add(new, ridge.next_group + np.arange(len(new)))
-        if len(self.terms) > count:
-            self._fit()
-            self._move_cuts()
-
-    def _add_border(
-        self, some: tuple[int, ...], values: Floats, weights: Floats, rival: float
-    ) -> bool:
-        """Add a jump along a curve in `some` features, if it beats a `rival`'s χ²."""
-        table, j = self.table, len(self.table.z)
-        smooth = all(i < self.n_columns and table.basis.splines[i] for i in some)
-        if len(some) < 2 or not smooth or not table.apart.isdisjoint(some):
-            return False
-        if found := best_border(table.z, some, values, weights, rival):
-            self.table = table.with_polynomial(found.monomials, found.coef)
-            self._add([((j, ABOVE, found.cut),)], self.ridge.next_group)
-        return found is not None
 
     def _add_scaled_curves(self) -> None:
         """Let a line scale a curve, if the curve as a whole asks for that."""

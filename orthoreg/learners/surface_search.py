@@ -20,14 +20,16 @@ from orthoreg.learners.terms import TermFit, descending
 _FEATURES = 10
 _ROWS, _CENTRES, _STEPS = 2000, 96, 14  # with which the scales are chosen
 _BEYOND_DOUBT = 25.0  # a squared t statistic
+_CLEAR, _HINT = 5.0, 0.5  # a gain in χ² that is asked, and the least that leads to it
 _GAP = 0.2  # the variance beyond the centres, in the noise's over √n
 
 
 class Budget(NamedTuple):
-    """How much a target's surface may cost."""
+    """How much a target's fit, and its surface above all, may cost."""
 
     centres: int  # at most
     bar: float  # the gain in χ² at the first scales, for which others are tried
+    least: float = 0.0  # the share of the lines' error, below which no fit need go
 
 
 class FoundSurface(NamedTuple):
@@ -73,13 +75,16 @@ def find_surface(
     gain, variance = tried[at := int(np.argmax(np.array(tried)[:, 0].round(3)))]
     if gain < budget.bar:
         return None
+    # In few rows those products can hide all of it, and next to nothing is asked.
+    beside, least = evidence(slice(None), own), min(enough / 3 - 5, 8)
+    gains = (beside.gain(start, order[:_CENTRES])[0] for start in starts)
+    if least > _CLEAR and all(gain < _HINT for gain in gains):
+        return None
     start = np.r_[np.log(variance), 0.0, starts[at]]
     best = _minimise(evidence(order[:_ROWS], kept), start)
     if every.gain(best[2:], order[:_CENTRES])[0] < len(features):  # as by chance
         return None
-    # In few rows those products can hide all of it, and next to nothing is asked.
-    gain = evidence(slice(None), own).gain(best[2:], order[:_CENTRES])[0]
-    if gain < min(enough / 3 - 5, 8):
+    if (gain := beside.gain(best[2:], order[:_CENTRES])[0]) < least:
         return None
     # The more that shows at this coarse scale, and the more rows, the finer it is made.
     most = _CENTRES * (2 + max(gain, 0) / 10) * max(len(target) / 4000, 1) ** 0.5

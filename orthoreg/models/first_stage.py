@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from orthoreg._typing import Floats
+from orthoreg.blocks import Blocks
 from orthoreg.crossfit.checks import Findings
 from orthoreg.crossfit.cutoff import check_cutoffs
 from orthoreg.crossfit.dataset import Source
@@ -23,6 +24,7 @@ from orthoreg.models.estimand import Estimand, Repeat
 from orthoreg.notes import Note, listing
 
 _MAX_FITS = 10
+_WORSE = 1.2  # times the squared error
 
 
 def cross_fit(
@@ -49,6 +51,30 @@ def cross_fit(
         ]
 
 
+class _Attempt(NamedTuple):
+    """One fit of the first repeat, and the search as it stood then."""
+
+    search: GroupSearch
+    prepared: Prepared
+    first: Repeat
+    residuals: Blocks[Floats]  # see `Estimand.residuals`
+
+    def harmed_by(self, later: "_Attempt") -> tuple[str, ...]:
+        """Name the numbers absorbed since, if the outcome's fit is clearly worse.
+
+        An absorbed number leaves the learner, and with it go its products.
+        """
+        if not (
+            new := later.search.absorbed_numbers[len(self.search.absorbed_numbers) :]
+        ):
+            return ()
+        before, after = (
+            np.divide(*x.residuals.reduce(lambda r: r[:, 2] @ r[:, 1:2] ** [2, 0]))
+            for x in (self, later)
+        )
+        return new if after > _WORSE * before else ()
+
+
 @dataclass(frozen=True)
 class _FirstStage:
     """The steps of cross-fitting one model."""
@@ -61,7 +87,7 @@ class _FirstStage:
         self, search: GroupSearch, refit: bool = True
     ) -> tuple[Prepared, Repeat]:
         """Fit the first repeat, until the search for groups finds nothing more."""
-        start = copy.copy(search)
+        start, last = copy.copy(search), None
         for fits_left in reversed(range(_MAX_FITS)):
             try:
                 prepared = self._prepare(search)
@@ -77,6 +103,11 @@ class _FirstStage:
             if not (searching and refit):
                 break
             residuals = self.estimand.residuals(first)[0]
+            now = _Attempt(copy.copy(search), prepared, first, residuals)
+            if last and (harmful := last.harmed_by(now)):
+                now = last._replace(search=last.search.passing_over(harmful))
+                search, prepared, first, residuals = copy.copy(now.search), *now[1:]
+            last = now
             if not search.review_residuals(first.fit.data, residuals):
                 break
         data, numbers = prepared.data.noting(*search.notes), search.absorbed_numbers

@@ -15,7 +15,7 @@ import orthoreg
 from orthoreg.learners import adaptive
 from orthoreg.learners.base import Block
 from orthoreg.learners.edges import best_grid
-from orthoreg.learners.neighbours import nearby
+from orthoreg.learners.neighbours import witnesses
 from orthoreg.learners.search_rows import SortedFeature
 from orthoreg.learners.surface_evidence import SurfaceEvidence
 from orthoreg.simulation import grid_data
@@ -25,6 +25,10 @@ SHAPES = {
     "waves": lambda x: 1.5 * np.sin(9 * np.hypot(x[0] - 0.4, x[1] - 0.6) + 4 * x[2]),
     "board": lambda x: np.sign(np.sin(4 * np.pi * x[0]) * np.sin(3 * np.pi * x[1])),
     "stairs": lambda x: np.floor(5 * x[0]) - 2,
+    "ellipse": lambda x: 2.0 * (np.hypot(x[0] - x[1], 2 * x[1] - 0.9) < 0.45),
+    "signs": lambda x: np.sign(x[1:] - 0.5).prod(axis=0),
+    "growing waves": lambda x: 2 * np.sin(7 * np.pi * x[0]) * (0.3 + x[1]),
+    "islands": lambda x: 2.0 * (np.sin(11 * x[0]) + np.sin(9 * x[1] + 3 * x[0]) > 0.5),
 }
 
 
@@ -249,5 +253,39 @@ def test_a_grid_with_no_margins_is_found():
 
 def test_neighbours_leave_out_a_rows_own_point():
     points = np.repeat(np.arange(30.0), 2)[None]
-    means = nearby(points, np.eye(60)[:, 20:21], np.ones(60))[::2, 0]
-    np.testing.assert_allclose(means[5:16] * 16, [0, 1, 1, 1, 1, 0, 1, 1, 1, 1, 0])
+    found = witnesses(points, np.eye(60)[:, 20:21], points[0], np.ones(60))[::2, 0, 0]
+    np.testing.assert_allclose(found[5:16] * 8, [0, 1, 1, 1, 1, 0, 1, 1, 1, 1, 0])
+
+
+def gap_to_oracle(frame, fit):
+    """Give the estimate less that of one who knows h, in the latter's errors."""
+    oracle = 1 + frame.u @ frame.e / (frame.u @ frame.u)
+    return (fit.params.d - oracle) * np.sqrt(len(frame))
+
+
+@pytest.mark.parametrize("shape", ["ellipse", "signs", "growing waves"])
+def test_borders_triples_and_scaled_curves_are_found(shape, tmp_path):
+    frame = draw(shape, 2000)
+    fit = orthoreg.plr(FORMULA, frame).fit()
+    assert abs(gap_to_oracle(frame, fit)) < 1
+    assert fit.bse.d * np.sqrt(2000) < 1.4
+    fit.save(tmp_path / "fit")
+    again = type(fit).load(tmp_path / "fit").predict(frame.head(50))
+    np.testing.assert_array_equal(again, fit.predict(frame.head(50)))
+
+
+def test_edges_too_many_to_fit_widen_the_interval():
+    frame = draw("islands", 2000)
+    fit = orthoreg.plr(FORMULA, frame).fit()
+    assert gap_to_oracle(frame, fit) > 3
+    assert abs(errors(fit)) < 2 and note(fit)[1] > 0.4
+
+
+def test_a_logit_survives_rows_far_out_in_a_control():
+    rng = np.random.default_rng(0)
+    x = np.round(rng.standard_t(2, (2, 4000)) * 3)
+    chance = np.where((x[0] >= 0) & (x[1] >= 0), 0.13, 0.62)
+    frame = pd.DataFrame({"x0": x[0], "x1": x[1], "y": rng.normal(size=4000)})
+    frame["d"] = rng.random(4000) < chance
+    fit = orthoreg.irm("y ~ treat(d) + nuisance(I(x0), I(x1))", frame).fit()
+    assert np.abs(np.ravel(fit.propensity) - chance).mean() < 0.03

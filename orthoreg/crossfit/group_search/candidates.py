@@ -209,6 +209,8 @@ def _of_column(term: ControlTerm, ordered: Floats, nobs: int) -> Iterator[Candid
     elif yearly:
         yield part("last two digits", part="cycle", origin=0.0, step=1.0, length=100)
     elif even:
-        for n in (n for n in _CYCLES if (2 if size < 2 else 3) * n < periods):
+        # Most rows must span the repeats, or a cycle only stands in for the number.
+        spanned = min(periods, 1.5 * np.ptp(np.quantile(ordered, [0.1, 0.9])) / step)
+        for n in (n for n in _CYCLES if (2 if size < 2 else 3) * n < spanned):
             cycle = part(f"cycle of {n}", part="cycle", length=n)
             yield cycle if size < 2 else replace(cycle, within=own)

@@ -86,6 +86,12 @@ class GroupSearch:
 
     def keeping_smooth(self, names: Sequence[str]) -> "GroupSearch":
         """Give a search that takes some numbers as measurements, as I() asks."""
+        other = self.passing_over(names)
+        other._ways = max(len(self.data.template.clusters), 1)
+        return other
+
+    def passing_over(self, names: Sequence[str]) -> "GroupSearch":
+        """Give a search that absorbs none of these numbers, nor their parts."""
         other = copy.copy(self)
         sources = {one.variable.source for one in self.candidates if one.name in names}
         other.candidates = [
@@ -93,7 +99,6 @@ class GroupSearch:
             for one in self.candidates
             if not (one.variable.part and one.variable.source in sources)
         ]
-        other._ways = max(len(self.data.template.clusters), 1)
         return other
 
     def review_unidentified(self) -> bool:
