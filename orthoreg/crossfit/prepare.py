@@ -142,8 +142,8 @@ class Prepared:
     options: Options
     levels: Ints  # per absorbed effect, its free levels
     safeguard: Safeguard
-    # The numbers that were absorbed, and what gives the estimates if they are not.
-    smooth: tuple[tuple[str, ...], Callable[[], Floats]] | None = None
+    # The numbers that were absorbed, and the estimates if they are not.
+    smooth: tuple[tuple[str, ...], Floats] | None = None
 
     def absorbed_df(self, clustered: bool) -> int:
         """Count the effects as pyfixest does, with the constant; 0 if there are none.

@@ -1,11 +1,9 @@
 """Cross-fit a model's nuisances, and again for as long as groups share residuals."""
 
 import copy
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +22,7 @@ from orthoreg.models.estimand import Estimand, Repeat
 from orthoreg.notes import Note, listing
 
 _MAX_FITS = 10
-_WORSE = 1.2  # times the squared error
+_CLEARLY = 1.2  # times the squared error
 
 
 def cross_fit(
@@ -42,37 +40,13 @@ def cross_fit(
     search = GroupSearch(data, options, estimand.encoder, estimand.ways, slopes)
     with closing(Progress(options.progress)) as progress:
         stage = _FirstStage(estimand, folds, progress)
-        prepared, first = stage.settle(search)
+        prepared, first = stage.choose(search)
         once = options.n_rep is None and estimand.is_steady(first.fit)
         numbers = range(1 if once else len(prepared.splits)) if only is None else [only]
         return prepared, [
             stage.learn(*prepared.start(number, progress)) if number else first
             for number in progress.track(numbers, len(numbers))
         ]
-
-
-class _Attempt(NamedTuple):
-    """One fit of the first repeat, and the search as it stood then."""
-
-    search: GroupSearch
-    prepared: Prepared
-    first: Repeat
-    residuals: Blocks[Floats]  # see `Estimand.residuals`
-
-    def harmed_by(self, later: "_Attempt") -> tuple[str, ...]:
-        """Name the numbers absorbed since, if the outcome's fit is clearly worse.
-
-        An absorbed number leaves the learner, and with it go its products.
-        """
-        if not (
-            new := later.search.absorbed_numbers[len(self.search.absorbed_numbers) :]
-        ):
-            return ()
-        before, after = (
-            np.divide(*x.residuals.reduce(lambda r: r[:, 2] @ r[:, 1:2] ** [2, 0]))
-            for x in (self, later)
-        )
-        return new if after > _WORSE * before else ()
 
 
 @dataclass(frozen=True)
@@ -83,11 +57,33 @@ class _FirstStage:
     folds: Any
     progress: Progress
 
+    def choose(self, search: GroupSearch) -> tuple[Prepared, Repeat]:
+        """Settle the first repeat, and set it against one that absorbs no number.
+
+        An absorbed number leaves the learner, and its products go with it. So it stays
+        a measurement if that predicts clearly better and leaves nothing in its groups.
+        """
+        start = copy.copy(search)
+        prepared, first = self.settle(search)
+        if not (names := search.absorbed_numbers):
+            return prepared, first
+        try:
+            rival = start.keeping_smooth(names)
+            unabsorbed, smooth = self.settle(rival, refit=False)
+            estimates = self.estimand.residuals(self.estimand.corrected(smooth))[1]
+        except OrthoregError:  # then there is no other estimate
+            return prepared, first
+        own, other = (self.estimand.residuals(one)[0] for one in (first, smooth))
+        better = _mean_square(own) > _CLEARLY * _mean_square(other)
+        if better and not start.outcome_shares(names, smooth.fit.data, other):
+            more = rival.review_residuals(smooth.fit.data, other)
+            return self.settle(rival) if more else (unabsorbed, smooth)
+        return replace(prepared, smooth=(names, estimates)), first
+
     def settle(
         self, search: GroupSearch, refit: bool = True
     ) -> tuple[Prepared, Repeat]:
         """Fit the first repeat, until the search for groups finds nothing more."""
-        start, last = copy.copy(search), None
         for fits_left in reversed(range(_MAX_FITS)):
             try:
                 prepared = self._prepare(search)
@@ -103,16 +99,9 @@ class _FirstStage:
             if not (searching and refit):
                 break
             residuals = self.estimand.residuals(first)[0]
-            now = _Attempt(copy.copy(search), prepared, first, residuals)
-            if last and (harmful := last.harmed_by(now)):
-                now = last._replace(search=last.search.passing_over(harmful))
-                search, prepared, first, residuals = copy.copy(now.search), *now[1:]
-            last = now
             if not search.review_residuals(first.fit.data, residuals):
                 break
-        data, numbers = prepared.data.noting(*search.notes), search.absorbed_numbers
-        smooth = numbers, partial(self._smooth_estimates, start, numbers)
-        return replace(prepared, data=data, smooth=smooth), first
+        return replace(prepared, data=prepared.data.noting(*search.notes)), first
 
     def learn(self, fit: CrossFit, findings: Findings) -> Repeat:
         """Fit the model's nuisances on one split."""
@@ -133,20 +122,12 @@ class _FirstStage:
             found = replace(found, options=replace(options, cov_arguments=chosen))
         return found
 
-    def _smooth_estimates(self, start: GroupSearch, names: Sequence[str]) -> Floats:
-        """Estimate the effects with some numbers taken as measurements, as by I()."""
-        first = self.settle(start.keeping_smooth(names), refit=False)[1]
-        return self.estimand.residuals(self.estimand.corrected(first))[1]
-
 
 def smooth_notes(prepared: Prepared, effects: Effects) -> list[Note]:
     """Give the other estimate too, if absorbing a number moved it by over an error."""
-    if prepared.smooth is None or not prepared.smooth[0]:
+    if prepared.smooth is None:
         return []
-    try:
-        terms, before = prepared.smooth[0], prepared.smooth[1]()
-    except OrthoregError:  # then there is no other estimate
-        return []
+    terms, before = prepared.smooth
     with np.errstate(divide="ignore", invalid="ignore"):
         moved = np.abs(before - effects.params) / effects.std_err
     at = int(np.argmax(moved := np.nan_to_num(moved)))
@@ -156,6 +137,12 @@ def smooth_notes(prepared: Prepared, effects: Effects) -> list[Note]:
         f"that, write {listing([f'I({term})' for term in terms])} in nuisance()."
     )
     return [Note(text)] if moved[at] > 1 else []
+
+
+def _mean_square(residuals: Blocks[Floats]) -> float:
+    """Give that of the structural residual; see `Estimand.residuals`."""
+    squares, weight = residuals.reduce(lambda x: x[:, 2] @ x[:, 1:2] ** [2, 0])
+    return float(squares / weight)
 
 
 def _without_controls(block: Design) -> Design:

@@ -59,7 +59,7 @@ def waves():
 
 def test_it_removes_the_bias_of_the_cross_fitted_estimate():
     gaps = []
-    for seed in range(5):
+    for seed in range(8):
         frame = draw(seed=seed)
         fit = orthoreg.plr(FORMULA, frame).fit()
         u, oracle = fit.resid_treatment.d, 1 + frame.u @ frame.e / (frame.u @ frame.u)

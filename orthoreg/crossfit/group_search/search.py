@@ -86,12 +86,6 @@ class GroupSearch:
 
     def keeping_smooth(self, names: Sequence[str]) -> "GroupSearch":
         """Give a search that takes some numbers as measurements, as I() asks."""
-        other = self.passing_over(names)
-        other._ways = max(len(self.data.template.clusters), 1)
-        return other
-
-    def passing_over(self, names: Sequence[str]) -> "GroupSearch":
-        """Give a search that absorbs none of these numbers, nor their parts."""
         other = copy.copy(self)
         sources = {one.variable.source for one in self.candidates if one.name in names}
         other.candidates = [
@@ -99,7 +93,17 @@ class GroupSearch:
             for one in self.candidates
             if not (one.variable.part and one.variable.source in sources)
         ]
+        other._ways = max(len(self.data.template.clusters), 1)
         return other
+
+    def outcome_shares(
+        self, names: Sequence[str], data: Dataset, residuals: Blocks[Floats]
+    ) -> bool:
+        """Tell whether rows with the same value of some numbers share a residual e."""
+        rows = replace(data, blocks=data.blocks.map(with_residuals, residuals))
+        named = [one.group for one in self.candidates if one.name in names]
+        tables = ResidualAnalysis(rows, self.candidates, set()).analyse_all(named)
+        return any(table.score[1] > critical_score(1) for table in tables)
 
     def review_unidentified(self) -> bool:
         """Look for assignment by group, if the controls determine a treatment."""
