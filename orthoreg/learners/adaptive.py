@@ -131,6 +131,7 @@ class Fitter:
         p = basis.indices.shape[1]
         for direction in np.abs(basis.indices[[j - p for j in used if j >= p]]):
             used |= set(np.flatnonzero(direction > 0.1 * direction.max()).tolist())
+        used |= {a[0] for i, term, _ in basis.bends if i + p in used for a in term}
         return sorted(j for j in used if j < len(basis.features.columns))
 
     def _within(self, basis: TermBasis) -> Floats:

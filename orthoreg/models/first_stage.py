@@ -1,7 +1,7 @@
 """Cross-fit a model's nuisances, and again for as long as groups share residuals."""
 
 import copy
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,18 +67,21 @@ class _FirstStage:
         prepared, first = self.settle(search)
         if not (names := search.absorbed_numbers):
             return prepared, first
-        try:
-            rival = start.keeping_smooth(names)
-            unabsorbed, smooth = self.settle(rival, refit=False)
+        enough = _mean_square(self.estimand.residuals(first)[0]) / _CLEARLY
+        with suppress(OrthoregError):  # then there is no other estimate
+            smooth = self.settle(start.keeping_smooth(names), refit=False)[1]
             estimates = self.estimand.residuals(self.estimand.corrected(smooth))[1]
-        except OrthoregError:  # then there is no other estimate
-            return prepared, first
-        own, other = (self.estimand.residuals(one)[0] for one in (first, smooth))
-        better = _mean_square(own) > _CLEARLY * _mean_square(other)
-        if better and not start.outcome_shares(names, smooth.fit.data, other):
-            more = rival.review_residuals(smooth.fit.data, other)
-            return self.settle(rival) if more else (unabsorbed, smooth)
-        return replace(prepared, smooth=(names, estimates)), first
+            prepared = replace(prepared, smooth=(names, estimates))
+            promising = _mean_square(self.estimand.residuals(smooth)[0]) < enough
+            # One at a time, or a code would be released by a measurement's gain.
+            for name in names if promising else ():
+                others, rival = self.settle(search := start.keeping_smooth([name]))
+                left = self.estimand.residuals(rival)[0]
+                shared = start.outcome_shares(name, rival.fit.data, left)
+                if _mean_square(left) < enough and not shared:
+                    both = search.absorbed_numbers, estimates
+                    return replace(others, smooth=both if both[0] else None), rival
+        return prepared, first
 
     def settle(
         self, search: GroupSearch, refit: bool = True

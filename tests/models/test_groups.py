@@ -361,13 +361,18 @@ def test_names_orders_and_labels_move_no_estimate(layout, seed, names):
     np.testing.assert_allclose(second.bse, first.bse, rtol=1e-7)
 
 
-def test_a_count_stays_a_measurement_if_absorbing_it_spoils_the_fit():
+@pytest.mark.parametrize("of_store", [0.0, 1.0])
+def test_a_count_stays_a_measurement_if_absorbing_it_spoils_the_fit(of_store):
     rng = np.random.default_rng(0)
     age, x = rng.integers(20, 80, 3000), rng.normal(size=3000)
     stairs = (age // 6 % 2) * 2.0
     d = stairs + rng.normal(size=3000)
     y = EFFECT * d + 5 * stairs + 2 * x * np.sin(age / 6) + rng.normal(size=3000)
-    res = plr(ALL, pd.DataFrame({"age": age, "x": x, "d": d, "y": y})).fit()
-    assert "absorbed" not in said(res)
+    store = rng.integers(300, size=3000)
+    quality = of_store * rng.normal(size=300)[store]
+    frame = pd.DataFrame({"age": age, "x": x, "store": store, "d": d + quality})
+    res = plr(ALL, frame.assign(y=y + (EFFECT + 0.2) * quality)).fit()
+    assert "60 groups were absorbed" not in said(res)
+    assert ("300 groups were absorbed" in said(res)) == bool(of_store)
     assert res.bse["d"] < 1.3 / np.sqrt(3000)
     assert res.params["d"] == pytest.approx(EFFECT, abs=2.5 * res.bse["d"])

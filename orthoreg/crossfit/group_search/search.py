@@ -97,11 +97,11 @@ class GroupSearch:
         return other
 
     def outcome_shares(
-        self, names: Sequence[str], data: Dataset, residuals: Blocks[Floats]
+        self, name: str, data: Dataset, residuals: Blocks[Floats]
     ) -> bool:
-        """Tell whether rows with the same value of some numbers share a residual e."""
+        """Tell whether rows with the same value of a number share a residual e."""
         rows = replace(data, blocks=data.blocks.map(with_residuals, residuals))
-        named = [one.group for one in self.candidates if one.name in names]
+        named = [one.group for one in self.candidates if one.name == name]
         tables = ResidualAnalysis(rows, self.candidates, set()).analyse_all(named)
         return any(table.score[1] > critical_score(1) for table in tables)
 
