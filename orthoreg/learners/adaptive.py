@@ -25,6 +25,7 @@ from orthoreg.learners.growth import Growth
 from orthoreg.learners.search_rows import SearchRows
 from orthoreg.learners.span import Span
 from orthoreg.learners.surface_search import Budget, FoundSurface, find_surface
+from orthoreg.learners.terms import line
 
 _FEWEST, _MOST = 17_000, 200_000  # rows in the subsample
 
@@ -131,7 +132,7 @@ class Fitter:
         p = basis.indices.shape[1]
         for direction in np.abs(basis.indices[[j - p for j in used if j >= p]]):
             used |= set(np.flatnonzero(direction > 0.1 * direction.max()).tolist())
-        used |= {a[0] for i, term, _ in basis.bends if i + p in used for a in term}
+        used |= basis.parts(tuple(map(line, used)))
         return sorted(j for j in used if j < len(basis.features.columns))
 
     def _within(self, basis: TermBasis) -> Floats:

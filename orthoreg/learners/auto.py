@@ -186,6 +186,7 @@ def _fit_flexibly(
     notes = *lasso.notes, *_gains(task, order, lasso.predictions, held_out)
     if caution:
         notes += (uncorrected(f", because {caution}."),)
+    if caution or not task.refits:
         return Learned(held_out, models, labels, notes)
     in_sample = mixed(lines := _in_sample(lasso), [one.in_sample for one in members])
     net, first = np.eye(t)[0] - slopes, kept.get(0)

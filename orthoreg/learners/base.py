@@ -114,6 +114,7 @@ class Task:
     apart: tuple[int, ...] = ()  # controls of which no product may hold two
     # Says why rows that are near each other must not be fitted closely, if so.
     caution: Callable[[], str] = str
+    refits: bool = True  # whether an estimate may be corrected; see `Refit`
     n_jobs: int | None = None
     # Wrap a slow loop of known length in it, to show progress.
     track: Callable[[Iterable[Any], int], Iterable[Any]] = lambda items, total: items

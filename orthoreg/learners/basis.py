@@ -196,7 +196,7 @@ class TermBasis:
     splines: tuple[SmoothingSpline | None, ...]
     terms: tuple[Term, ...]
     surface: Surface | None = None
-    # Products of the features that an index adds, each with its index and coefficient.
+    # Terms that an index adds to its lines, each with its index and coefficient.
     bends: tuple[tuple[int, Term, float], ...] = ()
 
     @property
@@ -209,11 +209,17 @@ class TermBasis:
         z = self.features.read(block, arm)
         return np.vstack([z, self.along(z)]) if len(self.indices) else z
 
+    def parts(self, term: Term) -> set[int]:
+        """Give a term's features, with those of a bent index in the index's place."""
+        own, p = {atom[0] for atom in term}, self.indices.shape[1]
+        bent = [(i + p, x) for i, x, _ in self.bends if i + p in own]
+        return own - {j for j, _ in bent} | {atom[0] for _, x in bent for atom in x}
+
     def along(self, z: Floats) -> Floats:
         """Give a row per index, for a row per feature."""
-        values = self.indices @ z
+        values, known = self.indices @ z, dict[int, Floats]()
         for index, term, coef in self.bends:
-            values[index] += coef * evaluate([term], z, (), {})[0]
+            values[index] += coef * evaluate([term], z, self.splines, known)[0]
         return values
 
     def at(self, z: Floats, out: Floats | None = None) -> Floats:

@@ -17,13 +17,19 @@ from orthoreg._typing import Floats
 from orthoreg.learners.basis import ABOVE, BELOW, LINE, TAILS, Atom, Term, TermBasis
 from orthoreg.learners.evidence import LINEAR
 from orthoreg.learners.jumps import JumpFit
-from orthoreg.learners.screening import IN_PAIRS, pair_chances, triple_statistics
+from orthoreg.learners.screening import (
+    IN_PAIRS,
+    curve_statistics,
+    pair_chances,
+    triple_statistics,
+)
 from orthoreg.learners.search_rows import PROBED
 from orthoreg.learners.terms import bonferroni, descending, line
 
 _ROUNDS = 8
 _MAX_TERMS = 600
 _MAX_PARENTS = 80
+_LINKED, _BENDS = 3, 20.0  # features, too many for a grid; and a χ² statistic
 _PROPOSALS = 20  # pairs of a parent and a feature that are tried in a round
 
 
@@ -65,6 +71,8 @@ class Growth(JumpFit):
             if grids:
                 self._add_grids(tried)
             self._add_steps()
+            if step == 0:
+                self._add_link()
             self._add_products()
             self._add_scaled_curves()
             self._move_cuts()
@@ -180,6 +188,25 @@ class Growth(JumpFit):
         best = [triples[i] for i in descending(statistics)[:3] if statistics[i] > bar]
         if self._select([x for x in best if len(set(x)) == 3], bar):
             self._fit()
+
+    def _add_link(self) -> None:
+        """Make an index of a sum of steps, a score card, if the target bends in it.
+
+        A bend in a sum of curves is smooth, and is left to the surface.
+        """
+        ridge, table = self.ridge, self.table
+        some = {x[0][0] for x in self.strong() if len(x) == 1 and x[0][1] < LINE}
+        some = {j for j in some if j < self.n_columns} - table.apart
+        if len(some) < _LINKED or self.within is not None:
+            return
+        own = [i for i, x in enumerate(self.terms) if len(x) == 1 and x[0][0] in some]
+        values = ridge.coef[own] @ ridge.values[own]
+        size = values.std() + 1e-12
+        z = (values - values.mean())[None] / size
+        if curve_statistics(z, ridge.residual[None]).max() > _BENDS:
+            terms = [self.terms[i] for i in own]
+            self.table = table.with_sum(terms, ridge.coef[own] / size)
+            self._add_curves()
 
     def _add_scaled_curves(self) -> None:
         """Let a line scale a curve, if the curve as a whole asks for that."""

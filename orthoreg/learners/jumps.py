@@ -61,6 +61,6 @@ class JumpFit(TermFit):
         if len(some) < 2 or not smooth or not table.apart.isdisjoint(some):
             return False
         if found := best_border(table.z, some, values, weights, rival):
-            self.table = table.with_polynomial(found.monomials, found.coef)
+            self.table = table.with_sum(found.monomials, found.coef)
             self._add([((j, ABOVE, found.cut),)], self.ridge.next_group)
         return found is not None

@@ -51,7 +51,7 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
     paired = np.vstack([z, *others])
     some = slice(0, None, block.nobs // _PAIRED_ON + 1)
     chances = [
-        _chance(_curves(curved, scores)),
+        _chance(curve_statistics(curved, scores)),
         _chance(_products(paired, paired, scores)),
         _chance(triple_statistics(z[:_IN_WAVES, some], scores[:, some])),
         _many_products(z[:15], scores),
@@ -100,7 +100,7 @@ def rank_controls(block: Block, scores: Floats) -> Ints:
         bends /= n * np.maximum(kurtosis - 1 - skew**2, 0.01)
         linear = (lines[:, :t] ** 2).max(axis=1) / n
         if n * len(columns) < 3 * _RANKED_ON // 10 and len(columns) > _IN_WAVES:
-            bends = np.hstack([bends, *(_curves(z, goals[t : 2 * t]) - 4)])
+            bends = np.hstack([bends, *(curve_statistics(z, goals[t : 2 * t]) - 4)])
         promise.append(
             3 * bends[:, t:].max(axis=1) + np.minimum(linear, 60 + linear**0.5)
         )
@@ -112,7 +112,7 @@ def _chance(statistics: Floats) -> float:
     return float(special.chdtrc(1, statistics.max(initial=0)) * max(statistics.size, 1))
 
 
-def _curves(z: Floats, scores: Floats) -> Floats:
+def curve_statistics(z: Floats, scores: Floats) -> Floats:
     """Test squares and cosines of rising frequency, for bends, steps and seasons."""
     angle, each = 1.57 + 1.8 * z / (0.8 + np.abs(z)), []
     for k in range(9):

@@ -11,6 +11,7 @@ from orthoreg.learners.base import Block
 from orthoreg.learners.basis import (
     ABOVE,
     BELOW,
+    LINE,
     Atom,
     Features,
     SmoothingSpline,
@@ -81,12 +82,12 @@ class SearchRows:
         splines = tuple(one.spline for one in each)
         return cls(TermBasis(features, np.empty((0, len(z))), splines, ()), z, each, {})
 
-    def with_polynomial(self, monomials: Sequence[Term], coef: Floats) -> "SearchRows":
-        """Add an index that is a sum of products of the features."""
+    def with_sum(self, terms: Sequence[Term], coef: Floats) -> "SearchRows":
+        """Add an index that is a sum of terms in the features."""
         basis = self.basis
         direction, bends = np.zeros(basis.indices.shape[1]), list(basis.bends)
-        for term, value in zip(monomials, coef.tolist(), strict=True):
-            if len(term) == 1:
+        for term, value in zip(terms, coef.tolist(), strict=True):
+            if len(term) == 1 and term[0][1] == LINE:
                 direction[term[0][0]] = value
             else:
                 bends.append((len(basis.indices), term, value))

@@ -45,8 +45,10 @@ def find_surface(
 ) -> FoundSurface | None:
     """Give a surface for `nobs` rows, if the terms lack nearly `enough` χ² of one."""
     ridge, table = fit.ridge, fit.table
-    products = np.array([len(term) > 1 for term in fit.terms])
-    curves = np.array([len(term) == 1 and term[0][1] != LINE for term in fit.terms])
+    products = np.array(
+        [len(x) > 1 or len(table.basis.parts(x)) > 1 for x in fit.terms]
+    )
+    curves = np.array([len(x) == 1 and x[0][1] != LINE for x in fit.terms]) & ~products
     features, first = _first_scales(fit, products | curves)
     if not len(features) or ridge.exact:
         return None
@@ -76,7 +78,12 @@ def find_surface(
     if gain < budget.bar:
         return None
     # In few rows those products can hide all of it, and next to nothing is asked.
-    beside, least = evidence(slice(None), own), min(enough / 3 - 5, 8)
+    # A curve along a bent index was fitted twice over, and can hide it in many rows too.
+    linked = [table.basis.parts(x) != {atom[0] for atom in x} for x in fit.terms]
+    beside, least = (
+        evidence(slice(None), own & (alone | ~np.array(linked))),
+        min(enough / 3 - 5, 8),
+    )
     gains = (beside.gain(start, order[:_CENTRES])[0] for start in starts)
     if least > _CLEAR and all(gain < _HINT for gain in gains):
         return None
@@ -101,13 +108,14 @@ def _first_scales(fit: TermFit, bent: Bools) -> tuple[Ints, Floats]:
     ridge, table = fit.ridge, fit.table
     holds = np.zeros((len(table.z), len(fit.terms)), dtype=bool)
     for i, term in enumerate(fit.terms):
-        holds[[atom[0] for atom in term], i] = True
+        holds[list(table.basis.parts(term)), i] = True
     parts = np.array([holds & bent, holds]) * ridge.coef
     sizes = (parts @ ridge.gram * parts).sum(axis=2) / ridge.noise  # in χ²
     shares = sizes / (sizes + 15 + 0.03 * sizes.max(axis=1, keepdims=True))
     shares = shares[0] + 0.05 * shares[1] + 0.002
     varies = np.ptp(table.z, axis=1) > 0
     varies[fit.n_columns : fit.n_controls] = False  # these would vary with the folds
+    varies[[fit.n_features + i for i, *_ in table.basis.bends]] = False
     usable = [j for j in descending(100 * shares) if varies[j] and j not in table.apart]
     features = np.sort(np.array(usable[:_FEATURES], dtype=int))
     shares = shares[features]

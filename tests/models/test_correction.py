@@ -28,6 +28,7 @@ SHAPES = {
     "ellipse": lambda x: 2.0 * (np.hypot(x[0] - x[1], 2 * x[1] - 0.9) < 0.45),
     "signs": lambda x: np.sign(x[1:] - 0.5).prod(axis=0),
     "growing waves": lambda x: 2 * np.sin(7 * np.pi * x[0]) * (0.3 + x[1]),
+    "score card": lambda x: 2.0 * ((x > [[0.3], [0.5], [0.6], [0.5]]).sum(axis=0) > 1),
     "islands": lambda x: 2.0 * (np.sin(11 * x[0]) + np.sin(9 * x[1] + 3 * x[0]) > 0.5),
 }
 
@@ -263,8 +264,8 @@ def gap_to_oracle(frame, fit):
     return (fit.params.d - oracle) * np.sqrt(len(frame))
 
 
-@pytest.mark.parametrize("shape", ["ellipse", "signs", "growing waves"])
-def test_borders_triples_and_scaled_curves_are_found(shape, tmp_path):
+@pytest.mark.parametrize("shape", ["ellipse", "signs", "growing waves", "score card"])
+def test_shapes_that_no_one_term_shows_are_found(shape, tmp_path):
     frame = draw(shape, 2000)
     fit = orthoreg.plr(FORMULA, frame).fit()
     assert abs(gap_to_oracle(frame, fit)) < 1
