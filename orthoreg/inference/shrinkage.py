@@ -19,8 +19,8 @@ def shrink(
     cov_times: Callable[[Floats], Floats],
     alpha: float,
     slack: float,
-) -> tuple[Floats, Floats]:
-    """Give the shrunk estimates and their intervals' half-widths.
+) -> tuple[Floats, Floats, Floats]:
+    """Give the shrunk estimates, their intervals' half-widths, and the shares kept.
 
     `cov_times` multiplies columns by the estimates' covariance. An error that a
     category's estimates share passes to its mean, and is not shrunk away. The
@@ -57,7 +57,7 @@ def shrink(
     precision = 1 / (errors + spread)
     spread += (np.sqrt(2 * len(errors)) + slack * precision @ errors) / precision.sum()
     critical = critical_value(lost**2 * spread * room / error, kurtosis, alpha)
-    return means + kept * (estimates - means), critical * np.sqrt(error)
+    return means + kept * (estimates - means), critical * np.sqrt(error), kept
 
 
 def _moments(squares: Floats, noise: Floats, weights: Floats) -> tuple[float, float]:

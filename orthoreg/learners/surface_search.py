@@ -78,7 +78,7 @@ def find_surface(
     if gain < budget.bar:
         return None
     # In few rows those products can hide all of it, and next to nothing is asked.
-    # A curve along a bent index was fitted twice over, and can hide it in many rows too.
+    # A curve along a bent index was fitted twice over, and hides it in many rows too.
     linked = [table.basis.parts(x) != {atom[0] for atom in x} for x in fit.terms]
     beside, least = (
         evidence(slice(None), own & (alone | ~np.array(linked))),

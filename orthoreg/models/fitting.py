@@ -145,4 +145,5 @@ def _detail(solution: Solution, used: Repeat) -> Detail:
     # statsmodels' exog has a column per effect, which not every model's rows have.
     alike = design.names.targets == used.sample.names.targets
     targets = design.targets if alike else None
-    return replace(detail, index=design.index, targets=targets, folds=folds)
+    detail = replace(detail, index=design.index, positions=design.positions)
+    return replace(detail, targets=targets, folds=folds)

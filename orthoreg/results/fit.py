@@ -125,6 +125,11 @@ class Detail:
     index: pd.Index | None = None
     targets: Floats | None = None
     folds: Ints | None = None
+    # The rows' places in the frame, which is not saved either.
+    positions: Ints | None = field(default=None, compare=False)
+
+    def _to_state(self) -> dict[str, Any]:
+        return {key: x for key, x in vars(self).items() if key != "positions"}
 
 
 @record("model", "names")

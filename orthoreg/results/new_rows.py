@@ -1,14 +1,17 @@
 """Read the rows that `predict`, `effect` and `scenario` are given."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from orthoreg._typing import Floats
 from orthoreg.design import Design
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import Encoder, as_frame, diagnose
+from orthoreg.formula.columns import read_columns, refuse_misread
 from orthoreg.notes import Note
 from orthoreg.results.fit import Fit
 
@@ -96,3 +99,31 @@ def left_out(count: int, total: int, why: str, what: str) -> list[Note]:
     """Warn of rows that are not in a total or an average."""
     text = f"{count:,} of {diagnose.rows(total)} are left out of the {what}: {why}."
     return [Note(text, warning=True)] if count else []
+
+
+def numbers_in(frame: pd.DataFrame, name: Any, what: str) -> Floats:
+    """Read the column that the argument `what` names; NaN where it is missing."""
+    if pd.api.types.is_list_like(name):
+        raise OrthoregError(f"{what} must be the name of a column of the rows.")
+    column = read_columns(frame, [name])[name]
+    if column.kind != "number":
+        if column.kind in ("text", "category"):
+            refuse_misread(column, name)
+        raise DataError(f"{what} must name a column of numbers, and {name} is not one.")
+    values = column.values.astype(float)
+    if np.isinf(values).any():
+        raise DataError(f"The {what} {name} is infinite in some rows.")
+    gaps = column.missing
+    return values if gaps is None else np.where(gaps, np.nan, values)
+
+
+def costs(frame: pd.DataFrame, cost: Any) -> Floats:
+    """Give each row's cost, from a number or the name of a column."""
+    if isinstance(cost, str):
+        return numbers_in(frame, cost, "cost")
+    if isinstance(cost, bool) or not (
+        isinstance(cost, Real) and np.isfinite(float(cost))
+    ):
+        shown = repr(cost) if np.ndim(cost) == 0 else f"a {type(cost).__name__}"
+        raise OrthoregError(f"cost must be a number or a column's name, not {shown}.")
+    return np.full(len(frame), float(cost))

@@ -22,7 +22,7 @@ _MAX_POINTS = 3000  # more only make the file large
 _MAX_PANELS = 8
 _MAX_ROWS = 120  # beyond which labels cannot be read
 _ENDS = ["coef", "ci_lower", "ci_upper"]
-_ZERO = {"color": "0.3", "linewidth": 0.8, "zorder": 1}
+ZERO = {"color": "0.3", "linewidth": 0.8, "zorder": 1}
 # A name's term, up to the first [ outside parentheses, its levels, and the rest.
 _LEVEL = re.compile(r"((?:[^\[(]|\((?:[^()]|\([^()]*\))*\))+)\[(.*)\]([^\]]*)", re.S)
 _BASIS = re.compile(r"\b(bs|cr|cc|te)\(|,\s*Poly\b")
@@ -31,12 +31,14 @@ _ORDERED = r"[-+]?\d[-+\d\s.,:/TQ]*"  # a level that is a number, a date or a pe
 Tables = Mapping[Any, pd.DataFrame]  # by label, each with the columns in _ENDS
 
 
-def _subplots(*shape: int, **options: Any) -> tuple[Any, Any]:
+def subplots(*shape: int, **options: Any) -> tuple[Any, Any]:
+    """Give a new figure and its axes."""
     pyplot = require("matplotlib.pyplot", "plot")
     return pyplot.subplots(*shape, layout="constrained", **options)
 
 
-def _plain(text: object) -> str:
+def plain(text: object) -> str:
+    """Make a user's text safe to draw."""
     return str(text).replace("$", r"\$")  # or matplotlib reads mathematics
 
 
@@ -51,8 +53,8 @@ def diagnostics(fit: Fit, rows: Residuals, treatment: str | None) -> Any:
     """Draw the four panels of ``plot_diagnostics``."""
     j = position(fit.names.treatments, treatment)
     name, u = fit.names.treatments[j], rows.treatment[:, j]
-    label = f"Residual of {_plain(name)}"
-    figure, ((histogram, quantiles), (slope, moments)) = _subplots(
+    label = f"Residual of {plain(name)}"
+    figure, ((histogram, quantiles), (slope, moments)) = subplots(
         2, 2, figsize=(10, 7.5)
     )
 
@@ -75,7 +77,7 @@ def diagnostics(fit: Fit, rows: Residuals, treatment: str | None) -> Any:
     means = np.array([(u[b].mean(), partial[b].mean()) for b in bins])
     slope.plot(*means.T, "o", color="C1", label="Binned means")
     slope.plot(grid, fit.params[j] * grid, "k", label=f"Slope {number(fit.params[j])}")
-    outcome = f"Residual of {_plain(fit.names.outcome)}"
+    outcome = f"Residual of {plain(fit.names.outcome)}"
     slope.set(title="Residual against residual", xlabel=label, ylabel=outcome)
     slope.legend()
 
@@ -96,19 +98,19 @@ def _by_moment(axes: Any, fit: Fit, name: str, critical: float) -> None:
                 row.coef, y, xerr=critical * row.std_err, fmt="o", color=colour
             )
         remark = " (used)" if used else "" if row.identified else " (not identified)"
-        labels.append(_plain(row.Index) + remark)
+        labels.append(plain(row.Index) + remark)
     axes.set_yticks(range(len(labels)), labels)
     axes.set(
         title="Estimates by moment, with 95% intervals", ylim=(len(labels) - 0.5, -0.5)
     )
-    axes.set_xlabel(f"Effect of {_plain(name)}")
+    axes.set_xlabel(f"Effect of {plain(name)}")
 
 
 def convergence(trace: pd.DataFrame, critical: Floats) -> Any:
     """Draw a stream's path, a panel for each of the first effects."""
     names = list(trace["coef"].columns)[:_MAX_PANELS]
     size = (7, 1 + 2.4 * len(names))
-    figure, panels = _subplots(len(names), 1, figsize=size, sharex=True, squeeze=False)
+    figure, panels = subplots(len(names), 1, figsize=size, sharex=True, squeeze=False)
     halves = trace["std_err"] * critical
     for axes, name in zip(panels[:, 0], names, strict=True):
         coef, half = trace["coef"][name], halves[name]
@@ -116,7 +118,7 @@ def convergence(trace: pd.DataFrame, critical: Floats) -> Any:
         axes.fill_between(
             trace.index, coef - half, coef + half, alpha=0.25, label="95% interval"
         )
-        axes.set(ylabel=_plain(name), xscale="log")
+        axes.set(ylabel=plain(name), xscale="log")
     panels[0, 0].set_title("Convergence")
     panels[0, 0].legend()
     panels[-1, 0].set_xlabel("Rows seen")
@@ -130,7 +132,7 @@ def contours(
     title: str,
 ) -> Any:
     """Draw the contours of a bound over (cf_d, cf_y), and mark `points`."""
-    figure, axes = _subplots(figsize=(7, 5.5))
+    figure, axes = subplots(figsize=(7, 5.5))
     edge = min(max(1.25 * np.max(list(points.values())), 0.05), 0.95)
     x, y = np.meshgrid(*[np.linspace(0, edge, 80)] * 2)
     values = bound(x, y)
@@ -144,11 +146,11 @@ def contours(
     for label, point in points.items():
         beyond = " (off the chart)" * bool(max(point) > edge)
         axes.plot(
-            *np.minimum(point, edge), "D", clip_on=False, label=_plain(label) + beyond
+            *np.minimum(point, edge), "D", clip_on=False, label=plain(label) + beyond
         )
     axes.set_xlabel("Share of the treatment's residual variance explained, cf_d")
     axes.set_ylabel("Share of the outcome's residual variance explained, cf_y")
-    axes.set_title(_plain(title))
+    axes.set_title(plain(title))
     axes.legend()
     return figure
 
@@ -265,9 +267,9 @@ def _labelled(names: list[Any]) -> pd.DataFrame:
 def _draw(tables: Tables, labels: list[Any], title: str, xlabel: str) -> Any:
     draw = _distribution if len(labels) > _MAX_ROWS else _dots
     figure, axes = draw(tables, labels)
-    axes.axvline(0, **_ZERO)
+    axes.axvline(0, **ZERO)
     axes.set_xlabel(xlabel)
-    figure.suptitle(textwrap.fill(_plain(title), 70))
+    figure.suptitle(textwrap.fill(plain(title), 70))
     if len(tables) > 1:
         entries = axes.get_legend_handles_labels()
         figure.legend(*entries, loc="outside lower center", ncols=3, frameon=False)
@@ -277,7 +279,7 @@ def _draw(tables: Tables, labels: list[Any], title: str, xlabel: str) -> Any:
 def _dots(tables: Tables, labels: list[Any]) -> tuple[Any, Any]:
     count = len(labels)
     pitch = min(0.15 + 0.15 * len(tables), 10.5 / max(count, 1))  # inches a row
-    figure, axes = _subplots(figsize=(7.5, 1.6 + count * pitch))
+    figure, axes = subplots(figsize=(7.5, 1.6 + count * pitch))
     whole = [
         label for label, table in tables.items() if table["ci_lower"].notna().any()
     ]
@@ -290,10 +292,10 @@ def _dots(tables: Tables, labels: list[Any]) -> tuple[Any, Any]:
         else:
             style |= {"color": "0.55", "fillstyle": "none", "zorder": 1.5}
         reach = np.abs(ends - estimate)
-        axes.errorbar(estimate, y, xerr=reach, lw=1, label=_plain(label), **style)
+        axes.errorbar(estimate, y, xerr=reach, lw=1, label=plain(label), **style)
     absent = pd.concat(tables.values(), axis=1).isna().all(axis=1)
     texts = [
-        _plain(x if len(str(x)) <= 50 else f"{str(x)[:24]}…{str(x)[-24:]}")
+        plain(x if len(str(x)) <= 50 else f"{str(x)[:24]}…{str(x)[-24:]}")
         + " (no estimate)" * lacking
         for x, lacking in zip(labels, absent, strict=True)
     ]
@@ -306,7 +308,7 @@ def _dots(tables: Tables, labels: list[Any]) -> tuple[Any, Any]:
 
 
 def _distribution(tables: Tables, labels: list[Any]) -> tuple[Any, Any]:
-    figure, (counts, ranks) = _subplots(2, 1, figsize=(7.5, 6.5))
+    figure, (counts, ranks) = subplots(2, 1, figsize=(7.5, 6.5))
     values = np.concatenate([table["coef"].dropna() for table in tables.values()])
     # A few wild estimates would leave the rest in one bar.
     low, high = np.quantile(values, [0.02, 0.98]) if len(values) else (0, 1)
@@ -318,7 +320,7 @@ def _distribution(tables: Tables, labels: list[Any]) -> tuple[Any, Any]:
         colour = f"C{i}" if table["ci_lower"].notna().any() else "0.55"
         kind = "step" if i else "stepfilled"
         counts.hist(table["coef"], edges, histtype=kind, color=colour, alpha=0.8)
-        ranks.plot(table["coef"], share, color=colour, label=_plain(label))
+        ranks.plot(table["coef"], share, color=colour, label=plain(label))
         some = slice(None, None, 1 + len(table) // 300)
         ends = table["ci_lower"].iloc[some], table["ci_upper"].iloc[some]
         ranks.hlines(share[some], *ends, color=colour, alpha=0.3, linewidth=0.6)
@@ -330,7 +332,7 @@ def _distribution(tables: Tables, labels: list[Any]) -> tuple[Any, Any]:
     left = {"without an estimate": first.isna().sum(), "off the bars": hidden}
     if rest := ", ".join(f"{n:,} {why}" for why, n in left.items() if n):
         text += f"\n({rest})"
-    counts.axvline(0, **_ZERO)
+    counts.axvline(0, **ZERO)
     counts.set_title(text, fontsize=10)
     counts.set_ylabel("Number of effects")
     ranks.set(ylim=(0, 100), ylabel="Percent of effects below")
@@ -345,13 +347,13 @@ def curve(table: pd.DataFrame, alpha: float) -> Any:
         table = table.rename(columns={"effect": "coef"}).sort_values("coef")[_ENDS]
         title = f"{title}, by {over}"
         return _draw({"": table}, list(table.index), title, f"Estimate and {band}")
-    figure, axes = _subplots(figsize=(7.5, 4.5))
+    figure, axes = subplots(figsize=(7.5, 4.5))
     table = table.sort_index()
     axes.plot(table.index, table["effect"], label="Estimate")
     ends = table["ci_lower"], table["ci_upper"]
     axes.fill_between(table.index, *ends, alpha=0.25, label=band)
-    axes.axhline(0, **_ZERO)
-    axes.set(xlabel=_plain(over), ylabel=title.split()[0], xmargin=0)
-    axes.set_title(textwrap.fill(_plain(title), 70))
+    axes.axhline(0, **ZERO)
+    axes.set(xlabel=plain(over), ylabel=title.split()[0], xmargin=0)
+    axes.set_title(textwrap.fill(plain(title), 70))
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure

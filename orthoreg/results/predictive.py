@@ -6,9 +6,10 @@ from typing import Any
 import pandas as pd
 
 from orthoreg.notes import warn
-from orthoreg.results import curves, plots, prediction, scenarios
+from orthoreg.results import curves, plots, prediction, prices, scenarios
 from orthoreg.results.base import EffectResults
 from orthoreg.results.mean import Mean, PartiallyLinearMean
+from orthoreg.results.price_plan import PricePlan
 
 
 class PredictiveResults(EffectResults):
@@ -89,10 +90,11 @@ class PredictiveResults(EffectResults):
         controls: Any = None,
         by: Any = None,
         price: Any = None,
+        cost: Any = None,
         levels: bool | None = None,
         alpha: float = 0.05,
     ) -> pd.DataFrame:
-        """Total the outcome, and revenue, under two settings of the treatments.
+        """Total the outcome, revenue and profit under two settings of the treatments.
 
         The interval is for the change in the expected total, by the delta method. It
         allows for the sampling error of the effects and, approximately, of each row's
@@ -112,6 +114,8 @@ class PredictiveResults(EffectResults):
             Columns of `before` to group the totals by.
         price : str, optional
             The column to multiply the outcome by, for revenue.
+        cost : float or str, optional
+            The cost of one unit, or its column, for profit. It needs `price`.
         levels : bool, optional
             Whether to undo the outcome's log, as `predict` does. By default, if the
             formula takes one. Pass True for a column that holds natural logs.
@@ -121,24 +125,58 @@ class PredictiveResults(EffectResults):
         Returns
         -------
         DataFrame
-            The rows ``outcome`` and ``revenue``, within any groups. The columns are the
-            totals ``before`` and ``after``, their relative ``change``, and its
-            ``ci_lower`` and ``ci_upper``. ``attrs["notes"]`` says what was assumed.
+            The rows ``outcome``, ``revenue`` and ``profit``, within any groups. The
+            columns are the totals ``before`` and ``after``, their relative ``change``,
+            and its ``ci_lower`` and ``ci_upper``. ``attrs["notes"]`` says what was
+            assumed.
         """
-        table, notes = scenarios.scenario(
-            self._mean_of_totals,
-            self._detail,
-            before,
-            after,
-            controls,
-            by,
-            price,
-            levels,
-            alpha,
-        )
-        warn(notes)
-        table.attrs["notes"] = [note.text for note in notes]
+        mean, options = self._mean_of_totals, {"controls": controls, "by": by}
+        options |= {"price": price, "cost": cost, "levels": levels}
+        found = scenarios.compare(mean, self._detail, before, after, **options)
+        table = found.table(alpha)
+        warn(found.notes)
+        table.attrs["notes"] = [note.text for note in found.notes]
         return table
+
+    def optimize(
+        self,
+        rows: Any,
+        *,
+        price: Any,
+        cost: Any,
+        bounds: tuple[float, float] = (0.8, 1.2),
+        levels: bool | None = None,
+        alpha: float = 0.05,
+    ) -> PricePlan:
+        """Choose each row's price for the greatest profit.
+
+        Effects by level are shrunk first, as by `shrink`. No price is moved beyond
+        those that the fit saw: for effects by level, those of the row's own level.
+
+        Parameters
+        ----------
+        rows : DataFrame
+            The products to price, as for `scenario`, at their present prices.
+        price : str
+            The column of prices, which ``treat()`` must read.
+        cost : float or str
+            The cost of one unit, or its column.
+        bounds : tuple of float
+            The lowest and the highest new price, as multiples of the present one.
+        levels : bool, optional
+            As for `scenario`.
+        alpha : float
+            One less the confidence level.
+
+        Returns
+        -------
+        PricePlan
+            With the new ``prices``, and the change in ``profit`` with its interval.
+        """
+        mean, options = self._mean_of_totals, (price, cost, bounds, levels, alpha)
+        plan = prices.optimize(mean, self._detail, rows, *options)
+        warn(plan.remarks)
+        return plan
 
     def effect_curve(
         self,

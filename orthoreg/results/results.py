@@ -10,6 +10,7 @@ from orthoreg._typing import Floats
 from orthoreg.results import plots
 from orthoreg.results.cross_fitted import ScoreResults
 from orthoreg.results.predictive import PredictiveResults
+from orthoreg.results.targeting.results import VaryingResults
 
 
 class ResidualResults(PredictiveResults):
@@ -52,7 +53,7 @@ class ResidualResults(PredictiveResults):
 
 
 @saved.record("results", "plr")
-class OrthoResults(ResidualResults, ScoreResults):
+class OrthoResults(ResidualResults, ScoreResults, VaryingResults):
     """Results of `OrthoGMM.fit`.
 
     They are statsmodels GMM results, so ``params``, ``bse``, ``tvalues``, ``pvalues``,

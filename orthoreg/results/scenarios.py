@@ -1,13 +1,13 @@
 """Totals of the outcome under two settings of the treatments.
 
-A total is Σ m·μ(index), with a multiplier m for each row: 1 for the outcome, and the
-price for revenue. Its log is a smooth function of the effects, so the interval of a
-relative change is the delta method's.
+A total is Σ m·μ(index), with a multiplier m for each row: 1 for the outcome, the
+price for revenue, and the margin for profit. Its log is a smooth function of the
+effects, so the interval of a relative change is the delta method's.
 """
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,14 +16,21 @@ from scipy import sparse, stats
 from orthoreg._typing import Bools, Floats
 from orthoreg.design import Design
 from orthoreg.errors import DataError, OrthoregError
-from orthoreg.formula.columns import CleanFrame, read_columns, refuse_misread
+from orthoreg.formula.columns import CleanFrame, read_columns
 from orthoreg.formula.rows import frequencies
 from orthoreg.inference.simultaneous import check_alpha
 from orthoreg.notes import Note
 from orthoreg.results import unseen
 from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.mean import Mean, Settings
-from orthoreg.results.new_rows import encode, frame_of, left_out, paired
+from orthoreg.results.new_rows import (
+    costs,
+    encode,
+    frame_of,
+    left_out,
+    numbers_in,
+    paired,
+)
 from orthoreg.results.prediction import UNKNOWN, Antilog
 from orthoreg.results.scenario_checks import check_price, is_logged, outcome_of
 from orthoreg.results.support import beyond_range, level_in
@@ -106,9 +113,11 @@ class Scenario:
         error = np.sqrt(effects.variances_of(gradient) + learnt)
         critical = stats.t.isf(check_alpha(alpha) / 2, effects.df_of(gradient))
         ratio, ends = after / before, critical * error * [[0], [-1], [1]]
-        if self.mean.fit.link == "identity" and not self.rate:
-            changes = (after - before) / np.abs(before) + ends * np.abs(ratio)
-        else:
+        changes = (after - before) / np.abs(before) + ends * np.abs(ratio)
+        if self.mean.fit.link != "identity" or self.rate:
+            # A total of profits and losses that nearly cancel has no useful log.
+            sizes = np.array([members @ np.abs(x) for x in means])
+            linear = (2 * totals < sizes).any(axis=0), np.array([*totals, *changes])
             bias = self._jensen_bias(new, 1) - self._jensen_bias(old, 0)
             if "anchors" in (fit := self.mean.fit).sections:
                 bias = bias + gradient @ fit.anchors.bias
@@ -118,7 +127,8 @@ class Scenario:
                 moves = np.array([old @ steps[0], new @ steps[1]]) / (1 + error**2)
                 first, second = np.maximum(1 + moves, 0.25)
                 before, ratio = before * first, ratio * second / first
-            after, changes = before * ratio, ratio * np.exp(ends) - 1
+            logged = [before, before * ratio, *(ratio * np.exp(ends) - 1)]
+            before, after, *changes = np.where(*linear, logged)
         return np.where(members.sum(axis=1) > 0, [before, after, *changes], np.nan).T
 
     def _jensen_bias(self, shares: Any, side: int) -> Any:
@@ -134,18 +144,45 @@ class Scenario:
         return (shares @ each - self.settings.effects.variances_of(gradient)) / 2
 
 
-def scenario(
+class Comparison(NamedTuple):
+    """What a scenario totals: its complete rows, by group."""
+
+    scenario: Scenario
+    rows: Design  # before
+    members: Any  # their counts, (groups, n); zero for a row that is left out
+    multipliers: dict[str, Floats]  # by total, (2, n)
+    labels: pd.DataFrame  # of the groups
+    notes: list[Note]
+
+    def table(self, alpha: float) -> pd.DataFrame:
+        """Give a row to each total, within each group."""
+        with np.errstate(all="ignore"):
+            each = self.multipliers.values()
+            totals = [self.scenario.totals(self.members, x, alpha) for x in each]
+        values = np.stack(totals, axis=1).reshape(-1, len(_COLUMNS))
+        repeated = self.labels.loc[self.labels.index.repeat(len(totals))]
+        names = [*self.multipliers] * len(self.labels)
+        keys = [*(column for _, column in repeated.items()), names]
+        return pd.DataFrame(values, keys if len(keys) > 1 else keys[0], _COLUMNS)
+
+
+def compare(
     mean: Mean,
     detail: Detail | None,
     before: Any,
     after: Any,
-    controls: Any,
-    by: Any,
-    price: Any,
-    levels: bool | None,
-    alpha: float,
-) -> tuple[pd.DataFrame, list[Note]]:
-    """Give the table of ``scenario``, and what it assumed."""
+    *,
+    controls: Any = None,
+    by: Any = None,
+    price: Any = None,
+    cost: Any = None,
+    levels: bool | None = None,
+) -> Comparison:
+    """Read the arguments of ``scenario``."""
+    if cost is not None and price is None:
+        raise OrthoregError(
+            "Profit is the price less the cost. Pass price= with cost=."
+        )
     fit = mean.fit
     old, new, shift, notes = _complete_rows(mean, before, after, controls)
     framed = frame_of if mean.encoder.formula else pd.DataFrame
@@ -154,9 +191,17 @@ def scenario(
     at = old.positions
     multipliers = {"outcome": np.tile(mean.population(before)[at], (2, 1))}
     if price is not None:
-        prices = np.array([_prices(frame, price)[at] for frame in (before, after)])
+        prices = np.array([numbers_in(x, price, "price")[at] for x in (before, after)])
         notes += check_price(fit, price, prices, before, old, new)
         multipliers["revenue"] = prices * multipliers["outcome"]
+    if cost is not None:
+        margins = prices - [costs(frame, cost)[at] for frame in (before, after)]
+        if (margins <= 0).any() and not (margins > 0).any():
+            raise DataError(
+                f"The cost is at or above {price} in every row, so there is no profit. "
+                "Give the cost of one unit, in the price's own units and not in logs."
+            )
+        multipliers["profit"] = margins * multipliers["outcome"]
 
     settings = mean.settings(old, new)
     settings = replace(settings, index=settings.index + shift[at])
@@ -180,6 +225,8 @@ def scenario(
     lacking[UNKNOWN + example] = ~known
     if price is not None:
         lacking[f"{price} is missing"] = np.isnan(prices).any(axis=0)
+    if cost is not None:
+        lacking[f"{cost} is missing"] = np.isnan(margins).any(axis=0)
     kept = np.ones(old.nobs, bool)
     for why, rows in lacking.items():
         notes += left_out(int((kept & rows).sum()), len(before), why, "totals")
@@ -191,11 +238,8 @@ def scenario(
     counts = _counts(mean, before)[at[kept]]
     members = sparse.csr_array((counts, places), (len(labels), old.nobs))
     notes += mean.doubts(settings, members, list(labels.columns))
-    with np.errstate(all="ignore"):
-        totals = {
-            x: comparison.totals(members, m, alpha) for x, m in multipliers.items()
-        }
-    return _table(totals, labels), [*notes, Note(_INTERVAL)]
+    notes.append(Note(_INTERVAL))
+    return Comparison(comparison, old, members, multipliers, labels, notes)
 
 
 def _complete_rows(
@@ -218,7 +262,7 @@ def _complete_rows(
     matrix = mean.encoder.treatment_matrix
     if not abs(matrix(new) - matrix(old)).sum():
         text = "No treatment differs between before and after, so the outcome stays."
-        notes.append(Note(text, warning=True))
+        notes.append(Note(text, warning=True, kind="unmoved"))
     return old, new, shift, notes
 
 
@@ -252,14 +296,6 @@ def _from_outcomes(
     return Settings(fit.effects, index, gradients)
 
 
-def _table(totals: dict[str, Floats], labels: pd.DataFrame) -> pd.DataFrame:
-    """Give a row to each total, within each group."""
-    values = np.stack(list(totals.values()), axis=1).reshape(-1, len(_COLUMNS))
-    repeated = labels.loc[labels.index.repeat(len(totals))]
-    keys = [*(column for _, column in repeated.items()), [*totals] * len(labels)]
-    return pd.DataFrame(values, keys if len(keys) > 1 else keys[0], _COLUMNS)
-
-
 def _counts(mean: Mean, frame: pd.DataFrame) -> Floats:
     """Give the frequency weights, if the rows have them."""
     if (name := mean.encoder.freq_weights) not in frame.columns:
@@ -279,17 +315,3 @@ def _groups(frame: pd.DataFrame, by: Any) -> tuple[Any, pd.DataFrame]:
     groups = columns.groupby(list(columns), dropna=False, observed=True).ngroup()
     _, first, groups = np.unique(groups, return_index=True, return_inverse=True)
     return groups, columns.iloc[first]
-
-
-def _prices(frame: pd.DataFrame, name: Any) -> Floats:
-    if pd.api.types.is_list_like(name):
-        raise OrthoregError("price must be the name of a column of before and after.")
-    column = read_columns(frame, [name])[name]
-    if column.kind != "number":
-        if column.kind in ("text", "category"):
-            refuse_misread(column, name)
-        raise DataError(f"price must name a column of numbers, and {name} is not one.")
-    values = column.values.astype(float)
-    return (
-        values if column.missing is None else np.where(column.missing, np.nan, values)
-    )

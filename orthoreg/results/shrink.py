@@ -24,8 +24,17 @@ def shrunk_table(
     fit: Fit, table: pd.DataFrame, by: Any, source: Any, alpha: float
 ) -> pd.DataFrame:
     """Add ``shrunk`` to ``summary_frame``'s `table`, and replace its intervals."""
-    coef, std_err = table["coef"].to_numpy(), table["std_err"].to_numpy()
+    shrunk, half, _ = shrink(fit, by, source, alpha)
+    ends = {"shrunk": shrunk, "ci_lower": shrunk - half, "ci_upper": shrunk + half}
+    return table[["coef", "std_err"]].assign(**ends)
+
+
+def shrink(
+    fit: Fit, by: Any = None, source: Any = None, alpha: float = 0.05
+) -> tuple[Floats, Floats, Floats]:
+    """Give what `shrinkage.shrink` does, for all of a fit's effects."""
     effects, z = fit.effects, stats.norm.isf(alpha / 2)
+    coef, std_err, kept = effects.params, effects.std_err, np.ones(len(fit.params))
     shrunk, half = coef.copy(), effects.critical(alpha) * std_err
     for name, at, labels in _kinds(fit):
         categories = np.zeros(len(at), dtype=int)
@@ -34,8 +43,9 @@ def shrunk_table(
         known = std_err[at] > 0
         shrunk[at[np.isnan(std_err[at])]] = np.nan
         if (lacking := known & (categories < 0)).any():
+            names = [effects.names[j] for j in at[lacking]]
             raise DataError(
-                f"by= gives no category for {listing(table.index[at[lacking]], 3)}. "
+                f"by= gives no category for {listing(names, 3)}. "
                 "Give one for every level."
             )
         at, categories = at[known], pd.factorize(categories[known])[0]
@@ -55,16 +65,19 @@ def shrunk_table(
             whole[at] = columns
             return fit.cov.times(whole)[at]
 
-        # Errors that allow for leverage are large by about this share.
-        slack = 1.5 / np.median(fit.estimates.df[at]) if effects.separate else 0
         numbers = coef[at], std_err[at] ** 2, categories
-        found = shrinkage.shrink(*numbers, cov_times, alpha, slack)
+        found = shrinkage.shrink(*numbers, cov_times, alpha, slack(fit, at))
         # An interval owes this share to the effect's own error, and so to its noise.
         share = np.minimum(found[1] / (z * std_err[at]), 1.0) ** 2
         df = np.minimum(effects.df[at] / share**2, effects.max_df)
         shrunk[at], half[at] = found[0], found[1] * stats.t.isf(alpha / 2, df) / z
-    ends = {"shrunk": shrunk, "ci_lower": shrunk - half, "ci_upper": shrunk + half}
-    return table[["coef", "std_err"]].assign(**ends)
+        kept[at] = found[2]
+    return shrunk, half, kept
+
+
+def slack(fit: Fit, at: Any) -> float:
+    """Give the share by which allowing for leverage overstates some variances."""
+    return 1.5 / np.median(fit.estimates.df[at]) if fit.effects.separate else 0.0
 
 
 def _kinds(fit: Fit) -> list[tuple[str, Ints, dict[str, pd.Index]]]:

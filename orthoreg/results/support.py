@@ -10,6 +10,7 @@ import numpy as np
 from orthoreg._typing import Floats, Ints
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.design import Design
+from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder, diagnose
 from orthoreg.formula.roles import Term, factors_of
 from orthoreg.notes import Note
@@ -148,6 +149,20 @@ def beyond_range(fit: Fit, *designs: Design) -> list[Note]:
     return notes
 
 
+def seen(fit: Fit, design: Design, name: Any) -> Floats:
+    """Give a column's least and greatest value for each row, (2, n): in its level."""
+    if (ends := support_of(fit)["ranges"].get(name)) is None or fit.encoder is None:
+        raise OrthoregError(
+            f"This fit does not keep the range of {name} that it saw, as a stream or "
+            "an old file does not. Fit the rows with plr."
+        )
+    keys, shape, by_level = _levels(fit.encoder)
+    codes = (
+        _codes(keys, shape, design) if name in by_level else np.zeros(design.nobs, int)
+    )
+    return ends[:, codes]
+
+
 def _limits(ends: Floats, logged: bool) -> Floats:
     """Widen ranges, so that an ordinary change to the fit's own rows passes."""
     ends = np.where(np.isfinite(ends), ends, np.nan)  # a level may have no rows
@@ -174,6 +189,13 @@ def label_of(encoder: Encoder, factor: str) -> Any:
     """Call ``C(brand)`` by its column's name, and any other factor by its own."""
     e = encoder.expressions[factor]
     return e.variables[0] if re.match(r"$|C\(_column0[,)]", e.code or "") else factor
+
+
+def labels(encoder: Encoder, design: Design) -> list[str]:
+    """Write each row's level, if effects are by level."""
+    codings: Any = encoder.codings
+    each = [codings[x].levels[design.variables[x]] for x in _levels(encoder)[0]]
+    return [":".join(map(str, row)) for row in zip(*each, strict=True)]
 
 
 def level_in(encoder: Encoder, design: Design, row: int, lead: str) -> str:

@@ -103,12 +103,21 @@ _PREDICTORS = {
     # length.
     "group": "variables slope",
 }
+# Learnt effects and rules. A tree is nested tuples; see `results.targeting.tree`.
+_TARGETING = {
+    "heterogeneity": "controls model earlier factors floor tests fifths tables remarks",
+    "effect_controls": "encoder terms",
+    "effect_model": "outcome rests slopes centre share level",
+    "rule": "controls decision arms cost budget depth gains parts outcome remarks",
+    "decision/score": "model step ties tiny least",
+    "decision/tree": "factors tree",
+}
 _STREAMS = {
     "checkpoint": "options scope stream",
     "stream_basis": "center scale linear groups sizes terms waves",
     "stream_predictor": "controls basis intercepts coefficients models",
 }
-KEYS = _RESULTS | _ROWS | _ENCODER | _PREDICTORS | _STREAMS
+KEYS = _RESULTS | _ROWS | _ENCODER | _PREDICTORS | _TARGETING | _STREAMS
 
 # A checkpoint's "stream" is None before any row, and then one flat dict. These are its
 # keys, by subject and written as in KEYS. A key may move to another subject freely.

@@ -150,7 +150,7 @@ class DidResults(FirstStageResults):
         table.loc[-1] = 0.0
         table = table.sort_index()
         coef, low, high, lower, upper = (table[j] for j in range(5))
-        figure, axes = plots._subplots(figsize=(7.5, 4.5))
+        figure, axes = plots.subplots(figsize=(7.5, 4.5))
         level, rest = f"{100 * (1 - alpha):g}%", table.index != -1
         axes.axhline(0, color="k", linewidth=0.8)
         axes.axvline(-0.5, color="0.5", linewidth=0.8, linestyle=":")
@@ -162,7 +162,7 @@ class DidResults(FirstStageResults):
         axes.plot(-1, 0, "o", color="C0", mfc="white", label="Reference period")
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.set_xlabel("Periods since adoption")
-        axes.set_ylabel(f"Effect on {plots._plain(self._fit.names.outcome)}")
+        axes.set_ylabel(f"Effect on {plots.plain(self._fit.names.outcome)}")
         figure.legend(loc="outside upper center", ncols=3, frameon=False)
         return figure
 

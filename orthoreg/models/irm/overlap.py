@@ -25,12 +25,12 @@ _SHOWN = 15  # controls in the plot
 
 def plot(histogram: pd.DataFrame, balance: pd.DataFrame) -> Any:
     """Draw the propensities by arm, and the least balanced controls."""
-    figure, (left, right) = plots._subplots(1, 2, figsize=(11, 4.5))
+    figure, (left, right) = plots.subplots(1, 2, figsize=(11, 4.5))
     two = len(histogram) == 2
     for label, shares in histogram.iterrows():
         style = {"fill": two, "alpha": 0.55 if two else 1, "linewidth": 1.5}
-        left.stairs(shares, _EDGES, label=plots._plain(label), **style)
-    of = plots._plain(histogram.index[1]) if two else "each arm"
+        left.stairs(shares, _EDGES, label=plots.plain(label), **style)
+    of = plots.plain(histogram.index[1]) if two else "each arm"
     left.set(title="Overlap", xlabel=f"Propensity of {of}", xlim=(0, 1))
     left.set_ylabel("Share of the arm's rows" if two else "Share of all rows")
     left.legend()
@@ -44,7 +44,7 @@ def plot(histogram: pd.DataFrame, balance: pd.DataFrame) -> Any:
             worst[name], places, marker, color=colour, label=label, clip_on=False
         )
     right.axvline(0.1, color="0.5", linewidth=0.8, linestyle="dashed")
-    right.set_yticks(places, map(plots._plain, worst.index))
+    right.set_yticks(places, map(plots.plain, worst.index))
     right.set(title="Balance", xlabel="Absolute standardised difference")
     right.set(xlim=(0, None), ylim=(max(len(worst), 1) - 0.5, -0.5))
     right.legend(loc="lower right")

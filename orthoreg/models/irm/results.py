@@ -10,16 +10,19 @@ from orthoreg.errors import OrthoregError
 from orthoreg.models.irm import overlap
 from orthoreg.models.irm.arms import Arms, effect_arms
 from orthoreg.models.irm.mean import ArmMeans
+from orthoreg.models.irm.signals import signals_of
 from orthoreg.notes import warn
-from orthoreg.results import prediction
+from orthoreg.results import Detail, prediction
 from orthoreg.results.cross_fitted import ScoreResults
 from orthoreg.results.new_rows import encode, encoder_of, frame_of
 from orthoreg.results.predictive import PredictiveResults
+from orthoreg.results.targeting.results import VaryingResults
+from orthoreg.results.targeting.signals import Signals
 from orthoreg.saved import record
 
 
 @record("results", "irm")
-class AverageEffectResults(PredictiveResults, ScoreResults):
+class AverageEffectResults(PredictiveResults, ScoreResults, VaryingResults):
     """Results of `irm`, with the propensities and their diagnostics."""
 
     _lacking = "See resid, propensity, balance() and plot_overlap()."
@@ -27,6 +30,9 @@ class AverageEffectResults(PredictiveResults, ScoreResults):
     @property
     def _mean(self) -> ArmMeans:
         return ArmMeans(self._fit)
+
+    def _signals(self, detail: Detail) -> Signals:
+        return signals_of(self._fit, detail)
 
     @property
     def propensity(self) -> pd.Series | pd.DataFrame | None:

@@ -1,0 +1,1 @@
+"""Effects that are learnt for each row, and rules for whom to treat."""

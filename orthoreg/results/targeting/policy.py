@@ -1,0 +1,223 @@
+"""Choose a rule from learnt effects, and value it on held-out rows."""
+
+import numbers
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.crossfit.folds import is_count
+from orthoreg.errors import DataError, OrthoregError
+from orthoreg.inference.effects import Effects
+from orthoreg.inference.score import Score
+from orthoreg.learners.shuffle import permute
+from orthoreg.notes import Note
+from orthoreg.results.new_rows import costs
+from orthoreg.results.targeting import learning, tree
+from orthoreg.results.targeting.controls import Controls
+from orthoreg.results.targeting.learning import EffectModel
+from orthoreg.results.targeting.rows import FitRows
+from orthoreg.results.targeting.rule import Rule, ScoreRule, TreeRule
+from orthoreg.results.targeting.signals import solve
+
+_DEEPEST, _COLUMNS, _SEARCHED = 4, 8, 20_000
+_TILT = 1e-3  # of the net effects' size, by which a tree can part equal ones
+
+
+def choose_rule(
+    controls: Controls,
+    model: EffectModel,
+    rows: FitRows,
+    cost: Any,
+    budget: Any,
+    depth: Any,
+) -> Rule:
+    """Give the rule of ``policy``."""
+    signals = rows.holdout.signals
+    if isinstance(signals.choices, str):
+        raise OrthoregError(signals.choices)
+    a_share = isinstance(budget, numbers.Real) and 0 <= float(budget) <= 1
+    if budget is not None and not a_share:
+        raise OrthoregError(
+            f"budget is the greatest share to treat, from 0 to 1, not {budget!r}."
+        )
+    if depth is not None and not (is_count(depth) and 1 <= depth <= _DEEPEST):
+        raise OrthoregError(f"depth must be from 1 to {_DEEPEST}, not {depth!r}.")
+    each = costs(rows.frame, cost)[rows.positions]
+    if missing := np.count_nonzero(np.isnan(each)):
+        raise DataError(f"The cost {cost} is missing in {missing:,} of the fit's rows.")
+    weights = rows.holdout.weights * signals.choices.gains[0].a
+    chooser = _Chooser(controls, rows, weights, each, cost, budget, depth)
+
+    every = np.arange(len(each))
+    net = chooser.net(model, model.pattern(rows.x), every)
+    decision = chooser.choose(model, net, every)
+    arms = chooser.arms(decision, net, every)
+    notes = [note for note in rows.fit.notes if note.warning]
+    if not model.share.any():
+        notes.append(Note(_constant(budget, depth)))
+    return Rule(
+        controls,
+        decision,
+        signals.choices.values,
+        cost,
+        budget,
+        depth,
+        chooser.value(arms),
+        chooser.parts(decision, net, arms),
+        rows.fit.names.outcome,
+        tuple(notes),
+    )
+
+
+def _constant(budget: float | None, depth: int | None) -> str:
+    text = "The effect was not found to vary, so only the cost tells the rows apart."
+    if budget is None or depth is not None:
+        return text
+    return f"{text} Among equals, the budget is spent arbitrarily."
+
+
+@dataclass(frozen=True)
+class _Chooser:
+    """One call's options, for the model of all rows and for the earlier ones."""
+
+    controls: Controls
+    rows: FitRows
+    weights: Floats  # zero for a row that was trimmed
+    costs: Floats
+    cost: Any
+    budget: float | None
+    depth: int | None
+
+    @property
+    def _step(self) -> float:
+        return self.rows.holdout.signals.choices.step  # type: ignore[union-attr]
+
+    def net(self, model: EffectModel, pattern: Floats, some: Ints) -> Floats:
+        """Give some rows' effects, net of cost."""
+        return self._step * model.effects(pattern) - self.costs[some, None]
+
+    def choose(self, model: EffectModel, net: Floats, some: Ints) -> Any:
+        """Give the decision that suits some rows, whose `net` effects these are."""
+        if self.depth is not None:
+            return self._tree(model, net, some)
+        x = self.rows.x[some]
+        rule = ScoreRule.of(model, self._step, net, x)
+        if self.budget is None:
+            return rule
+        priority = rule.priority(net, x)
+        order = np.argsort(-priority)
+        beyond = self.weights[some][order].cumsum() > self._most(some)
+        least = priority[order][beyond].max(initial=0.0)
+        return replace(rule, least=float(least))
+
+    def _most(self, some: Ints) -> float:
+        share = 1.0 if self.budget is None else self.budget
+        return share * self.weights[some].sum() * (1 + 1e-12)
+
+    def arms(self, decision: Any, net: Floats, some: Ints) -> Ints:
+        """Give some rows' arms."""
+        if isinstance(decision, ScoreRule):
+            return decision.arms(net, self.rows.x[some])
+        return tree.arms_of(decision.tree, self._values(decision.factors, some))
+
+    def _values(self, factors: Any, some: Ints) -> Floats:
+        """Give a row per factor, and the costs last."""
+        return np.vstack(
+            [self.rows.values(self.controls, factors, some), self.costs[some]]
+        )
+
+    def _tree(self, model: EffectModel, net: Floats, some: Ints) -> TreeRule:
+        at = permute(np.arange(min(len(some), _SEARCHED)), len(some), 0)
+        columns = self.controls.columns
+        importance = learning.importance(model, self.rows.x[some[at]], columns)
+        factors = self.controls.factors(list(importance.index[importance > 0]))[
+            :_COLUMNS
+        ]
+        values, net = self._values(factors, some), net[at]
+        labelled = [self.controls.levels(x) is not None for x in factors]
+        search = tree.Search.of(values[:, at], [*labelled, False], net.max(axis=1))
+        weights = self.weights[some]
+
+        def at_price(price: float) -> tree.Tree:
+            gains = np.c_[np.zeros(len(net)), net - price] * weights[at, None]
+            return search.best(gains, self.depth or 0)
+
+        def affordable(found: tree.Tree) -> bool:
+            return bool(weights @ (tree.arms_of(found, values) > 0) <= self._most(some))
+
+        if not affordable(found := at_price(0.0)):
+            # Raise the price of treating until it is (a Lagrange multiplier). A slight
+            # tilt along a number lets the tree take a part of a segment.
+            numeric = [
+                x for x, y in zip(search.bins, [*labelled, False], strict=True) if not y
+            ]
+            tilt = next(
+                (x / x.max() for x in numeric if x.max() > 3), np.zeros(len(net))
+            )
+            net = net + _TILT * np.abs(net).mean() * tilt[:, None]
+            prices, found = np.unique(net.max(axis=1).clip(0)), 0
+            while len(prices):
+                middle = len(prices) // 2
+                if affordable(tried := at_price(prices[middle])):
+                    found, prices = tried, prices[:middle]
+                else:
+                    prices = prices[middle + 1 :]
+        asked = {j for path, _ in tree.leaves(found) for j, *_ in path}
+        used = sorted(asked - {len(factors)})
+        found = tree.renumbered(found, [*used, len(factors)])
+        return TreeRule(tuple(factors[j] for j in used), found)
+
+    def value(self, arms: Ints) -> Effects:
+        """Value the earlier models' rules, and everyone's treatment, on held-out rows.
+
+        The final rule gives these `arms`. Where it differs from the earlier ones its
+        gain is unknown, so the variance of that difference is added.
+        """
+        holdout = self.rows.holdout
+        scores = holdout.signals.choices.gains  # type: ignore[union-attr]
+        chosen = np.zeros((3, len(arms)), dtype=int)
+        for model, learnt, judging, pattern in holdout.stages:
+            net = self.net(model, model.pattern(self.rows.x[learnt]), learnt)
+            decision = self.choose(model, net, learnt)
+            later = self.net(model, pattern, judging)
+            chosen[0, judging] = self.arms(decision, later, judging) * arms.any()
+            chosen[1, judging] = model.level.argmax() + 1
+        chosen[2] = arms
+        counted, zeros = np.asarray(scores[0].a), np.zeros(len(arms))
+        gains = np.array([zeros, *(x.b - self.costs * counted for x in scores)])
+        riesz = np.array([zeros, *(x.scale for x in scores)])
+        b, scale = (np.take_along_axis(x, chosen, 0) for x in (gains, riesz))
+        b[2], scale[2] = b[2] - b[0], scale[2] - scale[0]
+        each = [
+            Score(counted, b[j], holdout.judges[:, None], scale[j]) for j in range(3)
+        ]
+        found = solve(holdout.sample, each, ["rule", "everyone", "gap"])
+        cov = found.cov[:2, :2] + np.diag([np.nan_to_num(found.cov[2, 2]), 0])
+        return Effects(
+            found.names[:2], found.params[:2], cov, found.df[:2], found.max_df
+        )
+
+    def parts(self, decision: Any, net: Floats, arms: Ints) -> pd.DataFrame:
+        """Describe a tree's leaves, or else the rows of each arm."""
+        if isinstance(decision, TreeRule):
+            values = self._values(decision.factors, np.arange(len(arms)))
+            found = [
+                (
+                    decision.words(self.controls, self.cost, path),
+                    arm,
+                    tree.members(path, values),
+                )
+                for path, arm in tree.leaves(decision.tree)
+            ]
+        else:
+            found = [("", arm, arms == arm) for arm in np.unique(arms).tolist()]
+        table = []
+        for words, arm, members in found:
+            if (weights := self.weights * members).any():
+                means = np.average(net, 0, weights)
+                effect = means[arm - 1] if arm else means.max()
+                table.append((words, arm, weights.sum() / self.weights.sum(), effect))
+        return pd.DataFrame(table, columns=["rows", "arm", "share", "net_effect"])
