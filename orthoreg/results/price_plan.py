@@ -21,8 +21,8 @@ _MEANINGS = (
 )
 _GAIN = (
     "Prices that are chosen by noisy estimates look better than they are. At face "
-    "value, they would change profit by {:+.2%}; its row allows for that, and those of "
-    "the outcome and the revenue do not."
+    "value, they would change profit by {:+.2%}; the table allows for that in "
+    "profit alone."
 )
 _ALONE = Note(
     "Each row is priced on its own, with its other columns held fixed. Sales that move "

@@ -41,4 +41,4 @@ def signals_of(fit: Fit, detail: Detail) -> Signals:
     choices = (
         _ON_TREATED if on_treated else Choices(values or treatment.labels, each[0])
     )
-    return Signals(labels, *each, choices, arms)
+    return Signals(labels, *each, r, choices, arms)

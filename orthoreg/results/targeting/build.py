@@ -76,9 +76,10 @@ def learn_effects(
     rows, places = ordered(sample, rows, seed)
     signals = signals.centred(fit.params, rows.row_weights)
     scores = signals.precise if over is None else signals.marginal
-    holdout = Holdout.of(sample, signals, rows, scores, places, seed)
-    final, own, evidence = learning.learn(rows, scores, signals.averages, seed)
-    tests = holdout.test(scores)
+    training = learning.Training.of(rows, scores, signals, seed)
+    holdout = Holdout.of(sample, signals, training, places, seed)
+    final, own, evidence = learning.learn(training, seed)
+    tests = holdout.test(training)
     final = learning.confirmed(final, evidence, tests["statistic"].to_numpy())
 
     kept = FitRows(fit, holdout, rows.dense, own, source.data, design.positions)

@@ -21,7 +21,7 @@ from orthoreg.inference.sample import Sample
 from orthoreg.inference.score import Score
 from orthoreg.learners.base import Block
 from orthoreg.learners.shuffle import derive, permute
-from orthoreg.results.targeting.learning import FOLDS, EffectModel, learn
+from orthoreg.results.targeting.learning import FOLDS, EffectModel, Training, learn
 from orthoreg.results.targeting.signals import Signals, solve
 
 # The rows that the earlier models are learnt from: shares, and at most so many.
@@ -73,18 +73,16 @@ class Holdout:
         cls,
         sample: Sample,
         signals: Signals,
-        rows: Block,
-        scores: tuple[Score, ...],
+        training: Training,
         places: Floats,
         seed: int,
     ) -> "Holdout":
-        """Learn the earlier models, by some of the signals' `scores`."""
-        ends, stages = [*np.minimum(_SHARES, _MOST / rows.nobs), 1.0], []
-        for end, later in pairwise(ends):
+        """Learn the earlier models."""
+        rows, stages = training.rows, []
+        for end, later in pairwise([*np.minimum(_SHARES, _MOST / rows.nobs), 1.0]):
             learnt = np.flatnonzero(places < end)
             judging = np.flatnonzero((places >= end) & (places < later))
-            own, means = ([x[learnt] for x in y] for y in (scores, signals.averages))
-            model = learn(rows.take(learnt), own, means, seed)[0]
+            model = learn(training.take(learnt), seed)[0]
             pattern = model.pattern(rows.dense[judging])
             stages.append(Stage(model, learnt, judging, pattern))
         return cls(sample, signals, rows.row_weights, tuple(stages))
@@ -96,13 +94,14 @@ class Holdout:
         found[self.stages[0].learnt] = 0.0
         return found
 
-    def test(self, scores: tuple[Score, ...]) -> pd.DataFrame:
+    def test(self, training: Training) -> pd.DataFrame:
         """Test that the slope of the effect in the pattern is not above 0, by arm.
 
         It is the best linear predictor of Chernozhukov et al. (2018).
         """
-        found = np.tile([0.0, 1.0], (len(scores), 1))
-        for arm, score in enumerate(scores):
+        found, by = np.tile([0.0, 1.0], (len(training.scores), 1)), training.precision
+        for arm, plain in enumerate(training.scores):
+            score = Score(by * plain.a, by * plain.b, riesz=by * plain.scale)
             h, weights = np.zeros(len(self.weights)), self.weights * score.a
             for *_, rows, pattern in self.stages:
                 if weights[rows].any() and np.ptp(

@@ -5,7 +5,6 @@ from all that the arms share. The other regresses the scores on the controls, an
 finds what the first has missed. The scores then weigh both, out of fold.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +19,7 @@ from orthoreg.inference.score import Score
 from orthoreg.learners import BUILT_IN
 from orthoreg.learners.base import Block, FoldModels, Learned, Task
 from orthoreg.learners.layout import Layout
+from orthoreg.results.targeting.signals import Signals
 from orthoreg.saved import record
 
 FOLDS = 5
@@ -28,6 +28,7 @@ FOLDS = 5
 _LIKELY, _SURE = (5.0, 15.0), (40.0, 80.0)
 _BORNE_OUT = 1.0, 2.5  # t statistics on held-out rows
 _STEEPEST = 1.5  # times a candidate, which the learner has shrunk
+_STEADY = 0.2  # added to each variance, in squares of the mean absolute residual
 _SHUFFLED = 500  # rows
 _FEWEST = 20  # rows in an arm, for a mean of its own
 
@@ -59,14 +60,43 @@ class EffectModel:
         return self.level + self.share * pattern
 
 
-def learn(
-    rows: Block, scores: Sequence[Score], averages: Sequence[Score], seed: int
-) -> tuple[EffectModel, Floats, Floats]:
-    """Give the model of some rows, its pattern out of fold, and that pattern's t².
+@dataclass(frozen=True)
+class Training:
+    """Rows to learn from. Their targets are the outcome."""
 
-    Their targets are the outcome. Over them the effects have the mean of `averages`.
-    """
-    weights, n_arms = rows.row_weights, len(scores)
+    rows: Block
+    scores: tuple[Score, ...]  # by arm
+    averages: tuple[Score, ...]  # whose mean the effects are to have
+    precision: Floats  # of each row's noise, given the controls
+
+    @classmethod
+    def of(
+        cls, rows: Block, scores: tuple[Score, ...], signals: Signals, seed: int
+    ) -> "Training":
+        """Find the precisions, or a few large amounts would hide all else."""
+        sizes = replace(rows, targets=np.abs(signals.noise)[:, None], arms=None)
+        spread = _fit(sizes, 1, seed, "lasso").predictions.gather()[:, 0]
+        spread /= max(np.average(sizes.targets[:, 0], weights=rows.row_weights), 1e-300)
+        return cls(rows, scores, signals.averages, 1 / (_STEADY + spread.clip(0) ** 2))
+
+    def take(self, some: Ints) -> "Training":
+        """Keep some rows."""
+        scores, averages = (
+            tuple(score[some] for score in each)
+            for each in (self.scores, self.averages)
+        )
+        return Training(self.rows.take(some), scores, averages, self.precision[some])
+
+
+def learn(training: Training, seed: int) -> tuple[EffectModel, Floats, Floats]:
+    """Give the model, its pattern for the rows out of fold, and that pattern's t²."""
+    scores, averages, weights = (
+        training.scores,
+        training.averages,
+        training.rows.row_weights,
+    )
+    rows = replace(training.rows, weights=weights * training.precision)
+    n_arms = len(scores)
     candidates, outcome = np.zeros((2, rows.nobs, n_arms)), None
     counts = () if rows.arms is None else np.bincount(rows.arms, minlength=n_arms + 1)
     if min(counts, default=0) >= _FEWEST:
@@ -74,10 +104,11 @@ def learn(
         candidates[0] = _differences(outcome.predictions.gather())
     rests, slopes, evidence = [], np.zeros((2, n_arms)), np.zeros(n_arms)
     for arm, score in enumerate(scores):
-        target, precision = _regression(score, weights)
+        target, precision = _regression(score, rows.row_weights)
         own = candidates[:, :, arm]
         slope, statistic = _weigh(own[:1], target, precision, rows.clusters)
-        left = (target - _fade(statistic, _LIKELY) * slope @ own[:1])[:, None]
+        # If the first is in doubt, the second is its rival and not its complement.
+        left = (target - _fade(statistic, _SURE) * slope @ own[:1])[:, None]
         rest = _fit(replace(rows, targets=left, weights=precision, arms=None), 1, seed)
         own[1] = rest.predictions.gather()[:, 0]
         slopes[:, arm], evidence[arm] = _weigh(own, target, precision, rows.clusters)
@@ -135,10 +166,10 @@ def _differences(means: Floats) -> Floats:
     return means[:, 1:] - means[:, :1]
 
 
-def _fit(rows: Block, n_arms: int, seed: int) -> Learned:
+def _fit(rows: Block, n_arms: int, seed: int, learner: str = "auto") -> Learned:
     controls = tuple(map(str, range(rows.n_controls)))
     task = Task(InMemory(rows), Layout(FOLDS), rows.nobs, ("effect",), controls, seed)
-    return BUILT_IN["auto"].fit(replace(task, n_arms=n_arms, refits=False), [0])
+    return BUILT_IN[learner].fit(replace(task, n_arms=n_arms, refits=False), [0])
 
 
 def _regression(score: Score, weights: Floats) -> tuple[Floats, Floats]:

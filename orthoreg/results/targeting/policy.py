@@ -23,7 +23,6 @@ from orthoreg.results.targeting.rule import Rule, ScoreRule, TreeRule
 from orthoreg.results.targeting.signals import solve
 
 _DEEPEST, _COLUMNS, _SEARCHED = 4, 8, 20_000
-_TILT = 1e-3  # of the net effects' size, by which a tree can part equal ones
 
 
 def choose_rule(
@@ -74,8 +73,10 @@ def choose_rule(
 
 def _constant(budget: float | None, depth: int | None) -> str:
     text = "The effect was not found to vary, so only the cost tells the rows apart."
-    if budget is None or depth is not None:
+    if budget is None:
         return text
+    if depth is not None:
+        return f"{text} To spend a budget among equals, leave out depth=."
     return f"{text} Among equals, the budget is spent arbitrarily."
 
 
@@ -139,32 +140,12 @@ class _Chooser:
         values, net = self._values(factors, some), net[at]
         labelled = [self.controls.levels(x) is not None for x in factors]
         search = tree.Search.of(values[:, at], [*labelled, False], net.max(axis=1))
-        weights = self.weights[some]
-
-        def at_price(price: float) -> tree.Tree:
-            gains = np.c_[np.zeros(len(net)), net - price] * weights[at, None]
-            return search.best(gains, self.depth or 0)
+        weights, most = self.weights[some], self._most(some)
 
         def affordable(found: tree.Tree) -> bool:
-            return bool(weights @ (tree.arms_of(found, values) > 0) <= self._most(some))
+            return bool(weights @ (tree.arms_of(found, values) > 0) <= most)
 
-        if not affordable(found := at_price(0.0)):
-            # Raise the price of treating until it is (a Lagrange multiplier). A slight
-            # tilt along a number lets the tree take a part of a segment.
-            numeric = [
-                x for x, y in zip(search.bins, [*labelled, False], strict=True) if not y
-            ]
-            tilt = next(
-                (x / x.max() for x in numeric if x.max() > 3), np.zeros(len(net))
-            )
-            net = net + _TILT * np.abs(net).mean() * tilt[:, None]
-            prices, found = np.unique(net.max(axis=1).clip(0)), 0
-            while len(prices):
-                middle = len(prices) // 2
-                if affordable(tried := at_price(prices[middle])):
-                    found, prices = tried, prices[:middle]
-                else:
-                    prices = prices[middle + 1 :]
+        found = search.within(net, weights[at], self.depth or 0, affordable)
         asked = {j for path, _ in tree.leaves(found) for j, *_ in path}
         used = sorted(asked - {len(factors)})
         found = tree.renumbered(found, [*used, len(factors)])

@@ -44,6 +44,7 @@ class Signals:
     precise: tuple[Score, ...]
     # Scores that weigh each x as the averages do, and have a > 0 in every arm.
     marginal: tuple[Score, ...]
+    noise: Floats  # the outcome's residual
     choices: Choices | str  # or else why there can be no rule
     # Each row's arm, if the arms' mean outcomes can be learnt from the controls.
     arms: Ints | None = None
@@ -72,6 +73,7 @@ def partially_linear(fit: Fit, detail: Detail) -> Signals:
         )
     u, d = rows.treatment[:, 0], np.asarray(detail.targets)[:, 1]
     scores = (Score(a=u * u, b=u * rows.outcome, riesz=u),)
+    noise = rows.error(fit.params)
     choices: Choices | str = (
         f"policy() chooses between arms, and {names.treatments[0]} is an amount. For "
         "prices, use results.optimize()."
@@ -81,11 +83,11 @@ def partially_linear(fit: Fit, detail: Detail) -> Signals:
         step, least = np.ptp(d), 1 / np.sqrt(len(d))
         chance = np.clip((d - u - d.min()) / step, least, 1 - least)
         riesz = u / (step * chance * (1 - chance))
-        b = step * fit.params[0] + riesz * rows.error(fit.params)
+        b = step * fit.params[0] + riesz * noise
         values = arm_values(encoder_of(fit), d.min(keepdims=True), d.max(keepdims=True))
         gains = (Score(a=np.ones(len(b)), b=b, riesz=riesz),)
         choices = Choices(values or ("none", names.treatments[0]), gains, step)
-    return Signals(names.treatments, scores, scores, scores, choices)
+    return Signals(names.treatments, scores, scores, scores, noise, choices)
 
 
 def arm_values(encoder: Encoder, low: Floats, high: Floats) -> tuple[Any, ...]:

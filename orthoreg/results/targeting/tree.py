@@ -4,7 +4,7 @@ A tree is an arm, or a tuple of a column, a question, and the trees for yes and 
 question is a number that the value is at most, or the codes of levels that it is among.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from orthoreg._typing import Bools, Floats, Ints
 
 Tree: TypeAlias = Any
 Path: TypeAlias = tuple[tuple[int, Any, bool], ...]  # columns, questions and answers
-_BINS = 64
+_BINS, _TRIED_ON = 64, 4000
 _PER_SPLIT = 0.005  # of the gain of the best rule of any kind
 
 
@@ -65,6 +65,7 @@ def renumbered(tree: Tree, columns: list[int]) -> Tree:
 class Search:
     """Each column's bins, and the question that follows each bin but the last."""
 
+    values: Floats  # a row per column
     bins: list[Ints]
     questions: list[list[Any]]
 
@@ -83,12 +84,59 @@ class Search:
                 cuts = _round_cuts(column[~np.isnan(column)])
                 bins.append(cuts.searchsorted(np.nan_to_num(column, nan=-np.inf)))
                 questions.append(cuts.tolist())
-        return cls(bins, questions)
+        return cls(values, bins, questions)
 
     def best(self, gains: Floats, depth: int) -> Tree:
         """Give the best tree for (n, arms) gains: exactly, to a depth of two."""
         cost = _PER_SPLIT * gains.max(axis=1).sum() + 1e-12 * np.abs(gains).sum()
         return self._grow(np.arange(len(gains)), gains, depth, cost)
+
+    def within(
+        self,
+        net: Floats,
+        weights: Floats,
+        depth: int,
+        affordable: Callable[[Tree], bool],
+    ) -> Tree:
+        """Give an affordable tree, for the `net` effect of each arm but the first.
+
+        The price of treating rises until the best tree is (a Lagrange multiplier). That
+        can drop a whole segment at once, so the last tree before it is also trimmed.
+        """
+
+        def gains(price: float) -> Floats:
+            return np.c_[np.zeros(len(net)), net - price] * weights[:, None]
+
+        if affordable(dear := self.best(gains(0.0), depth)):
+            return dear
+        prices, cheap = np.unique(net.max(axis=1).clip(0)), 0
+        while len(prices):
+            middle = len(prices) // 2
+            if affordable(tried := self.best(gains(prices[middle]), depth)):
+                cheap, prices = tried, prices[:middle]
+            else:
+                dear, prices = tried, prices[middle + 1 :]
+        values, own = self.values[:, :_TRIED_ON], gains(0.0)[:_TRIED_ON]
+        each = sorted(
+            [cheap, *self._variants(dear, depth)],
+            key=lambda x: -own[np.arange(len(own)), arms_of(x, values)].sum(),
+        )
+        return next(filter(affordable, each))
+
+    def _variants(self, tree: Tree, depth: int) -> Iterator[Tree]:
+        """Yield the trees that differ in one question, or treat less of one leaf."""
+        if isinstance(tree, tuple):
+            j, question, yes, no = tree
+            yield from ((j, other, yes, no) for other in self.questions[j])
+            for less in self._variants(yes, depth - 1):
+                yield less if less == no else (j, question, less, no)
+            for less in self._variants(no, depth - 1):
+                yield less if less == yes else (j, question, yes, less)
+        elif tree:
+            yield 0
+            for j, questions in enumerate(self.questions if depth else ()):
+                for question in questions[:: len(questions) // 16 + 1]:
+                    yield from ((j, question, tree, 0), (j, question, 0, tree))
 
     def _grow(self, rows: Ints, gains: Floats, depth: int, cost: float) -> Tree:
         own = gains[rows]
