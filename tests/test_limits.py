@@ -202,7 +202,16 @@ TERMS = {
 @pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
 @pytest.mark.parametrize("model", [model for model in MODELS if model != "own"])
 @pytest.mark.parametrize(
-    "row", [*TERMS, "Higher-order", "sensitivity", "predict", "scenario"]
+    "row",
+    [
+        *TERMS,
+        "Higher-order",
+        "sensitivity",
+        "predict",
+        "scenario",
+        "heterogeneity",
+        "optimize",
+    ],
 )
 def test_the_other_rows_of_the_table(data, row, model):
     def use():
@@ -215,9 +224,14 @@ def test_the_other_rows_of_the_table(data, row, model):
             return fit(model, data, options, more=more).bse
         if row == "Higher-order":
             return fit(model, data, fitting={"moment": "stein"}).bse
-        member = getattr(fit(model, data), row)
+        more = " + nuisance(x)" * ((row, model) == ("heterogeneity", "irm"))
+        member = getattr(fit(model, data, more=more), row)
         if row == "sensitivity":
             return member().bounds
+        if row == "heterogeneity":
+            return member().effect()
+        if row == "optimize":
+            return member(data[data.d > 1], price="d", cost=0.5, levels=False).prices
         changed = data.assign(d=data.d + 1, on=1)
         return member(data) if row == "predict" else member(data, changed)
 

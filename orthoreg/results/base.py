@@ -31,6 +31,10 @@ from orthoreg.results.tables import FrameSummary, Summary
 _INSTEAD = {
     "get_robustcov_results": "Fit again with cov_type=, which also shapes the folds.",
     "get_prediction": "Use predict(), and effect() for a change with its interval.",
+    "heterogeneity": (
+        "It is for irm, and for plr with one effect and no family. Name a modifier, as "
+        "in treat(d):C(group), and see shrink()."
+    ),
     "rsquared": "See first_stage for how well the controls predict.",
     "t_test_pairwise": 'Use t_test("a = b") with the names of two effects.',
 }

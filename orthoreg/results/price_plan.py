@@ -17,7 +17,7 @@ _MEANINGS = (
     "at the upper bound",
     "at the lowest price seen",
     "at the highest price seen",
-    "kept: no data on other prices",
+    "kept for want of data",
 )
 _GAIN = (
     "Prices that are chosen by noisy estimates look better than they are. At face "
@@ -39,7 +39,7 @@ class PricePlan:
     table : DataFrame
         On the rows' index: the ``present`` and the new ``price``, the ``cost``, the
         ``elasticity`` at the new price, the ``limit`` that stopped it or ``"none"``,
-        and whether demand is too ``inelastic`` for any interior optimum.
+        and whether demand is too ``inelastic`` for an interior optimum.
     profit : Series
         Its ``change``, as a share of the present profit, ``ci_lower`` and ``ci_upper``.
     """
@@ -68,9 +68,9 @@ class PricePlan:
         if (inelastic := self.table["inelastic"].to_numpy()).any():
             found.append(
                 Note(
-                    f"Demand is inelastic in {self._some(inelastic)}: a higher price "
-                    "always pays, so the limit decides it. That is seldom true of a "
-                    "market, and can be a sign of confounding."
+                    f"In {self._some(inelastic)}, demand is inelastic even at the "
+                    "highest price allowed, so only that limit stops it. If that is "
+                    "hard to believe, look for an omitted confounder."
                 )
             )
         for limit, meaning in zip(LIMITS[1:], _MEANINGS[1:], strict=True):
@@ -97,7 +97,7 @@ class PricePlan:
         totals = self.totals.copy()
         totals.loc["profit", self.profit.index] = self.profit
         before = totals.loc["profit", "before"]
-        totals.loc["profit", "after"] = before * (1 + self.profit["change"])
+        totals.loc["profit", "after"] = before + abs(before) * self.profit["change"]
         for column in self.profit.index:
             totals[column] = totals[column].map("{:+.2%}".format)
         ends = {

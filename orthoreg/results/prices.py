@@ -1,18 +1,13 @@
-"""The prices of greatest profit, and their gain less what choosing on noise adds to it.
-
-A price that follows the error in an estimate looks better, by that estimate, than it
-is. By Stein's lemma that optimism is the variance of the profit's slope in the price,
-over its curvature, at an interior optimum. At a bound it is zero.
-"""
+"""From the arguments of ``optimize`` to its plan."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, stats
+from scipy import stats
 
 from orthoreg._typing import Floats
 from orthoreg.design import Design
@@ -21,43 +16,14 @@ from orthoreg.formula.roles import factors_of
 from orthoreg.inference.effects import Effects
 from orthoreg.notes import Note, listing
 from orthoreg.results import scenarios, support
+from orthoreg.results.demand import Demand
 from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.mean import Mean, PartiallyLinearMean
 from orthoreg.results.new_rows import costs, frame_of, numbers_in
-from orthoreg.results.price_plan import LIMITS, PricePlan
+from orthoreg.results.price_plan import PricePlan
 from orthoreg.results.shrink import shrink, slack
 
-_GRID, _HALVINGS = 13, 9
-_STEP = 1e-3  # of a price, for its derivatives
-
-
-@dataclass(frozen=True)
-class _Demand:
-    """Each row's expected outcome as a function of its price."""
-
-    fit: Fit
-    effects: Effects  # by which prices are chosen
-    rows: pd.DataFrame  # the columns that the treatments read
-    price: Any
-    present: Any  # the treatments' matrix
-    index: Floats  # at the present prices
-    link: Any
-
-    def at(self, prices: Floats) -> tuple[Floats, Any]:
-        """Give the index at these prices, and its gradient in the effects."""
-        rows, encoder = self.rows.copy(deep=False), self.fit.encoder
-        assert encoder is not None
-        rows[self.price] = prices
-        design = encoder.encode_new(rows, controls=False)
-        if design.nobs < len(rows):
-            raise DataError(f"treat() is undefined at some {self.price} within bounds.")
-        change = encoder.treatment_matrix(design) - self.present
-        return self.index + self.effects.values_of(change), change
-
-    def units(self, prices: Floats) -> Floats:
-        """Give the outcome's mean, which a straight line could take below zero."""
-        with np.errstate(over="ignore"):
-            return np.maximum(self.link.inverse(self.at(prices)[0]), 0.0)
+_DOUBT = 0.15  # the error of the optimism, as a share of it
 
 
 def optimize(
@@ -79,65 +45,57 @@ def optimize(
     options = {"price": price, "cost": cost, "levels": levels}
     start = scenarios.compare(mean, detail, frame, frame, **options)
     counted = np.flatnonzero(start.members.sum(axis=0))
-    design = start.rows.take(counted)
-    at = design.positions
-    effects, kept, notes = _shrunk(fit)
-    demand = _Demand(
+    design, settings = start.rows.take(counted), start.scenario.settings
+    (effects, kept, notes), at = _shrunk(fit), design.positions
+    demand = Demand(
         fit,
         effects,
         frame[list(encoder.reads(encoder.roles.treatments))].iloc[at],
         price,
+        unit_costs[at],
         encoder.treatment_matrix(design),
-        start.scenario.settings.index[0, counted],
+        settings.index[0, counted],
         start.scenario.link,
     )
-    was, each = present[at], unit_costs[at]
-    allowed, ends = _limits(demand, design, was, bounds)
-    best = _search(demand, each, was, ends)
+    allowed = np.outer(list(bounds), present[at])
+    ends = _ends(demand, design, settings.gradients[0][counted], present[at], allowed)
+    best = demand.best(np.clip(present[at], *ends), ends)
 
-    prices = present.copy()
+    after, prices = frame.copy(deep=False), present.copy()
     prices[at] = best
-    after = frame.copy(deep=False)
     after[price] = prices
     plan = scenarios.compare(mean, detail, frame, after, **options)
-    totals = plan.table(alpha)
-    if not totals.loc["profit", "before"] > 0:
-        raise DataError(
-            f"At the present {price} the rows make no profit in all, so a gain is no "
-            "share of it. Check the cost, or price only the rows that cover theirs."
-        )
-    counts = np.bincount(plan.rows.positions, plan.members.sum(axis=0), len(frame))[at]
-    interior = (best > ends[0]) & (best < ends[1])
-    elasticity, optimism = _derivatives(demand, kept, each, best, ends, interior)
-    optimism *= counts / totals.loc["profit", "before"]
-    term = encoder.level_term
-    by_effect = np.bincount(term.codes(design), optimism) if term else optimism.sum()
-    profit = _less_optimism(totals.loc["profit"], np.ravel(by_effect), alpha)
+    totals, term = plan.table(alpha), encoder.level_term
+    some, optimism = demand.optimism(kept, ends)
+    counts = np.bincount(plan.rows.positions, plan.members.sum(axis=0), len(frame))
+    optimism *= counts[at[some]] / abs(totals.loc["profit", "before"])
+    by_effect = np.bincount(term.codes(design)[some] if term else 0 * some, optimism)
 
-    side = 1 * (best == ends[1])
-    limit = np.where(ends == allowed, [[1], [2]], [[3], [4]])[side, np.arange(len(at))]
-    limit = np.where(interior, 0, np.where(ends[0] < ends[1], limit, 5))
-    limit[(ends[0] == ends[1]) & (ends == allowed).all(axis=0)] = 2
     table = pd.DataFrame({"present": present, "price": prices, "cost": unit_costs})
-    table["elasticity"] = pd.Series(elasticity, at)
-    table["limit"] = np.take(
-        LIMITS, np.bincount(at, limit - 5, len(frame)).astype(int) + 5
-    )
-    table["inelastic"] = (table["elasticity"] >= -1) & table.index.isin(at[side > 0])
+    table["elasticity"] = pd.Series(demand.elasticity(best, ends), at)
+    limits = pd.Series(_limits(best, ends, allowed), at)
+    table["limit"] = limits.reindex(table.index, fill_value="kept")
+    highest = table["limit"].isin(["upper bound", "highest seen"])
+    table["inelastic"] = highest & (table["elasticity"] >= -1)
     labels = np.array(frame.index.to_flat_index(), dtype=object)
     if term:
         labels[at] = support.labels(encoder, design)
+    if outside := np.count_nonzero(best != np.clip(best, *allowed)):
+        text = (
+            f"{outside:,} rows keep a price outside the bounds, as the data cannot "
+            "speak for any within them. Bounds are multiples of the present price."
+        )
+        notes.append(Note(text, warning=True))
     notes += [note for note in plan.notes if note.kind != "unmoved"]
-    notes += [note for note in fit.notes if note.warning]
     return PricePlan(
         table.set_axis(frame.index),
-        profit,
+        _less_optimism(totals.loc["profit"], by_effect, alpha),
         totals,
         labels,
         (price, fit.names.outcome),
         bounds,
         alpha,
-        tuple(notes),
+        (*notes, *(note for note in fit.notes if note.warning)),
     )
 
 
@@ -183,80 +141,43 @@ def _shrunk(fit: Fit) -> tuple[Effects, Floats, list[Note]]:
     return fit.effects, np.ones(len(fit.params)), []
 
 
-def _limits(
-    demand: _Demand, design: Design, present: Floats, bounds: Any
-) -> tuple[Floats, Floats]:
-    """Give the ends that the bounds allow, and those of them that the fit has seen.
+def _ends(
+    demand: Demand, design: Design, residuals: Any, present: Floats, allowed: Floats
+) -> Floats:
+    """Narrow the `allowed` ends to those that the data can speak for.
 
-    Both of the latter are the present price, if the row's effect is not known.
+    Both are the present price if there are none, or if the row's effect is not known.
     """
-    allowed = np.outer(list(bounds), present)
     seen = support.seen(demand.fit, design, demand.price)
     ends = np.array([np.maximum(allowed[0], seen[0]), np.minimum(allowed[1], seen[1])])
     ends = np.where(ends[0] <= ends[1], ends, present)
-    effects = demand.fit.effects
-    known = [~np.isnan(effects.variances_of(demand.at(x)[1])) for x in ends]
-    return allowed, np.where(np.all(known, axis=0), ends, present)
+    # The bounds may leave the present price out, so its own range comes first.
+    wider = np.array([np.minimum(ends[0], present), np.maximum(ends[1], present)])
+    usual = demand.usual(residuals, present, wider)
+    ends = np.array([np.maximum(ends[0], usual[0]), np.minimum(ends[1], usual[1])])
+    ends = np.where(ends[0] <= ends[1], ends, present)
+    known = [~np.isnan(demand.fit.effects.variances_of(demand.at(x)[1])) for x in ends]
+    return np.where(np.all(known, axis=0), ends, present)
 
 
-def _search(demand: _Demand, cost: Floats, present: Floats, ends: Floats) -> Floats:
-    """Find each row's best price on a grid, and then in ever smaller steps from it."""
-    best, step = np.clip(present, *ends), np.ptp(ends, axis=0) / (_GRID - 1)
-    most = (best - cost) * demand.units(best)
-
-    def offer(prices: Floats) -> None:
-        profit = (prices - cost) * demand.units(prices)
-        better = profit > most
-        best[better], most[better] = prices[better], profit[better]
-
-    for prices in np.linspace(ends[0], ends[1], _GRID):
-        offer(prices)
-    for halving in range(1, 1 + _HALVINGS):
-        for prices in best + np.outer([-1, 1], step / 2**halving):
-            offer(np.clip(prices, *ends))
-    return best
-
-
-def _derivatives(
-    demand: _Demand,
-    kept: Floats,
-    cost: Floats,
-    best: Floats,
-    ends: Floats,
-    interior: Any,
-) -> tuple[Floats, Floats]:
-    """Give each row's elasticity at its `best` price, and its profit's optimism."""
-    step = np.minimum(_STEP * best, np.ptp(ends, axis=0) / 2)
-    prices = np.clip(
-        np.clip(best, ends[0] + step, ends[1] - step) + np.c_[[-1, 0, 1]] * step, *ends
-    )
-    (low, below), (middle, _), (high, above) = map(demand.at, prices)
-    units, margins = demand.link.inverse(np.array([low, middle, high])), prices - cost
-    rates = margins[::2] * demand.link.inverse_deriv(np.array([low, high]))
-    # The step's square cancels between the slope's variance and the curvature.
-    slopes = (
-        sparse.diags_array(rates[1] / 2) @ above
-        - sparse.diags_array(rates[0] / 2) @ below
-    )
-    variances = demand.fit.effects.variances_of(
-        slopes @ sparse.diags_array(np.sqrt(kept))
-    )
-    curvature = np.array([-1, 2, -1]) @ (margins * units)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        elasticity = (units[2] - units[0]) / (2 * step) * prices[1] / units[1]
-        return elasticity, np.where(
-            interior & (curvature > 0), variances / curvature, 0.0
-        )
+def _limits(best: Floats, ends: Floats, allowed: Floats) -> Any:
+    """Name what stopped each price."""
+    stops = {
+        "upper bound": best == allowed[1],
+        "lower bound": best == allowed[0],
+        "kept": ends[0] == ends[1],
+        "highest seen": best == ends[1],
+        "lowest seen": best == ends[0],
+    }
+    return np.select(list(stops.values()), list(stops), "none")
 
 
 def _less_optimism(total: pd.Series, optimism: Floats, alpha: float) -> pd.Series:
     """Correct a scenario's change. Each effect's `optimism` is also its own error."""
-    change, lower, upper = total[["change", "ci_lower", "ci_upper"]]
-    error = stats.norm.isf(alpha / 2) * np.hypot(
-        np.linalg.norm(optimism), 0.1 * optimism.sum()
+    change, lower, upper = total[names := ["change", "ci_lower", "ci_upper"]]
+    error = np.hypot(np.linalg.norm(optimism), _DOUBT * optimism.sum())
+    halves = np.hypot(
+        [change - lower, upper - change], stats.norm.isf(alpha / 2) * error
     )
-    halves = np.hypot([change - lower, upper - change], error) * [-1, 1]
     change -= optimism.sum()
-    return pd.Series(
-        [change, *(change + halves)], ["change", "ci_lower", "ci_upper"], name="profit"
-    )
+    return pd.Series(change + np.r_[0, -halves[0], halves[1]], names, name="profit")

@@ -47,7 +47,7 @@ def is_logged(
         set(written.words) - {"I", "<"} or "**" in (written.code or "")
     ):
         raise OrthoregError(
-            f"scenario cannot undo {name}. Fit the outcome itself, its np.log, or "
+            f"A total cannot undo {name}. Fit the outcome itself, its np.log, or "
             'family="poisson"; or pass levels=False to total it as it is written.'
         )
     if transform != "identity" or fit.link != "identity":

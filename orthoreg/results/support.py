@@ -3,7 +3,7 @@
 import math
 import re
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from orthoreg.design import Design
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder, diagnose
 from orthoreg.formula.roles import Term, factors_of
+from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.notes import Note
 from orthoreg.results.fit import Fit
 
@@ -30,6 +31,8 @@ class Support(TypedDict):
     central: dict[Any, Floats]  # the 1st and 99th percentiles
     # With `Encoder.by_level`, each level's mean of the design's treatment columns.
     centres: Floats | None
+    # The least and the greatest of each treatment's residual, (2, treatments).
+    residuals: NotRequired[Floats]
 
 
 def support_of(fit: Fit) -> Support:
@@ -107,6 +110,18 @@ def recorded(fit: Fit, data: Dataset) -> Fit:
         total = data.blocks.reduce(partial(_level_sums, keys, shape, fit.link == "log"))
         weights = np.where(total[:, :1] > 0, total[:, :1], 1.0)
         support["centres"] = total[:, 1:] / weights
+    return fit.extended(support=support)
+
+
+def with_residuals(fit: Fit, sample: Sample) -> Fit:
+    """Add how far the treatments of a partially linear model were from the expected."""
+
+    def ends(rows: Residuals) -> Floats:
+        return np.array([(x * rows.treatment).max(0, initial=-np.inf) for x in (-1, 1)])
+
+    support = support_of(fit)
+    each = sample.blocks.reduce(lambda rows: [ends(rows)])
+    support["residuals"] = np.max(each, axis=0) * [[-1], [1]]
     return fit.extended(support=support)
 
 

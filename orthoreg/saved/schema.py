@@ -106,7 +106,7 @@ _PREDICTORS = {
 # Learnt effects and rules. A tree is nested tuples; see `results.targeting.tree`.
 _TARGETING = {
     "heterogeneity": "controls model earlier factors floor tests fifths tables remarks",
-    "effect_controls": "encoder terms",
+    "effect_controls": "encoder terms durations",
     "effect_model": "outcome rests slopes centre share level",
     "rule": "controls decision arms cost budget depth gains parts outcome remarks",
     "decision/score": "model step ties tiny least",

@@ -103,6 +103,7 @@ def prices(seed, design, products):
         "by product, nothing to gain": np.full(products, -2.0),
         "by product": rng.normal(-2, 0.5, products),
         "by product, skewed": -0.8 - rng.gamma(2, 0.6, products),
+        "by product, no cost": rng.normal(-1, 0.3, products),
         "counts by product": rng.normal(-2, 0.5, products),
     }[design]
     usual = np.full(products, 3.0) if design == "curve" else usual
@@ -130,6 +131,7 @@ def prices(seed, design, products):
         .drop(columns="units")
         .assign(price=usual, cost=usual / 2, x=0.0)
     )
+    rows["cost"] *= "no cost" not in design
     plan = fit.optimize(rows, price="price", cost="cost")
     before, after = (
         (p - rows.cost) @ np.exp(log_mean(rows.sku, p, 0))
@@ -161,6 +163,7 @@ PLANS += grid(
         "by product, nothing to gain",
         "by product",
         "by product, skewed",
+        "by product, no cost",
         "counts by product",
     ],
     products=[20, 500],

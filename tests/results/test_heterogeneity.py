@@ -1,7 +1,10 @@
 """Learnt effects and rules, against effects that are known."""
 
+import lzma
 import pickle
+import re
 from itertools import product
+from pathlib import Path
 
 import dask.dataframe as dd
 import numpy as np
@@ -194,7 +197,7 @@ def test_the_tree_of_depth_two_is_the_best_of_all():
             best(rows & x, depth - 1) + best(rows & ~x, depth - 1) for x in splits
         )
 
-    found = tree.Search.of(values, [False] * 3, gains[:, 0]).best(gains, 2)
+    found = tree.Search.of(values, ["number"] * 3, gains[:, 0]).best(gains, 2)
     gain = gains[np.arange(60), tree.arms_of(found, values)].sum()
     assert gain == pytest.approx(best(np.ones(60, bool), 2))
 
@@ -289,3 +292,59 @@ def test_heavy_noise_in_a_few_rows_does_not_hide_the_pattern():
     frame["y"] = frame.d * frame.effect + noise
     effects = orthoreg.irm(FORMULA, frame).fit().heterogeneity()
     assert effects.test().pvalue < 1e-3 and effects.importance["z"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("term", "column", "words"),
+    [
+        ("v", lambda f: (1.0 * (f.x > 0)).where(f.z < 0), r"v is missing"),
+        ("I(v / income)", lambda f: f.z * f.income, r"I\(v / income\) > -?0(\.0\d*)?"),
+        (
+            "v",
+            lambda f: pd.Timestamp("2024-03-01", tz="Asia/Tokyo") + days(f),
+            "v > 2024-03-01",
+        ),
+        ("v", lambda f: days(f), "v > 0 days"),
+    ],
+)
+def test_a_tree_asks_about_gaps_ratios_and_dates(term, column, words):
+    frame = draw(800, effect=lambda f: 4.0 * (f.z > 0))
+    frame["v"] = column(frame)
+    model = orthoreg.irm(
+        f"y ~ treat(d) + nuisance(x, {term})", frame, missing="indicate"
+    )
+    rule = model.fit().heterogeneity().policy(2, depth=1)
+    assert re.fullmatch(words, rule.parts.query("arm == 1")["rows"].item())
+    assert (rule.predict(frame) == (frame.z > 0)).mean() > 0.97
+
+
+def days(frame):
+    return pd.to_timedelta(np.ceil(2 * frame.z), "D")
+
+
+def test_rules_that_could_mislead_warn_or_are_refused(frame, effects):
+    rows = frame.head(600).assign(g=np.arange(600) // 10)
+    labels = rows.assign(d=np.where(rows.d, "coupon", "none"))
+    with pytest.warns(orthoreg.OrthoregWarning, match="reference is 'coupon'"):
+        orthoreg.irm(FORMULA, labels).fit().heterogeneity().policy(1)
+    by_region = orthoreg.irm(FORMULA, rows).fit().heterogeneity("region")
+    with pytest.warns(orthoreg.OrthoregWarning, match="though the budget allows 15%"):
+        by_region.policy(budget=0.15)
+    with pytest.raises(OrthoregError, match="Fit irm"):
+        orthoreg.plr(FORMULA + " + absorb(g)", rows).fit().heterogeneity().policy()
+    with pytest.raises(OrthoregError, match="no trim="):
+        orthoreg.irm(FORMULA, rows, trim=0.35).fit().heterogeneity().policy()
+    late = frame.fee.rename("late")
+    assert effects.policy(late).value.equals(effects.policy("fee").value)
+
+
+def test_effects_and_a_rule_of_format_3_open():
+    """The file holds those three, then rows and what they gave. Never replace it."""
+    content = (
+        Path(__file__).parents[1] / "saved" / "targeting-3.pickle.xz"
+    ).read_bytes()
+    effects, free, small, rows, table, arms = pickle.loads(lzma.decompress(content))
+    rows = pd.DataFrame(rows)
+    np.testing.assert_allclose(effects.effect(rows), table, rtol=1e-8)
+    assert [rule.predict(rows).tolist() for rule in (free, small)] == arms
+    assert "income" in str(small) and "group 5" in str(effects)

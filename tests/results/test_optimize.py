@@ -129,3 +129,35 @@ def test_models_without_a_demand_curve_are_refused(pooled):
         fit.optimize(shelf(5), price="price", cost=2)
     with pytest.raises(OrthoregError, match="Pass price="):
         pooled.scenario(shelf(5), shelf(5).assign(price=4.1), cost=2)
+
+
+def test_the_gain_allows_for_prices_that_jump_from_bound_to_bound():
+    slopes = np.random.default_rng(2).normal(-1, 0.3, 400)
+    fit = orthoreg.plr(BY_PRODUCT, sales(slopes, noise=0.5)).fit(learner="ols")
+    plan = fit.optimize(shelf(400), price="price", cost=0)
+    truth = np.mean((plan.prices / 4) ** (1 + slopes)) - 1
+    assert plan.totals.loc["profit", "ci_lower"] > 1.3 * truth
+    assert 0 < plan.profit.ci_lower < truth < plan.profit.ci_upper
+
+
+def test_a_pooled_slope_speaks_only_for_changes_like_those_seen():
+    frame, usual = sales([-2.0] * 10, noise=0.01), 2.0 ** np.arange(10)
+    frame["price"] = usual[frame.sku] * (frame.price / 4) ** 0.1
+    fit = orthoreg.plr(POOLED, frame).fit(learner="ols")
+    rows = shelf(10).assign(price=usual, cost=usual / 2)
+    plan = fit.optimize(rows, price="price", cost="cost")
+    lowest = (frame.price / usual[frame.sku]).min()
+    np.testing.assert_allclose((plan.prices / usual)[1:], lowest, atol=0.01)
+    assert set(plan.table.limit) == {"lowest seen"}
+    with pytest.warns(orthoreg.OrthoregWarning, match="keep a price outside"):
+        assert fit.optimize(
+            rows, price="price", cost=0, bounds=(1.2, 1.3)
+        ).prices.equals(rows.price)
+
+
+def test_a_loss_is_cut(pooled):
+    plan = pooled.optimize(
+        shelf(5).assign(cost=[3.9, 5, 5, 5, 5]), price="price", cost="cost"
+    )
+    assert (plan.prices == 4.8).all()
+    assert plan.profit.change == pytest.approx(1 + 0.1 * 1.2**-2.5 / 3.9, abs=0.01)

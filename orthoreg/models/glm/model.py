@@ -30,7 +30,7 @@ from orthoreg.models.plr.model import PartiallyLinear
 from orthoreg.models.plr.moments import First
 from orthoreg.newton import NewtonStep, newton
 from orthoreg.notes import Note, listing
-from orthoreg.results import Fit
+from orthoreg.results import Fit, support
 from orthoreg.results.mean import link_name
 
 # Changes in the index at which to stop. Newton's next would be about their square.
@@ -189,6 +189,7 @@ class Generalised(Estimand):
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
         """Add the family, and the marginal effects."""
         sample, index = repeat.sample, IndexErrors(repeat, solution, fit.effects)
+        fit = support.with_residuals(fit, sample)
         if observed.differs(repeat.fit) and not sample.covariance.jackknife:
             fit = fit.with_effects(replace(fit.estimates, cov=index.effects.cov))
         found = margins.average_effects(

@@ -150,7 +150,7 @@ def reference_notes(encoder: Encoder, on_treated: bool) -> list[Note]:
                 f"as in {' or '.join(choices)}."
             )
         text = f"The reference is {first!r}, the first label. For another, write"
-        notes.append(Note(f"{text} {choices[-1]}."))
+        notes.append(Note(f"{text} {choices[-1]}.", kind="reference"))
     return notes
 
 

@@ -8,9 +8,9 @@ from orthoreg.results import Detail, Fit
 from orthoreg.results.new_rows import encoder_of
 from orthoreg.results.targeting.signals import Choices, Signals, arm_values
 
-_ON_TREATED = (
-    "policy() needs the effect on untreated rows too, and this fit has it on the "
-    'treated. Fit again with estimand="ate".'
+_ON_SOME = (
+    "A rule is for all rows, and this fit has the effect on some. Fit again with "
+    'estimand="ate" and no trim=, if need be on a subset= that has overlap.'
 )
 
 
@@ -38,7 +38,7 @@ def signals_of(fit: Fit, detail: Detail) -> Signals:
     arms = None if "compared" in rows.columns else own
     values = arm_values(encoder_of(fit), treatment.low, treatment.high)
     each = tuple(averages), tuple(precise), tuple(marginal)
-    choices = (
-        _ON_TREATED if on_treated else Choices(values or treatment.labels, each[0])
-    )
+    choices: Choices | str = Choices(values or treatment.labels, each[0])
+    if on_treated or not rows.columns["kept"].all():
+        choices = _ON_SOME
     return Signals(labels, *each, r, choices, arms)

@@ -27,7 +27,7 @@ from orthoreg.models.plr.moments import First
 from orthoreg.models.plr.plan import Plan, resolve
 from orthoreg.models.plr.score import score
 from orthoreg.notes import Note
-from orthoreg.results import Fit, OrthoResults, sections
+from orthoreg.results import Fit, OrthoResults, sections, support
 from orthoreg.results.prediction import retransformation
 
 # The tests against the controls need no more rows than this to size up what matters.
@@ -118,7 +118,10 @@ class PartiallyLinear(Estimand):
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
         """Add the instruments' strength and the residuals' Gaussianity."""
         sample, params = repeat.sample, fit.params
-        products = strength.cross_products(sample)
+        fit, products = (
+            support.with_residuals(fit, sample),
+            strength.cross_products(sample),
+        )
         # Where the controls determine a treatment, it has no chance to weigh by.
         determined = any(note.kind == "determined_treatment" for note in fit.notes)
         fit = fit.extended(

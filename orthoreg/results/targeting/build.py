@@ -63,7 +63,7 @@ def learn_effects(
 ) -> Heterogeneity:
     """Learn the effects of a fit that has passed `check`."""
     source, seed, sample = model._source, model._options.seed, detail.sample
-    controls, notes = Controls.choose(encoder_of(fit), over)
+    controls, notes = Controls.choose(encoder_of(fit), source.data, over)
     design, positions = source.design, np.asarray(detail.positions)
     if not np.array_equal(design.positions, positions):
         design = design.take(design.positions.searchsorted(positions))
@@ -149,7 +149,7 @@ def _along(
         )
         means = sums.div(pd.Series(weights).groupby(bins).sum(), axis=0)
         at = means.pop(effects.shape[1])
-        if labelled or getattr(controls.encoder.codings[name], "time", False):
+        if labelled or controls.kind(name) == "time":
             at = [
                 controls.show(name, x) for x in (at.index if labelled else at.round())
             ]

@@ -20,6 +20,7 @@ from orthoreg.notes import Note, listing
 from orthoreg.results.new_rows import frame_of
 from orthoreg.results.support import label_of
 from orthoreg.saved import record
+from orthoreg.saved.values import find_zone
 
 _WIDEST = 100  # columns of one term
 
@@ -31,9 +32,12 @@ class Controls:
 
     encoder: Encoder
     terms: tuple[Term, ...]
+    durations: tuple[str, ...]  # the columns that the encoder takes for dates
 
     @classmethod
-    def choose(cls, encoder: Encoder, over: Any) -> tuple["Controls", list[Note]]:
+    def choose(
+        cls, encoder: Encoder, frame: pd.DataFrame, over: Any
+    ) -> tuple["Controls", list[Note]]:
         """Take every term, or those that read only the columns `over`."""
         coded = encoder.layout.dense + encoder.layout.sparse
         if over is not None:
@@ -62,7 +66,10 @@ class Controls:
                 "There is no control for the effect to vary along. Name some in "
                 "nuisance() and, if you pass it, in over=."
             )
-        return cls(encoder, terms), [Note(text)] * bool(wide)
+        durations = (x for x, kind in frame.dtypes.items() if kind.kind == "m")
+        return cls(encoder, terms, tuple(map(str, durations))), [Note(text)] * bool(
+            wide
+        )
 
     @cached_property
     def _coded(self) -> dict[Term, tuple[CodedTerm, range]]:
@@ -98,24 +105,44 @@ class Controls:
         return builder.dense(coded), builder.rows.table.positions
 
     def factors(self, columns: Sequence[Any]) -> list[str]:
-        """Name a factor for each of some columns, which reads it alone; no lag."""
-        found: dict[Any, str] = {}
+        """Name the factors through which a tree or a plot can read some columns."""
+        alone: dict[Any, str] = {}
+        joint: list[str] = []
         for name in factors_of(self.terms):
-            expression = self.encoder.expressions[name]
-            alone = len(read := expression.variables) == 1 and not expression.lagged
-            # Numbers say more than labels that are made from them.
-            if alone and (read[0] not in found or self.levels(name) is None):
-                found[read[0]] = name
-        return [found[x] for x in columns if x in found]
+            expression, coding = (
+                self.encoder.expressions[name],
+                self.encoder.codings[name],
+            )
+            if expression.lagged:  # some of the rows would lack their earlier ones
+                continue
+            if len(read := expression.variables) > 1:
+                joint += [name] * (isinstance(coding, Levels) or coding.width == 1)
+            elif read and (read[0] not in alone or self.levels(name) is None):
+                alone[read[0]] = name  # numbers say more than labels made from them
+        found = []
+        for column in columns:
+            found += [x for x in joint if column in self.encoder.reads([(x,)])]
+            found += [alone[column]] if column in alone else []
+        return list(dict.fromkeys(found))
 
     def levels(self, factor: str) -> pd.Index | None:
         """Give a categorical factor's levels."""
         coding = self.encoder.codings[factor]
         return coding.levels if isinstance(coding, Levels) else None
 
+    def kind(self, factor: str) -> str:
+        """Give "label", "number", or "time" for dates and durations, in days."""
+        if isinstance(coding := self.encoder.codings[factor], Levels):
+            return "label"
+        return "time" if coding.time else "number"
+
+    def _is_whole(self, factor: str) -> bool:
+        """Tell whether a factor is read as it is, and not by its one column."""
+        return self.kind(factor) != "number" or len(self.encoder.reads([(factor,)])) > 1
+
     def label(self, factor: str) -> str:
         """Name what `values` gives of a factor."""
-        if self.levels(factor) is not None:
+        if self._is_whole(factor):
             return str(label_of(self.encoder, factor))
         return str(self.encoder.expressions[factor].variables[0])
 
@@ -123,24 +150,28 @@ class Controls:
         """Write one of its values as the frame has it."""
         if (levels := self.levels(factor)) is not None:
             return str(levels[int(value)])
-        if getattr(self.encoder.codings[factor], "time", False):
-            return str(pd.Timestamp(value, unit="D").round("s")).removesuffix(
-                " 00:00:00"
-            )
-        return f"{value:.10g}"
+        if self.kind(factor) == "number":
+            return f"{value:.15g}"
+        if factor in self.durations:
+            return f"{value:.15g} days"
+        zone = find_zone(self.encoder.codings[factor].zone, "UTC")  # type: ignore[union-attr]
+        date = pd.Timestamp(value, unit="D", tz="UTC").round("s").tz_convert(zone)
+        return str(date.tz_localize(None)).removesuffix(" 00:00:00")
 
     def values(
         self, frame: pd.DataFrame, factors: Sequence[str]
     ) -> tuple[Floats, Ints]:
-        """Give a row per factor, of its codes or its column's own numbers.
+        """Give a row per factor, of its codes or its numbers; NaN for a marked gap.
 
         Only complete rows have them; also give their positions.
         """
         builder = self._builder(frame, factors)
         found = np.full((len(factors), builder.n), np.nan)
-        for row, name in zip(found, factors, strict=True):
-            if getattr(self.encoder.codings[name], "time", False):
-                row[:] = builder.factor(name)[:, 0]
+        for row, name in zip(found, factors if builder.n else (), strict=False):
+            if self.levels(name) is None and self._is_whole(name):
+                column = builder.rows.values(name)
+                known = slice(None) if column.missing is None else ~column.missing
+                row[known] = builder.factor(name)[known, 0]
             else:
                 (row[:],) = builder.variables([name]).values()
         return found, builder.rows.table.positions

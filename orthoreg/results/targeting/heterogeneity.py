@@ -15,7 +15,7 @@ from orthoreg.crossfit.folds import is_count
 from orthoreg.errors import OrthoregError
 from orthoreg.inference.leverage import needs_t
 from orthoreg.inference.simultaneous import check_alpha
-from orthoreg.notes import Note
+from orthoreg.notes import Note, warn
 from orthoreg.results.base import NoRowsError, OrthoResultsWrapper, make_results
 from orthoreg.results.fit import Fit
 from orthoreg.results.sections import Section
@@ -181,10 +181,11 @@ class Heterogeneity:
 
         Parameters
         ----------
-        cost : float or str
-            Of treating a row, in the outcome's units: a number, or a column.
+        cost : float, str or Series
+            Of treating a row, in the outcome's units: a number, a column's name, or a
+            named Series on the data's index.
         budget : float, optional
-            The greatest share of the rows to treat.
+            The greatest share of the rows, by their weights, to treat.
         depth : int, optional
             Asks for a tree of at most so many questions in turn, from 1 to 4.
 
@@ -193,7 +194,9 @@ class Heterogeneity:
         Rule
         """
         rows = self._need_rows("policy()")
-        return choose_rule(self.controls, self.model, rows, cost, budget, depth)
+        rule = choose_rule(self.controls, self.model, rows, cost, budget, depth)
+        warn(note for note in rule.remarks if note not in rows.fit.notes)
+        return rule
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """Summarise the learnt effects, their test, the sorted groups and the columns.

@@ -9,18 +9,17 @@ import pandas as pd
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.crossfit.folds import is_count
-from orthoreg.errors import DataError, OrthoregError
+from orthoreg.errors import OrthoregError
 from orthoreg.inference.effects import Effects
 from orthoreg.inference.score import Score
 from orthoreg.learners.shuffle import permute
 from orthoreg.notes import Note
-from orthoreg.results.new_rows import costs
 from orthoreg.results.targeting import learning, tree
 from orthoreg.results.targeting.controls import Controls
 from orthoreg.results.targeting.learning import EffectModel
 from orthoreg.results.targeting.rows import FitRows
 from orthoreg.results.targeting.rule import Rule, ScoreRule, TreeRule
-from orthoreg.results.targeting.signals import solve
+from orthoreg.results.targeting.signals import Choices, solve
 
 _DEEPEST, _COLUMNS, _SEARCHED = 4, 8, 20_000
 
@@ -44,19 +43,19 @@ def choose_rule(
         )
     if depth is not None and not (is_count(depth) and 1 <= depth <= _DEEPEST):
         raise OrthoregError(f"depth must be from 1 to {_DEEPEST}, not {depth!r}.")
-    each = costs(rows.frame, cost)[rows.positions]
-    if missing := np.count_nonzero(np.isnan(each)):
-        raise DataError(f"The cost {cost} is missing in {missing:,} of the fit's rows.")
-    weights = rows.holdout.weights * signals.choices.gains[0].a
-    chooser = _Chooser(controls, rows, weights, each, cost, budget, depth)
-
+    cost, each = rows.costs(cost)
+    chooser = _Chooser(controls, rows, signals.choices, each, cost, budget, depth)
     every = np.arange(len(each))
     net = chooser.net(model, model.pattern(rows.x), every)
     decision = chooser.choose(model, net, every)
     arms = chooser.arms(decision, net, every)
-    notes = [note for note in rows.fit.notes if note.warning]
+    notes = chooser.shortfalls(model, net, arms)
     if not model.share.any():
         notes.append(Note(_constant(budget, depth)))
+    for note in rows.fit.notes:
+        if note.kind == "reference":
+            text = f"Only the reference is free of cost and budget. {note.text}"
+            notes.append(Note(text, warning=bool(each.any() or budget is not None)))
     return Rule(
         controls,
         decision,
@@ -64,10 +63,10 @@ def choose_rule(
         cost,
         budget,
         depth,
-        chooser.value(arms),
+        chooser.value(arms, int(model.level.argmax()) + 1),
         chooser.parts(decision, net, arms),
         rows.fit.names.outcome,
-        tuple(notes),
+        (*notes, *(note for note in rows.fit.notes if note.warning)),
     )
 
 
@@ -86,26 +85,27 @@ class _Chooser:
 
     controls: Controls
     rows: FitRows
-    weights: Floats  # zero for a row that was trimmed
+    choices: Choices
     costs: Floats
     cost: Any
     budget: float | None
     depth: int | None
 
     @property
-    def _step(self) -> float:
-        return self.rows.holdout.signals.choices.step  # type: ignore[union-attr]
+    def weights(self) -> Floats:
+        """The rows' weights."""
+        return self.rows.holdout.weights
 
     def net(self, model: EffectModel, pattern: Floats, some: Ints) -> Floats:
         """Give some rows' effects, net of cost."""
-        return self._step * model.effects(pattern) - self.costs[some, None]
+        return self.choices.step * model.effects(pattern) - self.costs[some, None]
 
     def choose(self, model: EffectModel, net: Floats, some: Ints) -> Any:
         """Give the decision that suits some rows, whose `net` effects these are."""
         if self.depth is not None:
             return self._tree(model, net, some)
         x = self.rows.x[some]
-        rule = ScoreRule.of(model, self._step, net, x)
+        rule = ScoreRule.of(model, self.choices.step, net, x)
         if self.budget is None:
             return rule
         priority = rule.priority(net, x)
@@ -138,8 +138,8 @@ class _Chooser:
             :_COLUMNS
         ]
         values, net = self._values(factors, some), net[at]
-        labelled = [self.controls.levels(x) is not None for x in factors]
-        search = tree.Search.of(values[:, at], [*labelled, False], net.max(axis=1))
+        kinds = [*map(self.controls.kind, factors), "number"]
+        search = tree.Search.of(values[:, at], kinds, net.max(axis=1))
         weights, most = self.weights[some], self._most(some)
 
         def affordable(found: tree.Tree) -> bool:
@@ -151,30 +151,56 @@ class _Chooser:
         found = tree.renumbered(found, [*used, len(factors)])
         return TreeRule(tuple(factors[j] for j in used), found)
 
-    def value(self, arms: Ints) -> Effects:
+    def shortfalls(self, model: EffectModel, net: Floats, arms: Ints) -> list[Note]:
+        """Tell if a budget is left unspent, or a tree gains far less than it could."""
+        weights, notes = self.weights / self.weights.sum(), []
+        spent, wanted = weights @ (arms > 0), weights @ (net.max(axis=1) > 0)
+        if (
+            self.budget is not None
+            and spent < 0.8 * min(self.budget, wanted) - weights.max()
+        ):
+            text = (
+                f"The rule treats {spent:.0%} of the rows, though the budget allows "
+                f"{self.budget:.0%} and more would gain. It cannot part rows that are "
+                "alike in all that it reads. Spend the rest on the next best at random."
+            )
+            notes.append(Note(text, warning=True))
+        if self.depth is not None:
+            free, every = replace(self, depth=None), np.arange(len(arms))
+            others = free.arms(free.choose(model, net, every), net, every)
+            gains = np.c_[np.zeros(len(net)), net]
+            own, most = (weights @ gains[every, x] for x in (arms, others))
+            if own < 0.8 * most:
+                text = (
+                    f"By the learnt effects, the tree has {own / most:.0%} of the gain "
+                    "of a free rule. Raise depth=, or leave it out."
+                )
+                notes.append(Note(text))
+        return notes
+
+    def value(self, arms: Ints, best: int) -> Effects:
         """Value the earlier models' rules, and everyone's treatment, on held-out rows.
 
-        The final rule gives these `arms`. Where it differs from the earlier ones its
-        gain is unknown, so the variance of that difference is added.
+        The final rule gives these `arms`, of which one is the `best` on average. Where
+        it differs from the earlier ones, the variance of that difference is added.
         """
-        holdout = self.rows.holdout
-        scores = holdout.signals.choices.gains  # type: ignore[union-attr]
+        holdout, scores = self.rows.holdout, self.choices.gains
         chosen = np.zeros((3, len(arms)), dtype=int)
         for model, learnt, judging, pattern in holdout.stages:
             net = self.net(model, model.pattern(self.rows.x[learnt]), learnt)
             decision = self.choose(model, net, learnt)
             later = self.net(model, pattern, judging)
-            chosen[0, judging] = self.arms(decision, later, judging) * arms.any()
+            chosen[0, judging] = self.arms(decision, later, judging)
             chosen[1, judging] = model.level.argmax() + 1
         chosen[2] = arms
-        counted, zeros = np.asarray(scores[0].a), np.zeros(len(arms))
-        gains = np.array([zeros, *(x.b - self.costs * counted for x in scores)])
+        if (arms == best).all() or not arms.any():  # no row's own outcome chose its arm
+            chosen[0] = chosen[2] = chosen[1] * arms.any()
+        zeros = np.zeros(len(arms))
+        gains = np.array([zeros, *(x.b - self.costs for x in scores)])
         riesz = np.array([zeros, *(x.scale for x in scores)])
         b, scale = (np.take_along_axis(x, chosen, 0) for x in (gains, riesz))
         b[2], scale[2] = b[2] - b[0], scale[2] - scale[0]
-        each = [
-            Score(counted, b[j], holdout.judges[:, None], scale[j]) for j in range(3)
-        ]
+        each = [Score(1.0, b[j], holdout.judges[:, None], scale[j]) for j in range(3)]
         found = solve(holdout.sample, each, ["rule", "everyone", "gap"])
         cov = found.cov[:2, :2] + np.diag([np.nan_to_num(found.cov[2, 2]), 0])
         return Effects(

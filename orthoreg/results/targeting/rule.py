@@ -88,24 +88,31 @@ class TreeRule:
         for j in dict.fromkeys(column for column, *_ in path):
             asked = [step[1:] for step in path if step[0] == j]
             if j == len(self.factors):
-                parts.append(_range(str(cost), asked, "{:.10g}".format))
+                parts.append(_range(str(cost), asked, "{:.15g}".format))
                 continue
             factor, show = self.factors[j], partial(controls.show, self.factors[j])
             name, coding = controls.label(factor), controls.encoder.codings[factor]
             if (levels := controls.levels(factor)) is not None:
                 parts.append(_among(name, asked, len(levels), show))
-            elif getattr(coding, "indicator", False) and all(x for _, x in asked):
-                parts.append(f"({_range(name, asked, show)} or missing)")
             else:
-                parts.append(_range(name, asked, show))
+                parts.append(
+                    _range(name, asked, show, getattr(coding, "indicator", False))
+                )
         return " and ".join(parts) or "all rows"
 
 
-def _range(name: str, asked: list[Any], show: Callable[[float], str]) -> str:
-    low, high = ([cut for cut, answer in asked if answer == x] for x in (False, True))
-    if not high:
-        return f"{name} > {show(max(low))}"
-    return f"{f'{show(max(low))} < ' if low else ''}{name} <= {show(min(high))}"
+def _range(
+    name: str, asked: list[Any], show: Callable[[float], str], gaps: bool = False
+) -> str:
+    """Write the questions on a number, which may have `gaps`."""
+    lows, highs = ([cut for cut, answer in asked if answer == x] for x in (False, True))
+    low, high = max(lows, default=-np.inf), min(highs, default=np.inf)
+    if high == -np.inf:
+        return f"{name} is missing"
+    if high == np.inf:
+        return f"{name} is not missing" if low == -np.inf else f"{name} > {show(low)}"
+    text = f"{f'{show(low)} < ' if low > -np.inf else ''}{name} <= {show(high)}"
+    return f"({text} or missing)" if gaps and not lows else text
 
 
 def _among(
@@ -196,7 +203,11 @@ class Rule:
         budget = "none" if self.budget is None else f"{self.budget:.1%}"
         share = self.parts["share"][self.parts["arm"] > 0].sum()
         left = [("Dep. Variable", self.outcome), ("Rule", kind), ("Cost", cost)]
-        right = [("Budget", budget), ("Share Treated", f"{share:.1%}")]
+        right = [
+            ("Untreated", str(self.arms[0])),
+            ("Budget", budget),
+            ("Share Treated", f"{share:.1%}"),
+        ]
         title = "Arm" if self.depth is None else "Rows"
         ends = {"ci_lower": f"[{alpha / 2:g}", "ci_upper": f"{1 - alpha / 2:g}]"}
         tables = [

@@ -24,12 +24,14 @@ from orthoreg.notes import listing
 from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.new_rows import encoder_of
 
+_UNMATCHED = 0.05  # the share of rows whose chance of treatment may be clipped
+
 
 class Choices(NamedTuple):
     """The arms that a rule can give."""
 
     values: tuple[Any, ...]  # of the treatment, the reference's first
-    gains: tuple[Score, ...]  # by arm: b has the mean a·step·τ(x), and a is 0 or 1
+    gains: tuple[Score, ...]  # by arm: b has the mean step·τ(x), and a is 1
     step: float = 1.0  # between two values, if the effect is per unit
 
 
@@ -78,10 +80,16 @@ def partially_linear(fit: Fit, detail: Detail) -> Signals:
         f"policy() chooses between arms, and {names.treatments[0]} is an amount. For "
         "prices, use results.optimize()."
     )
-    if names.discrete[0]:
+    step, least = np.ptp(d), 1 / np.sqrt(len(d))
+    chance = np.clip(learnt := (d - u - d.min()) / step, least, 1 - least)
+    if names.discrete[0] and (names.absorbed or np.mean(chance != learnt) > _UNMATCHED):
+        choices = (
+            "A rule's value needs each row's chance of treatment. plr does not give it "
+            "with fixed effects, or where it is near 0 or 1. Fit irm, with any groups "
+            "in nuisance()."
+        )
+    elif names.discrete[0]:
         # Each row must count alike, so u is divided by its variance given the controls.
-        step, least = np.ptp(d), 1 / np.sqrt(len(d))
-        chance = np.clip((d - u - d.min()) / step, least, 1 - least)
         riesz = u / (step * chance * (1 - chance))
         b = step * fit.params[0] + riesz * noise
         values = arm_values(encoder_of(fit), d.min(keepdims=True), d.max(keepdims=True))

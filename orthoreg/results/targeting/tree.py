@@ -6,6 +6,7 @@ question is a number that the value is at most, or the codes of levels that it i
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,7 +20,7 @@ _PER_SPLIT = 0.005  # of the gain of the best rule of any kind
 
 
 def says_yes(values: Floats, question: Any) -> Bools:
-    """Answer a question. A missing number counts as low."""
+    """Answer a question. A missing number is below all others, as is −∞."""
     return (
         np.isin(values, question)
         if isinstance(question, tuple)
@@ -70,19 +71,24 @@ class Search:
     questions: list[list[Any]]
 
     @classmethod
-    def of(cls, values: Floats, labelled: list[bool], benefit: Floats) -> "Search":
-        """Cut numbers at round quantiles, and sort labels by their mean `benefit`."""
+    def of(cls, values: Floats, kinds: list[str], benefit: Floats) -> "Search":
+        """Cut numbers at round quantiles, and sort labels by their mean `benefit`.
+
+        A column's kind is "label", "time" or "number".
+        """
         bins, questions = [], []
-        for column, is_label in zip(values, labelled, strict=True):
-            if is_label:
+        for column, kind in zip(values, kinds, strict=True):
+            if kind == "label":
                 levels, codes = np.unique(column.astype(int), return_inverse=True)
                 order = np.argsort(np.bincount(codes, benefit) / np.bincount(codes))
                 bins.append(order.argsort()[codes])
                 firsts = (levels[order[:i]] for i in range(1, len(levels)))
                 questions.append([tuple(sorted(x.tolist())) for x in firsts])
             else:
-                cuts = _round_cuts(column[~np.isnan(column)])
-                bins.append(cuts.searchsorted(np.nan_to_num(column, nan=-np.inf)))
+                gaps = np.isnan(column)
+                cuts = _cuts(column[~gaps], rounded=kind == "number")
+                cuts = np.r_[[-np.inf] * bool(gaps.any()), cuts]
+                bins.append(cuts.searchsorted(np.where(gaps, -np.inf, column)))
                 questions.append(cuts.tolist())
         return cls(values, bins, questions)
 
@@ -178,13 +184,16 @@ def _sides(sums: Floats) -> Floats:
     return np.array([before[..., :-1], before[..., -1:] - before[..., :-1]])
 
 
-def _round_cuts(values: Floats) -> Floats:
+def _cuts(values: Floats, rounded: bool) -> Floats:
     """Give quantiles that are short to print, since the rule is what is printed."""
-    if len(distinct := np.unique(values)) <= _BINS:
-        return distinct[:-1]
-    cuts = np.unique(np.quantile(values, np.arange(1, _BINS) / _BINS, method="lower"))
-    gaps = np.diff(np.r_[cuts, distinct[-1] + np.ptp(distinct)])
-    digits = -np.floor(np.log10(gaps)).astype(int)
-    return np.unique(
-        [round(x, k) for x, k in zip(cuts.tolist(), digits.tolist(), strict=True)]
-    )
+    cuts = distinct = np.unique(values)
+    if len(distinct) > _BINS:
+        cuts = np.unique(
+            np.quantile(values, np.arange(1, 1 + _BINS) / _BINS, method="lower")
+        )
+    found = []
+    for low, high in pairwise(cuts.tolist()):
+        near = low + (high - low) * (0.5 if cuts is distinct else 0.25)
+        digits = -int(np.floor(np.log10(near - low))) if near > low else 17
+        found.append(round(near, digits) + 0.0 if rounded and low % 1 else low)
+    return np.array(found, float)
