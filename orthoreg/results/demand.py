@@ -113,7 +113,10 @@ class Demand:
         parts = {x: getattr(self, x)[some] for x in ("cost", "present", "index")}
         few, noise = replace(self, rows=self.rows.iloc[some], **parts), self._noise()
         most, slopes = np.zeros((2, len(some), _DRAWS)) - [[[np.inf]], [[0]]]
-        for prices in np.linspace(ends[0, some], ends[1, some], _FINE_GRID):
+        # Each row's grid is shifted, or small moves from a shared price would not show.
+        (low, high), shifts = ends[:, some], np.random.default_rng(0).random(len(some))
+        for place in range(-1, _FINE_GRID + 1):
+            prices = low + (high - low) * np.clip((place + shifts) / _FINE_GRID, 0, 1)
             (index, change), margin = few.at(prices), (prices - few.cost)[:, None]
             moved = index[:, None] + change @ (_ADDED * kept[:, None] * noise)
             better = (profit := margin * self._units(moved)) > most

@@ -21,7 +21,7 @@ from orthoreg.results.fit import Detail, Fit
 from orthoreg.results.mean import Mean, PartiallyLinearMean
 from orthoreg.results.new_rows import costs, frame_of, numbers_in
 from orthoreg.results.price_plan import PricePlan
-from orthoreg.results.shrink import shrink, slack
+from orthoreg.results.shrink import shrink
 
 _DOUBT = 0.15  # the error of the optimism, as a share of it
 
@@ -135,8 +135,9 @@ def _shrunk(fit: Fit) -> tuple[Effects, Floats, list[Note]]:
     if fit.encoder and fit.encoder.level_term:
         with suppress(OrthoregError):  # the levels are too few
             params, _, kept = shrink(fit)
+            # The mean and the spread follow the noise too: James and Stein's 3.
+            kept += (1 - kept) * 3 / max(np.count_nonzero(kept < 1), 3)
             note = Note("The prices were chosen by the shrunk effects; see shrink().")
-            kept /= 1 + slack(fit, ~np.isnan(fit.effects.std_err))
             return replace(fit.effects, params=params), kept, [note]
     return fit.effects, np.ones(len(fit.params)), []
 

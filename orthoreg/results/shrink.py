@@ -65,19 +65,16 @@ def shrink(
             whole[at] = columns
             return fit.cov.times(whole)[at]
 
+        # Errors that allow for leverage are large by about this share.
+        slack = 1.5 / np.median(fit.estimates.df[at]) if effects.separate else 0
         numbers = coef[at], std_err[at] ** 2, categories
-        found = shrinkage.shrink(*numbers, cov_times, alpha, slack(fit, at))
+        found = shrinkage.shrink(*numbers, cov_times, alpha, slack)
         # An interval owes this share to the effect's own error, and so to its noise.
         share = np.minimum(found[1] / (z * std_err[at]), 1.0) ** 2
         df = np.minimum(effects.df[at] / share**2, effects.max_df)
         shrunk[at], half[at] = found[0], found[1] * stats.t.isf(alpha / 2, df) / z
         kept[at] = found[2]
     return shrunk, half, kept
-
-
-def slack(fit: Fit, at: Any) -> float:
-    """Give the share by which allowing for leverage overstates some variances."""
-    return 1.5 / np.median(fit.estimates.df[at]) if fit.effects.separate else 0.0
 
 
 def _kinds(fit: Fit) -> list[tuple[str, Ints, dict[str, pd.Index]]]:
