@@ -17,6 +17,11 @@ class Note:
     warning: bool = False
     kind: str = ""  # a key for code that acts on the finding; the text is for people
 
+    @property
+    def shown(self) -> str:
+        """The text as a summary has it."""
+        return f"Warning: {self.text}" if self.warning else self.text
+
 
 def warn(notes: Iterable[Note]) -> None:
     """Raise the warnings among `notes`, at the line that called our caller."""

@@ -116,7 +116,7 @@ class PricePlan:
             Section(totals, "Total", ends).table(),
             Section(limits, "New price").table(),
         ]
-        notes = [("Warning: " if x.warning else "") + x.text for x in self._notes()]
+        notes = [x.shown for x in self._notes()]
         return Summary([table for table in tables if table], notes)
 
     def plot(self) -> Any:

@@ -89,7 +89,7 @@ def optimize(
     notes += [note for note in plan.notes if note.kind != "unmoved"]
     return PricePlan(
         table.set_axis(frame.index),
-        _less_optimism(totals.loc["profit"], by_effect, alpha),
+        _less_optimism(totals.loc["profit"], by_effect, kept, alpha),
         totals,
         labels,
         (price, fit.names.outcome),
@@ -135,8 +135,8 @@ def _shrunk(fit: Fit) -> tuple[Effects, Floats, list[Note]]:
     if fit.encoder and fit.encoder.level_term:
         with suppress(OrthoregError):  # the levels are too few
             params, _, kept = shrink(fit)
-            # The mean and the spread follow the noise too: James and Stein's 3.
-            kept += (1 - kept) * 3 / max(np.count_nonzero(kept < 1), 3)
+            # Their mean and their spread follow the noise too, as two more effects.
+            kept += (1 - kept) * 2 / max(np.count_nonzero(kept < 1), 2)
             note = Note("The prices were chosen by the shrunk effects; see shrink().")
             return replace(fit.effects, params=params), kept, [note]
     return fit.effects, np.ones(len(fit.params)), []
@@ -173,10 +173,14 @@ def _limits(best: Floats, ends: Floats, allowed: Floats) -> Any:
     return np.select(list(stops.values()), list(stops), "none")
 
 
-def _less_optimism(total: pd.Series, optimism: Floats, alpha: float) -> pd.Series:
+def _less_optimism(
+    total: pd.Series, optimism: Floats, kept: Floats, alpha: float
+) -> pd.Series:
     """Correct a scenario's change. Each effect's `optimism` is also its own error."""
     change, lower, upper = total[names := ["change", "ci_lower", "ci_upper"]]
-    error = np.hypot(np.linalg.norm(optimism), _DOUBT * optimism.sum())
+    # Where little is kept, that share is mostly chance, and so is the optimism.
+    doubt = np.hypot(_DOUBT, (1 / kept.mean() - 1) / np.sqrt(len(kept)))
+    error = np.hypot(np.linalg.norm(optimism), doubt * optimism.sum())
     halves = np.hypot(
         [change - lower, upper - change], stats.norm.isf(alpha / 2) * error
     )

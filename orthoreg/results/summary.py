@@ -49,7 +49,7 @@ def summarise(
             if hasattr(x, "table")
         ),
     ]
-    notes = [("Warning: " if note.warning else "") + note.text for note in fit.notes]
+    notes = [note.shown for note in fit.notes]
     if many:
         notes.append(
             f"Only the lowest and highest of {sum(map(len, many.values())):,} effects "

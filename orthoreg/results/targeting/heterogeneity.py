@@ -1,9 +1,8 @@
 """What ``results.heterogeneity()`` gives."""
 
-import os
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,6 +24,7 @@ from orthoreg.results.targeting.controls import Controls
 from orthoreg.results.targeting.holdout import Holdout
 from orthoreg.results.targeting.learning import EffectModel
 from orthoreg.results.targeting.policy import choose_rule
+from orthoreg.results.targeting.report import SavedReport
 from orthoreg.results.targeting.rows import FitRows
 from orthoreg.results.targeting.rule import Rule
 
@@ -59,7 +59,7 @@ def sorted_groups(fit: Fit, holdout: Holdout, count: int) -> Fit:
 
 @saved.record("heterogeneity")
 @dataclass(frozen=True, repr=False, eq=False)
-class Heterogeneity:
+class Heterogeneity(SavedReport):
     """How an effect varies with the controls. It comes from ``heterogeneity()``."""
 
     controls: Controls
@@ -227,7 +227,7 @@ class Heterogeneity:
             Section(leading, "Column", statistics=("importance",)).table(),
         ]
         each = (*self.remarks, *fit.notes)
-        notes = [("Warning: " if x.warning else "") + x.text for x in each]
+        notes = [x.shown for x in each]
         return Summary([table for table in tables if table], notes)
 
     def plot(self) -> Any:
@@ -241,22 +241,6 @@ class Heterogeneity:
         gains, along = self.tables["gains"], self.tables["along"]
         return figures.effects(groups, gains, along, self.model.level, outcome)
 
-    def save(self, fname: str | os.PathLike[str] | IO[bytes]) -> None:
-        """Save it for ``statsmodels.api.load``, without the rows.
-
-        Parameters
-        ----------
-        fname : path or file
-            Where to write.
-        """
-        saved.write(self, fname)
-
-    def __repr__(self) -> str:
-        return str(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary().as_html()
-
     def _need_rows(self, what: str) -> FitRows:
         if self.rows is None:
             raise NoRowsError(
@@ -269,6 +253,3 @@ class Heterogeneity:
         state = {key: x for key, x in vars(self).items() if key != "rows"}
         nobs = self.fifths.nobs if self.rows is None else self.rows.fit.nobs
         return {key: saved.WithoutRows(x, nobs) for key, x in state.items()}
-
-    def __reduce__(self) -> Any:
-        return saved.reduce(self)

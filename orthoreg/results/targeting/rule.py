@@ -1,10 +1,9 @@
 """What ``policy()`` gives: a rule that gives each row an arm."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,6 +18,7 @@ from orthoreg.results.tables import Facts, Summary
 from orthoreg.results.targeting import figures, tree
 from orthoreg.results.targeting.controls import Controls
 from orthoreg.results.targeting.learning import EffectModel
+from orthoreg.results.targeting.report import SavedReport
 
 _GAINS = (
     "Gains are per row and net of cost, over treating nobody. They are measured on "
@@ -128,7 +128,7 @@ def _among(
 
 @saved.record("rule")
 @dataclass(frozen=True, repr=False, eq=False)
-class Rule:
+class Rule(SavedReport):
     """Whom to treat. It comes from `Heterogeneity.policy`."""
 
     controls: Controls
@@ -217,7 +217,7 @@ class Rule:
             ).table(),
             Section(self._value(alpha), "Value", {"std_err": "std err"} | ends).table(),
         ]
-        notes = [("Warning: " if x.warning else "") + x.text for x in self.remarks]
+        notes = [x.shown for x in self.remarks]
         return Summary([x for x in tables if x], [*notes, _GAINS, _EFFECTS])
 
     def plot(self) -> Any:
@@ -229,22 +229,3 @@ class Rule:
         """
         treated = self.parts["arm"].to_numpy() > 0
         return figures.rule(self._parts(), treated, self.value, self.outcome)
-
-    def save(self, fname: str | os.PathLike[str] | IO[bytes]) -> None:
-        """Save it for ``statsmodels.api.load``. It holds no rows.
-
-        Parameters
-        ----------
-        fname : path or file
-            Where to write.
-        """
-        saved.write(self, fname)
-
-    def __repr__(self) -> str:
-        return str(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary().as_html()
-
-    def __reduce__(self) -> Any:
-        return saved.reduce(self)
