@@ -348,3 +348,15 @@ def test_effects_and_a_rule_of_format_3_open():
     np.testing.assert_allclose(effects.effect(rows), table, rtol=1e-8)
     assert [rule.predict(rows).tolist() for rule in (free, small)] == arms
     assert "income" in str(small) and "group 5" in str(effects)
+
+
+def test_blocks_that_confound_give_no_false_pattern():
+    frame, rng = draw(2400, effect=lambda f: 1 + f.z), np.random.default_rng(4)
+    block = np.arange(2400) // 20
+    level = rng.normal(size=120)[block]
+    frame["d"] = 1 * (rng.random(2400) < special.expit(level / 2))
+    frame["y"] = frame.d * frame.effect + 3 * level + rng.normal(size=2400)
+    model = orthoreg.irm("y ~ treat(d) + nuisance(x, z, C(b))", frame.assign(b=block))
+    effects = model.fit().heterogeneity()
+    assert rmse(effects.effect(), frame.effect) < 0.2
+    assert "C(b) has too many levels" in effects.notes[0]

@@ -35,10 +35,9 @@ def signals_of(fit: Fit, detail: Detail) -> Signals:
         chance = chances[:, arm] / (chances[:, arm] + chances[:, 0])
         u = ((own == arm) - chance) * np.isin(own, (0, arm)) * compared
         precise.append(Score(a=u * u, b=u * (u * gap + r), riesz=u))
-    arms = None if "compared" in rows.columns else own
     values = arm_values(encoder_of(fit), treatment.low, treatment.high)
     each = tuple(averages), tuple(precise), tuple(marginal)
     choices: Choices | str = Choices(values or treatment.labels, each[0])
     if on_treated or not rows.columns["kept"].all():
         choices = _ON_SOME
-    return Signals(labels, *each, r, choices, arms)
+    return Signals(labels, *each, r, choices, own)

@@ -48,8 +48,7 @@ class Signals:
     marginal: tuple[Score, ...]
     noise: Floats  # the outcome's residual
     choices: Choices | str  # or else why there can be no rule
-    # Each row's arm, if the arms' mean outcomes can be learnt from the controls.
-    arms: Ints | None = None
+    arms: Ints | None = None  # each row's, in `irm`
 
     def centred(self, params: Floats, weights: Floats) -> "Signals":
         """Move the averages to the fit's estimates, which may have been corrected."""
