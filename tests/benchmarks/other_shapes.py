@@ -1,4 +1,4 @@
-"""More shapes of confounding. Those `LEFT_ASIDE` had no part in the default's design.
+"""More shapes of confounding. Of `LEFT_ASIDE`, only the majority shaped the default.
 
 Each takes a generator and a number of rows, and gives ten controls, a row each, and h.
 """

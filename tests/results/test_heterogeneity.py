@@ -9,7 +9,6 @@ from pathlib import Path
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import statsmodels.api as sm
 from scipy import special
@@ -217,6 +216,7 @@ def test_plr_gives_rules_in_the_treatments_own_values(frame, new):
 
 def test_saved_effects_and_rules_score_any_frame(effects, frame, new, tmp_path):
     rows = new.head(200).reset_index(drop=True)
+    polars = pytest.importorskip("polars").DataFrame(rows.to_dict("list"))
     for one, name in (
         (effects, "effect"),
         (effects.policy("fee", 0.2), "predict"),
@@ -227,7 +227,6 @@ def test_saved_effects_and_rules_score_any_frame(effects, frame, new, tmp_path):
         assert sum(x.tobytes() in content for x in frame.y.to_numpy()[:100]) == 0
         assert str(loaded.summary()) == str(one.summary()) and loaded.plot()
         expected, score = getattr(one, name)(rows), getattr(loaded, name)
-        polars = pl.DataFrame(rows.to_dict("list"))
         for found in (
             score(rows),
             score(polars),
