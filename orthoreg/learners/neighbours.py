@@ -31,22 +31,22 @@ def witnesses(
     between rows. What is finer lies where the `fitted` values are steep, as at an edge.
     So the other is the residuals, less those of the rows where they are flat.
     """
-    if len(distinct(points)[0]) <= 2 * _NEIGHBOURS:
+    points, codes = distinct(points)
+    if len(points) <= 2 * _NEIGHBOURS:
         return np.zeros((len(fitted), 2, residuals.shape[1]))
-    means = _nearby(points, np.c_[fitted, fitted**2, residuals], weights)
+    means = _nearby(points, codes, np.c_[fitted, fitted**2, residuals], weights)
     steep = (means[:, 1] - 2 * fitted * means[:, 0] + fitted**2).clip(0)
     flat = np.exp(-2 * steep / max(np.average(steep, weights=weights), 1e-300))
     contrast = 1 - flat / np.average(flat, weights=weights)
     return np.stack([means[:, 2:] / _SEEN_NEARBY, residuals * contrast[:, None]], 1)
 
 
-def _nearby(points: Floats, values: Floats, weights: Floats) -> Floats:
+def _nearby(points: Floats, codes: Ints, values: Floats, weights: Floats) -> Floats:
     """Give each row the weighted mean of (n, c) values at the points nearest its own.
 
-    `points` has a column per row. Rows at one point come in any order, so they count
-    as one neighbour, and none is another's.
+    `points` and `codes` are those of `distinct`. Rows at one point come in any order,
+    so they count as one neighbour, and none is another's.
     """
-    points, codes = distinct(points)
     # A shift far below any gap settles ties of distance, whatever the rounding.
     points = points + 1e-6 * np.sin(np.arange(len(points)) ** 1.5)[:, None]
     near = spatial.KDTree(points).query(points, _NEIGHBOURS + 1)[1][:, 1:]

@@ -8,7 +8,7 @@ import pandas as pd
 from orthoreg.notes import Note, listing
 from orthoreg.results.plots import ZERO, plain, subplots
 from orthoreg.results.sections import Section
-from orthoreg.results.tables import Facts, Summary
+from orthoreg.results.tables import Facts, Summary, interval_headings
 
 LIMITS = "none", "lower bound", "upper bound", "lowest seen", "highest seen", "kept"
 _MEANINGS = (
@@ -100,10 +100,7 @@ class PricePlan:
         totals.loc["profit", "after"] = before + abs(before) * self.profit["change"]
         for column in self.profit.index:
             totals[column] = totals[column].map("{:+.2%}".format)
-        ends = {
-            "ci_lower": f"[{self.alpha / 2:g}",
-            "ci_upper": f"{1 - self.alpha / 2:g}]",
-        }
+        ends = interval_headings(self.alpha)
         changes = (table["price"] / table["present"] - 1).groupby(
             table["limit"].to_numpy()
         )

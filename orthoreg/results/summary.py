@@ -6,7 +6,14 @@ from scipy import stats
 
 from orthoreg.errors import OrthoregError
 from orthoreg.results.fit import Fit
-from orthoreg.results.tables import Facts, Summary, Table, number, statistic
+from orthoreg.results.tables import (
+    Facts,
+    Summary,
+    Table,
+    interval_headings,
+    number,
+    statistic,
+)
 
 _MANY = 25  # effects of one term, beyond which only the extremes are listed
 _EXTREMES = 3  # at each end
@@ -110,7 +117,7 @@ def _relabel(table: Table, shown: dict[str, str]) -> Table:
 
 
 def _coefficients(frame: pd.DataFrame, letter: str, alpha: float) -> Table:
-    ends = [f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
+    ends = interval_headings(alpha).values()
     formats = [number, number, statistic, statistic, number, number]
     rows = [
         [name, *(show(value) for show, value in zip(formats, values, strict=True))]

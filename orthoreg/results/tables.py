@@ -46,6 +46,11 @@ def statistic(value: float) -> str:
     return f"{value:.0f}" if abs(value) < 1e9 else f"{value:.3g}"
 
 
+def interval_headings(alpha: float) -> dict[str, str]:
+    """Head the columns of an interval's ends, as statsmodels does."""
+    return {"ci_lower": f"[{alpha / 2:g}", "ci_upper": f"{1 - alpha / 2:g}]"}
+
+
 class Table(SimpleTable):
     """Rows of text under headers; the first cell of a row is its label."""
 

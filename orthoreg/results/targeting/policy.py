@@ -146,8 +146,7 @@ class _Chooser:
             return bool(weights @ (tree.arms_of(found, values) > 0) <= most)
 
         found = search.within(net, weights[at], self.depth or 0, affordable)
-        asked = {j for path, _ in tree.leaves(found) for j, *_ in path}
-        used = sorted(asked - {len(factors)})
+        used = sorted(tree.asked(found) - {len(factors)})
         found = tree.renumbered(found, [*used, len(factors)])
         return TreeRule(tuple(factors[j] for j in used), found)
 

@@ -14,7 +14,7 @@ from orthoreg.inference.effects import Effects
 from orthoreg.notes import Note, amount
 from orthoreg.results.new_rows import costs
 from orthoreg.results.sections import Section
-from orthoreg.results.tables import Facts, Summary
+from orthoreg.results.tables import Facts, Summary, interval_headings
 from orthoreg.results.targeting import figures, tree
 from orthoreg.results.targeting.controls import Controls
 from orthoreg.results.targeting.learning import EffectModel
@@ -77,7 +77,7 @@ class TreeRule:
     def decide(self, controls: Controls, cost: Any, frame: pd.DataFrame) -> pd.Series:
         """Give the arms of a frame's complete rows, by position."""
         values, positions = controls.values(frame, self.factors)
-        asked = {j for path, _ in tree.leaves(self.tree) for j, *_ in path}
+        asked = tree.asked(self.tree)
         own = costs(frame, cost if len(self.factors) in asked else 0)[positions]
         arms = tree.arms_of(self.tree, np.vstack([values, own]))
         return pd.Series(arms, positions)[~np.isnan(own)]
@@ -209,7 +209,7 @@ class Rule(SavedReport):
             ("Share Treated", f"{share:.1%}"),
         ]
         title = "Arm" if self.depth is None else "Rows"
-        ends = {"ci_lower": f"[{alpha / 2:g}", "ci_upper": f"{1 - alpha / 2:g}]"}
+        ends = interval_headings(alpha)
         tables = [
             Facts.of(left, right, "Whom to Treat"),
             Section(

@@ -38,6 +38,11 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, int]]:
     yield from leaves(no, (*path, (column, question, False)))
 
 
+def asked(tree: Tree) -> set[int]:
+    """Give the columns that a tree asks about."""
+    return {column for path, _ in leaves(tree) for column, *_ in path}
+
+
 def members(path: Path, values: Floats) -> Bools:
     """Mark the rows that reach a leaf. `values` has a row per column."""
     found = np.ones(values.shape[1], dtype=bool)
