@@ -359,3 +359,17 @@ def test_blocks_that_confound_give_no_false_pattern():
     effects = model.fit().heterogeneity()
     assert rmse(effects.effect(), frame.effect) < 0.2
     assert "C(b) has too many levels" in effects.notes[0]
+
+
+def test_a_function_that_holds_rows_is_saved_with_neither_effects_nor_rules():
+    frame = draw(300)
+
+    def relative(values):
+        return values / frame.income.mean()
+
+    fit = orthoreg.irm("y ~ treat(d) + nuisance(relative(income), x)", frame).fit()
+    effects = fit.heterogeneity()
+    for one in effects, effects.policy(1):
+        with pytest.warns(orthoreg.OrthoregWarning, match="may hold rows"):
+            content = pickle.dumps(one)
+        assert frame.y.to_numpy()[0].tobytes() not in content

@@ -67,6 +67,7 @@ def choose_rule(
         chooser.parts(decision, net, arms),
         rows.fit.names.outcome,
         (*notes, *(note for note in rows.fit.notes if note.warning)),
+        rows.fit.nobs,
     )
 
 

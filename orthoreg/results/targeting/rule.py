@@ -1,7 +1,7 @@
 """What ``policy()`` gives: a rule that gives each row an arm."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -141,6 +141,14 @@ class Rule(SavedReport):
     parts: pd.DataFrame
     outcome: str
     remarks: tuple[Note, ...]
+    # The fit's rows, by which a function that holds them is known. It is not saved.
+    nobs: int | None = field(default=None, compare=False)
+
+    def _to_state(self) -> dict[str, Any]:
+        state = {key: x for key, x in vars(self).items() if key != "nobs"}
+        if self.nobs is None:  # it was loaded, and so holds none
+            return state
+        return {key: saved.WithoutRows(x, self.nobs) for key, x in state.items()}
 
     def predict(self, rows: Any) -> Any:
         """Give each row its arm, as a value of the treatment.
