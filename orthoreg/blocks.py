@@ -7,6 +7,7 @@ backends run the same code, and give the same numbers and notes.
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import reduce
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from orthoreg.saved import record
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
+RUN = 2**16  # rows, whose columns are worked on within the cache
 
 
 class Blocks(Protocol[T]):
@@ -78,6 +80,45 @@ class InMemory(Blocks[T]):
     def first(self, count: int) -> Blocks[T]:
         """Give the same block."""
         return self
+
+
+@dataclass(frozen=True)
+class Runs(Blocks[T]):
+    """Rows in memory as short runs, which each pass computes anew, as Dask does."""
+
+    run: Callable[[int], T]
+    count: int
+
+    def map(self, function: Callable[..., U], *others: Any) -> Blocks[U]:
+        """Apply `function` when a run is read."""
+        every = self, *others
+        return Runs(lambda i: function(*(x.run(i) for x in every)), self.count)
+
+    def reduce(
+        self, function: Callable[[T], U], merge: Callable[[U, U], U] = operator.add
+    ) -> U:
+        """Apply `function` to one run at a time."""
+        return reduce(merge, (function(self.run(i)) for i in range(self.count)))
+
+    def keep(self) -> Blocks[T]:
+        """Keep nothing, since memory is what runs are to save."""
+        return self
+
+    def beside(self, values: Sequence[U]) -> Blocks[U]:
+        """Give one value to each run."""
+        return Runs(values.__getitem__, self.count)
+
+    def first(self, count: int) -> Blocks[T]:
+        """Give the first runs."""
+        return Runs(self.run, min(count, self.count))
+
+
+def as_runs(blocks: Blocks[Any], nobs: int, size: int) -> Blocks[Any]:
+    """Read `nobs` rows in memory as runs of a `size`, so that passes need no copies."""
+    if not isinstance(blocks, InMemory) or nobs <= 4 * size:
+        return blocks
+    rows = blocks.rows
+    return Runs(lambda i: rows.take(slice(i * size, (i + 1) * size)), -(-nobs // size))
 
 
 def add_each(left: Any, right: Any) -> Any:

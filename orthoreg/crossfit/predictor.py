@@ -88,14 +88,17 @@ class Predictor:
     # -1 for a target that has none.
     within: tuple[str, Ints] | None = field(default=None, kw_only=True)
 
-    def predict(self, design: Design, extra: Floats | None = None) -> Floats:
-        """Predict each target by the mean of the fold models, shape (n, targets)."""
+    def predict(
+        self, design: Design, extra: Floats | None = None, fold: int | None = None
+    ) -> Floats:
+        """Predict by one fold's models or by their mean, shape (n, targets)."""
         total: Any = 0.0 if self.effects is None else self.effects.predict(design)
         for part in filter(None, (self.common, *self.parts)):
             block = replace(part.view.block(design), extra=extra)
-            total = total + part.models.predict(block) @ part.loadings
+            own = None if part is self.common else fold
+            total = total + part.models.predict(block, own) @ part.loadings
         for summand, loadings in self.summands:
-            total = total + summand.predict(design, extra) @ loadings
+            total = total + summand.predict(design, extra, fold) @ loadings
         if self.within is None:
             return total
         name, levels = self.within

@@ -13,7 +13,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -55,6 +55,16 @@ SPARE_COPIES, COPIES_PER_ROW = 50_000, 10
 MAX_REPEATED = 2e7  # numbers in their design
 
 
+class ModelNeeds(NamedTuple):
+    """What a model asks of its formula."""
+
+    columns: tuple[str, ...] = ()  # that its options name, and ``...`` leaves out
+    ratio: bool = False  # whether its outcome may be ``ratio(a, b)``
+
+
+PLAIN = ModelNeeds()
+
+
 def build_design(
     formula: str,
     data: Any,
@@ -67,6 +77,7 @@ def build_design(
     missing: str | None = None,
     has_level_path: bool = False,
     repeat_rows: bool = True,
+    model: ModelNeeds = PLAIN,
     env: patsy.EvalEnvironment,
 ) -> tuple[Design, Encoder]:
     """Build the design of a formula, given the arguments of ``orthoreg.plr``.
@@ -86,9 +97,8 @@ def build_design(
         for values, what in ((weights, "weights"), (freq_weights, "freq_weights"))
     )
     skip = row_labels(data)
-    bound = resolve(
-        formula, data, env, clusters, weights, missing, skip, freq_weights, panel, extra
-    )
+    options = clusters, weights, missing, skip, freq_weights, panel, extra
+    bound = resolve(formula, data, env, *options, model)
     bound = bound.with_dates(bound.date_readings(data))
     if bound.panel and bound.lags:
         table = CleanFrame(read_columns(data, [bound.panel.time]), data.index)
@@ -166,6 +176,7 @@ def resolve(
     freq_weights: Any = None,
     panel: Any = None,
     given: Collection[Any] = (),
+    model: ModelNeeds = PLAIN,
 ) -> BoundFormula:
     """Parse a formula against a frame's columns, and those `given` beside it.
 
@@ -177,26 +188,34 @@ def resolve(
     ways = [crossed_names(way, [*frame.columns, *given]) for way in clusters]
     crossed = {way: x for way, x in zip(clusters, ways, strict=True) if len(x) > 1}
     read = partial(bind, frame=frame, env=env, panel=panel is not None)
+    ratio = not callable(env.namespace.get("ratio"))
     try:
-        roles, mentioned = parse(formula, columns=frame.columns)
+        roles, mentioned = parse(formula, (), frame.columns, ratio)
         known = {code: read(code) for code in mentioned if code != DOTS}
     except FormulaError as error:
         if (name := _unquoted(formula, frame.columns)) is None:
             raise
         hint = f"Write the column {name} as {diagnose.quoted(name)}."
         raise FormulaError(f"{hint} As it stands: {error}") from None
+    if roles.ratio and not model.ratio:
+        above, below = roles.outcome, roles.offsets[0][0]
+        raise FormulaError(
+            f"{roles.outcome_name}, a ratio of two means, is an outcome for irm alone. "
+            f"For each row's own ratio, write I({above} / {below})."
+        )
     dots, notes, passed = {}, [], []
     if DOTS in mentioned:
         taken = {e.lags.get(x, (x,))[0] for e in known.values() for x in e.variables}
         ways += [panel.unit, (panel.time,)] if panel else []
         own = (x for x in ways if taken.isdisjoint(x) and set(x) <= set(frame.columns))
         passed = [":".join(map(str, way)) for way in own]
-        taken |= {*clusters, weights, freq_weights}.union(*crossed.values())
+        taken |= {*clusters, weights, freq_weights, *model.columns}
+        taken = taken.union(*crossed.values())
         taken |= {*panel.unit, panel.time} if panel else set()
         rest = [name for name in dict.fromkeys(frame.columns) if name not in taken]
         dots = {x: diagnose.quoted(x, in_code=False) for x in rest if x not in skip}
         known |= {factor: Expression(factor, (x,)) for x, factor in dots.items()}
-        roles, _ = parse(formula, list(dots.values()), frame.columns)
+        roles, _ = parse(formula, list(dots.values()), frame.columns, ratio)
         notes.append(_dots_note(list(dots)))
         if skipped := listing([name for name in rest if name in skip]):
             notes.append(Note(f"`...` left out {skipped}: empty, or row numbers."))

@@ -134,7 +134,7 @@ class Encoder(BoundFormula):
         terms += [ControlTerm(x, (x,), i, i + 1) for i, x in enumerate(given)]
         modifiers = set(factors_of(self.roles.modifiers))
         return Names(
-            outcome=self.roles.outcome,
+            outcome=self.roles.outcome_name,
             treatments=column_names(layout.treatments, self.codings),
             instruments=column_names(layout.instruments, self.codings),
             controls=column_names(layout.dense + layout.sparse, self.codings) + given,

@@ -49,12 +49,20 @@ class Roles:
     nests: tuple[tuple[str, str], ...] = ()  # a factor before a /, and its product
     offsets: tuple[Term, ...] = ()
     slopes: tuple[tuple[Term, str], ...] = ()  # an absorbed term, and a slope's factor
+    ratio: bool = False  # the outcome's mean is divided by that of the one offset
 
     @property
     def factors(self) -> tuple[str, ...]:
         """Every factor in use."""
         groups = (self.treatments, self.instruments, self.controls, self.absorbed)
         return factors_of([(self.outcome,)], *groups, self.numeric)
+
+    @property
+    def outcome_name(self) -> str:
+        """The left of the formula."""
+        if self.ratio:
+            return f"ratio({self.outcome}, {self.offsets[0][0]})"
+        return self.outcome
 
     @property
     def numeric(self) -> tuple[Term, ...]:
@@ -86,9 +94,15 @@ def brief(text: str, limit: int = 60) -> str:
 
 
 def parse(
-    formula: str, dots: Sequence[str] = (), columns: Collection[Any] = ()
+    formula: str,
+    dots: Sequence[str] = (),
+    columns: Collection[Any] = (),
+    ratio: bool = True,
 ) -> tuple[Roles, tuple[str, ...]]:
-    """Give the roles, and every factor mentioned, with ``...`` standing for `dots`."""
+    """Give the roles, and every factor mentioned, with ``...`` standing for `dots`.
+
+    Without `ratio`, an outcome ``ratio(a, b)`` calls the caller's own function.
+    """
     sides = [side for _, side in _split(_tidy(formula), "~")]
     if len(sides) != 2 or not all(sides):
         raise FormulaError(
@@ -96,7 +110,8 @@ def parse(
             f"got `{brief(formula)}`."
         )
     (left, right), parser = sides, _Parser(dots, columns)
-    outcome = parser.unmarked(left, "the outcome")
+    below = parser.ratio(left) if ratio else []
+    outcome = [below.pop(0)] if below else parser.unmarked(left, "the outcome")
     if len(outcome) != 1 or len(outcome[0]) != 1:
         raise FormulaError(
             f"There must be one outcome, and `{brief(left)}` is not one term. For "
@@ -127,6 +142,8 @@ def parse(
     stray = [text for text, rest in loose if not modifiers >= set(map(frozenset, rest))]
     if stray or not found["treat"]:
         raise _suggestion(left, marked, stray)
+    if below and found["offset"]:
+        raise FormulaError("An outcome that is a ratio() takes no offset().")
     roles = Roles(
         outcome=outcome[0][0],
         treatments=unique(found["treat"]),
@@ -135,8 +152,9 @@ def parse(
         absorbed=unique(found["absorb"]),
         modifiers=unique(found["modifiers"]),
         nests=tuple(parser.nests.items()),
-        offsets=unique(found["offset"]),
+        offsets=unique(found["offset"] + below),
         slopes=tuple(parser.slopes),
+        ratio=bool(below),
     )
     return roles, tuple(parser.mentioned)
 
@@ -206,6 +224,19 @@ class _Parser:
         if modifier:
             self.found["modifiers"] += [*((factor,) for factor in modifier), modifier]
         return True
+
+    def ratio(self, text: str) -> list[Term]:
+        """Give the two sides of an outcome that is ``ratio(a, b)``, or else nothing."""
+        call = re.fullmatch(r"ratio\s*\((.*)\)", text, re.S)
+        if not call or len(_split(text, "+", "-", "*", "/", ":", "**")) > 1:
+            return []
+        sides = [side for _, side in _split(call[1], ",")]
+        if len(sides) != 2 or not all(sides):
+            raise FormulaError(
+                f"`{brief(text)}` needs a numerator and a denominator, as in "
+                "ratio(orders, visits)."
+            )
+        return [(self._factor(side),) for side in sides]
 
     def unmarked(self, text: str, where: str) -> list[Term]:
         """Expand text that may hold no marker."""

@@ -87,6 +87,17 @@ class ScoreRows:
     scores: tuple[Score, ...] = ()
     corrected: tuple[Score, ...] = ()  # if any, the effects solve these in their place
 
+    def take(self, rows: slice) -> "ScoreRows":
+        """Give a run of rows without copying them."""
+        return ScoreRows(
+            {key: values[rows] for key, values in self.columns.items()},
+            None if self.weights is None else self.weights[rows],
+            tuple(codes[rows] for codes in self.clusters),
+            None if self.frequencies is None else self.frequencies[rows],
+            tuple(score[rows] for score in self.scores),
+            tuple(score[rows] for score in self.corrected),
+        )
+
     def weighted(self, values: Floats) -> Floats:
         """Multiply each row of an (n, d) array by its weight."""
         return values if self.weights is None else values * self.weights[:, None]

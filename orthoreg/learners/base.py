@@ -85,7 +85,7 @@ def in_order(controls: Any, names: tuple[str, ...]) -> Floats:
     return np.asarray(controls, dtype=float)
 
 
-def in_subsample(ranks: Ints, share: float) -> Bools:
+def in_subsample(ranks: Ints, share: float | Floats) -> Bools:
     """Pick about a `share` of the rows, the same ones however they are partitioned."""
     turns = ranks * _GOLDEN
     return turns - np.floor(turns) < share

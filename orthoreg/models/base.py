@@ -53,6 +53,7 @@ class CrossFitGMM(GMM):
             raise OrthoregError("eval_env must be a depth or a patsy.EvalEnvironment.")
         env, data = EvalEnvironment.capture(eval_env, reference=2), as_frame(data)
         source: Source
+        options["model"] = estimand.needs
         if hasattr(data, "__dask_graph__") and hasattr(data, "columns"):
             from orthoreg.crossfit.distributed import open_frame
 

@@ -17,6 +17,7 @@ from orthoreg.crossfit.folds import Split
 from orthoreg.design import Design, Names
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
+from orthoreg.formula.build import ModelNeeds
 from orthoreg.inference.covariance import Covariance, Scores
 from orthoreg.inference.effects import Effects
 from orthoreg.inference.gmm import Estimate, Moment, Request, find, solve
@@ -108,6 +109,7 @@ class Repeat:
     sample: Sample
     seen: Dataset  # the rows without their controls, which need not be read again
     correction: Correction | None = None
+    in_sample: Blocks[Any] | None = None  # the rows from which `irm` made that
 
 
 class Estimand:
@@ -142,13 +144,21 @@ class Estimand:
         used = {
             "absorb": encoder.names.absorbed,
             "instrument": encoder.names.instruments,
-            "offset": encoder.roles.offsets,
+            "offset": () if encoder.roles.ratio else encoder.roles.offsets,
         }
         for marker in (m for m in used if used[m] and m not in self.markers):
             raise OrthoregError(f"This model does not take {marker}(). Remove it.")
         bound = copy.copy(self)
         bound.names, bound.encoder = encoder.names, encoder
         return bound
+
+    @property
+    def needs(self) -> ModelNeeds:
+        """What it asks of its formula."""
+        sources = (request.source for request in self.requests)
+        names = (getattr(x, "name", x) for x in sources)
+        columns = tuple(name for name in names if isinstance(name, str))
+        return ModelNeeds(columns, "ratio" in self.markers)
 
     @property
     def clustered(self) -> bool:

@@ -312,7 +312,8 @@ class EffectResults(HypothesisTests):
         statsmodels.iolib.summary2.Summary
         """
         printed = self.summary(yname, xname, title, alpha)
-        facts, (header, *_) = (table.data for table in printed.tables[:2])
+        facts = printed.tables[0].data
+        header = next(x.data[0] for x in printed.tables if x.data[0][1] == "coef")
         effects = self.summary_frame(alpha)
         effects.index = [str(name) for name in xname or effects.index]
         effects.columns = ["Coef.", "Std.Err.", *header[3:]]

@@ -264,10 +264,24 @@ def _labelled(names: list[Any]) -> pd.DataFrame:
     return table
 
 
-def _draw(tables: Tables, labels: list[Any], title: str, xlabel: str) -> Any:
+def estimates(
+    table: pd.DataFrame, label: str, null: float | None, percent: bool = False
+) -> Any:
+    """Draw a ``summary_frame`` in its own order, with a line at any `null`."""
+    figure = _draw({"": table[_ENDS]}, list(table.index), "", plain(label), null)
+    if percent:
+        ticker = require("matplotlib.ticker", "plot")
+        figure.axes[-1].xaxis.set_major_formatter(ticker.PercentFormatter(1))
+    return figure
+
+
+def _draw(
+    tables: Tables, labels: list[Any], title: str, xlabel: str, null: float | None = 0
+) -> Any:
     draw = _distribution if len(labels) > _MAX_ROWS else _dots
     figure, axes = draw(tables, labels)
-    axes.axvline(0, **ZERO)
+    if null is not None:
+        axes.axvline(null, **ZERO)
     axes.set_xlabel(xlabel)
     figure.suptitle(textwrap.fill(plain(title), 70))
     if len(tables) > 1:

@@ -22,6 +22,7 @@ class Section:
     headings: dict[str, str] = field(default_factory=dict)
     statistics: tuple[str, ...] = ()  # the columns that have no units
     shown: pd.DataFrame | None = None  # a digest, to print in place of the frame
+    leads: bool = False  # it is printed before the effects
 
     def table(self) -> Table | None:
         """Lay the frame out."""

@@ -6,6 +6,7 @@ from scipy import stats
 
 from orthoreg.errors import OrthoregError
 from orthoreg.results.fit import Fit
+from orthoreg.results.sections import Section
 from orthoreg.results.tables import (
     Facts,
     Summary,
@@ -42,19 +43,17 @@ def summarise(
     if not many and len(terms) > 4 * _MANY:
         many = {"All effects": list(range(len(treatments)))}
     listed = _extremes(coefficients, many)
+    own = [x for x in fit.sections.values() if isinstance(x, Section)]
     tables = [
         Facts.of(
             [("Dep. Variable", outcome), *fit.left, *_formula(fit)],
             [("No. Observations", str(fit.nobs)), *fit.right, *_hansen(fit)],
             fit.title if title is None else str(title),
         ),
+        *(x.table() for x in own if x.leads),
         _coefficients(listed, "t" if fit.use_t else "z", alpha),
         *(_spread(name, coefficients.iloc[at]) for name, at in many.items()),
-        *(
-            _abridged(x.table(), bool(many))
-            for x in fit.sections.values()
-            if hasattr(x, "table")
-        ),
+        *(_abridged(x.table(), bool(many)) for x in own if not x.leads),
     ]
     notes = [note.shown for note in fit.notes]
     if many:

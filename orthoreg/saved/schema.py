@@ -23,7 +23,7 @@ _RESULTS = {
     ),
     "effects": "names params cov df max_df separate",
     "factored_covariance": "own factor unit overlap",
-    "section": "frame title headings statistics shown",
+    "section": "frame title headings statistics shown leads",
     "note": "text warning kind",
     "names": (
         "outcome treatments instruments controls control_terms absorbed weights "
@@ -61,7 +61,7 @@ _ROWS = {
 # each factor. Their smaller parts are plain dicts:
 #
 # roles    outcome treatments instruments controls absorbed modifiers nests offsets
-#          slopes
+#          slopes ratio
 # panel    unit time clock step
 # states   for a spline, patsy's keywords; for center and standardize, count mean
 #          squares; for a caller's transform, its attributes

@@ -17,7 +17,7 @@ from orthoreg.crossfit.folds import is_count
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError
 from orthoreg.formula import Encoder, align, diagnose, factor
-from orthoreg.formula.build import resolve, row_labels
+from orthoreg.formula.build import PLAIN, ModelNeeds, resolve, row_labels
 from orthoreg.formula.columns import locate, read_columns
 from orthoreg.formula.dates import merge_readings
 from orthoreg.formula.rows import BoundFormula
@@ -40,6 +40,7 @@ def open_frame(
     subset: Any = None,
     missing: str | None = None,
     has_level_path: bool = False,
+    model: ModelNeeds = PLAIN,
     env: EvalEnvironment,
 ) -> "DaskSource":
     """Tie a formula to a Dask frame, in one pass over it."""
@@ -49,9 +50,8 @@ def open_frame(
         skip = each(row_labels, data[unnamed].to_delayed()[:1])[0].compute()
     clusters = tuple(way for way in ways if way is not None)
     frame = _no_rows(data)
-    plan = resolve(
-        formula, frame, env, clusters, weights, missing, skip, freq_weights, panel
-    )
+    options = clusters, weights, missing, skip, freq_weights, panel
+    plan = resolve(formula, frame, env, *options, (), model)
     if plan.lags:
         raise unsupported("lag()", "Compute lags as columns, or use panel= in memory.")
     used = list(plan.variables)

@@ -52,8 +52,7 @@ class Arms:
             if isinstance(coding, Levels):
                 others = coding.levels.delete(coding.reference)
                 levels = [coding.levels[coding.reference], others[column[2]]]
-                if factor.startswith("C("):
-                    factor = listing(encoder.expressions[factor].variables)
+                factor = shown_name(encoder, factor)
             if len(values) < 2:
                 which = "every" if len(levels) < 2 or values[0] else "no"
                 raise IdentificationError(
@@ -84,8 +83,16 @@ class Arms:
         return 1.0 * on
 
 
+def shown_name(encoder: Encoder, factor: str) -> str:
+    """Give a factor's name without its C()."""
+    variables = encoder.expressions[factor].variables
+    return listing(variables) if factor.startswith("C(") else factor
+
+
 def arm_of(dummies: Floats) -> Ints:
     """Number each row's arm."""
+    if dummies.shape[1] == 1:  # many times faster than the product
+        return dummies[:, 0].astype(np.intp)
     return (dummies @ np.arange(1, 1 + dummies.shape[1])).astype(np.intp)
 
 
@@ -127,11 +134,11 @@ def check_formula(encoder: Encoder) -> None:
         )
 
 
-def reference_notes(encoder: Encoder, on_treated: bool) -> list[Note]:
+def reference_notes(encoder: Encoder, estimand: str) -> list[Note]:
     """Name a reference arm that only the labels' spelling chose, or refuse it.
 
-    Another reference would only negate the average effect. The effect on the treated
-    would be about other rows.
+    Another reference would only negate the average effect. That on the treated, or on
+    the untreated, would be about other rows.
     """
     notes = []
     for factor in factors_of(encoder.roles.unmodified(encoder.roles.treatments)):
@@ -143,9 +150,9 @@ def reference_notes(encoder: Encoder, on_treated: bool) -> list[Note]:
         plain = expression.words in ((), ("C",))
         name = quoted(expression.variables[0]) if plain else factor
         choices = [f"treat(C({name}, Treatment({x!r})))" for x in coding.levels[:2]]
-        if on_treated:
+        if whom := {"att": "treated", "atu": "untreated"}.get(estimand):
             raise FormulaError(
-                "The effect on the treated depends on who is untreated, and the labels "
+                f"The effect on the {whom} depends on who is untreated, and the labels "
                 f"of {name} ({some(coding.levels)}) do not say. Name the untreated, "
                 f"as in {' or '.join(choices)}."
             )
@@ -163,7 +170,10 @@ def effect_arms(encoder: Encoder) -> Ints:
 
 def basis(encoder: Encoder, block: Design) -> Floats:
     """Give h(x): for each effect, the modifiers' column that multiplies its arm."""
-    values = np.ones((block.nobs, len(encoder.names.treatments)), order="F")
+    shape = block.nobs, len(encoder.names.treatments)
+    if not encoder.names.varying:
+        return np.broadcast_to(1.0, shape)
+    values = np.ones(shape, order="F")
     for j, (_, modifiers) in enumerate(_split(encoder, encoder.layout.treatments)):
         for column in modifiers:
             values[:, j] *= _values(encoder, block, column)
@@ -172,12 +182,23 @@ def basis(encoder: Encoder, block: Design) -> Floats:
 
 def column_names(encoder: Encoder, role: str) -> tuple[str, ...]:
     """Name the arms' columns as they would be without modifiers."""
-    names = []
-    for factor, full, j in _own_columns(encoder, role):
-        coding = encoder.codings[factor]
-        suffix = coding.suffixes(full)[j] if isinstance(coding, Levels) else ""
-        names.append(factor + suffix)
-    return tuple(names)
+    return tuple(_name(encoder, column) for column in _own_columns(encoder, role))
+
+
+def modifier_names(encoder: Encoder) -> tuple[str, ...]:
+    """Name the columns of `basis`. A constant has no name."""
+    return tuple(
+        ":".join(_name(encoder, column) for column in reversed(modifiers))
+        for _, modifiers in _split(encoder, encoder.layout.treatments)
+    )
+
+
+def _name(encoder: Encoder, column: Column) -> str:
+    factor, full, j = column
+    if isinstance(coding := encoder.codings[factor], Levels):
+        return factor + coding.suffixes(full)[j]
+    wide = factor in factors_of(encoder.roles.modifiers) and coding.width > 1
+    return factor + f"[{j}]" * wide
 
 
 def _split(

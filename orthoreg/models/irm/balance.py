@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
 from orthoreg.inference.projection import Projection, ScoreConditions
 from orthoreg.inference.sample import Sample
@@ -24,8 +24,11 @@ def balanced(
 ) -> tuple[Sample, Correction]:
     """Give a `sample` the scores of the rows `in_sample`, balanced in any span."""
     conditions = Projection().bind(replace(sample, blocks=in_sample))
-    gamma = alpha = in_sample.map(partial(_representer, conditions)).keep()
-    plug_in = in_sample.map(partial(_plug_in, weighting.arms, conditions))
+    signs = weighting.loadings
+    gamma = alpha = in_sample.map(
+        partial(_representer, signs.shape[1], conditions)
+    ).keep()
+    plug_in = in_sample.map(partial(_plug_in, signs, conditions))
     functions = refit.span.width if refit.span else 0
     if refit.span:
         added = refit.span.balance(in_sample.map(_loads, plug_in, alpha))
@@ -50,7 +53,7 @@ def balanced(
                     scores[j], b=old.b + old.norm * old.basis.dot(shift)
                 )
         if functions:
-            uptake = new.columns["basis"] * (r[:, 1:] if r.shape[1] > 1 else 0.0)
+            uptake = new.columns["basis"] * r[:, 1:] if r.shape[1] > 1 else 0.0
             scores.append(Score(a=uptake, b=r[:, 0], h=tilt))
         return replace(rows, corrected=tuple(scores))
 
@@ -61,9 +64,9 @@ def balanced(
     return replace(sample, blocks=blocks.keep()), Correction(functions, misfit)
 
 
-def _representer(conditions: ScoreConditions, rows: ScoreRows) -> Floats:
+def _representer(count: int, conditions: ScoreConditions, rows: ScoreRows) -> Floats:
     """Give the slopes of the equations in each row's outcome, (n, effects)."""
-    alpha = np.zeros(rows.columns["basis"].shape)
+    alpha = np.zeros((len(rows.columns["arm"]), count))
     for part, score in conditions.each(rows):
         if score.riesz is not None:
             directions = score.basis.dot(np.asarray(part.scale))
@@ -71,15 +74,16 @@ def _representer(conditions: ScoreConditions, rows: ScoreRows) -> Floats:
     return alpha
 
 
-def _plug_in(arms: Ints, conditions: ScoreConditions, rows: ScoreRows) -> Floats:
+def _plug_in(signs: Floats, conditions: ScoreConditions, rows: ScoreRows) -> Floats:
     """Give the weights of μ_a in the means of μ_a − μ_0, (n, arms, effects)."""
-    loads = np.zeros((*rows.columns["propensity"].shape, len(arms)))
+    loads = np.zeros((len(rows.columns["arm"]), *signs.shape))
     for part, score in conditions.each(rows):
         if score.riesz is None:
             directions = rows.weighted(score.basis.dot(np.asarray(part.scale)))
             directions = directions * np.c_[score.norm]
-            loads[:, arms[part.effects[0]], part.effects] += directions
-            loads[:, 0, part.effects] -= directions
+            own = signs[:, part.effects[0]]
+            for arm in np.flatnonzero(own):
+                loads[:, arm, part.effects] += own[arm] * directions
     return loads
 
 

@@ -178,10 +178,11 @@ def _step(change: float, working: Floats, left: Floats) -> Floats:
 
 
 def propensities(
-    data: Dataset, linear: Blocks[Floats], shares: Floats, calibrate: bool
+    data: Dataset, linear: Blocks[Floats], shares: Floats, calibrate: bool, known: bool
 ) -> Blocks[Floats]:
     """Turn `linear` probabilities of the last arms into ones that fit each block.
 
+    If they are `known`, they keep their odds ratios within a block.
     Rows that are not `COMPARED` get the arms' overall `shares`, and not 0 or 1.
     """
     count = data.blocks.reduce(lambda block: block.row_weights.sum())
@@ -192,23 +193,31 @@ def propensities(
     compared = data.blocks.map(
         lambda block: block.row_weights * block.columns[COMPARED]
     )
+    linear = linear.map(special.logit) if known else linear
     within, found = _absorber(data, compared).demean(linear).keep(), []
     width = linear.reduce(lambda x: x.shape[1], max)
     for j, arm in enumerate(range(len(shares) - width, len(shares))):
-        x = data.blocks.map(partial(_on_log_odds, j, shares[arm]), within).keep()
+        slope = 1.0 if known else shares[arm] * (1 - shares[arm])
+        x = data.blocks.map(partial(_on_log_odds, j, slope), within).keep()
         found.append(_log_odds(data, arm, x, shares[arm], calibrate))
     return found[0].map(lambda *each: special.expit(np.transpose(each)), *found[1:])
 
 
-def _on_log_odds(j: int, share: float, block: Design, within: Floats) -> Floats:
-    return within[:, j] / (share * (1 - share)) * block.columns[COMPARED]
+def _on_log_odds(j: int, slope: float, block: Design, within: Floats) -> Floats:
+    return within[:, j] / slope * block.columns[COMPARED]
 
 
-def one_arm_notes(data: Dataset, shares: Floats, on_treated: bool) -> list[Note]:
+def one_arm_notes(data: Dataset, shares: Floats, estimand: str) -> list[Note]:
     """Tell of the rows that were not compared. Warn if chance cannot explain them."""
+    if estimand == "overlap":  # it gives them no weight
+        return []
+    # The arms whose rows the estimand is about, and those that they need beside them.
+    reference = np.arange(len(shares)) == 0
+    about = {"att": ~reference, "atu": reference}.get(estimand, reference | True)
+    needed = shares[about if about.all() else ~about, None]
 
     def counts(block: Design) -> Floats:
-        counted = (block.columns[ARM] > 0) | (not on_treated)
+        counted = about[block.columns[ARM]]
         return np.array([np.sum(counted & ~block.columns[COMPARED]), counted.sum()])
 
     alone, total = data.blocks.reduce(counts)
@@ -216,13 +225,11 @@ def one_arm_notes(data: Dataset, shares: Floats, on_treated: bool) -> list[Note]
         return []
     chance = 0.0
     for sizes in data.level_counts(lambda block: block.absorbed):
-        lacks = (1 - shares[: 1 if on_treated else None, None]) ** np.maximum(
-            sizes - 1, 0
-        )
-        lacks *= 1.0 if on_treated else 1 - shares[:, None]
+        lacks = (1 - needed) ** np.maximum(sizes - (not about.all()), 0)
         chance += sizes @ lacks.sum(axis=0) / sizes.sum()
+    whom = {"att": "treated ", "atu": "untreated "}.get(estimand, "")
     text = (
-        f"{alone:,} of the {total:,} {'treated ' * on_treated}rows are in levels of "
+        f"{alone:,} of the {total:,} {whom}rows are in levels of "
         f"{listing(data.names.absorbed)} that lack an arm, and so have no overlap. "
         "Their effect is taken to be that of like rows in the other levels."
     )

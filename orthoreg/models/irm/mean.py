@@ -27,6 +27,7 @@ from orthoreg.linalg import inverse_root
 from orthoreg.models.estimand import Repeat
 from orthoreg.models.irm import arms
 from orthoreg.models.irm.overlap import UNMATCHED
+from orthoreg.models.irm.score import population
 from orthoreg.notes import Note
 from orthoreg.results import Fit
 from orthoreg.results.mean import Mean, Settings
@@ -59,6 +60,7 @@ class ArmMeans(Mean):
                 "compliers, and no row can be told to be one. So it cannot predict. "
                 "effect() gives their effect."
             )
+        refuse_ratio(fit, "Predicting")
         super().__init__(fit, fit.predictors[OUTCOME])
 
     def arm(self, rows: Design) -> Ints:
@@ -163,8 +165,25 @@ class ArmMeans(Mean):
         return found
 
     def _learnt(self, rows: Design) -> tuple[Floats, Floats]:
+        if PROPENSITY not in self.fit.predictors:
+            return _even(means := self.predictor.predict(rows)), means
         propensity = self.fit.predictors[PROPENSITY].predict(rows)
         return propensity, self.predictor.predict(rows, propensity)
+
+
+def refuse_ratio(fit: Fit, what: str) -> None:
+    """Refuse what needs each row's own outcome, if that is a ratio of means."""
+    if encoder_of(fit).roles.ratio:
+        raise OrthoregError(
+            f"{what} is not supported for {fit.names.outcome}, which is a ratio of "
+            "means and has no value for one row. Fit each of its columns, or see "
+            "means() and treat(d):C(group)."
+        )
+
+
+def _even(means: Floats) -> Floats:
+    """Stand in for a design's propensities, which new rows do not have."""
+    return np.broadcast_to(1 / means.shape[1], means.shape)
 
 
 def _terms(
@@ -189,25 +208,28 @@ def _without_overlap(unlike: Bools) -> list[Note]:
 
 
 def residual_fits(
-    fit: Fit, repeat: Repeat, floors: Floats, on_treated: bool
+    fit: Fit, repeat: Repeat, floors: Floats, estimand: str
 ) -> ResidualFits | str:
     """Solve E[1{A = a} q / m_a · b(x) (r − b(x)′γ_a)] = 0 for each a, or say why not.
 
-    q is 1 or, for the effect on the treated, the chance of any treatment.
+    q weights the rows as the estimand does; see `score`.
     """
     encoder, sample, total = encoder_of(fit), repeat.sample, repeat.sample.weight
+    learnt = PROPENSITY in fit.predictors
 
     def terms(block: Design, rows: ScoreRows) -> list[Floats]:
         """Give each arm's terms, which are zero in the other arms' rows."""
-        given = block.columns[PROPENSITY], block.columns[OUTCOME], rows.columns["basis"]
+        means = block.columns[OUTCOME]
+        propensity = block.columns[PROPENSITY] if learnt else _even(means)
+        given = propensity, means, rows.columns["basis"]
         members = rows.columns["arm"] == np.c_[: len(floors)]
         return [_terms(encoder, a, *given) * x[:, None] for a, x in enumerate(members)]
 
     def inverse_chance(rows: ScoreRows) -> Floats:
         own, chances = rows.columns["arm"], rows.columns["propensity"]
         chance = chances[np.arange(len(own)), own]
-        if on_treated:
-            return (1 - chances[:, 0]) / np.maximum(chance, 1e-12)
+        if estimand != "ate":
+            return population(estimand, chances) / np.maximum(chance, 1e-12)
         return 1 / np.maximum(chance, floors[own])
 
     def grams(rows: ScoreRows, each: list[Floats]) -> list[Floats]:

@@ -8,7 +8,9 @@ from patsy import EvalEnvironment
 
 from orthoreg.errors import OrthoregError
 from orthoreg.models.base import CrossFitGMM, refuse_unknown
+from orthoreg.models.irm.assignment import Assignment
 from orthoreg.models.irm.estimand import Interactive
+from orthoreg.models.irm.report import NAMES
 
 
 def irm(
@@ -16,6 +18,7 @@ def irm(
     data: Any,
     *,
     estimand: str = "ate",
+    propensity: Any = None,
     clip: float | None = None,
     trim: float = 0.0,
     calibrate: bool = True,
@@ -39,18 +42,25 @@ def irm(
     formula : str
         Such as ``"assets ~ treat(eligible) + nuisance(...)"``. ``treat(C(arm))`` sets
         each arm against the first, ``treat(d):C(g)`` gives effects by group, and a
-        yes/no ``instrument(z)`` gives the local average effect.
+        yes/no ``instrument(z)`` gives the local average effect. With
+        ``ratio(orders, visits)`` on the left, the effect is on a ratio of two means.
     data : DataFrame
         A pandas, Dask or polars frame, or an Arrow table. It is never changed.
-    estimand : {"ate", "att"}
-        The average effect over all rows, or over the treated. With labels, ``"att"``
-        needs the untreated named, as in ``treat(C(arm, Treatment("usual")))``.
+    estimand : {"ate", "att", "atu", "overlap"}
+        The average effect over all rows, the treated, the untreated, or the rows
+        weighted by m(1 − m), where m is the propensity. With labels, ``"att"`` and
+        ``"atu"`` need the untreated named: ``treat(C(arm, Treatment("usual")))``.
+    propensity : float, str or dict, optional
+        In an experiment, the chance of treatment that the design gave: a number, a
+        column, or a dict of these by arm. With an instrument, it is the instrument's.
+        It is neither learnt nor calibrated, and the arms' sizes are tested against it.
     clip : float, optional
         Keep propensities between `clip` and 1 − `clip`. By default the bounds follow
         the arms' sizes and their rows' most extreme propensities.
     trim : float
-        Leave out the rows with a propensity above 1 − `trim` or, unless the estimand
-        is ``"att"``, below `trim`. The estimate is then about the other rows only.
+        Leave out the rows with a propensity above 1 − `trim` or below `trim`; only
+        the former for ``"att"``, and the latter for ``"atu"``. The estimate is then
+        about the other rows only.
     calibrate : bool
         Calibrate the out-of-fold propensities, by Platt scaling.
     normalize : bool
@@ -73,10 +83,11 @@ def irm(
     [1.0]
     """
     refuse_unknown(unknown, irm, "irm")
-    if str(estimand).lower() not in ("ate", "att", "late"):
+    if str(estimand).lower() not in NAMES:
         raise OrthoregError(
-            'estimand must be "ate", the average effect, or "att", the effect on the '
-            f"treated, not {estimand!r}. instrument(z) gives the local average effect."
+            'estimand must be "ate", the average effect, "att" or "atu", that on the '
+            f'treated or the untreated, or "overlap", not {estimand!r}. instrument(z) '
+            "gives the local average effect."
         )
     for name, value in (("clip", 0.0 if clip is None else clip), ("trim", trim)):
         if not isinstance(value, Real) or not 0 <= value < 0.5:
@@ -84,8 +95,10 @@ def irm(
     for name, flag in (("calibrate", calibrate), ("normalize", normalize)):
         if not isinstance(flag, bool | np.bool_):
             raise OrthoregError(f"{name} must be True or False, not {flag!r}.")
+    known = None if propensity is None else Assignment.read(propensity)
+    flags = bool(calibrate), bool(normalize)
     return CrossFitGMM.build(
-        Interactive(estimand.lower(), clip, trim, bool(calibrate), bool(normalize)),
+        Interactive(estimand.lower(), known, clip, trim, *flags),
         formula,
         data,
         eval_env,

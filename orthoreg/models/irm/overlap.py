@@ -165,48 +165,53 @@ def unmatched(sample: Sample, counts: Floats, weights: Floats) -> Floats:
     """Give the shares of three populations that have almost no counterparts.
 
     They are all rows, the treated and the reference arm. A row has none if an arm that
-    it is compared with is less likely there than `propensity_floors` allows.
+    it is compared with is less likely there than its `floors` allow.
     """
-    swapped = [np.array([x[1:].sum(), x[0]]) for x in (counts, weights)]
-    floors = propensity_floors(counts, False, weights)
-    others = [propensity_floors(n, True, w)[0] for n, w in ((counts, weights), swapped)]
+    least = [floors(x, counts, weights) for x in ("ate", "att", "atu")]
 
     def flags(rows: ScoreRows) -> Floats:
         m, treated = rows.columns["unclipped"], rows.columns["arm"] > 0
         members = np.array([treated | True, treated, ~treated]) & rows.columns["kept"]
-        alone = (m < floors).any(axis=1), m[:, 0] < others[0], 1 - m[:, 0] < others[1]
+        alone = [np.logical_or.reduce([*map(np.less, m.T, x)]) for x in least]
         return np.vstack([members & alone, members]).T
 
     alone, members = np.split(sample.mean(flags), 2)
     return alone / members
 
 
-def warning(shares: Floats, arms: Arms, on_treated: bool) -> list[Note]:
+def floors(estimand: str, counts: Floats, weights: Floats) -> Floats:
+    """Give each arm's least propensity; 0 if the estimand does not divide by it."""
+    if estimand == "overlap":
+        return np.zeros(len(counts))
+    if estimand != "atu":
+        return propensity_floors(counts, estimand == "att", weights)
+    pairs = ([arm, 0] for arm in range(1, len(counts)))
+    return np.r_[0, [propensity_floors(counts[x], True, weights[x])[0] for x in pairs]]
+
+
+def warning(shares: Floats, arms: Arms, estimand: str) -> list[Note]:
     """Warn of poor overlap, from the `unmatched` shares, and say what can be had."""
-    everyone, treated, reference = shares > UNMATCHED
-    if not (treated if on_treated else everyone):
+    poor, own = shares > UNMATCHED, {"att": 1, "atu": 2}.get(estimand, 0)
+    hopeless = shares[0] > 1 - UNMATCHED and poor[1]
+    if not (hopeless if estimand == "overlap" else poor[own]):
         return []
     two = len(arms.labels) == 2
-    whom, other = "the rows", "the other arm" if two else "some other arm"
-    if on_treated:
-        whom, other = "the treated rows", f"the arm {arms.labels[0]}"
-    remedy = "the effect on the rows that overlap: use trim=0.1"
-    if not two:
-        remedy = remedy.replace("0.1", f"{0.2 / len(arms.labels):.2g}")
-    if arms.role == "treatment" and not treated:
-        remedy = 'the effect on the treated: use estimand="att"'
-    elif arms.role == "treatment" and two:
-        if not reference:
-            remedy += (
-                f'. They also support that on {arms.labels[0]}: use estimand="att" '
-                "with the arms swapped"
-            )
-        remedy += ". plr gives an overlap-weighted effect"
-    advice = f"The data better support {remedy}."
-    if shares[0] > 1 - UNMATCHED and treated:  # trimming would leave nothing
+    whom = ("the rows", "the treated rows", "the untreated rows")[own]
+    other = "the other arm" if two else "some other arm"
+    other = f"the arm {arms.labels[0]}" if estimand == "att" else other
+    trim = f"trim={0.2 / len(arms.labels):.2g}"
+    remedies = [f"the effect on the rows that overlap: use {trim}"]
+    if arms.role == "treatment":
+        remedies = [
+            *['the effect on the treated: use estimand="att"'] * (not poor[1]),
+            *['the effect on the untreated: use estimand="atu"'] * (not poor[2]),
+            f'the effect on the rows that overlap: use estimand="overlap", or {trim}',
+        ]
+    advice = f"The data better support {'. They also support '.join(remedies)}."
+    if hopeless:  # trimming would leave nothing
         advice = "If the controls decide the arm, as post × group does, use did or plr."
     text = (
-        f"Overlap is poor: {shares[int(on_treated)]:.0%} of {whom} have almost no "
+        f"Overlap is poor: {shares[own]:.0%} of {whom} have almost no "
         f"counterparts in {other}. For them the estimate extrapolates the outcome's "
         f"model, and its interval may be too narrow. {advice}"
     )

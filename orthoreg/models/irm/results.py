@@ -7,12 +7,12 @@ import pandas as pd
 
 from orthoreg._typing import Floats
 from orthoreg.errors import OrthoregError
-from orthoreg.models.irm import overlap
+from orthoreg.models.irm import contrasts, overlap
 from orthoreg.models.irm.arms import Arms, effect_arms
-from orthoreg.models.irm.mean import ArmMeans
+from orthoreg.models.irm.mean import ArmMeans, refuse_ratio
 from orthoreg.models.irm.signals import signals_of
 from orthoreg.notes import warn
-from orthoreg.results import Detail, prediction
+from orthoreg.results import Detail, OrthoResultsWrapper, prediction
 from orthoreg.results.cross_fitted import ScoreResults
 from orthoreg.results.new_rows import encode, encoder_of, frame_of
 from orthoreg.results.predictive import PredictiveResults
@@ -32,7 +32,40 @@ class AverageEffectResults(PredictiveResults, ScoreResults, VaryingResults):
         return ArmMeans(self._fit)
 
     def _signals(self, detail: Detail) -> Signals:
+        refuse_ratio(self._fit, "heterogeneity()")
         return signals_of(self._fit, detail)
+
+    def means(self) -> OrthoResultsWrapper:
+        """Give the mean outcome that the estimand's rows would have in each arm.
+
+        Their differences are the fit's effects. Modifiers that sort the rows into
+        groups give the means in each group, and others give coefficients.
+
+        Returns
+        -------
+        results
+            With ``params``, ``conf_int``, ``t_test``, ``summary`` and ``plot``.
+        """
+        return contrasts.means(self._fit)
+
+    def contrast(self, kind: str) -> OrthoResultsWrapper:
+        """Compare each arm's mean with the reference's, in any groups of the modifiers.
+
+        Parameters
+        ----------
+        kind : {"ratio", "lift", "odds", "difference"}
+            ``"ratio"`` is the risk ratio of a yes/no outcome, and ``"lift"`` is the
+            ratio less 1. Both are refused if the reference's mean may be zero.
+
+        Returns
+        -------
+        results
+            As from `means`. A ratio's intervals are made on the log scale, and its
+            p-values test for no effect.
+        """
+        found = contrasts.contrast(self._fit, kind)
+        warn(note for note in found._fit.notes if note not in self._fit.notes)
+        return found
 
     @property
     def propensity(self) -> pd.Series | pd.DataFrame | None:

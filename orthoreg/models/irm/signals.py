@@ -4,6 +4,8 @@ import numpy as np
 
 from orthoreg.inference.score import Score
 from orthoreg.models.irm.arms import Arms
+from orthoreg.models.irm.report import estimand_of
+from orthoreg.models.irm.score import population
 from orthoreg.results import Detail, Fit
 from orthoreg.results.new_rows import encoder_of
 from orthoreg.results.targeting.signals import Choices, Signals, arm_values
@@ -17,7 +19,7 @@ _ON_SOME = (
 def signals_of(fit: Fit, detail: Detail) -> Signals:
     """Give each arm's scores against the reference."""
     rows, treatment = detail.sample.blocks.gather(), Arms(**fit.sections["arms"])
-    on_treated = dict(fit.left)["Estimand"].startswith("ATT")
+    estimand = estimand_of(fit)
     labels = treatment.labels[1:]
     own, chances = rows.columns["arm"], rows.columns["propensity"]
     means, r = rows.columns["means"][:, 0], rows.columns["residuals"][:, 0]
@@ -28,8 +30,8 @@ def signals_of(fit: Fit, detail: Detail) -> Signals:
         gap, riesz = means[:, arm] - means[:, 0], treated.scale + untreated.scale
         counted = np.asarray(plug_in.a, float)
         averages.append(Score(a=counted, b=counted * gap + riesz * r, riesz=riesz))
-        if on_treated:  # the chance of being counted stands in for it
-            counted = rows.columns["kept"] * chances[:, arm]
+        if estimand != "ate":  # the chance of being counted stands in for it
+            counted = rows.columns["kept"] * population(estimand, chances, arm)
         marginal.append(Score(a=counted, b=counted * gap + riesz * r, riesz=riesz))
         # Among the rows of the two arms, the model is partially linear given x.
         chance = chances[:, arm] / (chances[:, arm] + chances[:, 0])
@@ -38,6 +40,6 @@ def signals_of(fit: Fit, detail: Detail) -> Signals:
     values = arm_values(encoder_of(fit), treatment.low, treatment.high)
     each = tuple(averages), tuple(precise), tuple(marginal)
     choices: Choices | str = Choices(values or treatment.labels, each[0])
-    if on_treated or not rows.columns["kept"].all():
+    if estimand != "ate" or not rows.columns["kept"].all():
         choices = _ON_SOME
     return Signals(labels, *each, r, choices, own)
