@@ -8,6 +8,7 @@ is CR2, and match the result's first two moments with a χ².
 """
 
 from dataclasses import dataclass
+from functools import partial, reduce
 
 import numpy as np
 from scipy import special
@@ -59,17 +60,17 @@ class Concentration:
         add up to one in each part, and `shares` add up to one over all the parts.
         """
         counts = np.ones(shares.shape[1]) if counts is None else counts
-        own, tied = shares.sum(axis=0), shares * leverages
-        lost = tied.sum(axis=0)
-        excess = (tied * inflation(leverages, "CR3")).sum(axis=0)
+        add = partial(reduce, np.add)  # over so few parts, far faster than sum(axis=0)
+        own, tied = add(shares), shares * leverages
+        lost, excess = add(tied.copy("K")), add(tied * inflation(leverages, "CR3"))
         tied /= np.maximum(1 - lost / np.maximum(own, 1e-300), 1 - ALONE)
-        root = np.sqrt(tied * counts[:, None])
+        root = np.sqrt(tied * counts[:, None]).transpose(2, 0, 1)
         return cls(
-            counts @ (own**2 - tied.sum(axis=0) ** 2),
-            np.einsum("pgk,qgk->kpq", root, root),
+            counts @ (own**2 - add(tied) ** 2),
+            root @ root.transpose(0, 2, 1),
             counts @ lost,
             counts @ excess,
-            counts @ (leverages > ALONE).any(axis=0),
+            counts @ (reduce(np.maximum, leverages) > ALONE),
         )
 
     def __add__(self, other: "Concentration") -> "Concentration":

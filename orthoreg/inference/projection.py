@@ -205,7 +205,7 @@ class ScoreConditions(Conditions):
             leverages.append(direction * moved)
             known = score.riesz is not None  # or else the rows count as their slopes do
             squares.append((direction * size) ** 2 if known else abs(leverages[-1]))
-        return np.hstack([*squares, *leverages])
+        return np.vstack([x.T for x in (*squares, *leverages)]).T  # column-major
 
     def _to_state(self) -> dict[str, Any]:
         return {"parts": [tuple(vars(part).values()) for part in self.parts]}

@@ -1,6 +1,7 @@
 """The Results class, its summary, predictions and plots."""
 
 from orthoreg.results.base import EffectResults, OrthoResultsWrapper, make_results
+from orthoreg.results.comparison import ResultsTable
 from orthoreg.results.fit import Detail, Fit, NamesOnly
 from orthoreg.results.price_plan import PricePlan
 from orthoreg.results.results import OrthoResults
@@ -16,6 +17,7 @@ __all__ = [
     "OrthoResults",
     "OrthoResultsWrapper",
     "PricePlan",
+    "ResultsTable",
     "Rule",
     "make_results",
 ]

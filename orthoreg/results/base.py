@@ -162,6 +162,10 @@ class EffectResults(HypothesisTests):
         DataFrame
             The lower ends in column 0, and the upper ends in column 1.
         """
+        return self._conf_int(alpha)
+
+    def _conf_int(self, alpha: float) -> Floats:
+        # statsmodels' wrapper would pass over a subclass's own conf_int.
         return self._fit.effects.conf_int(alpha)
 
     def simultaneous_conf_int(

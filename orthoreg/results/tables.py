@@ -14,6 +14,13 @@ from statsmodels.iolib import summary, summary2
 from statsmodels.iolib.table import SimpleTable
 
 WIDTH = 78  # as wide as an OLS summary
+# Signs that pdflatex does not know as text.
+_SIGNS = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ≤≥≠≈∞"
+_COMMANDS = (
+    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi "
+    "rho sigma tau upsilon varphi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma "
+    "Phi Psi Omega leq geq neq approx infty"
+)
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "#$%&_{}"}
     | {
@@ -24,8 +31,11 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "²": r"\textsuperscript{2}",
-        "θ": r"\ensuremath{\theta}",
         "−": "-",
+    }
+    | {
+        sign: rf"\ensuremath{{\{command}}}"
+        for sign, command in zip(_SIGNS, _COMMANDS.split(), strict=True)
     }
 )
 _WIDE = ("Formula:", "Absorbed:", "Clustered By:")  # facts that get a whole line
@@ -96,7 +106,7 @@ class Table(SimpleTable):
     def as_latex_tabular(self, center: bool = True, **fmt_dict: Any) -> str:
         """Give the table as a LaTeX tabular, which needs booktabs."""
         options = {"replacements": {}, "data_aligns": "r", "header_align": "r"}
-        escaped = self._escaped(_latex)
+        escaped = self._escaped(latex)
         return SimpleTable.as_latex_tabular(escaped, center, **options | fmt_dict)
 
     def as_csv(self, **fmt_dict: Any) -> str:
@@ -161,7 +171,7 @@ class Facts(Table):
         text = Table.as_latex_tabular(Facts(rows, self.title), center, **fmt_dict)
         cell = r"\multicolumn{3}{p{0.7\linewidth}}"
         more = [
-            f"\\textbf{{{label}}} & {cell}{{{_latex(value)}}} \\\\\n"
+            f"\\textbf{{{label}}} & {cell}{{{latex(value)}}} \\\\\n"
             for label, value, *_ in wide
         ]
         return text.replace("\\bottomrule", "".join(more) + "\\bottomrule")
@@ -204,7 +214,7 @@ class Summary(summary.Summary):
     def as_latex(self) -> str:
         """Give the summary as LaTeX, which needs booktabs."""
         tables = "\n".join(table.as_latex_tabular() for table in self.tables)
-        return f"{tables}\n\n" + " \\newline\n".join(map(_latex, self._notes()))
+        return f"{tables}\n\n" + " \\newline\n".join(map(latex, self._notes()))
 
     def as_csv(self) -> str:
         """Give the summary as CSV."""
@@ -236,11 +246,12 @@ class FrameSummary(summary2.Summary):
 
     def as_latex(self, label: str = "") -> str:
         """Give the summary as a LaTeX table."""
-        head = f"\\caption{{{_latex(self.title)}}}\n\\label{{{label}}}"
+        head = f"\\caption{{{latex(self.title)}}}\n\\label{{{label}}}"
         return f"\\begin{{table}}\n{head}\n{self._shown().as_latex()}\n\\end{{table}}"
 
 
-def _latex(text: str) -> str:
+def latex(text: str) -> str:
+    """Escape text, so that LaTeX prints it as it is."""
     return " ".join(text.splitlines()).translate(_LATEX)
 
 

@@ -47,6 +47,7 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
         learner = type(method.learner).__name__
     gradient = "orthogonal" if method.orthogonal else "plugin"
     left = {"Model": "OrthoSGD", "Loss": loss, "Gradient": gradient}
+    left["Learner"] = learner
     right: dict[str, Any] = {
         "Rows Dropped (missing)": stream.dropped.missing,
         "No. Controls": len(names.controls),
@@ -62,6 +63,7 @@ def describe(method: Method, stream: Stream, running: Running) -> Fit:
     effects = variance.effects_of(state, names.treatments, method.errors)
     cov_type = "CR3" if method.errors.jackknife else method.errors.kind
     if counts:
+        left["Clustered By"] = ", ".join(counts)
         right["No. Clusters"] = ", ".join(map(str, counts.values()))
     # The tests of Gaussianity take rows to be independent.
     shapes = () if counts else _shapes(method, state, names)

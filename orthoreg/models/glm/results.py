@@ -117,12 +117,12 @@ class MarginResults(EffectResults):
             )
             notes.append(Note(text, warning=True))
             warn(notes)
-        shown = [x for x in fit.left if x[0] in ("Family", "Link", "Covariance Type")]
+        options = ("Method", method), ("At", at), ("Dummy", str(bool(dummy)))
         table = replace(
             fit.with_effects(effects),
             title="Average Marginal Effects",
-            left=tuple(shown),
-            right=(("Method", method), ("At", at), ("Dummy", str(bool(dummy)))),
+            left=(*fit.left, ("Reported", "marginal effect")),
+            right=(*fit.right, *options),
             sections={},
             notes=(*notes, *(note for note in fit.notes if note.warning)),
         )

@@ -54,6 +54,7 @@ class ArmResults(EffectResults):
         if simultaneous:
             ends = self.simultaneous_conf_int(alpha).to_numpy()
             table[["ci_lower", "ci_upper"]] = ends
+        table.index = self._fit.sections.get("labels", table.index)
         _, axis, null = _KINDS.get(kind, ("", "Mean of", None))
         level = f"{100 * (1 - alpha):g}%{' simultaneous' * simultaneous}"
         label = f"{axis} {self._fit.names.outcome}, with {level} intervals"
@@ -85,8 +86,7 @@ class RatioResults(ArmResults):
         """The two-sided p-values, against arms that are alike."""
         return self._logs.pvalues
 
-    def conf_int(self, alpha: float = 0.05) -> Any:
-        """Give a confidence interval for each ratio; see `EffectResults.conf_int`."""
+    def _conf_int(self, alpha: float) -> Floats:
         return self._from_logs(self._logs.conf_int(alpha))
 
     def simultaneous_conf_int(
@@ -127,9 +127,10 @@ def contrast(fit: Fit, kind: str) -> OrthoResultsWrapper:
             "groups, as in treat(d):C(g). Cut a number into bands first."
         )
     against = f"Each arm is set against {fit.sections['arms']['labels'][0]}"
+    labels = [found["effects"].names[j] for j in found["pairs"][0]]  # for the plot
     if kind == "difference":
         derived = _derived(fit, differences, title, kind, Note(f"{against}."))
-        return make_results(derived, kind=ArmResults)
+        return make_results(derived.extended(labels=labels), kind=ArmResults)
     logs, notes = _log_ratios(fit, found, differences, kind)
     ratios = np.exp(logs.params)
     shown = replace(
@@ -138,7 +139,7 @@ def contrast(fit: Fit, kind: str) -> OrthoResultsWrapper:
     text = against + "; a lift of 0.05 is 5%" * (kind == "lift")
     text += ". Intervals and tests are from the log scale, and test for no effect."
     derived = _derived(fit, shown, title, kind, Note(text), *notes)
-    return make_results(derived.extended(logs=logs), kind=RatioResults)
+    return make_results(derived.extended(logs=logs, labels=labels), kind=RatioResults)
 
 
 def _means(fit: Fit) -> Means:
@@ -154,6 +155,7 @@ def _derived(fit: Fit, effects: Effects, title: str, kind: str, *notes: Note) ->
     return replace(
         fit.with_effects(effects),
         title=title,
+        left=(*fit.left, ("Reported", "odds ratio" if kind == "odds" else kind)),
         sections={"kind": kind},
         predictors={},
         notes=(*notes, errors, *(note for note in fit.notes if note.warning)),

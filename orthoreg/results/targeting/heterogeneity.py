@@ -50,6 +50,7 @@ def sorted_groups(fit: Fit, holdout: Holdout, count: int) -> Fit:
         fit.with_effects(effects),
         nobs=round(nobs),
         title="Average Effects in Sorted Groups",
+        left=(*fit.left, ("Reported", "sorted groups")),
         use_t=fit.use_t or needs_t(effects.df),
         sections={},
         predictors={},
