@@ -364,7 +364,7 @@ def check_factors(bound: BoundFormula, observed: Observed) -> list[Note]:
             diagnose.check_text(name, seen.levels, seen.counts, labels_allowed=False)
         kinds = ("number", "boolean") if is_offset else ("number", "boolean", "time")
         if seen.kind not in kinds or seen.marked or seen.width != 1:
-            role = "an offset" if is_offset else "a slope in absorb()"
+            role = roles.offset_role if is_offset else "a slope in absorb()"
             raise DataError(f"{name} is {role}, and must be one column of numbers.")
     targets = factors_of(roles.treatments, roles.instruments)
     for key, seen in factors.items():

@@ -65,6 +65,11 @@ class Roles:
         return self.outcome
 
     @property
+    def offset_role(self) -> str:
+        """What the offsets are, for a message."""
+        return "a denominator" if self.ratio else "an offset"
+
+    @property
     def numeric(self) -> tuple[Term, ...]:
         """The offsets and the slopes' factors, which are one column of numbers each."""
         return (*self.offsets, *((name,) for _, name in self.slopes))

@@ -1,7 +1,7 @@
 """Several fits side by side: the table that goes into a paper."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -174,7 +174,7 @@ def table(
             cell for same in rows.values() for cell in _cells(own, same, digits, levels)
         ]
         hidden = [x for x in own.index if x not in chosen]
-        found = _our_facts(fit) if _is_ours(fit) else _other_facts(fit, hidden)
+        found = _our_facts(fit) if _is_ours(fit) else _other_facts(fit, hidden, chosen)
         facts[heading] = {
             key: ", ".join(map(rename, np.atleast_1d(found.get(key) or []).tolist()))
             for key in _FACTS
@@ -228,7 +228,8 @@ def _star_levels(stars: Any) -> list[float]:
 
 def _chosen(terms: Any, every: list[str]) -> dict[str, Any]:
     """Give the terms to show, each with its label or None."""
-    terms = every if terms is None else [terms] if isinstance(terms, str) else terms
+    terms = every if terms is None else terms
+    terms = terms if pd.api.types.is_list_like(terms) else [terms]
     chosen = dict(terms) if isinstance(terms, Mapping) else dict.fromkeys(terms)
     known = set(every)
     if (absent := [repr(x) for x in chosen if x not in known]) or not chosen:
@@ -241,6 +242,9 @@ def _chosen(terms: Any, every: list[str]) -> dict[str, Any]:
 
 def _numbers(heading: str, fit: Any) -> pd.DataFrame:
     """Give a row per term, with its estimate, error and p-value."""
+    if hasattr(fit, "margeff_se"):  # statsmodels' marginal effects
+        numbers = fit.summary_frame().iloc[:, [0, 1, 3]]
+        return numbers.set_axis([_text(name) for name in numbers.index])
     if not all(hasattr(fit, x) for x in ("params", "bse", "pvalues", "model")):
         raise OrthoregError(
             f"{heading} is a {type(fit).__name__}, and table takes results that have "
@@ -249,9 +253,12 @@ def _numbers(heading: str, fit: Any) -> pd.DataFrame:
         )
     names = getattr(fit.params, "index", None)
     names = fit._fit.names.treatments if _is_ours(fit) else names
-    names = list(fit.model.exog_names if names is None else names)
+    names = list(fit.model.data.param_names if names is None else names)
+    names += [f"parameter {j}" for j in range(len(names), len(fit.params))]
     if np.ndim(fit.params) == 2:  # an equation per outcome, as in a multinomial logit
         equations = getattr(fit.params, "columns", range(fit.params.shape[1]))
+        levels = getattr(fit.model, "_ynames_map", {})
+        equations = [levels.get(j + 1, x) for j, x in enumerate(equations)]
         names = [f"{name} ({x})" for name in names for x in equations]
     values = np.transpose([np.ravel(x) for x in (fit.params, fit.bse, fit.pvalues)])
     return pd.DataFrame(values, list(map(str, names)))
@@ -299,11 +306,15 @@ def _our_facts(results: Any) -> dict[str, Any]:
     elif "Estimand" not in said and fit.names.instruments:
         estimand.append("IV")
     estimand += [said[x] for x in ("Family", "Loss", "Reported") if x in said]
+    controls, terms = said.get("No. Controls"), fit.names.control_terms
+    # A label that the fit absorbed is among the fixed effects, and not counted twice.
+    within = sum(x.stop - x.start for x in terms if x.name in named("Absorbed"))
+    within *= controls == str(len(fit.names.controls))
     return {
         "Outcome": fit.names.outcome,
         "Estimand": estimand,
         "Fixed effects": [*map(str, differenced), *named("Absorbed")],
-        "Controls": said.get("No. Controls"),
+        "Controls": controls and str(max(int(controls) - within, 0)),
         "Learner": said.get("Learner"),
         "Weights": fit.names.weights,
         "Standard errors": fit.cov_type,
@@ -313,22 +324,26 @@ def _our_facts(results: Any) -> dict[str, Any]:
     }
 
 
-def _other_facts(fit: Any, hidden: list[str]) -> dict[str, Any]:
+def _other_facts(fit: Any, hidden: list[str], shown: Iterable[str]) -> dict[str, Any]:
     """Read statsmodels' results. The terms that are not shown count as controls."""
+    marginal = ["marginal effect"] * hasattr(fit, "margeff_se")
+    fit, stems = fit.results if marginal else fit, {x.partition("[")[0] for x in shown}
+    hidden = [x for x in hidden if x.partition("[")[0] not in stems]  # other arms
     dummies = [_DUMMY.fullmatch(name) for name in hidden]
     others = [x for x, match in zip(hidden, dummies, strict=True) if not match]
     groups = getattr(fit, "cov_kwds", {}).get("groups")
     groups = np.transpose(groups) if isinstance(groups, tuple) else groups
     ways = pd.DataFrame(groups if getattr(fit, "cov_type", "") == "cluster" else None)
-    model = type(fit.model).__name__
-    family = getattr(fit.model, "family", None)
+    kinds = fit.model, getattr(fit.model, "family", None)
+    counts: Any = getattr(fit.model, "freq_weights", None)
+    nobs = np.sum(counts) if np.ndim(counts) else getattr(fit, "nobs", None)
     return {
         "Outcome": fit.model.endog_names,
-        "Estimand": [model, *([] if family is None else [type(family).__name__])],
+        "Estimand": [type(x).__name__ for x in kinds if x is not None] + marginal,
         "Fixed effects": list(dict.fromkeys(x[1] or x[2] for x in dummies if x)),
         "Controls": str(len(set(others) - {"Intercept", "const"}) or ""),
         "Standard errors": getattr(fit, "cov_type", None),
         "Clustered by": [x if isinstance(x, str) else "groups" for x in ways],
         "Clusters": list(map(str, ways.nunique())),
-        "Observations": f"{getattr(fit, 'nobs', len(fit.model.endog)):,.0f}",
+        "Observations": f"{len(fit.model.endog) if nobs is None else nobs:,.0f}",
     }

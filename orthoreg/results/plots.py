@@ -238,7 +238,8 @@ def plot_coefficients(
     if others := len(names) - len(rows):
         title += f" ({others:,} other effects are not shown)"
     tables = {label: table.loc[rows.index] for label, table in tables.items()}
-    return _draw(tables, list(labels), title, f"Estimate and {level}interval")
+    null = min(getattr(fit, "_null", 0.0) for fit in results.values())  # 1 for ratios
+    return _draw(tables, list(labels), title, f"Estimate and {level}interval", null)
 
 
 def _labelled(names: list[Any]) -> pd.DataFrame:

@@ -385,3 +385,34 @@ def test_real_experiments_agree_with_their_plain_differences():
     means = irm(formula, voters, propensity=chances).fit().means().params
     found = means[["messages = Control", "messages = Neighbors"]]
     np.testing.assert_allclose(found, [0.297, 0.378], atol=0.0025)
+
+
+def test_small_blocks_that_lack_an_arm_leave_no_bias():
+    rng = np.random.default_rng(0)
+    block = np.r_[np.arange(2000) // 2, 1000 + np.arange(2000) // 40]
+    d = rng.binomial(1, 0.5, 4000)
+    y = rng.normal(size=1050)[block] + d * np.where(block < 1000, 3, 1)
+    frame = pd.DataFrame({"block": block, "d": d, "y": y + rng.normal(size=4000)})
+    fit = irm("y ~ treat(d) + nuisance(C(block))", frame, propensity=0.5).fit()
+    plain = smf.ols("y ~ d", frame).fit(cov_type="HC0")
+    assert abs(fit.params["d"] - 2) < 2 * fit.bse["d"] < 2 * plain.bse["d"]
+    assert f"would be {plain.params['d']:.4g}" in " ".join(fit.notes)
+    assert fit.predict(frame[::50]).notna().all()
+
+
+def test_an_arm_with_no_events_has_no_ratio(trial):
+    frame = trial.assign(
+        buys=trial["buys"] * ~((trial["g"] == "a") & (trial["d"] == 1))
+    )
+    fit = irm("buys ~ treat(d):C(g) + nuisance(x)", frame, propensity=0.4).fit()
+    with pytest.warns(OrthoregWarning, match="d = 1, g = a"):
+        ratios = fit.contrast("ratio")
+    assert ratios.params.isna().tolist() == [True, False, False]
+    whole = irm("buys ~ treat(d)", frame).fit().contrast("ratio")
+    np.testing.assert_allclose(whole.wald_test_terms().table["pvalue"], whole.pvalues)
+
+
+def test_a_known_propensity_has_no_benchmark(observed):
+    fit = irm("y ~ treat(d) + nuisance(x)", observed, propensity="m").fit()
+    with pytest.raises(OrthoregError, match="look harmless"):
+        fit.sensitivity(benchmark="x")

@@ -92,7 +92,7 @@ def test_every_kind_of_results(fits, data):
         "ATE, odds ratio",
     ]
     assert frame.loc["const", "(8)"].startswith(f"{data['y'].mean():.3f}")
-    assert frame.loc["x1 (1)", "(9)"] and frame.loc["event[0]", "(6)"]
+    assert frame.loc["x1 (2)", "(9)"] and frame.loc["event[0]", "(6)"]
 
 
 @pytest.mark.parametrize(
@@ -127,3 +127,18 @@ def test_latex_compiles(fits, tmp_path):
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "table.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stdout[-1000:]
+
+
+def test_awkward_statsmodels_results(data):
+    x, frame = sm.add_constant(data["x1"].to_numpy()), data.assign(arm=data["unit"] % 3)
+    mixed = sm.MixedLM(data["y"].to_numpy(), x, data["year"].to_numpy()).fit()
+    emptied = smf.ols("y ~ C(arm) + x1", frame).fit(cov_type="HC1")
+    assert emptied.pvalues.notna().all()  # statsmodels keeps what it has computed
+    emptied.remove_data()
+    counted = smf.glm("y ~ x1", data, freq_weights=np.full(len(data), 2)).fit()
+    margins = smf.logit("high ~ x1", data).fit(disp=0).get_margeff()
+    fits = [mixed, emptied, counted, margins]
+    found = table(fits, terms=["x1", "C(arm)[T.1]"], stars=False).as_frame()
+    assert found.loc["x1", "(4)"] == f"{margins.margeff[0]:.3f}"
+    assert found.loc["Observations", "(3)"] == f"{2 * len(data):,}"
+    assert "Fixed effects" not in found.index

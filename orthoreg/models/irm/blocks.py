@@ -8,6 +8,7 @@ A block that lacks an arm cannot compare them. Its rows stay in the estimand, an
 effect comes from the outcome's model.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -28,6 +29,7 @@ from orthoreg.newton import NewtonStep, linearise, newton
 from orthoreg.notes import Note, listing
 
 ARM, COMPARED, _CONSTANTS = "arm", "compared", "constants"  # keys of Design.columns
+_OWN = "own level of "  # begins the key of a block's codes before they were `pooled`
 _UNMATCHED = 0.05  # the share of rows in blocks of one arm, beyond chance, that warns
 _MAX_STEPS = 30
 _Point = tuple[Blocks[Floats], float]  # the log odds, and their slope
@@ -101,9 +103,22 @@ def _with_constants(fit: CrossFit, key: str, size: int) -> CrossFit:
             **{key: block.columns[key] + each.predict(block)}
         )
     )
+    places = data.blocks.reduce(_places, lambda *both: np.maximum(*both))
+    each = replace(each, values=each.values[:, places], seen=places >= 0)
     arms = replace(arms, predictor=replace(arms.predictor, effects=each))
     fit = fit.with_data(replace(data, blocks=blocks))
     return replace(fit, fitted={**fit.fitted, key: arms})
+
+
+def _places(block: Design) -> Ints:
+    """Give the place of each level's constant, which it may share; -1 without rows."""
+    found: list[Ints] = []
+    for factor in block.absorbed:
+        places = np.full(len(factor.levels), -1)
+        own = block.columns.get(_OWN + factor.name, factor.codes)
+        places[own] = factor.codes + sum(map(len, found))
+        found.append(places)
+    return np.concatenate(found)
 
 
 def _marking_compared(data: Dataset, size: int) -> Dataset:
@@ -135,6 +150,33 @@ def _marking_compared(data: Dataset, size: int) -> Dataset:
         if not any(x[~ok].any() for x, ok in zip(tables, complete, strict=True)):
             return replace(data, blocks=blocks)
         blocks = blocks.map(partial(marked, complete))
+
+
+def pooled(data: Dataset, arm: Callable[[Design], Ints], size: int) -> Dataset:
+    """Join the blocks that are no larger than one which lacks any of `size` arms.
+
+    To compare arms only where chance put them all would favour the larger blocks. Under
+    a known design the small ones can do without constants of their own.
+    """
+
+    def counts(block: Design) -> list[Ints]:
+        cells = (
+            (f.codes * size + arm(block), len(f.levels) * size) for f in block.absorbed
+        )
+        return [np.bincount(x, minlength=n).reshape(-1, size) for x, n in cells]
+
+    def joined(block: Design) -> Design:
+        each = zip(block.absorbed, targets, strict=True)
+        absorbed = tuple(replace(f, codes=to[f.codes]) for f, to in each)
+        own = {_OWN + f.name: f.codes for f in block.absorbed}
+        return replace(block, absorbed=absorbed, columns=own | block.columns)
+
+    targets = []
+    for table in data.blocks.reduce(counts, add_each):
+        rows = table.sum(axis=1)
+        small = (rows > 0) & (rows <= rows[~table.all(axis=1)].max(initial=0))
+        targets.append(np.where(small, small.argmax(), np.arange(len(rows))))
+    return data.map(joined)
 
 
 def _log_odds(

@@ -77,6 +77,14 @@ class RatioResults(ArmResults):
         return np.exp(values) - (self._fit.sections["kind"] == "lift")
 
     @property
+    def _null(self) -> float:
+        return _KINDS[self._fit.sections["kind"]][2]
+
+    def wald_test_terms(self, *args: Any, **options: Any) -> Any:
+        """Test each ratio for no effect, as statsmodels does for terms."""
+        return self._logs.wald_test_terms(*args, **options)
+
+    @property
     def tvalues(self) -> Floats:
         """The statistics that test whether the arms are alike."""
         return self._logs.tvalues
@@ -179,15 +187,14 @@ def _log_ratios(
             f"Odds are for a yes/no outcome or a share, and {name} goes from {low:g} "
             f'to {high:g}. Use contrast("ratio").'
         )
-    tiny = 1e-9 * np.abs(mean).max()
     reach = (arms if fit.use_t else arms.with_z).critical(0.05) * arms.std_err
     # An outcome of one sign keeps a mean from zero, unless the arm has no events.
-    doubtful = (np.abs(mean) <= reach + tiny)[pairs]
-    if low >= 0 or high <= 0:
-        doubtful[0] = (np.abs(mean) <= tiny)[pairs[0]]
+    doubtful, constant = (np.abs(mean) <= reach)[pairs], found["constant"]
+    doubtful[0] &= low < 0 < high
+    doubtful |= constant[0][pairs]
     doubtful[0] |= np.sign(mean[pairs]).prod(axis=0) < 0
     if kind == "odds":
-        doubtful |= ((mean <= 0) | (mean >= 1 - 1e-9))[pairs]
+        doubtful |= ((mean <= 0) | (mean >= 1 - 1e-9) | constant[1])[pairs]
     notes = _without_ratio(arms, pairs, doubtful, kind)
     with np.errstate(divide="ignore", invalid="ignore"):
         link = special.logit(mean) if kind == "odds" else np.log(np.abs(mean))
@@ -204,7 +211,7 @@ def _without_ratio(arms: Effects, pairs: Any, doubtful: Bools, kind: str) -> lis
         return []
     at = list(dict.fromkeys(pairs[::-1][doubtful[::-1]].tolist()))
     shown = [f"{arms.names[j]} ({arms.params[j]:.3g})" for j in at]
-    what = "0 or 1" if kind == "odds" else "zero or of the other sign"
+    what = "0, or 1 or more," if kind == "odds" else "zero or of the other sign"
     text = (
         f"The mean may be {what} for {listing(shown, 3)}, so the "
         f"{'odds ratio' if kind == 'odds' else kind} has no bounded interval on the "

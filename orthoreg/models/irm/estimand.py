@@ -15,6 +15,7 @@ from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import CrossFit
 from orthoreg.errors import OrthoregError
 from orthoreg.inference.gmm import find
+from orthoreg.inference.omitted import Exposure
 from orthoreg.inference.projection import project
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.score import ScoreRows
@@ -91,6 +92,15 @@ class Interactive(ArmNuisances):
             ]
 
         return sample.blocks.map(columns), params
+
+    def exposure(self, sample: Sample) -> Exposure:
+        """Refuse a benchmark that could only show no confounding."""
+        if self.design:
+            raise OrthoregError(
+                "A known propensity stays the same without a control, so every "
+                "benchmark would look harmless. Fit without propensity= to have one."
+            )
+        return super().exposure(sample)
 
     def misfit(self, r2: pd.Series, units: int) -> list[Note]:
         """Judge only the outcome models that the score uses, each by its own rows."""
@@ -173,7 +183,7 @@ class Interactive(ArmNuisances):
             solved = project(sample)
         except OrthoregError as error:  # there are too many for a jackknife
             return f"The means have no interval: {error}"
-        return self.layout.means(solved, fit.estimates, self.ends)
+        return self.layout.means(solved, fit.estimates)
 
     def _in_words(self, data: Dataset) -> list[str]:
         """Say what was estimated, on whom, and from what propensities."""
@@ -186,7 +196,8 @@ class Interactive(ArmNuisances):
         if self.design and (names := data.names.absorbed):
             texts += [
                 f"Within {listing(names)}, the design's propensities are moved to each "
-                "level's own shares of the arms."
+                "level's own shares of the arms. Levels so small that some lack an "
+                "arm count as one."
             ]
         if self.names.instruments and self._mixed.sum() == 1:
             known = self._mixed.argmin()

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.design import Design
 from orthoreg.formula import Encoder
@@ -30,6 +30,8 @@ class Means(TypedDict):
     pairs: Ints
     differences: Effects | None
     ends: tuple[float, float]  # the least and the greatest outcome
+    # By mean, whether all its rows' outcomes are 0, and whether all are 1.
+    constant: Bools
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class MeanLayout:
     columns: tuple[str, ...]  # the names of the modifiers' columns, by effect
     # The basis in each group, if the modifiers only sort the rows into groups.
     groups: pd.DataFrame | None
+    ends: tuple[float, float]  # these two are as in `Means`
+    constant: Bools
 
     @classmethod
     def of(
@@ -66,7 +70,9 @@ class MeanLayout:
             names[i] += f" | {labels[one.treated]}"
         references = tuple(map(distinct.index, keys))
         groups = _groups(encoder, data, effects)
-        return cls(tuple(targets), tuple(names), references, columns, groups)
+        low, high = data.blocks.reduce(_ends, lambda *both: np.maximum(*both))
+        seen = (float(-low), float(high)), _constant(encoder, data, targets, groups)
+        return cls(tuple(targets), tuple(names), references, columns, groups, *seen)
 
     @property
     def coefficients(self) -> tuple[str, ...]:
@@ -86,13 +92,12 @@ class MeanLayout:
             found[:, one.columns] = one.effects, self.targets[reference].effects
         return found
 
-    def means(self, solved: Effects, fit: Effects, ends: tuple[float, float]) -> Means:
+    def means(self, solved: Effects, fit: Effects) -> Means:
         """Give the means by group, from the `solved` coefficients and the effects."""
         pairs, every = self._pairs, np.eye(len(solved.params))
         solved = _agreeing(solved, every[pairs[0]] - every[pairs[1]], fit)
         if self.groups is None:
-            none = pairs[:, :0]
-            return Means(effects=solved, pairs=none, differences=None, ends=ends)
+            return self._record(solved, pairs[:, :0], None)
         basis = self.groups.to_numpy()
         matrix = linalg.block_diag(*(basis[:, one.columns] for one in self.targets))
         names = [
@@ -105,8 +110,40 @@ class MeanLayout:
             pairs, found = pairs[:, gaps.argmax(axis=0)], fit  # an effect by group
         else:
             found = fit.map(gaps, [names[i] for i in pairs[0]])
-        effects = solved.map(matrix, names)
-        return Means(effects=effects, pairs=pairs, differences=found, ends=ends)
+        return self._record(solved.map(matrix, names), pairs, found)
+
+    def _record(self, means: Effects, pairs: Ints, gaps: Effects | None) -> Means:
+        return Means(
+            effects=means,
+            pairs=pairs,
+            differences=gaps,
+            ends=self.ends,
+            constant=self.constant,
+        )
+
+
+def _ends(block: Design) -> Floats:
+    return np.array([(s * block.outcome).max(initial=-np.inf) for s in (-1, 1)])
+
+
+def _constant(
+    encoder: Encoder, data: Dataset, targets: list[Target], groups: pd.DataFrame | None
+) -> Bools:
+    """Find the means with no events, or nothing else. Adjusted, they would not show."""
+    if groups is None or encoder.names.instruments:
+        return np.empty((2, 0), dtype=bool)
+
+    def sums(block: Design) -> Floats:
+        basis, arm = arms.basis(encoder, block), arms.arm_of(block.treatment)
+        others = block.outcome != 0, block.outcome != 1
+        own = [(arm == x.arms[0], basis[:, x.columns]) for x in targets]
+        return np.array([[(rows & y) @ h for y in others] for rows, h in own])
+
+    counts = [
+        np.linalg.solve(groups.iloc[:, one.columns].T, totals.T)
+        for one, totals in zip(targets, data.blocks.reduce(sums), strict=True)
+    ]
+    return np.vstack(counts).T < 0.5
 
 
 def _agreeing(means: Effects, contrasts: Floats, fit: Effects) -> Effects:

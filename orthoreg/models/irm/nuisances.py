@@ -105,8 +105,6 @@ class ArmNuisances(Estimand):
             self._census
         )
         self.yes_no = not (others.any() or self.encoder.roles.ratio)
-        low, high = data.blocks.reduce(_ends, lambda *both: np.maximum(*both))
-        self.ends = float(-low), float(high)
         if self.counts.min() < _MIN_ARM:
             raise DataError(
                 f"The arm {self.assignment.labels[self.counts.argmin()]} is too small "
@@ -120,6 +118,12 @@ class ArmNuisances(Estimand):
         if self.encoder.roles.ratio:
             ratio.check(self.encoder, data, self.layout)
         return data
+
+    def informative(self, data: Dataset) -> Dataset:
+        """Keep every row of an experiment in a block that has all the arms."""
+        if not (self.design and data.template.absorbed):
+            return data
+        return blocks.pooled(data, self._arm, self.size)
 
     def _dummies(self, block: Design) -> Floats:
         return block.instrument if self.names.instruments else block.treatment
@@ -342,10 +346,6 @@ class ArmNuisances(Estimand):
 def _yes_no(fit: CrossFit, role: str) -> Binomial | None:
     # A caller's own regressor is left as it is, to predict outside 0 and 1.
     return Binomial() if fit.learners[role].traits.built_in else None
-
-
-def _ends(block: Design) -> Floats:
-    return np.array([(s * block.outcome).max(initial=-np.inf) for s in (-1, 1)])
 
 
 def _learnt_propensity(block: Design) -> Floats:

@@ -83,11 +83,15 @@ def variance_removed(fit: Fit, sample: Sample, weighting: DoublyRobust) -> list[
         arm, means = rows.columns["arm"], rows.columns["means"]
         observed = rows.columns["residuals"] + means[np.arange(len(arm)), :, arm]
         columns = rows.columns | {"means": 0 * means, "residuals": observed}
+        if columns.pop("compared", None) is not None:  # nor any blocks
+            columns["propensity"] = columns[DESIGNED]
         scores = replace(weighting, normalize=True).scores(columns)
         return replace(rows, scores=tuple(scores), corrected=())
 
     if not fit.names.controls:
         return []
+    if "Absorbed" in dict(fit.left):  # their constants then cost no degrees of freedom
+        sample = replace(sample, covariance=replace(sample.covariance, correction=1.0))
     plain = solve(Projection(), replace(sample, blocks=sample.blocks.map(unadjusted)))
     before, after = np.diag(plain.cov), np.diag(fit.cov)
     if not (known := np.isfinite(after) & (before > 0)).any():
