@@ -11,6 +11,7 @@ from orthoreg.errors import (
 from orthoreg.models.did.model import did
 from orthoreg.models.irm.model import irm
 from orthoreg.models.orthogmm import OrthoGMM
+from orthoreg.models.rd.model import rd
 from orthoreg.results.comparison import table
 from orthoreg.results.plots import plot_coefficients
 from orthoreg.streaming import OrthoSGD
@@ -32,5 +33,6 @@ __all__ = [
     "moments",
     "plot_coefficients",
     "plr",
+    "rd",
     "table",
 ]

@@ -44,15 +44,16 @@ def check_cutoffs(data: Dataset) -> None:
             near = f"{edge:.6g}"
             if zones.get(control):
                 near = str(pd.Timestamp(edge, unit="D").date())
+            read = {term.name: term.variables for term in names.control_terms}
+            variable = (*read.get(control, ()), control)[0]
             first = "Write it without C(). " * (control in labels)
             raise IdentificationError(
                 f"{control} decides {names.targets[j]} at a threshold, so no rows with "
                 f"the same {control} differ in it, and a flexible learner cannot tell "
                 "the two apart. If it only numbers groups, leave it out and cluster by "
-                f"it. Otherwise it must enter as a line. {first}For the jump at the "
-                f"threshold, keep the rows near {near} with subset=, and fit with "
-                'learner="ols". If it acts linearly throughout, learner="lasso" fits '
-                "all rows."
+                f"it. {first}For the jump at the threshold, near {near}, use "
+                f"orthoreg.rd with running={variable!r} and cutoff=. If it acts "
+                'linearly throughout, learner="lasso" fits all rows.'
             )
 
 

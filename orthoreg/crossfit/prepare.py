@@ -241,14 +241,14 @@ def prepare(
 def _fold_rule(data: Dataset, folds: Any, options: Options) -> tuple[FoldRule, Dataset]:
     """Read `folds`. Under HAC, interleave them if the learner must follow a trend."""
     in_time = options.covariance.kind == "HAC"
-    n_rep = options.n_rep or _automatic_repeats(data.nobs, folds, options)
+    n_rep = options.n_rep or automatic_repeats(data.nobs, folds, options)
     rule, data = read_folds(folds, data, n_rep, options.seed, in_time)
     if options.flexible and in_time and rule.k is not None:
         rule = replace(rule, interleaved=bool(trends(data, rule.k)))
     return rule, data
 
 
-def _automatic_repeats(nobs: int, folds: Any, options: Options) -> int:
+def automatic_repeats(nobs: int, folds: Any, options: Options) -> int:
     """Choose how many splits to take the median of.
 
     Beside the squared standard error, the variance between splits falls as 1 / n. So

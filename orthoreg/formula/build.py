@@ -60,6 +60,8 @@ class ModelNeeds(NamedTuple):
 
     columns: tuple[str, ...] = ()  # that its options name, and ``...`` leaves out
     ratio: bool = False  # whether its outcome may be ``ratio(a, b)``
+    repeats: bool = False  # whether a panel's unit may have several rows in a period
+    running: str | None = None  # a column that is to arrive as the design's offset
 
 
 PLAIN = ModelNeeds()
@@ -105,7 +107,7 @@ def build_design(
         (times,) = bound.dated(table).columns.values()
         bound = replace(bound, panel=bound.panel.with_spacing(times))
     table = replace(bound.read(data, extra), rows=subset_rows(subset, data.index))
-    if bound.panel and not bound.lags:
+    if bound.panel and not (bound.lags or model.repeats):
         bound.panel.check(table)
     if len(data) and not len(table):
         raise DataError(f"subset keeps 0 of the {diagnose.rows(len(data))}.")
@@ -219,6 +221,12 @@ def resolve(
         notes.append(_dots_note(list(dots)))
         if skipped := listing([name for name in rest if name in skip]):
             notes.append(Note(f"`...` left out {skipped}: empty, or row numbers."))
+    if model.running is not None:
+        if model.running not in frame.columns:
+            raise diagnose.no_such_column(model.running, frame)
+        factor = diagnose.quoted(model.running, in_code=False)
+        known[factor] = Expression(factor, (model.running,))
+        roles = replace(roles, offsets=((factor,), *roles.offsets), running=True)
     known |= {code: read(code, centred=True) for code in _full_bases(roles)}
     bound = BoundFormula(
         formula=formula,

@@ -362,7 +362,7 @@ def check_factors(bound: BoundFormula, observed: Observed) -> list[Note]:
         seen, is_offset = factors[name], (name,) in roles.offsets
         if seen.kind == "text" and seen.levels is not None:
             diagnose.check_text(name, seen.levels, seen.counts, labels_allowed=False)
-        kinds = ("number", "boolean") if is_offset else ("number", "boolean", "time")
+        kinds = ("number", "boolean") + ("time",) * (roles.running or not is_offset)
         if seen.kind not in kinds or seen.marked or seen.width != 1:
             role = roles.offset_role if is_offset else "a slope in absorb()"
             raise DataError(f"{name} is {role}, and must be one column of numbers.")

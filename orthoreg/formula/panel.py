@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.design import Factor
 from orthoreg.errors import DataError, OrthoregError
 from orthoreg.formula import diagnose
@@ -62,16 +62,8 @@ class Panel:
         """Refuse a repeated unit and period; give the rows with both, and factors."""
         table = table.without(table.any_gaps((*self.unit, self.time)))
         unit, time = self.factors(table)
-        repeated = pd.Index(unit.codes * len(time.levels) + time.codes).duplicated()
-        if repeated.any():
-            units = unit.levels[np.unique(unit.codes[repeated])]
-            when = time.levels[time.codes[repeated.argmax()]]
-            raise DataError(
-                f"A panel has one row for each unit and period, but {unit.name} "
-                f"{diagnose.some(units)} has several, as where {self.time} is "
-                f"{diagnose.show(when)}. Drop the repeats, or name a finer unit, as in "
-                'panel=("store:brand", "week").'
-            )
+        if _repeated(unit, time).any():
+            raise repeats_error(unit, time)
         return table.positions, unit, time
 
     def with_spacing(self, column: Column) -> "Panel":
@@ -118,6 +110,23 @@ class Panel:
                 column = replace(column, values=values)
             found[name] = column
         return replace(table, columns=table.columns | found, unlagged=unlagged)
+
+
+def _repeated(unit: Factor, time: Factor) -> Bools:
+    return pd.Index(unit.codes * len(time.levels) + time.codes).duplicated()
+
+
+def repeats_error(unit: Factor, time: Factor, remark: str = "") -> DataError:
+    """Make the error for a unit that has several rows in a period."""
+    repeated = _repeated(unit, time)
+    units = unit.levels[np.unique(unit.codes[repeated])]
+    when = time.levels[time.codes[repeated.argmax()]]
+    return DataError(
+        f"A panel has one row for each unit and period, but {unit.name} "
+        f"{diagnose.some(units)} has several, as where {time.name} is "
+        f"{diagnose.show(when)}.{remark} Drop the repeats, or name a finer unit, as in "
+        'panel=("store:brand", "week").'
+    )
 
 
 def _count(times: pd.Index, clock: str) -> Floats:

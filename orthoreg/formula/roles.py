@@ -50,6 +50,7 @@ class Roles:
     offsets: tuple[Term, ...] = ()
     slopes: tuple[tuple[Term, str], ...] = ()  # an absorbed term, and a slope's factor
     ratio: bool = False  # the outcome's mean is divided by that of the one offset
+    running: bool = False  # the offset is what a cutoff applies to
 
     @property
     def factors(self) -> tuple[str, ...]:
@@ -67,6 +68,8 @@ class Roles:
     @property
     def offset_role(self) -> str:
         """What the offsets are, for a message."""
+        if self.running:
+            return "the running variable"
         return "a denominator" if self.ratio else "an offset"
 
     @property

@@ -92,14 +92,25 @@ class Fitter:
     ) -> None:
         self.task, self.pick = task, pick
         self.table = SearchRows.of(Features.of(sample, columns, task.n_arms), sample)
-        weights = sample.row_weights
-        self.unit, self.subfolds = float(weights.mean()), sample.subfolds
-        self.weights, self.clusters = weights / self.unit, sample.clusters
+        self._weights, self.subfolds = sample.row_weights, sample.subfolds
+        self.unit, self.clusters = float(self._weights.mean()), sample.clusters
         # The rows in the last target's rarer class, if its fit separates the classes.
         self.separated = 0
         self._last: Growth | None = None
         self._demeaned: dict[tuple[Term, bytes], Floats] = {}
         self.keep_apart(np.flatnonzero(np.isin(columns, task.apart)).tolist())
+
+    @property
+    def weights(self) -> Floats:
+        """The subsample's weights, in which one observation has the weight one."""
+        return self._weights / self.unit
+
+    def _copies(self, target: Floats) -> float:
+        """Give how many rows tell of one draw: a cluster's, if it is set for those."""
+        if self.clusters is None:
+            return 1.0
+        _, first, own, sizes = np.unique(self.clusters, True, True, True)
+        return float(sizes[own].mean()) if (target == target[first][own]).all() else 1.0
 
     def keep_apart(self, features: Iterable[int], alone: bool = False) -> None:
         """Start the search again, with no term that holds two of these features."""
@@ -178,8 +189,11 @@ class Fitter:
         It is a probability between any `limits`. With `offset`, the second column is
         a prediction to build on. The others are regressors that the model leaves out.
         """
-        task, weights, logit = self.task, self.weights, limits is not None
+        task, logit = self.task, limits is not None
         values = self.pick.columns(task, columns).T
+        # A logit has no variance to estimate, and would count each row as a draw.
+        self.unit = self._weights.mean() * (self._copies(values[0]) if logit else 1.0)
+        weights = self.weights
         centre = np.average(values, 1, weights)
         scale = np.sqrt(np.average((values.T - centre) ** 2, 0, weights))
         scale[scale == 0] = 1.0

@@ -244,7 +244,8 @@ def _keep_apart(
             f"{name} is a function of {shown or 'the controls'}, so no rows that are "
             "alike in the controls differ in it, and a flexible learner cannot tell "
             "its effect from theirs. Remove the controls that it is computed from or, "
-            'if they act linearly, use learner="lasso".'
+            'if they act linearly, use learner="lasso". If a score passes a cutoff, '
+            "use orthoreg.rd."
         )
     fitter.keep_apart(features, alone=True)
     text = (

@@ -61,7 +61,7 @@ _ROWS = {
 # each factor. Their smaller parts are plain dicts:
 #
 # roles    outcome treatments instruments controls absorbed modifiers nests offsets
-#          slopes ratio
+#          slopes ratio running
 # panel    unit time clock step
 # states   for a spline, patsy's keywords; for center and standardize, count mean
 #          squares; for a caller's transform, its attributes

@@ -302,7 +302,7 @@ def test_saved_results_aggregate_test_and_plot(res, remove_data):
 
 @pytest.mark.parametrize(
     "member",
-    ["resid", "predict", "effect", "scenario", "sensitivity", "plot_diagnostics"],
+    ["resid", "predict", "effect", "scenario", "plot_diagnostics"],
 )
 def test_members_of_a_regression_are_not_offered(res, member):
     assert member not in dir(res)

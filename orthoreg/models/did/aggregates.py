@@ -12,15 +12,17 @@ from scipy import sparse
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.errors import OrthoregError
-from orthoreg.inference.covariance import two_way
+from orthoreg.inference.covariance import two_way, with_unknown
 from orthoreg.inference.effects import Effects
 from orthoreg.linalg import inverse
 from orthoreg.models.did.clusters import UnitClusters
 from orthoreg.models.did.cohorts import MAX_NUMBERS
 from orthoreg.models.did.comparisons import Cells
-from orthoreg.models.did.estimates import Estimated, estimates
+from orthoreg.models.did.estimates import estimates
 from orthoreg.models.did.nuisances import FirstStage
-from orthoreg.models.did.sums import Backing, InfluenceSums
+from orthoreg.models.did.score import Estimated
+from orthoreg.models.did.sums import Backing, CountSums, InfluenceSums
+from orthoreg.models.did.windows import Window, throughout
 
 _DF_PER_LEAD = 6  # that the test of pre-trends asks for
 
@@ -33,8 +35,11 @@ class CellMeans(NamedTuple):
     matrix: sparse.csr_array  # (means, cells)
 
 
-def means_by(by: str, cells: Cells) -> CellMeans:
-    """Average the cells of each event time, cohort or period, or all from adoption."""
+def means_by(by: str, cells: Cells, window: Window | None = None) -> CellMeans:
+    """Average the cells of each event time, cohort or period, or all from adoption.
+
+    With a `window`, they are those of the cohorts that are seen throughout it.
+    """
     g, t, labels = cells.cohort, cells.period, cells.cohorts.labels
     n, clock, every = len(labels), cells.cohorts.clock, np.ones(len(g), dtype=bool)
     ways: dict[str, tuple[Ints, Bools, Callable[[int], str]]] = {
@@ -45,6 +50,7 @@ def means_by(by: str, cells: Cells) -> CellMeans:
         "cell": (g * n + t, every, lambda k: f"{labels[k // n]}, {labels[k % n]}"),
     }
     keys, used, label = ways[by]
+    used = used if window is None else used & throughout(cells, window)
     keys, matrix = _averaging(keys, used, cells.mass.sum(axis=1))
     return CellMeans(tuple(f"{by}[{label(key)}]" for key in keys), keys, matrix)
 
@@ -63,14 +69,19 @@ class Aggregates:
     """Some kinds of means of one split's cells. Every comparison must be added."""
 
     def __init__(
-        self, first: FirstStage, correction: str | None, kinds: Sequence[str]
+        self,
+        first: FirstStage,
+        correction: str | None,
+        kinds: Sequence[str],
+        window: Window | None = None,
     ) -> None:
         self.first_stage, self.correction = first, correction
-        self.means = {by: means_by(by, first.cells) for by in kinds}
+        self.means = {by: means_by(by, first.cells, window) for by in kinds}
         matrix = sparse.vstack([x.matrix for x in self.means.values()], "csc")
         self._biases: list[Floats] = []
+        sums = CountSums if first.cohorts.rules.poisson else InfluenceSums
         self.ways = [
-            InfluenceSums(first.cells, clusters, matrix, correction)
+            sums(first.cells, clusters, matrix, correction)
             for clusters in UnitClusters.each_way(first.cohorts)
         ]
 
@@ -84,17 +95,17 @@ class Aggregates:
         """Give how far the correction moved `values`, and the bias that may remain."""
         return (matrix @ (self.ways[0].means @ np.hstack(self._biases).T)).T
 
-    def by(self, by: str) -> Effects:
+    def by(self, by: str, window: Window | None = None) -> Effects:
         """Give one kind of mean. One that is not at hand takes another pass."""
-        if by in self.means:
+        if by in self.means and window is None:
             return self.map(self.rows(by), self.means[by].names)
-        if not self.holds_cells:
+        if by == "cell" and not self.holds_cells:
             raise OrthoregError(
                 f"The covariance of {len(self.ways[0].att):,} cells is too large to "
                 'form. Aggregate by "event", "cohort" or "period", or use longer '
                 "periods."
             )
-        again = Aggregates(self.first_stage, self.correction, [by])
+        again = Aggregates(self.first_stage, self.correction, [by], window)
         for found in estimates(self.first_stage):
             again.add(found)
         return again.by(by)
@@ -105,6 +116,12 @@ class Aggregates:
         count, width = len(self.ways[0].att), len(self.ways[-1].clusters.copies)
         return count * (count + 4 * width) <= MAX_NUMBERS
 
+    @property
+    def leads(self) -> Ints:
+        """The event times before any reaction that have an effect, by position."""
+        early = self.means["event"].keys < -self.first_stage.cohorts.rules.anticipation
+        return np.flatnonzero(early & np.isfinite(self.values(self.rows("event"))))
+
     def rows(self, by: str) -> sparse.csr_array:
         """Give the map that picks one kind out of the means."""
         kinds = np.repeat(list(self.means), [len(x.keys) for x in self.means.values()])
@@ -112,18 +129,19 @@ class Aggregates:
 
     def values(self, matrix: sparse.csr_array) -> Floats:
         """Give ``matrix @ means``."""
-        return matrix @ (self.ways[0].means @ self.ways[0].att)
+        return matrix @ self.ways[0].values
 
     def map(self, matrix: sparse.csr_array, names: Sequence[str]) -> Effects:
         """Give `values` with their errors. Each row must be a weighted mean."""
         backings = [way.backing(matrix) for way in self.ways]
         pairs = zip(self.ways, backings, strict=True)
         covs = [way.cov(matrix, backing.borrowed) for way, backing in pairs]
-        bias = self.biases(matrix)[1]
+        bias, values = self.biases(matrix)[1], self.values(matrix)
+        cov = (covs[0] if len(covs) == 1 else two_way(*covs)) + np.outer(bias, bias)
         return Effects(
             tuple(names),
-            self.values(matrix),
-            (covs[0] if len(covs) == 1 else two_way(*covs)) + np.outer(bias, bias),
+            values,
+            with_unknown(cov, np.isnan(values)),
             np.min([backing.df for backing in backings], axis=0),
             min(way.clusters.copies.sum() for way in self.ways) - 1,
         )
@@ -141,7 +159,7 @@ def pretrends(repeats: Sequence[Aggregates]) -> Effects | None:
     then averaged, in runs that have about as many treated clusters each.
     """
     first = repeats[0]
-    if not len(leads := np.flatnonzero(first.means["event"].keys < 0)):
+    if not len(leads := first.leads):
         return None
     rows = first.rows("event")[leads]
     size, _, df = first.backing(rows)

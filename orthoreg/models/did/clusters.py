@@ -10,8 +10,8 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.inference.covariance import pair, sum_by
 from orthoreg.inference.leverage import inflation
 from orthoreg.models.did.cohorts import Cohorts
-from orthoreg.models.did.estimates import Estimated
 from orthoreg.models.did.regression import group_sums
+from orthoreg.models.did.score import Estimated
 
 
 class Arm(NamedTuple):

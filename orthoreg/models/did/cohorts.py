@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,10 +13,28 @@ from orthoreg.crossfit.groups import is_nested
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.formula.diagnose import show, some
+from orthoreg.models.did.clock import MAX_SKIP, clock, gaps
 from orthoreg.notes import Note
 
 MAX_NUMBERS = 2e8  # in one array
-_MAX_SKIP = 5  # periods; a longer jump may be a code's, as from 201912 to 202001
+ROWS = "rows"  # in Design.columns, how many people a survey's mean is of
+
+
+class Rules(NamedTuple):
+    """The options of `did`."""
+
+    control: str = "not_yet"
+    anticipation: int = 0
+    poisson: bool = False
+
+
+class LeftOut(NamedTuple):
+    """Something that the fit does not use, and why."""
+
+    text: str
+    reason: str = ""  # in the summary's table, if it is rows
+    rows: int = 0
+    units: int = 0
 
 
 @dataclass(frozen=True)
@@ -23,14 +42,17 @@ class Cohorts:
     """The units that are seen before adoption. Periods are counted from 0."""
 
     rows: Design  # a row per unit and period, as given
-    control: str
+    rules: Rules
     at: Ints  # (periods, units): the row, or -1
-    adopts: Ints  # the first period seen treated; the number of periods if never
+    adopts: Ints  # the period; the number of periods if never
+    dated: Bools  # it adopts, and has a cohort; see `_dates`
     last_untreated: Ints
-    left_out: tuple[str, ...] = ()  # sentences on the rows that were dropped
+    left_out: tuple[LeftOut, ...] = ()
 
     @classmethod
-    def of(cls, rows: Design, control: str, left_out: Sequence[str] = ()) -> "Cohorts":
+    def of(
+        cls, rows: Design, rules: Rules, left_out: Sequence[LeftOut] = ()
+    ) -> "Cohorts":
         """Check a design with a panel, and lay it out."""
         unit, time = panel = tuple(map(_compact, rows.panel))
         clusters = tuple(map(_compact, rows.clusters)) or (unit,)
@@ -40,8 +62,9 @@ class Cohorts:
                 f"Hardly any unit has a row where {time.name} is "
                 f"{some(time.levels[stray])}, so those rows are left out."
             )
-            rows = _keep(rows, ~stray[time.codes], Note(text))
-            return cls.of(rows, control, (*left_out, text))
+            reason = "a time that hardly any unit has"
+            rows, lost = _keep(rows, ~stray[time.codes], Note(text), reason)
+            return cls.of(rows, rules, (*left_out, lost))
         name, values = rows.names.treatments[0], rows.treatment[:, 0]
         if len(other := values[(values != 0) & (values != 1)]):
             raise DataError(
@@ -54,14 +77,16 @@ class Cohorts:
         period = np.arange(len(at))[:, None]
         adopts = np.where(on, period, len(at)).min(axis=0)
         last = np.where(off, period, -1).max(axis=0)
-        self = cls(rows, control, at, adopts, last, tuple(left_out))
-        self._check_lasting(on, off)
+        self = cls(
+            rows, rules, at, *_dates(adopts, last, len(at)), last, tuple(left_out)
+        )
+        self._check_lasting(on, off, last > adopts)
         self._check_counts()
         return self._without_always_treated()
 
-    def _check_lasting(self, on: Bools, off: Bools) -> None:
+    def _check_lasting(self, on: Bools, off: Bools, ends: Bools) -> None:
         """Refuse a treatment that is `on` in a period and `off` in a later one."""
-        name, ends = self.rows.names.treatments[0], self.last_untreated > self.adopts
+        name = self.rows.names.treatments[0]
         if not ends.any():
             return
         if not (on[1:] & np.cumsum(off, 0, bool)[:-1]).any():
@@ -89,9 +114,16 @@ class Cohorts:
             )
 
     def _without_always_treated(self) -> "Cohorts":
-        name, always = self.rows.names.treatments[0], self.last_untreated < 0
+        name, always = self.rows.names.treatments[0], self.clean.sum(axis=0) == 0
         if not always.any():
             return self
+        early = (self.last_untreated >= 0) & always
+        ahead = f"anticipation={self.rules.anticipation}"
+        if early.any() and not self.ever[~always].any():
+            raise self.unidentified(
+                f"With {ahead}, no unit that adopts is seen before it may react. Allow "
+                "for fewer periods, or add earlier ones."
+            )
         if not self.ever[~always].any():
             raise self.unidentified(
                 f"No unit is seen both before and after adoption: {name} is always 1 "
@@ -101,6 +133,11 @@ class Cohorts:
             f"{name} is 1 in every row of {self.named(always)}. With no period "
             "before adoption, such units are left out."
         )
+        if early.any():
+            text = (
+                f"With {ahead}, {self.named(always)} has no period before it may react "
+                "to adoption. Such units are left out."
+            )
         many = np.average(always, weights=self.counts) > 0.25
         if suspect := bool(many and self.ever.all()):
             text += (
@@ -108,15 +145,13 @@ class Cohorts:
                 f"for never, make {name} 0 for those units."
             )
         kept = ~always[self.rows.panel[0].codes]
-        rows = _keep(self.rows, kept, Note(text, suspect))
-        return Cohorts.of(rows, self.control, self.left_out)
+        reason = f"no period before {'anticipation' if early.any() else 'adoption'}"
+        rows, lost = _keep(self.rows, kept, Note(text, suspect), reason)
+        return Cohorts.of(rows, self.rules, (*self.left_out, lost))
 
     def unidentified(self, text: str) -> IdentificationError:
         """Make an error that recalls what was left out, which may be its cause."""
-        texts = [text, *self.left_out]
-        if count := self.rows.n_missing:
-            texts.insert(1, f"Rows with missing values were dropped ({count:,}).")
-        return IdentificationError(" ".join(texts))
+        return IdentificationError(" ".join([text, *(x.text for x in self.left_out)]))
 
     def check_clusters(self) -> None:
         """Refuse clusters that cut across units."""
@@ -154,7 +189,7 @@ class Cohorts:
 
     def count(self, marked: Bools) -> int:
         """Count some units, or some of their periods, with their copies."""
-        return int((marked @ self.counts).sum())
+        return int((self.counts if marked.ndim == 1 else self.sizes)[marked].sum())
 
     def named(self, units: Bools) -> str:
         """List some units, for a message."""
@@ -173,22 +208,35 @@ class Cohorts:
         return list(map(show, self.periods) if numeric else self.periods.astype(str))
 
     @cached_property
-    def _gaps(self) -> Floats:
-        """The distances between the times, in periods; a weekend counts for none."""
-        times = self.periods
-        if isinstance(times, pd.DatetimeIndex) and times.day_of_week.max() < 5:
-            days = times.tz_localize(None).to_numpy("datetime64[D]")
-            if (gaps := np.busday_count(days[:-1], days[1:])).min() == 1:
-                return 1.0 * gaps
-        gaps = np.diff(times if times.dtype.kind in "iuf" else times.astype(np.int64))
-        return gaps / gaps[gaps < 1.2 * gaps.min()].mean()  # months differ in length
+    def clock(self) -> Ints:
+        """Each period's place in time."""
+        return clock(self.periods)
 
     @cached_property
-    def clock(self) -> Ints:
-        """Each period's place in time, which counts absent periods if it is clear."""
-        whole = self._gaps.round()
-        clear = np.abs(self._gaps - whole).max() < 0.2 and whole.max() <= _MAX_SKIP
-        return np.cumsum([0, *(whole if clear else np.ones_like(whole))]).astype(int)
+    def onset(self) -> Ints:
+        """For adoption in each period or never, the first period of any reaction."""
+        first = self.clock.searchsorted(self.clock - self.rules.anticipation)
+        return np.r_[first, len(first)]
+
+    @cached_property
+    def last_clean(self) -> Ints:
+        """Each unit's last period that is untreated, and before any anticipation."""
+        earliest = np.where(
+            self.dated | ~self.ever, self.adopts, self.last_untreated + 1
+        )
+        return np.minimum(self.last_untreated, self.onset[earliest] - 1)
+
+    @cached_property
+    def clean(self) -> Bools:
+        """Which periods and units have such a row."""
+        return self.seen & (np.arange(len(self.at))[:, None] <= self.last_clean)
+
+    @cached_property
+    def sizes(self) -> Floats:
+        """How many of the caller's rows each period and unit stands for."""
+        if ROWS in self.rows.columns:
+            return self.rows.columns[ROWS][self.at]
+        return np.broadcast_to(self.counts, self.at.shape)
 
     @cached_property
     def ever(self) -> Bools:
@@ -215,39 +263,32 @@ class Cohorts:
         """The outcome by period and unit; NaN without a row."""
         return np.where(self.seen, self.rows.outcome[self.at], np.nan)
 
-    @cached_property
-    def dated(self) -> Bools:
-        """Which units have a cohort: the period in which they are first seen treated.
-
-        After a gap in its rows, a unit may belong to one of the others' cohorts.
-        """
-        n, ever = len(self.periods), self.ever
-        exact = ever & (self.adopts == self.last_untreated + 1)
-        reached = np.cumsum(np.bincount(self.adopts, exact, n + 1))
-        return exact | (ever & (reached[self.adopts] == reached[self.last_untreated]))
-
     def members(self, cohort: int) -> Bools:
         """Mark the units that adopt in a period."""
         return self.dated & (self.adopts == cohort)
 
-    def untreated(self, period: int) -> Bools:
-        """Mark the units that can be compared with, up to a period."""
-        still = self.last_untreated >= period
-        return still & ~self.ever if self.control == "never" else still
+    def untreated(self, period: int, cohort: int) -> Bools:
+        """Mark the units that a cohort can be compared with, up to a period."""
+        still = (self.last_clean >= period) & ~self.members(cohort)
+        return still & ~self.ever if self.rules.control == "never" else still
+
+    def arms(self, cohort: int) -> tuple[Bools, Bools]:
+        """Mark a cohort, and the units that it is compared with as it first reacts."""
+        return self.members(cohort), self.untreated(self.onset[cohort], cohort)
 
     def base(self, cohort: int) -> int:
-        """Choose the last period before adoption, unless an earlier one loses less."""
+        """Choose the last period before any reaction, unless an earlier loses less."""
         members, after = self.members(cohort), range(cohort, len(self.periods))
-        if self.seen[cohort - 1].all():
-            return cohort - 1
+        if self.seen[last := int(self.onset[cohort]) - 1].all():
+            return last
         treated = self.seen[cohort:] & members
-        others = self.seen[cohort:] & np.array([self.untreated(t) for t in after])
+        others = self.seen[cohort:] & [self.untreated(t, cohort) for t in after]
 
         def cells(period: int) -> int:
             sizes = [(x & self.seen[period]) @ self.counts for x in (treated, others)]
             return int(np.count_nonzero((sizes[0] > 0) & (sizes[1] > 1)))
 
-        return max(range(cohort - 1, -1, -1)[:_MAX_SKIP], key=cells)
+        return max(range(last, -1, -1)[:MAX_SKIP], key=cells)
 
     @cached_property
     def varying(self) -> bool:
@@ -286,8 +327,7 @@ class Cohorts:
         common = np.nan_to_num(steps) @ counts
         common /= np.maximum(np.isfinite(steps) @ counts, 1)
         y = np.nan_to_num(self.outcomes - np.r_[0, common.cumsum()][:, None])
-        t = np.arange(len(y))[:, None]
-        used = self.seen & (t <= self.last_untreated)
+        t, used = self.clock[:, None], self.clean
         t = used * (t - (t * used).sum(axis=0) / used.sum(axis=0))
         squares = (t**2).sum(axis=0)
         return (t * y).sum(axis=0) / np.maximum(squares, 0.5), squares
@@ -306,10 +346,10 @@ class Cohorts:
         return replace(self, rows=rows)
 
     def before(self, cohort: int) -> Design:
-        """Give `units` with the controls of the period before a cohort adopts."""
+        """Give `units` with the controls of a cohort's base period."""
         if not self.varying:
             return self.units
-        then = self.rows.take(self._latest(cohort))
+        then = self.rows.take(self._latest(self.base(cohort) + 1))
         return replace(
             self.units, dense=then.dense, sparse=then.sparse, categories=then.categories
         )
@@ -328,7 +368,7 @@ class Cohorts:
                 "A gap in the rows hides the date of adoption for "
                 f"{self.named(undated)}. Their later changes are not used."
             )
-        if self._gaps[t := self._gaps.argmax()] > 1.2:
+        if (steps := gaps(self.periods))[t := steps.argmax()] > 1.2:
             counted = self.clock[-1] >= len(self.periods)
             what = "the absent periods too" if counted else "only the times in the data"
             texts.append(
@@ -342,7 +382,7 @@ class Cohorts:
                 "its first period."
             )
         if self.varying:
-            texts.append("Controls are taken from the period before a cohort adopts.")
+            texts.append("Controls are taken from each cohort's base period.")
         return [Note(text) for text in texts]
 
 
@@ -358,8 +398,25 @@ def _stray(time: Factor, counts: Floats) -> Bools:
     return stray & (np.count_nonzero(~stray) > 1)
 
 
-def _keep(rows: Design, kept: Bools, note: Note) -> Design:
-    return replace(rows.take(np.flatnonzero(kept)), notes=(*rows.notes, note))
+def _dates(adopts: Ints, last: Ints, never: int) -> tuple[Ints, Bools]:
+    """Give the periods of adoption, from the `last` untreated and the first treated.
+
+    After a gap in its rows, a unit belongs to the one cohort that adopts within it. If
+    there are several it has no cohort, and if there is none it starts its own.
+    """
+    known = np.unique(adopts[(adopts == last + 1) & (adopts < never)])
+    low, high = known.searchsorted(last + 1), known.searchsorted(adopts, "right")
+    joins = (high - low == 1) & (adopts < never) & (last >= 0)
+    found = np.where(joins, np.r_[known, never][low], adopts)
+    return found, (adopts < never) & (high - low <= 1)
+
+
+def _keep(rows: Design, kept: Bools, note: Note, reason: str) -> tuple[Design, LeftOut]:
+    unit, counts = rows.panel[0].codes, rows.columns.get(ROWS, rows.counts)
+    gone = ~kept & ~np.isin(unit, unit[kept])
+    units = rows.counts[gone][np.unique(unit[gone], return_index=True)[1]].sum()
+    lost = LeftOut(note.text, reason, int(counts[~kept].sum()), int(units))
+    return replace(rows.take(np.flatnonzero(kept)), notes=(*rows.notes, note)), lost
 
 
 def _compact(factor: Factor) -> Factor:

@@ -81,7 +81,7 @@ class Cells:
             "did needs other units, in at least two clusters, that are still untreated "
             "when these adopt"
         )
-        if cohorts.control == "never" and ever.all():
+        if cohorts.rules.control == "never" and ever.all():
             why = 'every unit adopts. With control="not_yet", later adopters serve'
         raise cohorts.unidentified(
             f"There is no comparison group for {cohorts.named(ever)}: {why}."
@@ -90,8 +90,8 @@ class Cells:
     def untreated(self, one: Comparison) -> Ints:
         """List a comparison's untreated units. To hold them all would take too much."""
         seen = self.cohorts.seen[one.base] & self.cohorts.seen[one.periods[0]]
-        last = max(one.periods[0], one.cohort)
-        return np.flatnonzero(seen & self.cohorts.untreated(last))
+        last = max(one.periods[0], one.base)
+        return np.flatnonzero(seen & self.cohorts.untreated(last, one.cohort))
 
     def rows_after(self, one: Comparison) -> int:
         """Count a comparison's treated rows from adoption on."""
@@ -101,6 +101,14 @@ class Cells:
     def estimated(self) -> list[int]:
         """The cohorts that have an effect."""
         return sorted({one.cohort for one in self.comparisons})
+
+    @cached_property
+    def lack_base(self) -> Bools:
+        """Which units have a cohort, and no row in its base period."""
+        cohorts, found = self.cohorts, np.zeros(len(self.cohorts.adopts), dtype=bool)
+        for g, base in {one.cohort: one.base for one in self.comparisons}.items():
+            found |= cohorts.members(g) & ~cohorts.seen[base]
+        return found
 
     @cached_property
     def period(self) -> Ints:
@@ -130,6 +138,10 @@ class Cells:
         """
         cohorts = self.cohorts
         adopts, weights = cohorts.adopts, cohorts.units.row_weights
+        if cohorts.rules.poisson:  # a total is over the units that are compared
+            each = ((x.treated, len(x.periods)) for x in self.comparisons)
+            own = [(at, np.tile(weights[at], (count, 1))) for at, count in each]
+            return stacked(own, len(adopts))
         sizes = np.bincount(adopts, weights * cohorts.dated)
         reached = np.cumsum(sizes)
         possible = reached[adopts] - reached[cohorts.last_untreated]
@@ -156,15 +168,16 @@ class Cells:
         """Say which base periods moved, and which treated rows are in no cell."""
         cohorts, labels, notes = self.cohorts, self.cohorts.labels, []
         for g, base in {one.cohort: one.base for one in self.comparisons}.items():
-            if base < g - 1:
+            if base < (usual := cohorts.onset[g] - 1):
                 text = (
-                    f"Rows are lacking in {labels[g - 1]}, so for the units first seen "
+                    f"Rows are lacking in {labels[usual]}, so for the units first seen "
                     f"treated in {labels[g]}, changes are from {labels[base]}."
                 )
                 notes.append(Note(text))
         left = cohorts.seen & cohorts.dated
         left &= np.arange(len(labels))[:, None] >= cohorts.adopts
         total = cohorts.count(left)
+        left &= ~self.lack_base
         for one in self.comparisons:
             left[np.ix_(one.periods, one.treated)] = False
         if (count := cohorts.count(left)) > self.n_unmatched:
@@ -187,9 +200,9 @@ def _comparisons(
     """Yield a cohort's comparisons, and add groups with no untreated unit to `lone`."""
     members, base = cohorts.members(cohort), cohorts.base(cohort)
     alike: dict[bytes, tuple[Bools, list[int]]] = {}
-    for t in (*range(base), *range(cohort, len(cohorts.periods))):
+    for t in (*range(base), *range(cohorts.onset[cohort], len(cohorts.periods))):
         both = cohorts.seen[t] & cohorts.seen[base]
-        used = both & (members | cohorts.untreated(max(t, cohort)))
+        used = both & (members | cohorts.untreated(max(t, base), cohort))
         alike.setdefault(used.tobytes(), (used, []))[1].append(t)
     groups = _groups_of(cohorts.before(cohort))
     for used, periods in alike.values():
@@ -220,7 +233,7 @@ def _groups_of(design: Design) -> list[Factor]:
 
 
 def _rows_after(cohorts: Cohorts, one: Comparison, units: Ints) -> int:
-    return int(cohorts.counts[units].sum()) * int(np.count_nonzero(one.after))
+    return int(cohorts.sizes[np.ix_(one.periods[one.after], units)].sum())
 
 
 def stacked(parts: list[tuple[Ints, Floats]], width: int) -> sparse.csr_array:

@@ -12,14 +12,16 @@ from orthoreg.crossfit.groups import is_nested
 from orthoreg.design import Factor
 from orthoreg.errors import IdentificationError
 from orthoreg.formula import build_design
-from orthoreg.formula.build import resolve
+from orthoreg.formula.build import ModelNeeds, resolve
 from orthoreg.formula.columns import check_frame, distinct, read_columns
 from orthoreg.formula.panel import Panel
 from orthoreg.formula.rows import BoundFormula
-from orthoreg.models.did.cohorts import Cohorts
+from orthoreg.models.did.cohorts import Cohorts, LeftOut, Rules
 from orthoreg.models.did.regression import labels_of, without
+from orthoreg.models.did.survey import as_panel
 from orthoreg.notes import Note, listing
 
+NEEDS = ModelNeeds(repeats=True)
 _CHANCE = 1e-5  # that a control would group the adopters by cohort, were it unrelated
 
 
@@ -51,12 +53,14 @@ def repaired(
         return data, []
     bare = f"{roles.outcome} ~ treat({':'.join(roles.treatments[0])})"
     complete: dict[str, Any] = options | {"missing": "drop"}
-    design = build_design(bare, data, env=env, repeat_rows=False, **complete)[0]
+    complete |= {"repeat_rows": False, "model": NEEDS}
+    design = build_design(bare, data, env=env, **complete)[0]
     if len(design.names.treatments) > 1:
         return data, []
-    cohorts = Cohorts.of(design, "not_yet")
+    cohorts = Cohorts.of(panel_rows := as_panel(design), Rules())
     notes: list[Note] = []
-    if options["missing"] not in ("drop", "raise"):
+    # In a survey, another period's row is of another person.
+    if options["missing"] not in ("drop", "raise") and panel_rows is design:
         data, notes = _filled(data, bound, names, cohorts, options["missing"] is None)
     if not (found := [x for x in few if _restates_adoption(data[x], cohorts)]):
         return data, notes
@@ -193,4 +197,4 @@ def clustered_if_set_per_level(cohorts: Cohorts, numbers: bool = False) -> Cohor
     )
     rows = without(cohorts.grouped(units.absorbed, clusters).rows, labels)
     rows = replace(rows, notes=(*rows.notes, Note(text)))
-    return Cohorts.of(rows, cohorts.control, (*cohorts.left_out, text))
+    return Cohorts.of(rows, cohorts.rules, (*cohorts.left_out, LeftOut(text)))

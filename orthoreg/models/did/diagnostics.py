@@ -4,7 +4,7 @@ import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.models.did.comparisons import Cells
-from orthoreg.models.did.estimates import Estimated
+from orthoreg.models.did.score import Estimated
 from orthoreg.notes import Note, listing
 
 _RARE = 50  # odds so many times the cohort's own mark a unit with no counterpart

@@ -7,14 +7,18 @@ from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks, InMemory
 from orthoreg.crossfit.checks import Findings
 from orthoreg.crossfit.engine import CrossFit
+from orthoreg.design import Design
 from orthoreg.errors import OrthoregError
 from orthoreg.formula import Encoder
+from orthoreg.formula.build import ModelNeeds
 from orthoreg.models.did.aggregates import Aggregates
+from orthoreg.models.did.cohorts import Rules
 from orthoreg.models.did.comparisons import Cells
-from orthoreg.models.did.controls import clustered_if_set_per_level, coarsened
+from orthoreg.models.did.controls import NEEDS, clustered_if_set_per_level, coarsened
 from orthoreg.models.did.diagnostics import ControlChecks
 from orthoreg.models.did.estimates import estimates
 from orthoreg.models.did.nuisances import FirstStage, rows_of
+from orthoreg.models.did.survey_nuisances import SurveyStage
 from orthoreg.models.estimand import Estimand, Repeat
 from orthoreg.notes import Note, listing
 
@@ -32,10 +36,20 @@ class Staggered(Estimand):
     # Set for each fit.
     cells: Cells
     correction: str | None  # of the clusters' residuals: "CR2" or "CR3"
+    people: Design | None  # of repeated cross sections
+    textbook: bool
 
-    def __init__(self, control: str, notes: Sequence[Note], gathered: bool) -> None:
-        self.control = control
-        self.notes, self.gathered = notes, gathered  # how the frame was read
+    def __init__(
+        self, rules: Rules, notes: Sequence[Note], gathered: bool, subset: Any
+    ) -> None:
+        self.rules = rules
+        # How the frame was read.
+        self.notes, self.gathered, self.subset = notes, gathered, subset
+
+    @property
+    def needs(self) -> ModelNeeds:
+        """Several rows to a unit and period may be a survey's."""
+        return NEEDS
 
     def bind(self, encoder: Encoder) -> Self:
         """Refuse what the comparison of cohorts cannot use."""
@@ -59,13 +73,15 @@ class Staggered(Estimand):
 
     def sample(self, fit: CrossFit, findings: Findings) -> Any:
         """Estimate the cells, and give their `Aggregates` and `ControlChecks`."""
-        first = FirstStage(fit, self._cells(fit))
+        first = FirstStage(fit, cells := self._cells(fit))
+        if self.people is not None:
+            first = SurveyStage(fit, cells, rows=self.people, textbook=self.textbook)
         kinds = "overall", "event", "cohort", "period"
         aggregates = Aggregates(first, self.correction, kinds)
         checks = ControlChecks(first.cells)
         for found in estimates(first):
             aggregates.add(found)
-            if first.learns:
+            if first.given.names.controls:
                 checks.add(found)
         return aggregates, checks
 

@@ -33,17 +33,20 @@ def units_to_split(cohorts: Cohorts) -> Design:
     return replace(units, clusters=ways or (cohorts.rows.panel[0].take(cohorts.first),))
 
 
-def folds_of_units(cohorts: Cohorts, folds: Any) -> tuple[Cohorts, Any]:
-    """Turn ``fit``'s `folds` into those of units, which may have to be cut up."""
+def folds_of_units(cohorts: Cohorts, folds: Any, unit: Ints) -> tuple[Cohorts, Any]:
+    """Turn ``fit``'s `folds` into those of units, which may have to be cut up.
+
+    Labels come by row, as does each row's `unit`.
+    """
     rows = cohorts.rows
     if isinstance(folds, np.ndarray):
         labels = pd.factorize(folds, sort=True)[0]
-        if (split := cohorts.changing(labels)).any():
+        folds = labels[np.unique(unit, return_index=True)[1]]
+        if (split := np.bincount(unit, labels != folds[unit]) > 0).any():
             raise DataError(
                 f"The folds split the rows of {cohorts.named(split)}. did holds out "
                 "whole units: give all of a unit's rows the same label."
             )
-        folds = labels[cohorts.first]
     if rows.frequencies is None:
         return cohorts, folds
     independent = all(way.name == rows.panel[0].name for way in rows.clusters)
@@ -75,7 +78,7 @@ def _in_pieces(cohorts: Cohorts, most: int) -> tuple[Cohorts, Ints]:
         panel=(pieces, time.take(at)),
         clusters=tuple(pieces if x.name == unit.name else x for x in rows.clusters),
     )
-    return Cohorts.of(rows, cohorts.control, cohorts.left_out), origin
+    return Cohorts.of(rows, cohorts.rules, cohorts.left_out), origin
 
 
 def _repeated(times: Ints) -> tuple[Ints, Ints]:

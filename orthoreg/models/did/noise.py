@@ -130,7 +130,7 @@ class BorrowedNoise:
 def _noisiness(cohorts: Cohorts, clusters: UnitClusters) -> Floats:
     """Give each cluster's variance of untreated changes, shrunk to their mean."""
     steps, counts = np.diff(cohorts.outcomes, axis=0).T, cohorts.counts
-    used = np.arange(steps.shape[1]) < cohorts.last_untreated[:, None]
+    used = np.arange(steps.shape[1]) < cohorts.last_clean[:, None]
     used &= ~np.isnan(steps)
     steps = np.where(used, steps, 0.0)
     steps -= counts @ steps / np.maximum(counts @ used, 1)

@@ -58,8 +58,13 @@ class FirstStage:
         return self.cells.cohorts
 
     @property
+    def given(self) -> Design:
+        """The rows as the caller knows them."""
+        return self.cohorts.rows
+
+    @property
     def learns(self) -> bool:
-        """Whether there are controls to learn from."""
+        """Whether the units have controls to learn from."""
         return bool(self.cohorts.rows.names.controls)
 
     @property
@@ -120,19 +125,26 @@ class FirstStage:
         if (own := self._propensity(g)) is None:
             return None
         odds = own / (1 - own)
-        for k in self.cells.estimated if cohorts.control == "not_yet" else ():
-            if g < k <= last and (later := self._propensity(k)) is not None:
+        for k in self.later(g, last):
+            if (later := self._propensity(k)) is not None:
                 odds /= 1 - later
         largest = 1 / propensity_floors(arms, on_treated=True)[0] - 1
         return np.r_[odds[one.treated], np.minimum(odds[untreated], largest)]
 
+    def later(self, cohort: int, period: int) -> list[int]:
+        """List the later cohorts that have left a cohort's comparison by a period."""
+        if self.cohorts.rules.control == "never":
+            return []
+        later = (k for k in self.cells.estimated if k > cohort)
+        return [k for k in later if self.cohorts.onset[k] <= period]
+
     def _trend(self, cohort: int) -> Trend:
         """Predict each period's untreated outcome, up to a level for each unit."""
         cohorts = self.cohorts
-        steps = np.diff(cohorts.outcomes, axis=0)
+        steps, onset = np.diff(cohorts.outcomes, axis=0), cohorts.onset[cohort]
         alike: dict[bytes, tuple[Bools, list[int]]] = {}
         for s, step in enumerate(steps):
-            used = cohorts.untreated(max(s + 1, cohort)) & ~np.isnan(step)
+            used = cohorts.untreated(max(s + 1, onset), cohort) & ~np.isnan(step)
             alike.setdefault(used.tobytes(), (used, []))[1].append(s)
         whose = f" (cohort {cohorts.labels[cohort]})" * cohorts.varying
         design, trend = cohorts.before(cohort), np.zeros(cohorts.at.shape)
@@ -162,7 +174,7 @@ class FirstStage:
         """Give the chance of adopting in a period, among those who have not yet."""
         if cohort not in self._propensities:
             cohorts, found = self.cohorts, None
-            arms = cohorts.members(cohort), cohorts.untreated(cohort)
+            arms = cohorts.arms(cohort)
             seen = cohorts.seen[cohorts.base(cohort)]
             if all(self._enough(arm & seen) for arm in arms):
                 rows = np.flatnonzero(arms[0] | arms[1])
@@ -206,6 +218,9 @@ class FirstStage:
         data = Dataset.of(design if rows is None else design.take(rows))
         weight = None if (used == 1).all() else lambda _: 1.0 * used
         nuisance = replace(nuisance, target=lambda _: targets, weight=weight)
+        return self._cross_fit(nuisance, data)
+
+    def _cross_fit(self, nuisance: Nuisance, data: Dataset) -> Floats:
         # The score fits the controls' linear part on all rows, so none is projected.
         own = replace(self.fit.with_data(data), projected=np.arange(0), bounds=None)
         own = own.learn(nuisance)

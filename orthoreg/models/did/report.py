@@ -9,6 +9,8 @@ from scipy import stats
 
 from orthoreg.blocks import InMemory
 from orthoreg.crossfit.prepare import Prepared
+from orthoreg.design import Design
+from orthoreg.errors import DataError
 from orthoreg.inference.covariance import Covariance
 from orthoreg.inference.effects import Effects
 from orthoreg.inference.projection import Projection
@@ -16,8 +18,10 @@ from orthoreg.inference.repeats import nearest_repeat
 from orthoreg.inference.sample import Sample
 from orthoreg.inference.score import Score, ScoreRows
 from orthoreg.models.correction import describe
+from orthoreg.models.did.accounting import left_out
 from orthoreg.models.did.aggregates import Aggregates, hotelling, pretrends
 from orthoreg.models.did.comparisons import Cells
+from orthoreg.models.did.drift import Bounds, Drift, drift_of
 from orthoreg.models.did.estimand import Staggered, split_of
 from orthoreg.models.did.folds import Dealer
 from orthoreg.models.did.nuisances import rows_of
@@ -39,14 +43,21 @@ def report(
     prepared: Prepared,
     repeats: Sequence[Repeat],
     asked: Sequence[str],
+    given: Design,
 ) -> tuple[Fit, Detail]:
     """Take the median over the repeats, and describe the one nearest to it.
 
-    `asked` names the clusters that the caller chose.
+    `asked` names the clusters that the caller chose, and `given` has the rows kept.
     """
     splits, names = [split_of(repeat)[0] for repeat in repeats], estimand.names
     each = [one.map(one.rows("overall"), names.treatments) for one in splits]
     overall, params = Effects.median(each), np.array([one.params for one in each])
+    if np.isnan(overall.params).any():
+        raise DataError(
+            f"The treated units have no {names.outcome} at all after adoption, or none "
+            "in their base periods, so the log of a ratio has no finite value. Leave "
+            "out family=, for the difference."
+        )
     number = nearest_repeat(params, overall.params, overall.cov.diagonal())
     used, checks = split_of(repeats[number])
     first, errors = used.first_stage, prepared.options.covariance
@@ -55,17 +66,20 @@ def report(
     by_cohort = Effects.median([one.by("cohort") for one in splits])
     leads = pretrends(splits)
     pvalue = None if leads is None else float(stats.f.sf(*hotelling(leads)))
-    ways = cohorts.units.clusters
+    ways, rules, own = cohorts.units.clusters, cohorts.rules, first.given.names
+    drift = drift_of(splits, overall) if leads is not None else None
     clusters = [way.name for way in ways]
     cov_type = "CR3" if errors.jackknife else "cluster"
     left = {
         "Model": estimand.label,
-        "Learner": prepared.options.label if first.learns else "none",
+        "Family": "Poisson" if rules.poisson else None,
+        "Learner": prepared.options.label if own.controls else "none",
         "Covariance Type": cov_type,
         "Weights": names.weights,
         "Absorbed": with_reasons(cohorts.rows.names.absorbed, ()),
         "Clustered By": with_reasons(clusters, asked, [cohorts.rows.panel[0].name]),
-        "Comparison": CONTROLS[cohorts.control],
+        "Comparison": CONTROLS[rules.control],
+        "Anticipation": rules.anticipation or None,
         "Prob (pre-trends)": None if pvalue is None else statistic(pvalue),
     }
     folds = first.fit.split.description
@@ -75,7 +89,7 @@ def report(
         "No. Units": f"{cohorts.counts.sum():.0f}",
         "No. Periods": str(len(cohorts.periods)),
         "Rows Dropped (missing)": str(cohorts.rows.n_missing),
-        "No. Controls": str(len(cohorts.rows.names.controls)),
+        "No. Controls": str(len(own.controls)),
         "Folds": folds,
         "Repeats": str(len(repeats)),
         "No. Clusters": ", ".join(f"{cohorts.copies(x).sum():.0f}" for x in ways),
@@ -84,7 +98,9 @@ def report(
     if not first.splits or len(stage.frame) > _MAX_SHOWN:
         stage = replace(stage, title="")
     fit = Fit(
-        first.fit.data.names,
+        replace(
+            first.fit.data.names, controls=own.controls, control_terms=own.control_terms
+        ),
         overall,
         cohorts.count(cohorts.seen),
         cohorts.counts.sum() - 1.0,
@@ -111,19 +127,27 @@ def report(
         *cells.notes(),
         *checks.notes(),
         *_pretrend_notes(pvalue),
+        *_drift_notes(drift, bool(errors.use_t)),
         cohorts=_cohort_table(cells, by_cohort),
+        left_out=left_out(cells),
+        drift=drift,
         splits=between_splits(params, names.treatments),
         first_stage=stage,
         aggregates=OnDemand(splits, {"pretrends": leads, "cohort": by_cohort}),
     )
     meaning = (
         f"{names.treatments[0]} is the mean effect over the treated units and periods. "
-        "See aggregate() for it by event time, cohort or period."
     )
-    return described(fit, overall, meaning), _detail(used, fit, number)
+    if rules.poisson:
+        meaning = (
+            f"{names.treatments[0]} is the log of the treated rows' total over what it "
+            f"would have been: a change of {np.expm1(overall.params[0]):+.1%}. "
+        )
+    meaning += "See aggregate() for it by event time, cohort or period."
+    return described(fit, overall, meaning), _detail(used, fit, number, given)
 
 
-def _detail(used: Aggregates, fit: Fit, repeat: int) -> Detail:
+def _detail(used: Aggregates, fit: Fit, repeat: int, given: Design) -> Detail:
     """Give each unit the score θ̂ + nψ of the overall effect, and each row its fold.
 
     A cluster's units share its influence ψ equally.
@@ -140,9 +164,9 @@ def _detail(used: Aggregates, fit: Fit, repeat: int) -> Detail:
     )
     sample = Sample(InMemory(rows), fit.names, int(n), n, Covariance())
     folds = first.fit.split.layout.fold_of[rows_of(first.fit).subfolds]
-    panel = first.cohorts.rows
-    # The pieces of a unit with a frequency weight repeat its rows.
-    given = np.unique(panel.positions, return_index=True)[1]
+    panel, unit = first.cohorts.rows, given.panel[0].codes
+    if panel.frequencies is not None:  # the pieces of a unit repeat its rows
+        unit = panel.panel[0].codes[np.unique(panel.positions, return_index=True)[1]]
     return Detail(
         sample,
         Projection().bind(sample),
@@ -150,9 +174,9 @@ def _detail(used: Aggregates, fit: Fit, repeat: int) -> Detail:
         fit.params,
         fit.cov,
         repeat,
-        panel.index[given],
-        panel.targets[given],
-        folds[panel.panel[0].codes[given]],
+        given.index,
+        given.targets,
+        folds[unit],
     )
 
 
@@ -193,6 +217,15 @@ def _pretrend_notes(pvalue: float | None) -> list[Note]:
     text = (
         f"Trends differ before adoption (p = {pvalue:.2g}), so they may after it too. "
         "See plot_event_study(). Add the controls that explain it or, if units "
-        "anticipate, start the treatment earlier."
+        "anticipate, pass anticipation=."
     )
     return [Note(text, warning=True)]
+
+
+def _drift_notes(drift: Drift | None, use_t: bool) -> list[Note]:
+    least = 0.0 if drift is None else Bounds(drift, use_t, 0.05, None).breakdown(0.0)
+    text = (
+        f"The 95% interval would reach 0 if trends drifted apart by {least:.2g} times "
+        "their largest drift before adoption. See sensitivity()."
+    )
+    return [Note(text)] if 0 < least < np.inf else []

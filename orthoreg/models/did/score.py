@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orthoreg._typing import Bools, Floats
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.models.did.comparisons import Comparison
 from orthoreg.models.did.regression import GroupRegression
 
 
@@ -21,6 +22,20 @@ class CellScore(NamedTuple):
     w1: Floats  # the treated units' weights, which add up to one
     w0: Floats  # the other units', likewise
     balanced: Floats  # their weights once the regression is allowed for
+
+
+class Estimated(NamedTuple):
+    """A comparison's score, and what it was computed from."""
+
+    comparison: Comparison
+    units: Ints  # the treated, and then the untreated
+    score: CellScore
+    outcome: GroupRegression
+    x: Floats  # its regressors, a row each
+    # Over those of the cohort as a whole. None if it is too small for a propensity.
+    odds: Floats | None
+    # By cell, how far the correction moved it and the bias that may remain, (2, cells).
+    biases: Floats
 
 
 def doubly_robust(

@@ -14,9 +14,10 @@ from orthoreg._typing import Floats
 from orthoreg.inference.covariance import Covariance, sandwich
 from orthoreg.inference.leverage import Concentration
 from orthoreg.models.did.clusters import UnitClusters, unshrinking
-from orthoreg.models.did.comparisons import Cells
-from orthoreg.models.did.estimates import Estimated
+from orthoreg.models.did.comparisons import Cells, stacked
+from orthoreg.models.did.counts import observed
 from orthoreg.models.did.noise import PRIOR_DF, BorrowedNoise, borrowed_share
+from orthoreg.models.did.score import Estimated
 
 _CHUNK = 2**16  # numbers at a time, in sums over clusters
 
@@ -71,6 +72,11 @@ class InfluenceSums:
         """Each cell's effect."""
         return np.array(self._facts)[:, 0]
 
+    @cached_property
+    def values(self) -> Floats:
+        """The means."""
+        return self.means @ self.att
+
     def backing(self, matrix: sparse.csr_array) -> Backing:
         """Count the treated clusters, and give the effects' degrees of freedom.
 
@@ -98,9 +104,13 @@ class InfluenceSums:
         """Give each cluster's influence, less the part that is `borrowed`."""
         copies = self.clusters.copies
         shares = (matrix @ self._shares[0]) / copies
-        treated = matrix @ self._influence[0] + matrix @ self._of_weights
+        treated, untreated = self._by_arm(matrix)
         treated *= unshrinking(shares, copies, 0.0, self.correction)
-        return np.sqrt(1 - borrowed)[:, None] * treated + matrix @ self._influence[1]
+        return np.sqrt(1 - borrowed)[:, None] * treated + untreated
+
+    def _by_arm(self, matrix: sparse.csr_array) -> tuple[Floats, Floats]:
+        treated = matrix @ self._influence[0] + matrix @ self._of_weights
+        return treated, matrix @ self._influence[1]
 
     @cached_property
     def _of_weights(self) -> sparse.csr_array:
@@ -109,12 +119,49 @@ class InfluenceSums:
         A cluster with the fraction f of a cell's mass moves a mean θ, in which the cell
         has the weight w, by w·f·(ATT − θ).
         """
-        gaps, mass, codes = self.means.tocoo(), self.cells.mass, self.clusters.codes
-        differences = self.att[gaps.col] - (self.means @ self.att)[gaps.row]
+        gaps, mass = self.means.tocoo(), self.cells.mass
+        differences = self.att[gaps.col] - self.values[gaps.row]
         gaps.data = gaps.data * differences / mass.sum(axis=1)[gaps.col]
-        entries = mass.data, codes[mass.indices], mass.indptr
+        return gaps @ self._by_cluster(mass)
+
+    def _by_cluster(self, by_unit: sparse.csr_array) -> sparse.csr_array:
+        entries = by_unit.data, self.clusters.codes[by_unit.indices], by_unit.indptr
         shape = len(self.att), len(self.clusters.copies)
-        return gaps @ sparse.csr_array(entries, shape, copy=True)
+        return sparse.csr_array(entries, shape, copy=True)
+
+
+class CountSums(InfluenceSums):
+    """For counts: the log of the observed totals over those expected; see `counts`.
+
+    The cells' `att` are the latter, and have all the influence that was added so far.
+    """
+
+    @cached_property
+    def _observed(self) -> sparse.csr_array:
+        """Each cluster's part in the means of the observed counts."""
+        cohorts, each = self.cells.cohorts, self.cells.comparisons
+        parts = [(x.treated, observed(cohorts, x.periods, x.treated)) for x in each]
+        counts = (
+            stacked(parts, len(cohorts.adopts)) / self.cells.mass.sum(axis=1)[:, None]
+        )
+        return self.means @ self._by_cluster(sparse.csr_array(counts))
+
+    @cached_property
+    def _totals(self) -> Floats:
+        """The observed and the expected means. Where one is zero, both are infinite."""
+        totals = np.array([self._observed.sum(axis=1), self.means @ self.att])
+        return np.where((totals > 0).all(axis=0), totals, np.inf)
+
+    @cached_property
+    def values(self) -> Floats:
+        """The log ratios; NaN where there is none."""
+        with np.errstate(invalid="ignore"):
+            return np.log(self._totals[0] / self._totals[1])
+
+    def _by_arm(self, matrix: sparse.csr_array) -> tuple[Floats, Floats]:
+        seen, expected = (sparse.csr_array(matrix * (1 / x)) for x in self._totals)
+        treated = expected @ self._influence[0] + seen @ self._observed
+        return treated, expected @ self._influence[1]
 
 
 def _variance_and_df(shares: Floats, copies: Floats) -> tuple[Floats, Floats]:

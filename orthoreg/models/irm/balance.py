@@ -49,9 +49,9 @@ def balanced(
         scores = list(weighting.scores(new.columns | {"residuals": r}))
         for j, (old, shift) in enumerate(zip(rows.scores, shifts, strict=True)):
             if old.riesz is None:  # μ_a − μ_0, likewise out of fold but for its mean
-                scores[j] = replace(
-                    scores[j], b=old.b + old.norm * old.basis.dot(shift)
-                )
+                b = old.b + old.norm * old.basis.dot(shift)
+                a = scores[j].a if r.shape[1] > 1 else old.a  # the uptake, in sample
+                scores[j] = replace(old, a=a, b=b)
         if functions:
             uptake = new.columns["basis"] * r[:, 1:] if r.shape[1] > 1 else 0.0
             scores.append(Score(a=uptake, b=r[:, 0], h=tilt))

@@ -189,12 +189,13 @@ def _log_ratios(
         )
     reach = (arms if fit.use_t else arms.with_z).critical(0.05) * arms.std_err
     # An outcome of one sign keeps a mean from zero, unless the arm has no events.
-    doubtful, constant = (np.abs(mean) <= reach)[pairs], found["constant"]
+    none, only = found["constant"][:, pairs]
+    doubtful: Any = (np.abs(mean) <= reach)[pairs]
     doubtful[0] &= low < 0 < high
-    doubtful |= constant[0][pairs]
+    doubtful |= none
     doubtful[0] |= np.sign(mean[pairs]).prod(axis=0) < 0
     if kind == "odds":
-        doubtful |= ((mean <= 0) | (mean >= 1 - 1e-9) | constant[1])[pairs]
+        doubtful |= ((mean <= 0) | (mean >= 1 - 1e-9))[pairs] | only
     notes = _without_ratio(arms, pairs, doubtful, kind)
     with np.errstate(divide="ignore", invalid="ignore"):
         link = special.logit(mean) if kind == "odds" else np.log(np.abs(mean))

@@ -210,6 +210,7 @@ def warning(shares: Floats, arms: Arms, estimand: str) -> list[Note]:
     advice = f"The data better support {'. They also support '.join(remedies)}."
     if hopeless:  # trimming would leave nothing
         advice = "If the controls decide the arm, as post × group does, use did or plr."
+        advice += " If a cutoff does, use rd."
     text = (
         f"Overlap is poor: {shares[own]:.0%} of {whom} have almost no "
         f"counterparts in {other}. For them the estimate extrapolates the outcome's "

@@ -1,0 +1,8 @@
+"""Regression discontinuity: the jump in an outcome where a cutoff decides a treatment.
+
+sides    which rows lie on which side, and whether that decides the treatment
+local    the local polynomials, which are rdrobust's
+adjust   a cross-fitted function of the controls, to subtract
+model    `rd`, and its fit
+results  the plot
+"""
