@@ -28,7 +28,8 @@ fit <- did::att_gt("y", "year", if (panel) "unit", "first", ~ x1 + x2, data, pan
   control_group = a[3], anticipation = as.integer(a[4]),
   weightsname = if (a[5] != "None") a[5], clustervars = if (!panel) "unit",
   base_period = "universal", bstrap = FALSE, cband = FALSE)
-show <- function(names, att, se) cat(sprintf("%s|%.12g|%.8g\\n", names, att, se), sep = "")
+show <- function(names, att, se)
+  cat(sprintf("%s|%.12g|%.8g\\n", names, att, se), sep = "")
 show(sprintf("cell[%g, %g]", fit$group, fit$t), fit$att, fit$se)
 one <- did::aggte(fit, "simple"); show("law", one$overall.att, one$overall.se)
 one <- did::aggte(fit, "dynamic")

@@ -26,7 +26,7 @@ from orthoreg.models.did.nuisances import FirstStage, rows_of
 from orthoreg.models.doubly_robust import Calibration
 
 # The most rows that the shapes, and each cohort's propensity, are learnt on.
-_FOR_SHAPES, _FOR_ODDS = 60_000, 20_000
+_FOR_SHAPES, _FOR_ODDS = 100_000, 30_000
 _FAINT = 0.01  # of the first shape's variance, below which another is noise
 
 

@@ -2,6 +2,7 @@
 
 sides    which rows lie on which side, and whether that decides the treatment
 local    the local polynomials, which are rdrobust's
+controls those that restate the running variable, or jump
 adjust   a cross-fitted function of the controls, to subtract
 model    `rd`, and its fit
 results  the plot

@@ -5,23 +5,17 @@ jump as it is, however well it fits, as long as the controls do not jump themsel
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from orthoreg._typing import Floats
 from orthoreg.crossfit.engine import CrossFit, FittedNuisance, Nuisance
 from orthoreg.crossfit.folds import Split
 from orthoreg.crossfit.prepare import Options, Progress
 from orthoreg.design import Design
-from orthoreg.errors import IdentificationError
-from orthoreg.learners.base import in_subsample
 from orthoreg.learners.shuffle import derive
-from orthoreg.notes import Note, listing
 
-_ROWS = 2000  # on which a control is compared with the running variable
 _FAR = 0.02  # the weight of a row far from the cutoff, where one at it has 1
 
 
@@ -30,32 +24,6 @@ class Adjustment(NamedTuple):
 
     values: Floats  # (rows, 1 or 2)
     fitted: dict[str, FittedNuisance]  # of the last repeat
-
-
-def without_running(
-    rows: Design, x: Floats, running: str, dots: tuple[str, ...]
-) -> Design:
-    """Refuse controls that restate the running variable, or take them from ``...``."""
-    at = np.flatnonzero(in_subsample(np.arange(len(x)), _ROWS / len(x)))
-    order, found = stats.rankdata(x[at]), []
-    for term in rows.names.control_terms:
-        own = rows.control_columns(np.array([term.start]), rows=at)[:, 0]
-        ranks = (stats.rankdata(sign * own) for sign in (1, -1))
-        if running in term.variables or any((r == order).all() for r in ranks):
-            if not set(term.variables) <= set(dots):
-                raise IdentificationError(
-                    f"The control {term.name} restates {running}, the running "
-                    "variable, whose own effect the local fit removes. Remove it from "
-                    "nuisance()."
-                )
-            found.append(term)
-    if not found:
-        return rows
-    text = (
-        f"`...` left out {listing([x.name for x in found])}, which restates {running}."
-    )
-    rows = rows.with_terms([x for x in rows.names.control_terms if x not in found])
-    return replace(rows, notes=(*rows.notes, Note(text)))
 
 
 def adjustment(
@@ -93,7 +61,8 @@ def adjustment(
 
 def linear_part(controls: Floats, targets: Floats, x: Floats, near: Floats) -> Floats:
     """Give what a local regression on the controls subtracts."""
-    root, scaled = np.sqrt(near)[:, None], controls / controls.std(axis=0).clip(1e-300)
+    root, scaled = np.sqrt(near)[:, None], controls - controls.mean(axis=0)
+    scaled /= scaled.std(axis=0).clip(1e-300)
     coef = np.linalg.lstsq(np.c_[scaled, _lines(x)] * root, targets * root, None)[0]
     return scaled @ coef[: controls.shape[1]]
 

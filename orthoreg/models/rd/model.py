@@ -18,25 +18,23 @@ from orthoreg.extras import require
 from orthoreg.formula import Encoder, as_frame, build_design
 from orthoreg.formula.build import ModelNeeds
 from orthoreg.formula.columns import days
+from orthoreg.formula.roles import parse
 from orthoreg.inference.effects import Effects
 from orthoreg.inference.strength import WEAK_F
 from orthoreg.learners import read_learners
 from orthoreg.models.base import refuse_unknown
 from orthoreg.models.facts import first_stage_table
 from orthoreg.models.rd.adjust import (
-    Adjustment,
     adjustment,
     linear_part,
-    without_running,
 )
+from orthoreg.models.rd.controls import jumping, without_running
 from orthoreg.models.rd.local import KERNELS, Local
 from orthoreg.models.rd.results import CutoffResults, picture
 from orthoreg.models.rd.sides import Sides
 from orthoreg.notes import Note, amount, listing, warn
 from orthoreg.results import Fit, OrthoResultsWrapper, make_results, sections
 from orthoreg.results.fit import column_of
-
-_LEVEL = 0.001  # of the test that the controls do not jump
 
 
 def rd(
@@ -116,7 +114,8 @@ def rd(
     _check(encoder)
     value, shown = _cutoff(cutoff, running, encoder)
     sides = Sides.of(rows, running, value, shown)
-    rows = without_running(rows, sides.x, running, encoder.dots)
+    written = {":".join(term) for term in parse(formula, (), data.columns)[0].controls}
+    rows = without_running(rows, sides.x, running, written)
     source = MemorySource(rows, encoder, data.copy(deep=False))
     local = Local(bandwidth, kernel.lower(), int(degree))
     return Discontinuity(source, sides, local, running, value, shown)
@@ -216,7 +215,6 @@ class Discontinuity:
             how = {"Learner": options.label, "Folds": splits[0].description}
         if rows.names.controls and options.textbook:
             x = rows.control_columns(np.arange(len(rows.names.controls)))
-            x = np.ascontiguousarray(x - x.mean(axis=0))
             found, notes = self._jump(columns, covs=x)
             columns = columns - linear_part(x, columns, sides.x, self._near(found))
         elif rows.names.controls:
@@ -224,12 +222,12 @@ class Discontinuity:
             with closing(Progress(progress)) as bar:
                 adjusted = adjustment(splits, options, sides.x, reach, fuzzy, bar)
             found, notes = self._jump(columns := columns - adjusted.values)
-            notes += self._jumping_controls(adjusted, found)
         stage = adjusted and sections.first_stage(first_stage_table(adjusted.fitted))
         local = self._near(found), self._local.degree
         drawn = picture(rows, sides, self._cutoff, columns, *local)
         fit = self._record(found, how).extended(
             *notes,
+            *jumping(rows, sides.x, self._near(plain[0])),
             *self._gain(plain[0], found),
             *rows.notes,
             first_stage=stage,
@@ -262,24 +260,6 @@ class Discontinuity:
             f"standard error of {amount(std_err, 3)}."
         )
         return [Note(text)]
-
-    def _jumping_controls(self, adjusted: Adjustment, found: Any) -> list[Note]:
-        """Warn if what was subtracted has a jump of its own."""
-        if not np.ptp(values := adjusted.values[:, :1]):
-            return []
-        widths = {"h": found.bws.iat[0, 0], "b": found.bws.iat[1, 0]}
-        own = self._jump(values, **widths)[0]
-        coef, std_err = own.coef.iat[2, 0], found.se.iat[2, 0]
-        step = 1.0 if found.tau_T is None else found.tau_T.iat[2, 0]
-        if own.pv.iat[2, 0] >= _LEVEL or abs(coef / step) < std_err / 2:
-            return []
-        text = (
-            f"The outcome that the controls predict jumps at the cutoff too, by "
-            f"{amount(coef * self._sides.turn, 3)}. Either the treatment changes a "
-            "control, which must then be left out, or the rows sort themselves around "
-            "the cutoff, and the design does not hold."
-        )
-        return [Note(text, warning=True)]
 
     def _record(self, found: Any, how: dict[str, str]) -> Fit:
         rows, sides = self._source.design, self._sides
