@@ -227,7 +227,7 @@ def test_the_other_rows_of_the_table(data, row, model):
         more = " + nuisance(x)" * ((row, model) == ("heterogeneity", "irm"))
         member = getattr(fit(model, data, more=more), row)
         if row == "sensitivity":
-            return member().bounds
+            return member() if model == "did" else member().bounds
         if row == "heterogeneity":
             return member().effect()
         if row == "optimize":

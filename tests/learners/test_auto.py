@@ -245,15 +245,14 @@ def test_a_proxy_of_the_group_costs_precision_only_if_trends_depend_on_it(
 
 
 @pytest.mark.parametrize("d", ["above", "I(x > 0.2)", "np.where(x > 0.2, 1, 0)"])
-def test_a_threshold_is_refused_and_its_remedies_work(states, d):
+def test_a_threshold_is_refused_and_a_line_works(states, d):
     data = states.eval("y = y / 3 + above + x")
     formula = f"y ~ treat({d}) + nuisance(x, age)"
     with pytest.raises(orthoreg.IdentificationError, match="x decides") as caught:
         fit(data, formula)
-    assert all(x in str(caught.value) for x in ("subset=", '"ols"', '"lasso"', "0.19"))
-    near = orthoreg.plr(formula, data, subset=abs(data.x - 0.2) < 0.5)
-    for results in (near.fit(learner="ols"), fit(data, formula, learner="lasso")):
-        assert results.params.iloc[0] == pytest.approx(1, abs=0.12)
+    assert all(x in str(caught.value) for x in ("orthoreg.rd", '"lasso"', "0.19"))
+    results = fit(data, formula, learner="lasso")
+    assert results.params.iloc[0] == pytest.approx(1, abs=0.12)
 
 
 def test_dask_gives_the_same_numbers_from_a_subsample(monkeypatch):

@@ -51,8 +51,7 @@ def by_hand(data, control, controls=(), weights=None):
         for t in sorted(set(rows) - {g - 1}):
             base = rows[g - 1].assign(change=rows[t]["y"] - rows[g - 1]["y"])
             later = base["g"] > (max(t, g) if control == "not_yet" else 9999)
-            seen = base.index.isin(data.loc[data["year"] >= g, "unit"])
-            base = base[((base["g"] == g) | later) & seen].dropna(subset="change")
+            base = base[(base["g"] == g) | later].dropna(subset="change")
             on, w = base["g"] == g, base["w"]
             if on.all() or not on.any():
                 continue

@@ -416,3 +416,18 @@ def test_a_known_propensity_has_no_benchmark(observed):
     fit = irm("y ~ treat(d) + nuisance(x)", observed, propensity="m").fit()
     with pytest.raises(OrthoregError, match="look harmless"):
         fit.sensitivity(benchmark="x")
+
+
+@pytest.mark.parametrize("seed", [0, 2, 3])
+def test_clusters_that_are_assigned_by_their_own_control(seed):
+    """The propensity must not learn them by heart, nor shift the overlap's estimate."""
+    rng, g = np.random.default_rng(seed), np.arange(2000) // 10
+    x, z = rng.normal(size=200)[g], rng.normal(size=2000)
+    m = special.expit(0.8 * x)
+    d = 1 * (rng.random(200)[g] < m)
+    y = 4 + x + np.sin(2 * z) + 5 * d + rng.normal(size=2000)
+    frame = pd.DataFrame({"x": x, "z": z, "d": d, "y": y, "g": g})
+    model = irm("y ~ treat(d) + nuisance(x, z)", frame, estimand="overlap", cluster="g")
+    fit = model.fit()
+    assert np.sqrt(np.mean((fit.propensity - m) ** 2)) < 0.09
+    assert abs(fit.params["d"] - 5) < 2.5 * fit.bse["d"] < 0.2
