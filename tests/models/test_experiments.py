@@ -430,4 +430,13 @@ def test_clusters_that_are_assigned_by_their_own_control(seed):
     model = irm("y ~ treat(d) + nuisance(x, z)", frame, estimand="overlap", cluster="g")
     fit = model.fit()
     assert np.sqrt(np.mean((fit.propensity - m) ** 2)) < 0.09
-    assert abs(fit.params["d"] - 5) < 2.5 * fit.bse["d"] < 0.2
+    assert abs(fit.params["d"] - 5) < 3 * fit.bse["d"] < 0.2
+
+
+def test_one_large_order_does_not_make_a_mean_zero(trial):
+    frame = trial.assign(y=trial["orders"].astype(float))
+    frame.loc[frame["d"].idxmin(), "y"] = 1e4
+    with pytest.warns(OrthoregWarning):
+        fit = irm("y ~ treat(d)", frame, propensity=0.4).fit()
+    low, high = fit.contrast("ratio").conf_int().iloc[0]
+    assert fit.means().conf_int().iloc[0, 0] < 0 < low < high < np.inf

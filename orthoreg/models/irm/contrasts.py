@@ -23,6 +23,7 @@ from orthoreg.results import (
 from orthoreg.results.new_rows import encoder_of
 from orthoreg.saved import record
 
+_FEW = 5  # events, below which the interval of a count reaches zero
 # By kind: the title, the axis, and the value that stands for no effect.
 _KINDS = {
     "difference": ("Differences of Means", "Difference in", 0.0),
@@ -188,14 +189,15 @@ def _log_ratios(
             f'to {high:g}. Use contrast("ratio").'
         )
     reach = (arms if fit.use_t else arms.with_z).critical(0.05) * arms.std_err
-    # An outcome of one sign keeps a mean from zero, unless the arm has no events.
-    none, only = found["constant"][:, pairs]
+    # An outcome of one sign keeps a mean from zero, unless it has next to no events.
+    events, others = found["events"][:, pairs]
     doubtful: Any = (np.abs(mean) <= reach)[pairs]
-    doubtful[0] &= low < 0 < high
-    doubtful |= none
+    if not low < 0 < high:
+        doubtful &= [events[0] == 0, events[1] < _FEW]
+    doubtful |= events == 0
     doubtful[0] |= np.sign(mean[pairs]).prod(axis=0) < 0
     if kind == "odds":
-        doubtful |= ((mean <= 0) | (mean >= 1 - 1e-9))[pairs] | only
+        doubtful |= ((mean <= 0) | (mean >= 1 - 1e-9))[pairs] | (others == 0)
     notes = _without_ratio(arms, pairs, doubtful, kind)
     with np.errstate(divide="ignore", invalid="ignore"):
         link = special.logit(mean) if kind == "odds" else np.log(np.abs(mean))

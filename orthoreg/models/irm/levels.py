@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from orthoreg._typing import Bools, Floats, Ints
+from orthoreg._typing import Floats, Ints
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.design import Design
 from orthoreg.formula import Encoder
@@ -30,8 +30,8 @@ class Means(TypedDict):
     pairs: Ints
     differences: Effects | None
     ends: tuple[float, float]  # the least and the greatest outcome
-    # By mean, whether all its rows' outcomes are 0, and whether all are 1.
-    constant: Bools
+    # By mean, its rows whose outcome is not 0, and those where it is not 1.
+    events: Floats
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class MeanLayout:
     # The basis in each group, if the modifiers only sort the rows into groups.
     groups: pd.DataFrame | None
     ends: tuple[float, float]  # these two are as in `Means`
-    constant: Bools
+    events: Floats
 
     @classmethod
     def of(
@@ -71,7 +71,7 @@ class MeanLayout:
         references = tuple(map(distinct.index, keys))
         groups = _groups(encoder, data, effects)
         low, high = data.blocks.reduce(_ends, lambda *both: np.maximum(*both))
-        seen = (float(-low), float(high)), _constant(encoder, data, targets, groups)
+        seen = (float(-low), float(high)), _events(encoder, data, targets, groups)
         return cls(tuple(targets), tuple(names), references, columns, groups, *seen)
 
     @property
@@ -118,7 +118,7 @@ class MeanLayout:
             pairs=pairs,
             differences=gaps,
             ends=self.ends,
-            constant=self.constant,
+            events=self.events,
         )
 
 
@@ -126,12 +126,12 @@ def _ends(block: Design) -> Floats:
     return np.array([(s * block.outcome).max(initial=-np.inf) for s in (-1, 1)])
 
 
-def _constant(
+def _events(
     encoder: Encoder, data: Dataset, targets: list[Target], groups: pd.DataFrame | None
-) -> Bools:
-    """Find the means with no events, or nothing else. Adjusted, they would not show."""
+) -> Floats:
+    """Count them from the rows, as an adjusted mean of none is not quite zero."""
     if groups is None or encoder.names.instruments:
-        return np.empty((2, 0), dtype=bool)
+        return np.empty((2, 0))
 
     def sums(block: Design) -> Floats:
         basis, arm = arms.basis(encoder, block), arms.arm_of(block.treatment)
@@ -143,7 +143,7 @@ def _constant(
         np.linalg.solve(groups.iloc[:, one.columns].T, totals.T)
         for one, totals in zip(targets, data.blocks.reduce(sums), strict=True)
     ]
-    return np.vstack(counts).T < 0.5
+    return np.vstack(counts).T.round()
 
 
 def _agreeing(means: Effects, contrasts: Floats, fit: Effects) -> Effects:
