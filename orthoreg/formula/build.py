@@ -224,7 +224,10 @@ def resolve(
     if model.running is not None:
         if model.running not in frame.columns:
             raise diagnose.no_such_column(model.running, frame)
-        factor = diagnose.quoted(model.running, in_code=False)
+        if (factor := diagnose.quoted(model.running, in_code=False)) == roles.outcome:
+            raise FormulaError(
+                f"{factor} is both the outcome and the running variable."
+            )
         known[factor] = Expression(factor, (model.running,))
         roles = replace(roles, offsets=((factor,), *roles.offsets), running=True)
     known |= {code: read(code, centred=True) for code in _full_bases(roles)}

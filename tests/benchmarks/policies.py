@@ -34,7 +34,8 @@ DESIGNS = {
     "gaps": (lambda seed: with_gaps(panel(seed), seed), {}),
     "counts": (panel, {"family": "poisson"}),
     "states": (lambda seed: panel(seed, size=1), {}),
-    "state counts": (lambda seed: panel(seed, size=1), {"family": "poisson"}),
+    "state counts": (lambda seed: panel(seed, size=1, rate=30), {"family": "poisson"}),
+    "rare counts": (lambda seed: panel(seed, rate=0.05), {"family": "poisson"}),
     "drift": (panel, {}),
 }
 CUTOFFS = {"sharp": {}, "fuzzy": {"fuzzy": True}, "clustered": {"clusters": 200}}

@@ -115,7 +115,8 @@ def test_a_surveys_clusters_may_be_coarser_and_not_finer(people):
 
 
 def test_a_bad_merge_is_no_survey(states):
-    twice = pd.concat([states, states.assign(x1=0.0)])
+    twice = pd.concat([states, states.assign(x1=0.0)], ignore_index=True)
+    twice.loc[0, "y"] += 1
     with pytest.raises(DataError, match="they are copies"):
         fit(twice, FULL)
     revised = pd.concat([states, states[states["year"] < 2].assign(y=0.0)])
@@ -321,3 +322,43 @@ def test_a_steady_drift_is_just_within_the_bound(periods, options):
     low, high = res.sensitivity(1).iloc[0]
     assert low == pytest.approx(1, abs=1e-3)
     assert high - res.params["law"] == pytest.approx(res.params["law"] - 1, abs=1e-3)
+
+
+def test_idle_controls_do_not_bias_sparse_counts():
+    gaps = []
+    for seed in range(5):
+        frame = panel(seed, 60, 1, rate=0.5).assign(region=lambda x: x["unit"] % 4)
+        each = ("", " + nuisance(C(region))")
+        fits = [fit(frame, f"count ~ treat(law){x}", family="poisson") for x in each]
+        gaps.append(fits[1].params["law"] - fits[0].params["law"])
+    assert abs(np.mean(gaps)) < 0.1
+
+
+def test_a_cohort_with_no_events_in_its_base_is_warned_of():
+    frame = panel(size=2)
+    frame.loc[(frame["first"] == 5) & (frame["year"] == 4), "count"] = 0
+    with pytest.warns(OrthoregWarning, match=r"No events are expected in cell\[5, 5\]"):
+        fit(frame, "count ~ treat(law)", family="poisson")
+
+
+def test_a_large_state_borrows_the_noise_of_its_own_size():
+    rng, sizes = np.random.default_rng(0), np.geomspace(1e4, 10, 50)
+    frame = panel(size=1, periods=range(4))
+    frame["law"] = (frame["unit"] == 0) & (frame["year"] == 3)
+    frame["count"] = rng.poisson(sizes[frame["unit"]])
+    res = fit(frame, "count ~ treat(law)", family="poisson")
+    assert res.bse.item() == pytest.approx(np.sqrt(2 / 1e4 + 2 / sizes[1:].sum()), 0.5)
+
+
+def test_frequencies_and_zero_weights_are_accounted_for(states):
+    frame = states.assign(n=1 + states["unit"] % 3, w=1.0 * (states["unit"] != 4))
+    frame.loc[frame["unit"] == 2, "y"] = np.nan
+    counts = fit(frame, freq_weights="n", weights="w")._fit.sections["left_out"].frame
+    assert counts.loc["In all"].tolist() == [frame["n"].sum(), frame["n"].sum() // 8]
+    assert counts.iloc[0].tolist() == [40, 5]
+
+
+def test_anticipation_between_distant_waves_says_that_it_is_idle():
+    res = fit(panel(size=1, periods=(0, 5, 10, 12), dates=(10,)), anticipation=1)
+    assert "changes nothing" in " ".join(res.notes)
+    assert "event[-5] is 0" in res.aggregate("event").notes[0]

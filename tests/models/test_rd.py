@@ -106,6 +106,7 @@ def test_warnings(sharp):
         ({"cutoff": 2}, DataError, "above the cutoff of 2 in none"),
         ({"cutoff": 0.3}, IdentificationError, "not at the cutoff"),
         ({"running": None}, OrthoregError, "running="),
+        ({"running": "y"}, OrthoregError, "both the outcome"),
         ({"running": "X"}, OrthoregError, "X"),
         ({"bandwidth": 1e-4}, DataError, "wider bandwidth"),
         ({"kernel": "normal"}, OrthoregError, "kernel"),
@@ -144,3 +145,19 @@ def test_saved_results_plot_their_own_jump(sharp, how):
     )
     assert orthoreg.table(res).as_frame().loc["Estimand"].item() == "sharp RD"
     pyplot.close("all")
+
+
+def test_fuzzy_ties_go_with_the_side_that_they_are_treated_as():
+    rng = np.random.default_rng(0)
+    x = rng.integers(-20, 21, 6000)
+    d = 1 * (rng.random(6000) < 0.1 + 0.8 * (x <= 0))
+    frame = pd.DataFrame({"x": x, "d": d, "y": d + 0.02 * x + rng.normal(size=6000)})
+    res = rd("y ~ treat(d)", frame, running="x").fit()
+    assert res.jumps.loc["jump in d", "coef"] == pytest.approx(-0.8, abs=0.1)
+    assert "count as below" in " ".join(res.notes)
+
+
+def test_one_distant_defier_changes_little(sharp):
+    frame = sharp.assign(d=sharp["d"].where(sharp["x"] < sharp["x"].max(), 0))
+    one, other = (rd(FULL, x, running="x").fit() for x in (sharp, frame))
+    assert other.bandwidth == pytest.approx(one.bandwidth, 0.15)

@@ -40,7 +40,13 @@ def survey(seed=0, states=50, size=40, periods=range(8), dates=(3, 4, 5), shock=
 
 
 def panel(
-    seed=0, states=50, size=10, periods=range(8), dates=(3, 4, 5), anticipation=0
+    seed=0,
+    states=50,
+    size=10,
+    periods=range(8),
+    dates=(3, 4, 5),
+    anticipation=0,
+    rate=1,
 ):
     """Draw counties in states, with an amount `y` and a `count`.
 
@@ -60,7 +66,7 @@ def panel(
     )
     noise = 0.5 * rng.standard_normal(len(t))
     frame["y"] = level + shocks + 0.3 * trend + frame["effect"] + noise
-    frame["untreated"] = np.exp(0.7 * level + shocks + 0.06 * trend)
+    frame["untreated"] = rate * np.exp(0.7 * level + shocks + 0.06 * trend)
     mean = frame["untreated"] * np.exp(frame["effect"] / 4)
     return frame.assign(
         count=rng.poisson(mean), w=rng.uniform(0.5, 2, len(state))[unit]

@@ -6,26 +6,42 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from orthoreg._typing import Floats
 from orthoreg.crossfit.dataset import MemorySource
+from orthoreg.design import Factor
 from orthoreg.formula.arrays import subset_rows
+from orthoreg.formula.columns import CleanFrame
+from orthoreg.formula.rows import frequencies
 from orthoreg.models.did.cohorts import LeftOut
 from orthoreg.models.did.comparisons import Cells
 from orthoreg.results.sections import Section
 
 
-def missing_values(source: MemorySource, subset: Any) -> tuple[LeftOut, ...]:
-    """Count the rows with missing values, and the units that have no others."""
-    rows, data, panel = source.design, source.data, source.encoder.panel
-    if not rows.n_missing or data is None or panel is None:
+def unusable(source: MemorySource, subset: Any, survey: bool) -> tuple[LeftOut, ...]:
+    """Count the rows that the design dropped, and the units that have no others."""
+    rows, data, encoder = source.design, source.data, source.encoder
+    if rows.nobs == rows.n_given or data is None or (panel := encoder.panel) is None:
         return ()
-    bare = replace(source.encoder, clusters=(), weights=None, freq_weights=None)
+    counted = encoder.freq_weights if encoder.freq_weights in data else None
+    bare = replace(encoder, clusters=(), weights=None, freq_weights=counted)
     table = replace(bare.read(data), rows=subset_rows(subset, data.index))
-    table = table.without(table.any_gaps((*panel.unit, panel.time)))
-    given, kept = (
-        len(np.unique(x[0].codes)) for x in (panel.factors(table), rows.panel)
-    )
-    text = f"Rows with missing values were dropped ({rows.n_missing:,})."
-    return (LeftOut(text, "missing values", rows.n_missing, given - kept),)
+    known = table.without(table.any_gaps((*panel.unit, panel.time)))
+
+    def counts(some: CleanFrame) -> Floats:
+        return np.ones(len(some)) if counted is None else frequencies(some, counted)
+
+    def units(unit: Factor, each: Floats) -> float:
+        copies = pd.Series(each).groupby(unit.codes).max()
+        return len(copies) if survey else copies.sum()
+
+    kept = rows.counts if counted else np.ones(rows.nobs)
+    lost = int(counts(table).sum() - kept.sum())
+    gone = units(panel.factors(known)[0], counts(known)) - units(rows.panel[0], kept)
+    reason = "missing values"
+    if len(table) - rows.nobs > rows.n_missing:
+        reason = "missing values, or no weight" if rows.n_missing else "no weight"
+    text = f"Rows with {reason} were dropped ({lost:,})."
+    return (LeftOut(text, reason, lost, int(gone)),) if lost else ()
 
 
 def left_out(cells: Cells) -> Section | None:

@@ -381,8 +381,12 @@ class Cohorts:
                 f"{rows.names.weights} changes over time. Each unit has the weight of "
                 "its first period."
             )
-        if self.varying:
-            texts.append("Controls are taken from each cohort's base period.")
+        adoptions = np.unique(self.adopts[self.dated])
+        if self.rules.anticipation and (self.onset[adoptions] == adoptions).all():
+            texts.append(
+                f"anticipation={self.rules.anticipation} changes nothing: it counts in "
+                "event time, and no wave lies so near before an adoption."
+            )
         return [Note(text) for text in texts]
 
 

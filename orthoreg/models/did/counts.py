@@ -22,6 +22,7 @@ from orthoreg.newton import NewtonStep, newton
 
 COUNT, _SIZE = "count", "size"  # keys of Design.columns
 _SMALLEST = 0.01  # of the mean size, which is added so that none is zero
+_IMAGINED = 10.0  # events for each coefficient of the ratio
 _FURTHEST = 8.0  # log odds, that a step or an extrapolation may go
 
 
@@ -93,10 +94,12 @@ def proportional(
             f"no events in {cohorts.labels[one.base]}, so nothing can be in proportion "
             "to that. Use longer periods, or leave that one out with subset=."
         )
-    # Beside a learner, half an event for each coefficient keeps rare groups finite.
-    width = len(outcome.z) + len(np.unique(outcome.groups)) - 1
-    event = counts[counts > 0].min() * (1e-6 if offsets is None else 0.5)
-    prior, before, found = width * event * outcome.weights, counts[0], []
+    prior, before, found = (
+        _prior(cohorts, units, outcome) / (weights @ d),
+        counts[0],
+        [],
+    )
+    prior *= 1e-7 if offsets is None else 1.0  # the textbook's need only stay finite
     for j, after in enumerate(counts[1:]):
         offset = 0 * before if offsets is None else offsets[j]
         ratio, fit = _ratio(before * ~d, after * ~d, offset, prior, outcome)
@@ -115,6 +118,19 @@ def proportional(
     residuals = np.where(d, gaps * (totals > 0)[:, None], residuals)
     balanced = w0 + outcome.weights * outcome.solve((w1 - w0)[None])[0]
     return CellScore(totals, influences, residuals, w1, w0, balanced)
+
+
+def _prior(cohorts: Cohorts, units: Ints, on: GroupRegression) -> Floats:
+    """Share some imagined events among the untreated units, by their leverage.
+
+    They fall as the real ones do on the whole. A ratio from a few events is far too
+    large on average, and these draw it to the common one.
+    """
+    design, counts = cohorts.units, cohorts.rows.columns[COUNT]
+    each = (design.row_weights / design.columns[_SIZE] / design.counts)[units]
+    event = counts[counts > 0].min() * (on.weights @ each)
+    shares = np.bincount(on.groups, on.weights)[on.groups]
+    return _IMAGINED * event * on.weights * (1 / shares + (on.z**2).sum(axis=0))
 
 
 def _ratio(

@@ -9,6 +9,7 @@ union needs no further allowance.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any, TypedDict
 
 import numpy as np
@@ -90,6 +91,8 @@ class Bounds:
 
     def breakdown(self, null: float) -> float:
         """Give the least m whose interval holds `null`."""
+        if not (isinstance(null, Real) and np.isfinite(float(null))):
+            raise OrthoregError(f"null must be a number, not {null!r:.60}.")
 
         def margin(m: float) -> float:
             low, high = self.interval(m)

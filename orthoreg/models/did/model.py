@@ -14,7 +14,7 @@ from orthoreg.errors import OrthoregError
 from orthoreg.formula import as_frame
 from orthoreg.learners import OLS
 from orthoreg.models.base import CrossFitGMM, refuse_unknown
-from orthoreg.models.did.accounting import missing_values
+from orthoreg.models.did.accounting import unusable
 from orthoreg.models.did.cohorts import Cohorts, Rules
 from orthoreg.models.did.comparisons import Cells
 from orthoreg.models.did.controls import clustered_if_set_per_level, repaired
@@ -144,8 +144,9 @@ class DidGMM(CrossFitGMM):
         rows = replace(source.design, notes=(*source.design.notes, *estimand.notes))
         if estimand.rules.poisson:
             check_counts(rows)
-        lost = missing_values(source, estimand.subset)
-        cohorts = Cohorts.of(panel := as_panel(rows), estimand.rules, lost)
+        panel = as_panel(rows)
+        lost = unusable(source, estimand.subset, panel is not rows)
+        cohorts = Cohorts.of(panel, estimand.rules, lost)
         self._cells = Cells.of(clustered_if_set_per_level(cohorts))
         self._people, kept = None, cohorts.rows
         if panel is not rows:

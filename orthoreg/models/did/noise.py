@@ -9,12 +9,12 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import optimize, sparse
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.inference.covariance import sum_by
 from orthoreg.models.did.clusters import BothArms, UnitClusters
-from orthoreg.models.did.cohorts import Cohorts
+from orthoreg.models.did.cohorts import ROWS, Cohorts
 from orthoreg.models.did.comparisons import Cells, Comparison, stacked
 
 # How alike the treated and the untreated clusters' noise is taken to be, as degrees of
@@ -37,7 +37,7 @@ class BorrowedNoise:
 
     def __init__(self, cells: Cells, clusters: UnitClusters) -> None:
         self.cells, self.clusters = cells, clusters
-        self.noisiness = _noisiness(cells.cohorts, clusters)
+        self.noisiness, self._usual = _noisiness(cells.cohorts, clusters)
         self.variances: list[Floats] = []  # of the cells, for a noisiness of one
         self._treated: list[tuple[Ints, Floats]] = []  # clusters, and shares by cell
         # Residuals by period and cluster, up to a level for each cluster. Those of the
@@ -54,7 +54,7 @@ class BorrowedNoise:
         treated, present = arms.treated, arms.untreated.clusters
         shares = np.tile(treated.shares, (len(one.periods), 1))
         self._treated.append((treated.clusters.copy(), shares))
-        copies = self.clusters.copies[present]
+        copies = (self.clusters.copies / self._usual)[present]
         total = copies @ self.noisiness[present]
         self.variances.append(arms.noise**2 @ copies / total)
         self._own[one.base, present] = 0.0
@@ -127,8 +127,11 @@ class BorrowedNoise:
         return cov
 
 
-def _noisiness(cohorts: Cohorts, clusters: UnitClusters) -> Floats:
-    """Give each cluster's variance of untreated changes, shrunk to their mean."""
+def _noisiness(cohorts: Cohorts, clusters: UnitClusters) -> tuple[Floats, Floats]:
+    """Give each cluster's variance of untreated changes, and that usual at its size.
+
+    The former is shrunk to the latter.
+    """
     steps, counts = np.diff(cohorts.outcomes, axis=0).T, cohorts.counts
     used = np.arange(steps.shape[1]) < cohorts.last_clean[:, None]
     used &= ~np.isnan(steps)
@@ -140,8 +143,22 @@ def _noisiness(cohorts: Cohorts, clusters: UnitClusters) -> Floats:
     squares = (steps**2).sum(axis=1) - steps.sum(axis=1) ** 2 / np.maximum(count, 1)
     df, copies = np.maximum(count - 1, 0), clusters.copies
     if not copies @ squares > 0:
-        return np.ones(len(df))
-    return (np.maximum(squares, 0) * (copies @ df) / (copies @ squares) + 2) / (df + 2)
+        return np.ones(len(df)), np.ones(len(df))
+    squares = np.maximum(squares, 0) * (copies @ df) / (copies @ squares)
+    sizes = cohorts.units.columns.get(ROWS, cohorts.units.row_weights)
+    usual = _by_size(squares, df, np.bincount(clusters.codes, sizes) / copies, copies)
+    return (squares + 2 * usual) / (df + 2), usual
+
+
+def _by_size(squares: Floats, df: Floats, sizes: Floats, copies: Floats) -> Floats:
+    """Fit the variances by a + b / size, as for a mean of so many people or events."""
+    terms = np.c_[np.ones(len(df)), np.median(sizes) / sizes]
+    usual = terms[:, 0]
+    for _ in range(5 if np.ptp(terms[:, 1]) > 1e-6 else 0):
+        root = np.sqrt(copies * df) / usual
+        coef = optimize.nnls(terms * root[:, None], squares / df.clip(1) * root)[0]
+        usual = terms @ coef
+    return usual
 
 
 def _mean(values: Floats) -> Floats:

@@ -20,6 +20,7 @@ from orthoreg.inference.score import Score, ScoreRows
 from orthoreg.models.correction import describe
 from orthoreg.models.did.accounting import left_out
 from orthoreg.models.did.aggregates import Aggregates, hotelling, pretrends
+from orthoreg.models.did.cohorts import Cohorts
 from orthoreg.models.did.comparisons import Cells
 from orthoreg.models.did.drift import Bounds, Drift, drift_of
 from orthoreg.models.did.estimand import Staggered, split_of
@@ -29,7 +30,7 @@ from orthoreg.models.did.results import OnDemand, described
 from orthoreg.models.estimand import Repeat
 from orthoreg.models.facts import between_splits, first_stage_table, with_reasons
 from orthoreg.models.first_stage import smooth_notes
-from orthoreg.notes import Note
+from orthoreg.notes import Note, listing
 from orthoreg.results import Detail, Fit, sections
 from orthoreg.results.fit import column_of
 from orthoreg.results.tables import statistic
@@ -124,13 +125,16 @@ def report(
         *repeats[number].findings.notes,
         *cohorts.rows.notes,
         *cohorts.notes(),
+        *_control_notes(estimand, cohorts),
         *cells.notes(),
+        *_zero_notes(used),
         *checks.notes(),
         *_pretrend_notes(pvalue),
         *_drift_notes(drift, bool(errors.use_t)),
         cohorts=_cohort_table(cells, by_cohort),
         left_out=left_out(cells),
         drift=drift,
+        base=int(np.max(cohorts.clock[cells.base] - cohorts.clock[cells.cohort])),
         splits=between_splits(params, names.treatments),
         first_stage=stage,
         aggregates=OnDemand(splits, {"pretrends": leads, "cohort": by_cohort}),
@@ -189,6 +193,30 @@ def _cohort_table(cells: Cells, effects: Effects) -> sections.Section:
     }
     frame = pd.DataFrame(table, [cohorts.labels[g] for g in cells.estimated])
     return sections.Section(frame, "Cohort" if 1 < len(frame) <= _MAX_SHOWN else "")
+
+
+def _control_notes(estimand: Staggered, cohorts: Cohorts) -> list[Note]:
+    survey = estimand.people is not None
+    if not cohorts.varying or (survey and estimand.textbook):
+        return []
+    which = "The controls that a unit's people share" if survey else "Controls"
+    return [Note(f"{which} are taken from each cohort's base period.")]
+
+
+def _zero_notes(used: Aggregates) -> list[Note]:
+    """Warn of counts that are set against an expected total of zero."""
+    cells, labels = used.first_stage.cells, used.first_stage.cohorts.labels
+    none = (used.ways[0].att <= 0) & (cells.period >= cells.cohort)
+    if not (cells.cohorts.rules.poisson and none.any()):
+        return []
+    pairs = zip(cells.cohort[none], cells.period[none], strict=True)
+    where = listing([f"cell[{labels[g]}, {labels[t]}]" for g, t in pairs], 3)
+    text = (
+        f"No events are expected in {where}, as the cohort had none in its base "
+        "period, or the untreated have none then. Any events there count wholly as the "
+        "effect. Longer periods would be steadier."
+    )
+    return [Note(text, warning=True)]
 
 
 def _corrected(used: Aggregates, overall: Effects) -> list[Note]:

@@ -116,6 +116,8 @@ class DidResults(FirstStageResults):
                 f'by must be "event", "cohort", "period" or "cell", not {by!r}.'
             )
         fit, window = self._fit, read_window(by, window, balanced)
+        if window and "window" in fit.sections:
+            raise OrthoregError("These results have a window. Ask the fit for another.")
         if (effects := fit.sections["aggregates"].get(by)) is None:
             raise OrthoregError(
                 "There were too many cells to keep without the rows. Fit again, and "
@@ -132,14 +134,15 @@ class DidResults(FirstStageResults):
             meaning += " Each is the log of a ratio of totals, and NaN if one is zero."
         stage = replace(fit.sections["first_stage"], title="")
         kept = {"aggregates": fit.sections["aggregates"], "first_stage": stage}
-        kept |= {"window": window} if window else {}
+        kept |= {"base": self._base} | ({"window": window} if window else {})
         notes = Note(_BORROWING), *(note for note in fit.notes if note.warning)
         fit = replace(fit, sections=kept, notes=notes)
         return make_results(described(fit, effects, meaning), kind=DidResults)
 
     @property
     def _base(self) -> int:
-        return -1 - int(dict(self._fit.left).get("Anticipation", 0))
+        """The event time of the base period, or of the latest if cohorts differ."""
+        return int(self._fit.sections.get("base", -1))
 
     def _balanced(self, window: Window) -> Effects:
         if isinstance(found := self._fit.sections["aggregates"], OnDemand):

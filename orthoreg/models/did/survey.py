@@ -14,7 +14,10 @@ from orthoreg.errors import DataError
 from orthoreg.formula.diagnose import show
 from orthoreg.formula.panel import repeats_error
 from orthoreg.models.did.cohorts import ROWS, Cohorts
-from orthoreg.notes import Note
+from orthoreg.notes import Note, listing
+
+_ALIKE = 0.1  # times as often, at which a period's rows are copies
+_SHARED = 0.001  # of a control's variance that lies within the units' periods
 
 
 def as_panel(rows: Design) -> Design:
@@ -28,9 +31,12 @@ def as_panel(rows: Design) -> Design:
     def differ(values: np.ndarray) -> np.ndarray:
         return values != values[first][cell]
 
-    if np.mean(sizes > 1) <= 0.5 or not differ(rows.outcome).any():
+    # People differ about as often within a period as from one period to the next.
+    within = differ(rows.outcome).sum() / (rows.nobs - len(first))
+    copies = within <= _ALIKE * np.mean(np.diff(rows.outcome[first]) != 0)
+    if copies or np.mean(sizes > 1) <= 0.5:
         why = "only some periods repeat, and in repeated cross sections most do"
-        if not differ(rows.outcome).any():
+        if copies:
             why = f"they are copies, with the same {rows.names.outcome}"
         raise repeats_error(unit, time, f" These are no survey's rows: {why}.")
     if (mixed := differ(rows.treatment[:, 0])).any():
@@ -56,6 +62,8 @@ def as_panel(rows: Design) -> Design:
         f"The rows are taken as repeated cross sections, with a median of "
         f"{np.median(sizes):,.0f} to each {unit.name} and {time.name}."
     )
+    if shared:
+        text += f" They are taken to share {listing([term.name for term in shared])}."
     return replace(
         panel,
         targets=np.array([means, panel.treatment[:, 0]]).T,
@@ -67,11 +75,10 @@ def as_panel(rows: Design) -> Design:
 
 
 def _is_shared(rows: Design, term: ControlTerm, first: Ints) -> bool:
-    """Tell whether a control is the same for all of a unit and period."""
-    columns = (
-        rows.control_columns(np.array([j])) for j in range(term.start, term.stop)
-    )
-    return all((x == x[first]).all() for x in columns)
+    """Tell whether a control is the same, or all but, for all of a unit and period."""
+    spans = (np.array([j]) for j in range(term.start, term.stop))
+    columns = map(rows.control_columns, spans)
+    return all(np.mean((x - x[first]) ** 2) <= _SHARED * x.var() for x in columns)
 
 
 def people(rows: Design, panel: Design, cohorts: Cohorts) -> Design:

@@ -44,6 +44,9 @@ def adjustment(
     curves = np.hstack([powers * (x < 0)[:, None], powers * (x >= 0)[:, None]])
     for j, role in enumerate(("outcome", "treatment")[: 1 + fuzzy]):
         target, name = rows.targets[:, j], rows.names.targets[j]
+        if j and not any(np.ptp(target[(near > 0) & s]) for s in (x < 0, x >= 0)):
+            found.append(0 * target)  # rdrobust must see that all near it comply
+            continue
         left = _residuals(curves, target, weights * rows.row_weights)
         nuisance = Nuisance(name, (name,), (role,), _given(left), None, _given(weights))
         each = []

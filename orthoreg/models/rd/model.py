@@ -17,7 +17,7 @@ from orthoreg.errors import OrthoregError
 from orthoreg.extras import require
 from orthoreg.formula import Encoder, as_frame, build_design
 from orthoreg.formula.build import ModelNeeds
-from orthoreg.formula.columns import days
+from orthoreg.formula.columns import check_frame, days
 from orthoreg.formula.roles import parse
 from orthoreg.inference.effects import Effects
 from orthoreg.inference.strength import WEAK_F
@@ -70,7 +70,8 @@ def rd(
     running : str
         The column of numbers or dates that is compared with the cutoff.
     cutoff : float or date
-        Where the treatment changes. In a fuzzy design, rows at it count as above it.
+        Where the treatment changes. Rows at it count as above it, unless they are
+        treated as those below are.
     bandwidth : float, optional
         How far from the cutoff rows count; for dates, in days. By default it minimises
         the mean squared error.
@@ -107,6 +108,11 @@ def rd(
         )
     env, data = EvalEnvironment.capture(eval_env, reference=1), as_frame(data)
     options = {"cluster": cluster, "weights": weights, "subset": subset}
+    check_frame(data)
+    if running in data.select_dtypes("timedelta"):
+        raise OrthoregError(
+            f"{running} holds durations. Convert it to a number of days."
+        )
     needs = ModelNeeds((running,), running=running)
     rows, encoder = build_design(
         formula, data, env=env, missing=missing, model=needs, **options
@@ -204,6 +210,8 @@ class Discontinuity:
         learners = read_learners(learner, ["outcome", "treatment"])
         given = labels_of_pairs(folds), n_rep, seed, (None, None, None)
         options = Options(learners, *given, bool(rows.clusters), n_jobs, progress)
+        if options.traits.classifier:
+            raise OrthoregError("rd learns residuals, and so takes no classifier.")
         data, folds = self._source.read((), options)
         n_rep = n_rep or automatic_repeats(data.nobs, folds, options)
         rule, data = read_folds(folds, data, n_rep, seed, False)
@@ -295,6 +303,11 @@ class Discontinuity:
             Note(f"{errors}."),
         ]
         jumps = {"before the correction of bias": self._estimate(found, 0)}
+        if ties := np.count_nonzero(sides.x == 0):
+            side = "above" if sides.turn > 0 else "below"
+            notes.append(
+                Note(f"Rows at the cutoff itself ({ties:,}) count as {side} it.")
+            )
         if sides.step is None:
             step, error = sides.turn * found.tau_T.iat[2, 0], found.se_T.iat[2, 0]
             jumps[f"jump in {name}"] = step, error

@@ -9,6 +9,7 @@ from orthoreg.design import Design
 from orthoreg.errors import DataError, IdentificationError
 
 _FEWEST = 10  # rows on a side
+_CLEAR = 9.0  # a squared t statistic
 
 
 class Sides(NamedTuple):
@@ -45,4 +46,21 @@ class Sides(NamedTuple):
                 f"changes between {low.max():+.6g} and {high.min():+.6g} from there. "
                 "Correct cutoff=."
             )
-        return cls(x, 1.0, None)
+        turn = -1.0 if _ties_are_below(x, d) else 1.0
+        return cls(turn * x, turn, None)
+
+
+def _ties_are_below(x: Floats, d: Floats) -> bool:
+    """Tell whether the rows at the cutoff are clearly treated as those below it are."""
+    if not (count := int(np.count_nonzero(x == 0))):
+        return False
+    order, start, width = (
+        np.argsort(x, kind="stable"),
+        int(np.sum(x < 0)),
+        max(count, 50),
+    )
+    below, own, above = np.split(d[order], [start, start + count])
+    below, above = below[-width:], above[:width]
+    noise = (below.var() + above.var()) / 2 * (1 / count + 1 / len(above))
+    gaps = (own.mean() - below.mean()) ** 2, (own.mean() - above.mean()) ** 2
+    return bool(gaps[1] > max(gaps[0], _CLEAR * noise))
