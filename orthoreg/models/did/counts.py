@@ -22,7 +22,7 @@ from orthoreg.newton import NewtonStep, newton
 
 COUNT, _SIZE = "count", "size"  # keys of Design.columns
 _SMALLEST = 0.01  # of the mean size, which is added so that none is zero
-_IMAGINED = 10.0  # events for each coefficient of the ratio
+_IMAGINED = 30.0  # events for each coefficient of the ratio
 _FURTHEST = 8.0  # log odds, that a step or an extrapolation may go
 
 
