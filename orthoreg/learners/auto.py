@@ -328,6 +328,8 @@ def _gains(
     """Say how much lower the error is than the lasso's."""
     n_arms, gains = task.n_arms, []
     for j in improved:
+        # With arms, the target has its first arm's name, and the gain is of them all.
+        name = task.targets[j].partition(" | ")[0] if n_arms > 1 else task.targets[j]
         own = final.map(
             partial(np.take, indices=range(j * n_arms, (j + 1) * n_arms), axis=1)
         )
@@ -336,6 +338,6 @@ def _gains(
         )
         gain = 1 - errors[1, 1] / errors[0, 0]
         if gain >= 0.0005:  # the outcome may gain only net of the treatments
-            gains.append(f"{gain:.{0 if gain > 0.1 else 1}%} for {task.targets[j]}")
+            gains.append(f"{gain:.{0 if gain > 0.1 else 1}%} for {name}")
     text = f"Beyond the lasso, out-of-fold squared error fell by {listing(gains)}."
     return [Note(text)] if gains else []
