@@ -22,6 +22,8 @@ from orthoreg.inference.effects import Effects
 from orthoreg.models.did.aggregates import Aggregates
 from orthoreg.results import plots
 
+MAX_LEADS = 100  # their covariance takes time that grows with their square
+
 
 class Drift(TypedDict):
     """What results keep for ``sensitivity``."""
@@ -38,7 +40,7 @@ def drift_of(repeats: Sequence[Aggregates], overall: Effects) -> Drift | None:
     distances = first.means[events].matrix @ steps
     leads, reached = [], 0.0
     # Where waves are uneven, two event times can lie about as far from their bases.
-    for j in first.leads[::-1]:
+    for j in first.leads[::-1][:MAX_LEADS]:
         if distances[j] <= reached - 0.99:
             leads.append(j)
             reached = distances[j]
@@ -61,9 +63,9 @@ class Bounds:
 
     def __init__(self, drift: Drift, use_t: bool, alpha: float, leads: Any) -> None:
         if leads is not None and not (
-            isinstance(leads, int | np.integer) and leads > 0
+            isinstance(leads, int | np.integer) and 0 < leads <= MAX_LEADS
         ):
-            raise OrthoregError(f"leads must be a count of periods, not {leads!r}.")
+            raise OrthoregError(f"leads must be from 1 to {MAX_LEADS}, not {leads!r}.")
         self.effects = drift["effects"] if use_t else drift["effects"].with_z
         self.alpha, (ahead, *back) = alpha, drift["distances"]
         path = np.eye(1 + len(back))

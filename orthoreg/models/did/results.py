@@ -166,7 +166,8 @@ class DidResults(FirstStageResults):
             a multiple of their largest drift in a period before it. At 0, the interval
             is the usual one.
         leads : int, optional
-            Take that largest drift from only so many periods before the base.
+            Take that largest drift from only so many periods before the base; by
+            default, and at most, 100.
         alpha : float
             One less the confidence level.
 
