@@ -6,7 +6,6 @@ effect is the log of the observed total over C, each summed over some cells.
 """
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from scipy import special
@@ -62,7 +61,7 @@ def relative(cohorts: Cohorts) -> Cohorts:
 
 
 def observed(cohorts: Cohorts, periods: Ints, units: Ints) -> Floats:
-    """Give some units' weighted counts, over the sum of their weighted sizes."""
+    """Give some units' counts in some periods, times the caller's weights."""
     weights, size = (
         cohorts.units.row_weights[units],
         cohorts.units.columns[_SIZE][units],
@@ -151,14 +150,12 @@ def _ratio(
         score = events - total * special.expit(index)
         step = regression(index).solve(score[None])[0]
         step /= max(np.abs(step).max() / _FURTHEST, 1)
-        return NewtonStep(partial(_along, index, step), last=np.abs(step).max() < 1e-7)
+        return NewtonStep(
+            lambda length: index + length * step, last=np.abs(step).max() < 1e-7
+        )
 
     def loss(index: Floats) -> float:
         return float(total @ np.logaddexp(0, index) - events @ index)
 
     index = newton(start, propose, 30, loss)[0]
     return np.exp(index.clip(start - _FURTHEST, start + _FURTHEST)), regression(index)
-
-
-def _along(start: Floats, step: Floats, length: float) -> Floats:
-    return start + length * step

@@ -27,9 +27,10 @@ def as_panel(rows: Design) -> Design:
     _, first, cell, sizes = np.unique(cells, True, True, True)
     if len(first) == rows.nobs:
         return rows
+    lead = first[cell]  # for each row, the first of its unit and period
 
     def differ(values: np.ndarray) -> np.ndarray:
-        return values != values[first][cell]
+        return values != values[lead]
 
     # People differ about as often within a period as from one period to the next.
     within = differ(rows.outcome).sum() / (rows.nobs - len(first))
@@ -56,7 +57,7 @@ def as_panel(rows: Design) -> Design:
         )
     weight = np.bincount(cell, rows.row_weights)
     means = np.bincount(cell, rows.row_weights * rows.outcome) / weight
-    shared = [x for x in rows.names.control_terms if _is_shared(rows, x, first[cell])]
+    shared = [x for x in rows.names.control_terms if _is_shared(rows, x, lead)]
     panel, codes = rows.take(first).with_terms(shared), unit.codes[first]
     text = (
         f"The rows are taken as repeated cross sections, with a median of "

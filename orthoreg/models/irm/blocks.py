@@ -121,13 +121,19 @@ def _places(block: Design) -> Ints:
     return np.concatenate(found)
 
 
+def _arm_counts(
+    block: Design, arm: Ints, size: int, kept: Bools | None = None
+) -> list[Ints]:
+    """Count the rows, or those `kept`, by level and arm for each absorbed factor."""
+    cells = ((f.codes * size + arm, len(f.levels) * size) for f in block.absorbed)
+    return [np.bincount(x, kept, n).reshape(-1, size) for x, n in cells]
+
+
 def _marking_compared(data: Dataset, size: int) -> Dataset:
     """Mark the rows whose blocks hold all `size` arms, given each row's `ARM`."""
 
     def counts(block: Design) -> list[Ints]:
-        arm, kept = block.columns[ARM], block.columns[COMPARED]
-        cells = ((f.codes * size + arm, len(f.levels) * size) for f in block.absorbed)
-        return [np.bincount(x, kept, n).reshape(-1, size) for x, n in cells]
+        return _arm_counts(block, block.columns[ARM], size, block.columns[COMPARED])
 
     def marked(complete: list[Bools], block: Design) -> Design:
         each = [x[f.codes] for x, f in zip(complete, block.absorbed, strict=True)]
@@ -159,12 +165,6 @@ def pooled(data: Dataset, arm: Callable[[Design], Ints], size: int) -> Dataset:
     a known design the small ones can do without constants of their own.
     """
 
-    def counts(block: Design) -> list[Ints]:
-        cells = (
-            (f.codes * size + arm(block), len(f.levels) * size) for f in block.absorbed
-        )
-        return [np.bincount(x, minlength=n).reshape(-1, size) for x, n in cells]
-
     def joined(block: Design) -> Design:
         each = zip(block.absorbed, targets, strict=True)
         absorbed = tuple(replace(f, codes=to[f.codes]) for f, to in each)
@@ -172,7 +172,7 @@ def pooled(data: Dataset, arm: Callable[[Design], Ints], size: int) -> Dataset:
         return replace(block, absorbed=absorbed, columns=own | block.columns)
 
     targets = []
-    for table in data.blocks.reduce(counts, add_each):
+    for table in data.blocks.reduce(lambda x: _arm_counts(x, arm(x), size), add_each):
         rows = table.sum(axis=1)
         small = (rows > 0) & (rows <= rows[~table.all(axis=1)].max(initial=0))
         targets.append(np.where(small, small.argmax(), np.arange(len(rows))))

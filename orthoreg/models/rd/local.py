@@ -35,7 +35,7 @@ class Local:
     ) -> tuple[Any, list[Note]]:
         """Give rdrobust's output for a cutoff of zero, and what it said, as notes."""
         rdrobust = require("rdrobust", "rd").rdrobust
-        options = {"h": self.bandwidth, "p": self.degree} | options
+        options |= {"h": self.bandwidth, "p": self.degree, "kernel": self.kernel}
         options["cluster"] = rows.clusters[0].codes if rows.clusters else None
         with (
             warnings.catch_warnings(record=True, action="always") as caught,
@@ -43,9 +43,7 @@ class Local:
             np.errstate(all="ignore"),
         ):
             try:
-                found = rdrobust(
-                    y, x, kernel=self.kernel, weights=rows.weights, **options
-                )
+                found = rdrobust(y, x, weights=rows.weights, **options)
             except Exception as error:  # it raises plain ones
                 raise _unfitted(str(error)) from error
         if not (np.isfinite(found.coef.iat[2, 0]) and np.isfinite(found.se.iat[2, 0])):
