@@ -17,7 +17,6 @@ from statsmodels.genmod.families import Binomial
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks
-from orthoreg.errors import IdentificationError
 from orthoreg.learners.adaptive import Fitted, Fitter, Subsample
 from orthoreg.learners.base import Block, FoldModels, Learned, Task, Traits
 from orthoreg.learners.basis import LINE
@@ -31,6 +30,7 @@ from orthoreg.learners.refits import (
     linear_refit,
     with_span,
 )
+from orthoreg.learners.reproduced import REPRODUCED, keep_found_apart, keep_known_apart
 from orthoreg.learners.screening import screen
 from orthoreg.learners.surface_search import Budget
 from orthoreg.notes import Note, listing, uncorrected
@@ -38,7 +38,6 @@ from orthoreg.notes import Note, listing, uncorrected
 _LASSO = Linear("lasso")
 _MIN_ROWS = 50
 _LEADING = 50  # the controls that the basis takes, if they are many
-_REPRODUCED = 1e-3  # the share of the lasso's error, under which a fit is exact
 _FEW_CENTRES, _MOST_CENTRES = 128, 1200
 
 
@@ -73,7 +72,9 @@ class Auto:
         wide = sample.n_controls > min(NARROW, sample.nobs // 4)
         leading = ranked[: min(_LEADING, sample.nobs // 10)] if wide else ranked
         fitter = Fitter(task, pick, sample, np.sort(leading))
-        return _fit_flexibly(fitter, lasso, limits, wide, inputs, out_of_range)
+        notes = keep_known_apart(fitter, alone=any(inputs))
+        found = _fit_flexibly(fitter, lasso, limits, wide, inputs, out_of_range)
+        return replace(found, notes=(*found.notes, *notes))
 
 
 def _in_sample(lasso: Learned) -> Blocks[Floats]:
@@ -158,8 +159,8 @@ def _fit_flexibly(
         left = errors[:, 1, 1].sum() / max(errors[:, 0, 0].sum(), 1e-300)
         # In a few rows the classes can be separated by chance.
         separated = fitter.separated > (20 if left < 0.7 else 100)
-        if inputs[j] and (separated or left < _REPRODUCED):
-            note = _keep_apart(fitter, member.fitted.model, task.targets[j], left)
+        if inputs[j] and (separated or left < REPRODUCED):
+            note = keep_found_apart(fitter, member.fitted.model, task.targets[j], left)
             # A logit, or clipping to the target's two values, would multiply them too.
             free = np.where(inputs, [[-np.inf], [np.inf]], limits)
             again = _fit_flexibly(fitter, lasso, free, wide, inputs, out_of_range=False)
@@ -203,7 +204,7 @@ def _budget(task: Task, outcome: bool) -> Budget:
     With fixed effects each centre's function must be demeaned, which is slow.
     """
     if not outcome:  # a treatment that is all but reproduced is fitted anew, or refused
-        return Budget(_FEW_CENTRES, 25.0, _REPRODUCED / 4)
+        return Budget(_FEW_CENTRES, 25.0, REPRODUCED / 4)
     most = _MOST_CENTRES if task.demean is None else 2 * _FEW_CENTRES
     return Budget(min(500 + task.nobs // 30, most), 5.0)
 
@@ -223,37 +224,6 @@ def _blends(
     weights = np.vstack([(every - others) * (1 - shares.ravel()), flexible])
     net = Blend(members, weights, np.repeat(limits, n_arms, axis=1))
     return net, Blend((net,), every + others)
-
-
-def _keep_apart(
-    fitter: Fitter, model: BasisRegression, name: str, left: float
-) -> list[Note]:
-    """Keep out the products that reproduce a treatment, or refuse if that cannot do.
-
-    The `model` leaves that share of the lasso's error.
-    """
-    table, features = fitter.table, fitter.curved(model)
-    columns = table.basis.features.columns[features]
-    shown = listing([fitter.task.controls[j] for j in columns], 4)
-    distinct = [len(table.sorted[j].ends) / table.z.shape[1] for j in features]
-    # Measurements alone leave no groups that could be compared with each other.
-    hopeless = len(features) < 2 or min(distinct) > 0.1
-    already = left < _REPRODUCED and table.apart >= set(features)
-    if (hopeless and left < 0.1) or already:
-        raise IdentificationError(
-            f"{name} is a function of {shown or 'the controls'}, so no rows that are "
-            "alike in the controls differ in it, and a flexible learner cannot tell "
-            "its effect from theirs. Remove the controls that it is computed from or, "
-            'if they act linearly, use learner="lasso". If a score passes a cutoff, '
-            "use orthoreg.rd."
-        )
-    fitter.keep_apart(features, alone=True)
-    text = (
-        f"Products of {shown} would reproduce {name}, as in a difference in "
-        "differences. Those products stay out, so the estimate takes the effects of "
-        "these controls to add up."
-    )
-    return [] if hopeless else [Note(text, kind="determined_treatment")]
 
 
 def _fit_target(

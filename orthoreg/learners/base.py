@@ -114,6 +114,8 @@ class Task:
     apart: tuple[int, ...] = ()  # controls of which no product may hold two
     # Says why rows that are near each other must not be fitted closely, if so.
     caution: Callable[[], str] = str
+    # Names, by treatment, any controls whose products are known to reproduce it.
+    determining: Callable[[], dict[str, tuple[str, ...]]] = dict
     refits: bool = True  # whether an estimate may be corrected; see `Refit`
     n_jobs: int | None = None
     # Wrap a slow loop of known length in it, to show progress.

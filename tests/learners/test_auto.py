@@ -231,6 +231,46 @@ def test_only_the_products_that_reproduce_a_treatment_stay_out(states, d, contro
     assert fit(data, formula, learner="lasso").params[d] > 1.25
 
 
+def shelf(n_brands, n=1500):
+    """Give rows by product that hold every product's price, as scanner files do."""
+    rng = np.random.default_rng(0)
+    x, brand = rng.normal(size=n), rng.integers(n_brands, size=n)
+    prices = np.exp(rng.normal(size=(n, n_brands)) / 2 + x[:, None] ** 2 / 5).round(2)
+    data = (
+        pd.DataFrame(prices).add_prefix("p").assign(x=x, price=prices[range(n), brand])
+    )
+    data["y"] = x**2 - 2 * np.log(data.price) + brand % 2 + rng.normal(size=n)
+    return data.assign(brand=brand)
+
+
+@pytest.mark.parametrize("n_brands", [3, 8])
+@pytest.mark.parametrize("stored", ["text", "number", "dummies"])
+def test_a_price_among_all_prices_gives_one_answer_in_any_order(n_brands, stored):
+    data = shelf(n_brands)
+    formula = "y ~ treat(np.log(price)) + nuisance(...)"
+    right = fit(data, formula[:-4] + "I(x**2), C(brand))", learner="ols", folds=1)
+    if stored != "number":
+        data["brand"] = "b" + data.brand.astype(str)
+    if stored == "dummies":
+        data = pd.get_dummies(data, drop_first=True)
+    for rows in (data, data.sort_values("price")):
+        results = fit(rows, formula)
+        assert results.params.item() == pytest.approx(-2, abs=3 * right.bse.item())
+        assert results.bse.item() < 1.6 * right.bse.item()
+        assert "would reproduce np.log(price)" in " ".join(results.notes)
+
+
+def test_a_price_that_only_follows_a_list_price_keeps_its_products():
+    data = shelf(3)
+    noise = np.random.default_rng(1).normal(size=len(data)) / 10
+    # The list price confounds, so an estimate without its product would be near 0.
+    data = data.assign(price=data.price * np.exp(noise))
+    data["y"] += 2 * np.log(data.price) - 4 * noise
+    results = fit(data, "y ~ treat(np.log(price)) + nuisance(...)")
+    assert results.params.item() == pytest.approx(-2, abs=0.8)
+    assert "would reproduce" not in " ".join(results.notes)
+
+
 @pytest.mark.parametrize("trend", [0, 1])
 def test_a_proxy_of_the_group_costs_precision_only_if_trends_depend_on_it(
     states, trend

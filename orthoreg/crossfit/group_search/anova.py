@@ -171,7 +171,8 @@ def roughness(sums: Floats) -> Floats:
         jumps, squares, df = (x.mean(axis=0) for x in _third_differences(small))
         ratio = jumps / np.maximum(squares / df, 1e-12)
         chance = special.fdtrc(len(small) / _OVERLAP, len(small) * df / 4, ratio)
-        scores = np.maximum(scores, -special.ndtri(chance + 1e-300) * (ratio > 3))
+        clear = np.where(ratio > 3, -special.ndtri(chance + 1e-300), 0.0)
+        scores = np.maximum(scores, clear)
     return scores
 
 

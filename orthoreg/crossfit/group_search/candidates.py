@@ -185,7 +185,10 @@ def _of_column(term: ControlTerm, ordered: Floats, nobs: int) -> Iterator[Candid
     number = GroupingVariable(
         term.name, term.start, zone=zone, origin=origin, step=step
     )
-    nominal = (whole or even or zone is not None) and not smooth
+    # Prices in cents are even too, but crowd on a few values. Kish's count shows that
+    # in any draw of rows, whereas the count of distinct values turns on the rare ones.
+    filled = even and periods < 3 * nobs / size
+    nominal = bool(whole or filled or zone is not None) and not smooth
     year, rest = np.divmod(distinct, 100)
     yearly = whole and 1800 < year[0] < year[-1] < 2200 and rest.max() <= 53  # 202401
     timed = bool(even or zone or yearly)
