@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from scipy import linalg
 
 from orthoreg._typing import Floats
 
@@ -23,6 +24,24 @@ def inverse_root(matrix: Floats, tolerance: float = 1e-12) -> Floats:
     values, vectors = np.linalg.eigh(matrix / np.outer(scale, scale))
     keep = values > tolerance * max(values[-1], 0.0)
     return vectors[:, keep] / np.sqrt(values[keep]) / scale[:, None]
+
+
+def cholesky(matrix: Floats, ridge: Floats | None = None) -> Floats:
+    """Give the upper triangle U with U′U = matrix + ridge, which may be a diagonal.
+
+    It is factored where it lies. numpy's copies take longer than the factoring does.
+    """
+    if ridge is not None and ridge.ndim == 2:
+        total = matrix + ridge
+    else:
+        total = matrix.copy()
+        total.flat[:: len(total) + 1] += 0.0 if ridge is None else ridge
+    return linalg.cholesky(total.T, overwrite_a=True, check_finite=False)
+
+
+def solve_factored(factor: Floats, right: Floats) -> Floats:
+    """Solve U′U·x = right, for the `factor` of `cholesky`."""
+    return linalg.cho_solve((factor, False), right, check_finite=False)
 
 
 def conjugate_gradients(

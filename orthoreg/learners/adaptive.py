@@ -275,6 +275,7 @@ class Fitter:
             start,
             layout.training[:, self.subfolds],
             layout.fold_of[self.subfolds],
+            ridge.clusters,
             ridge.logit,
             np.isin(np.arange(len(growth.table.z)), used),
             self.task.seed,

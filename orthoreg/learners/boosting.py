@@ -59,6 +59,7 @@ def boost(
     start: Floats,
     training: Bools,
     folds: Ints,
+    clusters: Ints | None,
     logit: bool,
     used: Bools,
     seed: int,
@@ -90,7 +91,7 @@ def boost(
                 best, count = loss, len(trees)
         if best.sum() > (1 - 0.0004 * min(len(trees), _STAGE)) * before:
             break
-    gain = first - best
+    gain = first - best if clusters is None else np.bincount(clusters, first - best)
     chance = max(0.002 * first.sum(), np.sqrt(gain @ gain))
     if gain.sum() <= chance:
         return ()

@@ -9,6 +9,7 @@ from scipy import linalg, special
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.basis import first_argmax
+from orthoreg.linalg import cholesky, solve_factored
 from orthoreg.newton import NewtonStep, newton
 
 FIXED, LINEAR = 0, 1  # groups that always stay: the unpenalised, and the weak lines
@@ -30,15 +31,14 @@ def working(
 
 def posterior(gram: Floats, penalty: Floats, gradient: Floats) -> tuple[Floats, Floats]:
     """Give A⁻¹·gradient and the diagonal of A⁻¹, for A = gram + diag(penalty)."""
-    root = linalg.lapack.dtrtri(np.linalg.cholesky(gram + np.diag(penalty)).T)[0]
+    root = linalg.lapack.dtrtri(cholesky(gram, penalty), overwrite_c=True)[0]
     return root @ (root.T @ gradient), np.einsum("ij,ij->i", root, root)
 
 
-def inverted(matrix: Floats) -> tuple[Floats, float]:
-    """Give a positive definite matrix's inverse, and the log of its determinant."""
-    factor = np.linalg.cholesky(matrix).T
-    root = linalg.lapack.dtrtri(factor)[0]
-    return root @ root.T, 2 * float(np.log(factor.diagonal()).sum())
+def inverted(matrix: Floats, ridge: Floats | None = None) -> tuple[Floats, float]:
+    """Give the inverse of what `cholesky` factors, and the log of its determinant."""
+    root = linalg.lapack.dtrtri(cholesky(matrix, ridge), overwrite_c=True)[0]
+    return root @ root.T, -2 * float(np.log(root.diagonal()).sum())
 
 
 def effective_df(variance: Floats, penalty: Floats, group: Ints) -> Floats:
@@ -194,9 +194,6 @@ class GroupRidge:
         both = working(self.target, score, self.weights, self.logit)
         self.residual, self.curvature = both
 
-    def _factor(self) -> Floats:
-        return np.linalg.cholesky(self.gram + np.diag(self.penalty))
-
     def tests(self, values: Floats) -> Floats:
         """Give each new column a quick χ² statistic, from what the fit leaves."""
         centre = values @ self.curvature / self.curvature.sum()
@@ -214,11 +211,18 @@ class GroupRidge:
         sums -= sums.sum(axis=1, keepdims=True) * shares
         return np.maximum(variances, (sums**2).sum(axis=1))
 
+    def design_effect(self, values: Floats) -> float:
+        """Give the factor by which clusters raise the variance of columns' scores."""
+        if self.clusters is None:
+            return 1.0
+        apart = np.square(values).sum(axis=0) @ self.residual**2
+        return max(float(self._variances(values).sum() / (apart + 1e-300)), 1.0)
+
     def beyond(self, values: Floats) -> tuple[Floats, Floats]:
         """Regress new columns on the old; also give the residuals' Gram matrix."""
         weighted = self._weighted(values)
         cross = self.values @ weighted.T
-        coef = linalg.cho_solve((self._factor(), True), cross)
+        coef = solve_factored(cholesky(self.gram, self.penalty), cross)
         return coef, weighted @ values.T - cross.T @ coef
 
     def select(self, values: Floats, bars: Floats) -> list[int]:

@@ -18,6 +18,7 @@ from orthoreg.learners.evidence import FIXED, evidence_penalty, inverted, workin
 from orthoreg.learners.grams import accumulate
 from orthoreg.learners.layout import Layout
 from orthoreg.learners.surface_search import FoundSurface
+from orthoreg.linalg import cholesky, solve_factored
 
 # Splits rows of values into a target, an offset and regressors, free of units.
 Scaled: TypeAlias = Callable[[Floats], tuple[Floats, Floats, Floats]]
@@ -77,7 +78,7 @@ def tuned_penalty(
     inner, gradient, free = gram[:-1, :-1], gram[-1, :-1], group != FIXED
     for _ in range(3):
         prior = linalg.block_diag(np.diag(penalty), precision / variance)
-        inverse = inverted(inner + prior)[0]
+        inverse = inverted(inner, prior)[0]
         step = inverse @ (gradient - prior @ coef)
         left, new = gram[-1, -1] - step @ (2 * gradient - inner @ step), coef + step
         df = len(precision) - np.vdot(inverse[q:, q:], prior[q:, q:])
@@ -104,13 +105,10 @@ def solve_folds(
     best, least = (np.empty(0), penalty), np.inf
     for factor in (1, 5, 25, 125, 3000):
         ridge = np.where(found, factor, 1) * penalty
+        pull = ridge @ coef
         steps = np.array(
             [
-                linalg.cho_solve(
-                    (np.linalg.cholesky(gram[:-1, :-1] + ridge).T, False),
-                    gram[-1, :-1] - ridge @ coef,
-                    check_finite=False,
-                )
+                solve_factored(cholesky(gram[:-1, :-1], ridge), gram[-1, :-1] - pull)
                 for gram in training
             ]
         )

@@ -31,7 +31,9 @@ class JumpFit(TermFit):
             if stepped or len(some) > 3 or len(own) <= 2 * tried.get(some, 0):
                 continue
             left = ridge.residual / ridge.curvature
-            weights = ridge.curvature / ridge.noise
+            # Or else a grid in a cluster's own control would follow its shocks.
+            shared = max(ridge.design_effect(table.dictionary(j)[0]) for j in some)
+            weights = ridge.curvature / (ridge.noise * shared)
             values = left + ridge.coef[own] @ ridge.values[own]
             grid = best_grid([table.sorted[j] for j in some], values, weights)
             cuts = {a[::2] for i in own for a in self.terms[i] if a[1] < LINE}

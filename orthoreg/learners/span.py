@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import linalg
 
 from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
 from orthoreg.learners.base import Block, Task
 from orthoreg.learners.basis import TermBasis
 from orthoreg.learners.basis_regression import chunks
+from orthoreg.linalg import cholesky, solve_factored
 
 _LOOSER = 5.0  # than the penalty that predicts best
 _COSTLIEST = 2.5  # the factor by which the variance may rise
@@ -52,9 +52,9 @@ class Span:
             loads = loads.map(lambda x, slope: x * slope[..., None], self.slopes)
         imbalance = task.blocks.map(partial(_cross, basis), loads).total()
         for looser in _LOOSER * 0.7 ** np.arange(20):
-            factor = np.linalg.cholesky(self.gram + self.penalty / looser).T, False
-            coef = linalg.cho_solve(factor, imbalance)
-            coef += linalg.cho_solve(factor, imbalance - self.gram @ coef)  # the rest
+            factor = cholesky(self.gram, self.penalty / looser)
+            coef = solve_factored(factor, imbalance)
+            coef += solve_factored(factor, imbalance - self.gram @ coef)  # the rest
             if squares is None:
                 break
             kept = squares - (coef * imbalance).sum(axis=0)  # Σ w·γ·u

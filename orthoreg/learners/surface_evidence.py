@@ -1,6 +1,7 @@
 """The marginal likelihood of a ridge regression on some terms and a surface."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -29,16 +30,19 @@ class SurfaceEvidence:
     def __post_init__(self) -> None:
         self.gram, self.cross = self.terms @ self.terms.T, self.terms @ self.target
 
+    @cached_property
+    def _inverse(self) -> Floats:
+        return inverted(self.gram, self.penalty)[0]
+
     def gain(self, free: Floats, centres: Ints) -> tuple[float, float]:
         """Give the most χ² that a surface gains at these scales, and its variance.
 
         If it rests on rows that are noisier than the others, less of it counts.
         """
-        points, y = scales_of(free) @ self.x, self.target
+        points, y, inverse = scales_of(free) @ self.x, self.target, self._inverse
         values = matern(points[:, centres], points)[0]
         whiten = np.linalg.inv(np.linalg.cholesky(with_jitter(values[:, centres])))
         values *= self.root
-        inverse = inverted(self.gram + np.diag(self.penalty))[0]
         mixed, coef = values @ self.terms.T, inverse @ self.cross
         beyond = values @ values.T - mixed @ inverse @ mixed.T
         sizes, turn = np.linalg.eigh(whiten @ beyond @ whiten.T)

@@ -16,6 +16,7 @@ from orthoreg.learners.evidence import WILD
 from orthoreg.learners.surface import Surface, matern, with_jitter
 from orthoreg.learners.surface_evidence import SurfaceEvidence, scales_of
 from orthoreg.learners.terms import TermFit, descending
+from orthoreg.linalg import cholesky
 
 _FEATURES = 10
 _ROWS, _CENTRES, _STEPS = 2000, 96, 14  # with which the scales are chosen
@@ -165,7 +166,7 @@ def _enough_centres(points: Floats, gap: float) -> Ints:
 
     Those that the earlier ones all but span are passed over.
     """
-    left = np.linalg.cholesky(with_jitter(matern(points, points)[0])).diagonal() ** 2
+    left = cholesky(with_jitter(matern(points, points)[0])).diagonal() ** 2
     ahead = np.convolve(left, np.ones(_CENTRES) / _CENTRES)[_CENTRES - 1 :]
     count = max(int(np.count_nonzero(ahead > gap)), _CENTRES)
     return np.flatnonzero(left[:count] > min(gap / 2, 1e-3) + 1e-6)
