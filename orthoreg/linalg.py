@@ -34,7 +34,7 @@ def cholesky(matrix: Floats, ridge: Floats | None = None) -> Floats:
     if ridge is not None and ridge.ndim == 2:
         total = matrix + ridge
     else:
-        total = matrix.copy()
+        total = matrix.astype(float)
         total.flat[:: len(total) + 1] += 0.0 if ridge is None else ridge
     return linalg.cholesky(total.T, overwrite_a=True, check_finite=False)
 

@@ -22,6 +22,7 @@ from orthoreg.learners.fold_fits import (
     tuned_penalty,
 )
 from orthoreg.learners.growth import Growth
+from orthoreg.learners.neighbours import Metric
 from orthoreg.learners.search_rows import SearchRows
 from orthoreg.learners.span import Span
 from orthoreg.learners.surface_search import Budget, FoundSurface, find_surface
@@ -80,8 +81,8 @@ class Fitted(NamedTuple):
     model: BasisRegression
     slopes: Floats
     span: Span
-    # The subsample, in the features that act jointly; None if there are none.
-    points: Floats | None
+    metric: Metric | None  # if any features act jointly
+    points: Floats | None  # the subsample's, in it
 
 
 class Fitter:
@@ -223,7 +224,10 @@ class Fitter:
         wrong = np.sum((ridge.score > 0) != (target > 0.5))
         self.separated = rare if wrong < 0.02 * rare else 0
         slopes = slopes * scale[0] / scale[len(scale) - k :]
-        return Fitted(model, slopes, span, _joint(growth, basis))
+        metric = _joint(growth, basis)
+        return Fitted(
+            model, slopes, span, metric, metric and metric.points(growth.table.z)
+        )
 
     def _solve(
         self,
@@ -311,17 +315,16 @@ class Fitter:
         return means.map(lambda x: x[0]), means.map(lambda x: x[1])
 
 
-def _joint(growth: Growth, basis: TermBasis) -> Floats | None:
-    """Give the subsample's points on a surface, or else in the leading products."""
-    z, surface = growth.table.z, basis.surface
-    if surface is not None:
-        return surface.scales @ basis.coordinates(surface.features, z)
+def _joint(growth: Growth, basis: TermBasis) -> Metric | None:
+    """Give the features of a surface, or else of the leading products."""
+    if (surface := basis.surface) is not None:
+        return Metric(basis, surface.features, surface.scales)
     controls = range(growth.n_columns)
     products = [term for term in growth.strong() if len(term) > 1]
     some = list(dict.fromkeys(a[0] for x in products for a in x if a[0] in controls))
     if len(products) < 2 or len(some) < 2:
         return None
-    return basis.coordinates(np.array(some[:3]), z)
+    return Metric(basis, np.array(some[:3]), np.eye(len(some[:3])))
 
 
 def _sums(basis: TermBasis, coef: Floats, z: Floats) -> Floats:

@@ -196,6 +196,8 @@ class Refit:
     squares: Floats | None = None
     # Stand-ins for the errors in some rows, over those rows' share; see `neighbours`.
     witnesses: Blocks[Floats] | None = None
+    # Gives every row's place among those neighbours, whatever its weight.
+    points: Callable[[], Blocks[Floats]] | None = None
 
     def mixed(self, matrix: Floats) -> "Refit":
         """Restate it for the targets times a matrix."""
@@ -206,7 +208,8 @@ class Refit:
             for x in (self.change, self.gain, self.witnesses)
         )
         squares = None if self.squares is None else matrix.T @ self.squares @ matrix
-        return Refit(change, self.steady, self.span, gain, squares, witnesses)
+        span, points = self.span, self.points
+        return Refit(change, self.steady, span, gain, squares, witnesses, points)
 
     def shortfall(self, net: Floats) -> tuple[float, float]:
         """Give what is unfitted in a sum of targets, over the gain and the noise."""

@@ -182,7 +182,9 @@ def _spline(quantiles: bytes, count: int) -> SmoothingSpline | None:
         weights, sizes = np.vstack([line, weights]), np.r_[2.0, sizes]
     if len(knots) >= 8:
         weights = np.vstack([weights, tails])
-    weights /= (weights @ radial).std(axis=1, keepdims=True)
+    values = weights @ radial
+    # Rounding decides a singular vector's sign, so each is made to end above zero.
+    weights /= np.copysign(values.std(axis=1), values[:, -1])[:, None]
     return SmoothingSpline(warp, knots, weights, sizes, float(knots[-1] - knots[0]) / 6)
 
 
@@ -245,6 +247,20 @@ class TermBasis:
             assert spline is not None
             total += coef[:, own] @ spline.weights[kinds] @ spline.radial(z[j])
         return total
+
+    def by_arm(self) -> tuple[tuple[Ints, "TermBasis"], tuple[Ints, "TermBasis"]]:
+        """Give the functions that all arms share, then the rest, with their places."""
+        arms = range(len(self.features.scale), self.indices.shape[1])
+        own = [any(atom[0] in arms for atom in term) for term in self.terms]
+        if self.surface is not None:
+            own += [any(j in arms for j in self.surface.features)] * len(self.surface)
+
+        def part(places: Ints) -> tuple[Ints, TermBasis]:
+            terms = tuple(self.terms[i] for i in places if i < len(self.terms))
+            surface = self.surface if len(terms) < len(places) else None
+            return places, replace(self, terms=terms, surface=surface)
+
+        return part(np.flatnonzero(np.logical_not(own))), part(np.flatnonzero(own))
 
     def coordinates(self, features: Ints, z: Floats) -> Floats:
         """Give some features as their splines see them, with long tails drawn in."""

@@ -65,10 +65,13 @@ class BasisRegression:
         """Predict on the link's scale, (rows, arms, folds)."""
         n_arms = self.basis.features.n_arms
         scores = np.empty((len(self.coef), n_arms, block.nobs))
+        (common, shared), (rest, own) = self.basis.by_arm()
         for rows, piece in chunks(block, self.basis):
             for arm in range(n_arms):
                 z = self.basis.read(piece, arm)
-                each = np.clip(self.basis.sums(self.coef, z), *self.bounds)
+                if arm == 0:
+                    base = shared.sums(self.coef[:, common], z)
+                each = np.clip(base + own.sums(self.coef[:, rest], z), *self.bounds)
                 for fold, trees in enumerate(self.trees):
                     each[fold] += sum_trees(trees, z)
                 scores[:, arm, rows] = each

@@ -14,7 +14,7 @@ from orthoreg.learners.covariances import cross_products, regress, whole_covaria
 from orthoreg.learners.errors import own_arm
 from orthoreg.learners.evidence import WILD
 from orthoreg.learners.linear import LinearFolds
-from orthoreg.learners.neighbours import distinct, witnesses
+from orthoreg.learners.neighbours import Neighbours
 
 NARROW = 160  # controls, up to which a basis holds all their lines
 _ROWS_PER_LINE = 10
@@ -95,12 +95,17 @@ def with_span(
     refit = replace(refit, span=span)
     if points is None or refit.squares is None or refit.gain is None:
         return refit
-    gain = fitter.task.blocks.map(lambda x, gain: own_arm(x, gain) @ net, refit.gain)
-    refit = replace(refit, witnesses=_witnesses(fitter, points, in_sample, gain))
+    assert first.metric is not None
+    neighbours = Neighbours.of(points)
+    # Summed over the arms, or else a row of the rarer one would seem to be at an edge.
+    gain = refit.gain.map(lambda x: x @ np.repeat(net, fitter.task.n_arms))
+    found = _witnesses(fitter, neighbours, in_sample, gain)
+    located = partial(fitter.task.blocks.map, first.metric.locate)
+    refit = replace(refit, witnesses=found, points=located)
     if model.basis.surface is None:
         return refit
     # More detail can hide where points lack a centre, and less where rows share them.
-    count = len(distinct(points)[0])
+    count = len(neighbours.near)
     bare = max(1 - len(model.basis.surface) / count, 0.0)
     units = points.shape[1] if fitter.clusters is None else len(set(fitter.clusters))
     hidden = max(min(count / units, 1), bare) + 0.75 * bare
@@ -127,14 +132,17 @@ def _squares(
 
 
 def _witnesses(
-    fitter: Fitter, points: Floats, in_sample: Blocks[Floats], gain: Blocks[Floats]
+    fitter: Fitter,
+    neighbours: Neighbours,
+    in_sample: Blocks[Floats],
+    gain: Blocks[Floats],
 ) -> Blocks[Floats]:
-    """Give `Refit.witnesses`, for the subsample whose `points` these are."""
+    """Give `Refit.witnesses`, for the subsample whose `neighbours` these are."""
     task, pick = fitter.task, fitter.pick
     left = task.blocks.map(lambda x, fit: x.targets - own_arm(x, fit), in_sample)
     left = left if task.demean is None else task.demean(left)
     residuals, fitted = pick.columns(task, left), pick.columns(task, gain)
-    found = witnesses(points, residuals, fitted, fitter.weights)
+    found = neighbours.witnesses(residuals, fitted, fitter.weights)
     sizes = task.blocks.reduce(lambda block: [len(pick.rows(block))])
     parts = np.split(found / min(pick.share, 1), np.cumsum(sizes)[:-1])
 

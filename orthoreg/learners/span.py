@@ -111,9 +111,11 @@ def _gram(basis: TermBasis, block: Block) -> Floats:
 
 def _cross(basis: TermBasis, block: Block, loads: Floats) -> Floats:
     total = np.zeros((basis.width, loads.shape[2]))
+    (common, shared), (rest, own) = basis.by_arm()
     for rows, piece in chunks(block, basis):
-        for arm in range(loads.shape[1]):
-            total += basis.at(basis.read(piece, arm)) @ loads[rows, arm]
+        total[common] += shared.at(basis.read(piece, 0)) @ loads[rows].sum(axis=1)
+        for arm in range(loads.shape[1]) if len(rest) else ():
+            total[rest] += own.at(basis.read(piece, arm)) @ loads[rows, arm]
     return total
 
 

@@ -115,7 +115,9 @@ def _first_scales(fit: TermFit, bent: Bools) -> tuple[Ints, Floats]:
     shares = sizes / (sizes + 15 + 0.03 * sizes.max(axis=1, keepdims=True))
     shares = shares[0] + 0.05 * shares[1] + 0.002
     varies = np.ptp(table.z, axis=1) > 0
-    varies[fit.n_columns : fit.n_controls] = False  # these would vary with the folds
+    # Earlier predictions would vary with the folds. An arm tells on which side of an
+    # edge a row lies, so the surface would take the confounding there for an effect.
+    varies[fit.n_columns : fit.n_features] = False
     varies[[fit.n_features + i for i, *_ in table.basis.bends]] = False
     usable = [j for j in descending(100 * shares) if varies[j] and j not in table.apart]
     features = np.sort(np.array(usable[:_FEATURES], dtype=int))

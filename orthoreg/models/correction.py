@@ -84,15 +84,26 @@ class Correction:
         )
         both = rows.mean(products), np.diag(rows.cov(products))
         seen, noise = np.reshape(both, (2, -1, len(bread)))
-        # Chance is taken off. It passes 3 variances, on one side, in 4% of fits; and a
-        # subsample's noisier products pass so much less often as they would cost more.
-        ratio = noise / np.maximum(np.diag(estimate.cov), 1e-300)
-        clear = seen**2 - (3 + 2 * np.log(np.maximum(2 * ratio, 1))) * noise
-        clear *= seen * expected > 0
-        # An effect that varies also differs where the fit is flat, and is no bias.
-        clear[1] = np.minimum(clear[1], (_LEFT_AT_EDGES * of_lines) ** 2)
-        size = np.sqrt(np.maximum(expected**2, clear.max(axis=0)))
-        return np.sign(expected) * size
+        return largest_bias(expected, of_lines, seen, noise, np.diag(estimate.cov))
+
+
+def largest_bias(
+    expected: Floats, of_lines: Floats, seen: Floats, noise: Floats, variance: Floats
+) -> Floats:
+    """Raise the `expected` bias to what the two witnesses have `seen`, (2, effects).
+
+    Their variances are `noise`, and the effects' own are `variance`. Lines alone would
+    leave the bias `of_lines`.
+    """
+    # Chance is taken off. It passes 3 variances, on one side, in 4% of fits; and a
+    # subsample's noisier products pass so much less often as they would cost more.
+    ratio = noise / np.maximum(variance, 1e-300)
+    clear = seen**2 - (3 + 2 * np.log(np.maximum(2 * ratio, 1))) * noise
+    clear *= seen * expected > 0
+    # An effect that varies also differs where the fit is flat, and is no bias.
+    clear[1] = np.minimum(clear[1], (_LEFT_AT_EDGES * of_lines) ** 2)
+    size = np.sqrt(np.maximum(expected**2, clear.max(axis=0)))
+    return np.sign(expected) * size
 
 
 def out_of_fold(

@@ -15,7 +15,7 @@ import orthoreg
 from orthoreg.learners import adaptive
 from orthoreg.learners.base import Block
 from orthoreg.learners.edges import best_grid
-from orthoreg.learners.neighbours import witnesses
+from orthoreg.learners.neighbours import Neighbours
 from orthoreg.learners.search_rows import SortedFeature
 from orthoreg.learners.surface_evidence import SurfaceEvidence
 from orthoreg.simulation import grid_data
@@ -254,7 +254,10 @@ def test_a_grid_with_no_margins_is_found():
 
 def test_neighbours_leave_out_a_rows_own_point():
     points = np.repeat(np.arange(30.0), 2)[None]
-    found = witnesses(points, np.eye(60)[:, 20:21], points[0], np.ones(60))[::2, 0, 0]
+    found = Neighbours.of(points).witnesses(
+        np.eye(60)[:, 20:21], points[0], np.ones(60)
+    )
+    found = found[::2, 0, 0]
     np.testing.assert_allclose(found[5:16] * 8, [0, 1, 1, 1, 1, 0, 1, 1, 1, 1, 0])
 
 

@@ -49,14 +49,11 @@ def _panel(first: FirstStage) -> Iterator[Estimated]:
         change = change.take(units, axis=1)
         score = doubly_robust(change, d, w, tilt, outcome, logit)
         more = first.tilt(one.cohort, units, score.w1 - score.balanced, outcome.weights)
-        if trend and trend.refit and trend.refit.gain and more is not None:
+        if trend and trend.misfit and more is not None:
             before, tilt = score.att, (score.balanced + outcome.weights * more) / w
             score = doubly_robust(change, d, w, tilt, outcome, logit)
-            removed = (score.w1 - outcome.weights) @ trend.refit.gain.gather()[units, 0]
-            remains = (
-                trend.refit.shortfall(np.ones(1))[0]
-                * removed
-                * (cohorts.clock[one.periods] - cohorts.clock[one.base])
-            )
+            effects = GroupRegression.of(groups, x, score.w1, n - n0, (n - n0) // 5)
+            times = cohorts.clock[one.periods] - cohorts.clock[one.base]
+            remains = trend.misfit.remaining(units, score, outcome, effects, times)
             biases[:] = score.att - before, remains
         yield Estimated(one, units, score, outcome, x, relative, biases)

@@ -16,9 +16,9 @@ from orthoreg.blocks import InMemory
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import CrossFit, Nuisance
 from orthoreg.design import Design
-from orthoreg.learners.base import Refit
 from orthoreg.models.did.cohorts import Cohorts
 from orthoreg.models.did.comparisons import Cells, Comparison
+from orthoreg.models.did.misfit import TrendMisfit
 from orthoreg.models.did.regression import GroupRegression, regressors, without
 from orthoreg.models.doubly_robust import Calibration, propensity_floors
 
@@ -32,7 +32,7 @@ class Trend:
 
     path: Floats  # (periods, units), up to a level for each unit
     shapes: Floats  # (shapes, units): functions of the controls, for cells to scale
-    refit: Refit | None = None  # of the units' slopes over time
+    misfit: TrendMisfit | None = None  # of the units' slopes, if it can be corrected
 
 
 def rows_of(fit: CrossFit) -> Design:
@@ -98,12 +98,12 @@ class FirstStage:
         cohort's first comparison serves for all of them.
         """
         trend = self.trend(cohort)
-        if trend is None or trend.refit is None or trend.refit.span is None:
+        if trend is None or trend.misfit is None or trend.misfit.refit.span is None:
             return None
         if cohort not in self._tilts:  # cohorts come one after another
             loads, weights = np.zeros((2, self.cohorts.units.nobs))
             loads[units], weights[units] = gaps, on
-            span = trend.refit.span.reweighted(InMemory(weights))
+            span = trend.misfit.refit.span.reweighted(InMemory(weights))
             found = span.functions(InMemory(loads[:, None, None]))[0].gather()
             self._tilts = {cohort: found[:, 0]}
             self.balanced = max(self.balanced, span.width)
@@ -168,7 +168,10 @@ class FirstStage:
         if not share:
             return Trend(path, path[:0])
         fitted = self.fit.fitted.get(name)
-        return Trend(path, found, None if fitted is None else fitted.refit)
+        if fitted is None or fitted.refit is None or fitted.refit.gain is None:
+            return Trend(path, found)
+        gain = fitted.refit.gain.gather()[:, 0]
+        return Trend(path, found, TrendMisfit(cohorts, fitted.refit, gain))
 
     def _propensity(self, cohort: int) -> Floats | None:
         """Give the chance of adopting in a period, among those who have not yet."""
