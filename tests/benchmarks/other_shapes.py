@@ -1,4 +1,4 @@
-"""More shapes of confounding. Of `LEFT_ASIDE`, only the majority shaped the default.
+"""More shapes of confounding. Those `LEFT_ASIDE` had no part in the default's design.
 
 Each takes a generator and a number of rows, and gives ten controls, a row each, and h.
 """
@@ -52,7 +52,37 @@ def _incomes(rng, n):
     return x, 4 * x[0] / x[:3].sum(axis=0) + np.log(x[3]) * (x[4] > 1) / 2 - 1.3
 
 
+def _segments(rng, n):
+    centres, own = rng.normal(0, 1.5, (10, 6)), rng.integers(6, size=n)
+    x = centres[:, own] + rng.standard_normal((10, n))
+    nearest = ((x[:3, None] - centres[:3, :, None]) ** 2).sum(axis=0).argmin(axis=0)
+    return x, rng.uniform(-1.5, 1.5, 6)[nearest]
+
+
+def _brackets(rng, n):
+    x = np.exp(0.6 * rng.standard_normal((10, n)))
+    return x, 0.8 * np.digitize(x[0] / x[1], [0.5, 1, 2]) - 1.2
+
+
 LEFT_ASIDE = {
+    "segments": _segments,
+    "brackets": _brackets,
+    "range": normal(lambda x: np.ptp(x[:4], axis=0) - 2),
+    "ring": uniform(
+        lambda x: 2.0 * (abs(np.hypot(x[0] - 0.5, x[1] - 0.5) - 0.3) < 0.1) - 1
+    ),
+    "river": uniform(
+        lambda x: 2.5 * np.exp(-8 * abs(x[1] - 0.5 - np.sin(7 * x[0]) / 4)) - 1
+    ),
+    "eligible": normal(
+        lambda x: 2.0 * ((x[0] + x[1] > 0) & (x[2] < 0.5) | (x[3] > 1)) - 1
+    ),
+    "chirp": uniform(lambda x: 1.3 * np.sin(25 * x[0] ** 2) + x[1]),
+    "switch": normal(lambda x: np.where(x[0] > x[1], x[2], np.tanh(2 * x[3]))),
+    "capped": normal(lambda x: np.clip(x[0] * x[1] + x[2], -1, 1.5)),
+    "many": normal(lambda x: np.abs(x).sum(axis=0) / 2 - 4 + x[0] * x[9] / 2),
+}
+OTHER_SHAPES = {
     "districts": _districts,
     "tree": _tree,
     "incomes": _incomes,
@@ -63,8 +93,6 @@ LEFT_ASIDE = {
     "radial": normal(lambda x: 1.3 * np.cos(2.5 * np.linalg.norm(x[:3], axis=0))),
     "majority": uniform(lambda x: 2.0 * ((x[:5] > 0.5).sum(axis=0) >= 3) - 1),
     "sawtooth": uniform(lambda x: 3 * ((2 * x[0] + x[1]) % 1) - 1.5),
-}
-OTHER_SHAPES = {
     "spiral": uniform(_spiral),
     "disc": uniform(lambda x: 2.0 * (np.hypot(x[0] - 0.5, x[1] - 0.5) < 0.3)),
     "stores": _stores,
