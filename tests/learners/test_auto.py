@@ -260,6 +260,17 @@ def test_a_price_among_all_prices_gives_one_answer_in_any_order(n_brands, stored
         assert "would reproduce np.log(price)" in " ".join(results.notes)
 
 
+def test_a_code_with_rare_values_is_one_in_any_order():
+    rng, chances = np.random.default_rng(0), 1 / np.arange(1, 201) ** 1.3
+    code = rng.permutation(200)[rng.choice(200, 3000, p=chances / chances.sum())]
+    level, (u, e) = rng.normal(size=200)[code], rng.normal(size=(2, 3000))
+    data = pd.DataFrame({"code": code / 100, "d": level + u, "y": 3 * level + u + e})
+    for seed in range(3):
+        rows = data.sample(frac=1, random_state=seed)
+        results = fit(rows, "y ~ treat(d) + nuisance(code)")
+        assert near(results) and "groups were absorbed" in " ".join(results.notes)
+
+
 def test_a_price_that_only_follows_a_list_price_keeps_its_products():
     data = shelf(3)
     noise = np.random.default_rng(1).normal(size=len(data)) / 10

@@ -285,6 +285,42 @@ def test_edges_too_many_to_fit_widen_the_interval():
     assert abs(errors(fit)) < 2 and note(fit)[1] > 0.4
 
 
+def two_periods(units, effect="1"):
+    frame = units.loc[units.index.repeat(2)].rename_axis("unit").reset_index()
+    frame["t"] = np.tile(range(2), len(units))
+    frame["d"] *= frame.t
+    return frame.assign(y=frame.eval(f"({effect}) * d + t * (2 * h + e)"))
+
+
+def test_edges_widen_the_intervals_of_irm_and_did_too():
+    frame = draw("islands", 4000, arms=True)
+    assert abs(errors(orthoreg.irm(FORMULA, frame).fit())) < 1.5
+    fit = orthoreg.did(FORMULA, two_periods(frame), panel=("unit", "t")).fit()
+    assert abs(errors(fit)) < 1.5 and note(fit)[1] > 0.4
+
+
+def test_did_takes_no_varying_effect_for_a_bias():
+    units = draw("growing waves", 1500, arms=True)
+    constant, varying = (
+        orthoreg.did(FORMULA, two_periods(units, effect), panel=("unit", "t")).fit()
+        for effect in ("1", "1 + 12 * x1")
+    )
+    assert note(varying)[1] <= note(constant)[1] + 0.05
+
+
+def test_a_clusters_own_control_does_not_follow_its_shocks():
+    rng, g = np.random.default_rng(0), np.arange(2000) // 10
+    (x0, shock), (x1, u, e) = (
+        rng.normal(size=(2, 200))[:, g],
+        rng.normal(size=(3, 2000)),
+    )
+    frame = pd.DataFrame({"x0": x0, "x1": x1, "g": g, "d": x0 + u})
+    frame["y"] = frame.d + x0 + np.sin(2 * x1) + shock + e
+    fit = orthoreg.plr("y ~ treat(d) + nuisance(x0, x1)", frame, cluster="g").fit()
+    line = pd.DataFrame({"x0": np.linspace(-1.5, 1.5, 400), "x1": 0.0, "d": 0.0})
+    assert np.abs(np.diff(fit.predict(line))).max() < 0.2
+
+
 def test_a_logit_survives_rows_far_out_in_a_control():
     rng = np.random.default_rng(0)
     x = np.round(rng.standard_t(2, (2, 4000)) * 3)

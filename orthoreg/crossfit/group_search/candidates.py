@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from orthoreg._typing import Floats
 from orthoreg.blocks import concatenate
@@ -86,13 +87,15 @@ def random_rows(nobs: int, block: Design) -> Design:
     return block.take(ranks[(ranks >= 0) & (ranks < block.nobs)])
 
 
-def find_candidates(drawn: Dataset, passed: Sequence[str]) -> list[Candidate]:
-    """List the candidates of a dataset whose blocks hold only its `random_rows`.
+def find_candidates(
+    data: Dataset, drawn: Dataset, passed: Sequence[str]
+) -> list[Candidate]:
+    """List a dataset's candidates. The blocks of `drawn` hold only its `random_rows`.
 
     Clusters count only if ``...`` has `passed` them over.
     """
     rows = drawn.blocks.reduce(lambda block: block, concatenate)
-    found = *_of_factors(rows, passed), *_of_columns(rows, drawn.nobs)
+    found = *_of_factors(rows, passed), *_of_columns(rows, data)
     # Where a store and its floor area mark the same rows, the store names them.
     return sorted(found, key=lambda one: not one.nominal)
 
@@ -119,7 +122,7 @@ def _of_factors(rows: Design, passed: Sequence[str]) -> Iterator[Candidate]:
                 yield Candidate(GroupingVariable(name, factor.name, level), False, True)
 
 
-def _of_columns(rows: Design, nobs: int) -> Iterator[Candidate]:
+def _of_columns(rows: Design, data: Dataset) -> Iterator[Candidate]:
     """Yield the numbers that repeat, are evenly spaced, or are dates."""
     if rows.nobs < 10:
         return
@@ -136,7 +139,7 @@ def _of_columns(rows: Design, nobs: int) -> Iterator[Candidate]:
         if term.stop - j != 1 or j >= len(ordered) or term.name in labelled:
             continue
         if (possible[j] or term.zone) and rows.nobs - ties[j] > 2:
-            yield from _of_column(term, ordered[j], nobs)
+            yield from _of_column(term, ordered[j], data)
 
 
 def _is_whole(values: Floats, rounding: float) -> Any:
@@ -163,9 +166,17 @@ def _as_dates(values: Floats) -> str | None:
     return next((x for x in ways if high < 47_500 * TICKS[x]), None)  # 1980 to 2100
 
 
-def _of_column(term: ControlTerm, ordered: Floats, nobs: int) -> Iterator[Candidate]:
+def _count_values(data: Dataset, column: int) -> int:
+    """Count a dense control's values in all the rows."""
+    each = data.blocks.map(lambda block: pd.unique(block.dense[:, column]))
+    return len(each.reduce(np.sort, lambda *both: np.union1d(*both)))
+
+
+def _of_column(
+    term: ControlTerm, ordered: Floats, data: Dataset
+) -> Iterator[Candidate]:
     """Yield a number, and then the parts of its calendar if it may be a time."""
-    distinct, counts = np.unique(ordered, return_counts=True)
+    nobs, (distinct, counts) = data.nobs, np.unique(ordered, return_counts=True)
     # The rows with each value, from the chance that two rows have the same.
     size = 1 + (nobs - 1) * (counts @ (counts - 1)) / len(ordered) / (len(ordered) - 1)
     whole, zone, values = bool((np.diff(distinct) % 1 == 0).all()), term.zone, distinct
@@ -175,7 +186,9 @@ def _of_column(term: ControlTerm, ordered: Floats, nobs: int) -> Iterator[Candid
         return
     step, even = _step(values)
     periods = (values[-1] - values[0]) / step + 1
-    even &= periods < 3 * max(len(values), nobs / float(size))
+    if even and periods >= 3 * max(len(values), nobs / float(size)):
+        # Rare values may fill the steps, and which of them were drawn is chance.
+        even = not (whole or zone) and periods < 3 * _count_values(data, term.start)
     # I(x) asks for x as it is.
     smooth = len(term.variables) == 1 and term.name in (
         f"I({term.variables[0]})",
@@ -185,10 +198,7 @@ def _of_column(term: ControlTerm, ordered: Floats, nobs: int) -> Iterator[Candid
     number = GroupingVariable(
         term.name, term.start, zone=zone, origin=origin, step=step
     )
-    # Prices in cents are even too, but crowd on a few values. Kish's count shows that
-    # in any draw of rows, whereas the count of distinct values turns on the rare ones.
-    filled = even and periods < 3 * nobs / size
-    nominal = bool(whole or filled or zone is not None) and not smooth
+    nominal = (whole or even or zone is not None) and not smooth
     year, rest = np.divmod(distinct, 100)
     yearly = whole and 1800 < year[0] < year[-1] < 2200 and rest.max() <= 53  # 202401
     timed = bool(even or zone or yearly)

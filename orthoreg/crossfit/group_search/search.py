@@ -82,7 +82,7 @@ class GroupSearch:
         """What could name groups. The textbook estimator takes the formula as it is."""
         if self.options.textbook:
             return []
-        return find_candidates(self._drawn, self._allowed.passed_over)
+        return find_candidates(self.data, self._drawn, self._allowed.passed_over)
 
     def keeping_smooth(self, names: Sequence[str]) -> "GroupSearch":
         """Give a search that takes some numbers as measurements, as I() asks."""
