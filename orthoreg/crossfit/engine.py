@@ -15,11 +15,11 @@ from orthoreg.crossfit import categories, contrasts, level_columns
 from orthoreg.crossfit.absorb import Absorber
 from orthoreg.crossfit.cautions import caution
 from orthoreg.crossfit.dataset import Dataset
-from orthoreg.crossfit.determined import determining_controls
 from orthoreg.crossfit.fixed_effects import FixedEffects
 from orthoreg.crossfit.folds import Split
 from orthoreg.crossfit.groups import GroupFactor, most_levels
 from orthoreg.crossfit.level_columns import LevelColumns
+from orthoreg.crossfit.picked import picked_treatments
 from orthoreg.crossfit.predictor import Part, Predictor, View, in_raw_terms
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError
@@ -280,7 +280,7 @@ class CrossFit:
                 n_arms,
                 nuisance.roles.count("treatment") * nuisance.partially_linear,
                 caution=partial(caution, self.data),
-                determining=partial(determining_controls, self.data),
+                picked=partial(picked_treatments, self.data),
                 n_jobs=self.n_jobs,
                 track=self.track,
             ),

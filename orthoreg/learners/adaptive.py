@@ -1,6 +1,6 @@
 """Cross-fit one target by a grown basis, and by trees on what that leaves."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -113,11 +113,20 @@ class Fitter:
         _, first, own, sizes = np.unique(self.clusters, True, True, True)
         return float(sizes[own].mean()) if (target == target[first][own]).all() else 1.0
 
-    def keep_apart(self, features: Iterable[int], alone: bool = False) -> None:
-        """Start the search again, with no term that holds two of these features."""
-        apart = self.table.apart.union(features)
+    def keep_apart(
+        self,
+        features: Sequence[int],
+        alone: bool = False,
+        together: Collection[int] = (),
+    ) -> None:
+        """Start the search again, with no term that holds two of these features.
+
+        Those `together` count as one more.
+        """
+        apart = self.table.apart.union(features, together)
         apart = apart if len(apart) > 1 else frozenset()
-        self.table = replace(self.table, apart=apart, alone=alone)
+        together = self.table.together.union(together).difference(features)
+        self.table = replace(self.table, apart=apart, together=together, alone=alone)
         self._last = None
 
     def allow_products(self) -> None:

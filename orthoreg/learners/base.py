@@ -92,6 +92,16 @@ def in_subsample(ranks: Ints, share: float | Floats) -> Bools:
 
 
 @dataclass(frozen=True)
+class Picked:
+    """A treatment that is one of some controls, by a row's group. All are names."""
+
+    treatment: str
+    sources: tuple[str, ...]  # the controls
+    labels: tuple[str, ...]  # of the groups
+    marks: tuple[str, ...]  # every control that is constant within them
+
+
+@dataclass(frozen=True)
 class Task:
     """Conditional means to estimate, for all folds of one split at once."""
 
@@ -114,8 +124,7 @@ class Task:
     apart: tuple[int, ...] = ()  # controls of which no product may hold two
     # Says why rows that are near each other must not be fitted closely, if so.
     caution: Callable[[], str] = str
-    # Names, by treatment, any controls whose products are known to reproduce it.
-    determining: Callable[[], dict[str, tuple[str, ...]]] = dict
+    picked: Callable[[], list[Picked]] = list
     refits: bool = True  # whether an estimate may be corrected; see `Refit`
     n_jobs: int | None = None
     # Wrap a slow loop of known length in it, to show progress.

@@ -46,7 +46,7 @@ def _bin(table: SearchRows) -> tuple[Floats, Ints]:
     cuts = np.full((len(table.z), _BINS), np.inf)
     codes = np.empty(table.z.shape, np.uint8)
     for j, one in enumerate(table.sorted):
-        some = one.quantiles(_BINS)[: 0 if j in table.apart else None]
+        some = one.quantiles(_BINS)[: 0 if j in table.barred else None]
         cuts[j, : len(some)] = one.cuts[some]
         codes[j] = one.bins(some)
     return cuts, codes

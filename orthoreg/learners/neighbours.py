@@ -65,6 +65,7 @@ class Neighbours:
         """
         if not self.near.size:
             return np.zeros((len(fitted), 2, residuals.shape[1]))
+        # The first mean is 1, or 0 for a row whose neighbours have no weight.
         means = self._means(np.c_[fitted**0, fitted, fitted**2, residuals], weights)
         steep = (means[:, 2] - 2 * fitted * means[:, 1] + fitted**2 * means[:, 0]).clip(
             0

@@ -1,7 +1,5 @@
 """Keep out the products of controls that would reproduce a treatment."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from orthoreg.errors import IdentificationError
@@ -13,17 +11,25 @@ REPRODUCED = 1e-3  # the share of the lasso's error, under which a fit is exact
 
 
 def keep_known_apart(fitter: Fitter, alone: bool) -> list[Note]:
-    """Keep apart the controls that the rows show to determine a treatment.
+    """Keep a label apart from the controls among which it picks a treatment.
 
-    If a group's label is absorbed, the learner cannot multiply by it, and none need be.
+    If the label is absorbed, the learner cannot multiply by it, and nothing need be.
     """
     task, notes = fitter.task, []
     own = np.array(task.controls)[fitter.table.basis.features.columns]
-    for name, controls in task.determining().items():
-        features = np.flatnonzero(np.isin(own, controls)).tolist()
-        if len(features) > 1 and set(controls) <= set(task.controls):
-            fitter.keep_apart(features, alone)
-            notes.append(_note(controls, name))
+    for one in task.picked():
+        marks, sources = (
+            np.flatnonzero(np.isin(own, x)).tolist() for x in (one.marks, one.sources)
+        )
+        if marks and sources:
+            fitter.keep_apart(marks, alone, together=sources)
+            text = (
+                f"{one.treatment} follows one of {listing(one.sources, 4)} in every "
+                f"row, and {listing(one.labels, 2)} says which. Their products would "
+                "reproduce it and stay out, so the estimate takes those controls to "
+                "act alike in all such groups."
+            )
+            notes.append(Note(text, kind="determined_treatment"))
     return notes
 
 
@@ -39,7 +45,7 @@ def keep_found_apart(
     distinct = [len(table.sorted[j].ends) / table.z.shape[1] for j in features]
     # Measurements alone leave no groups that could be compared with each other.
     hopeless = len(features) < 2 or min(distinct) > 0.1
-    already = left < REPRODUCED and table.apart >= set(features)
+    already = left < REPRODUCED and table.barred >= set(features)
     if (hopeless and left < 0.1) or already:
         raise IdentificationError(
             f"{name} is a function of {listing(controls, 4) or 'the controls'}, so no "
@@ -49,13 +55,9 @@ def keep_found_apart(
             "passes a cutoff, use orthoreg.rd."
         )
     fitter.keep_apart(features, alone=True)
-    return [] if hopeless else [_note(controls, name)]
-
-
-def _note(controls: Sequence[str], name: str) -> Note:
     text = (
-        f"Products of {listing(controls, 4)} would reproduce {name}, so they stay out. "
-        "As in a difference in differences, the estimate takes the effects of these "
-        "controls to add up."
+        f"Products of {listing(controls, 4)} would reproduce {name}, as in a "
+        "difference in differences. Those products stay out, so the estimate takes the "
+        "effects of these controls to add up."
     )
-    return Note(text, kind="determined_treatment")
+    return [] if hopeless else [Note(text, kind="determined_treatment")]

@@ -71,6 +71,7 @@ class SearchRows:
     sorted: tuple[SortedFeature, ...]
     known: dict[int, Floats]  # the splines' values
     apart: frozenset[int] = frozenset()  # features of which no term may hold two
+    together: frozenset[int] = frozenset()  # some of them, which count as one
     alone: bool = False  # nor one of them beside any other
     earlier: bool = False  # whether terms may hold earlier predictions
 
@@ -113,6 +114,11 @@ class SearchRows:
             known={key: values for key, values in self.known.items() if key != j},
         )
 
+    @property
+    def barred(self) -> frozenset[int]:
+        """The features to keep from surfaces and trees, which multiply them all."""
+        return self.apart - self.together
+
     def allows(self, term: Term) -> bool:
         """Tell whether a term keeps the features `apart`.
 
@@ -124,7 +130,7 @@ class SearchRows:
         earlier = features.intersection(range(len(own.columns), len(own.scale)))
         if earlier and (not self.earlier or len(features.difference(arms)) > 1):
             return False
-        held = len(self.apart & features)
+        held = len(self.barred & features) + bool(self.together & features)
         return not held or (len(features) if self.alone else held) < 2
 
     def at(self, terms: Sequence[Term]) -> Floats:

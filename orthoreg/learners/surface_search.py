@@ -119,7 +119,9 @@ def _first_scales(fit: TermFit, bent: Bools) -> tuple[Ints, Floats]:
     # edge a row lies, so the surface would take the confounding there for an effect.
     varies[fit.n_columns : fit.n_features] = False
     varies[[fit.n_features + i for i, *_ in table.basis.bends]] = False
-    usable = [j for j in descending(100 * shares) if varies[j] and j not in table.apart]
+    usable = [
+        j for j in descending(100 * shares) if varies[j] and j not in table.barred
+    ]
     features = np.sort(np.array(usable[:_FEATURES], dtype=int))
     shares = shares[features]
     # The more features matter, the less detail can be seen in each.

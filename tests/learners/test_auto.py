@@ -257,7 +257,32 @@ def test_a_price_among_all_prices_gives_one_answer_in_any_order(n_brands, stored
         results = fit(rows, formula)
         assert results.params.item() == pytest.approx(-2, abs=3 * right.bse.item())
         assert results.bse.item() < 1.6 * right.bse.item()
-        assert "would reproduce np.log(price)" in " ".join(results.notes)
+        assert "np.log(price) follows one of p0, p1" in " ".join(results.notes)
+
+
+def test_the_prices_keep_their_products_with_each_other():
+    data, rng = shelf(3), np.random.default_rng(1)
+    both = 3 * np.log(data.p0) * np.log(data.p1)
+    data["ad"] = both + rng.normal(size=len(data))
+    data = data.assign(y=data.y + data.ad + both, size=data.brand**2 + 0.5)
+    results = fit(data, "y ~ treat(np.log(price), ad) + nuisance(...)")
+    assert results.params.tolist() == pytest.approx([-2, 1], abs=0.15)
+
+
+@pytest.mark.parametrize("kind", ["two waves", "one dose", "rising"])
+def test_a_treatment_in_order_within_groups_is_not_taken_for_a_control(kind):
+    rng, (g, t) = np.random.default_rng(0), np.divmod(np.arange(480), 12)
+    x, noise = rng.normal(size=(40, 480)), rng.normal(size=480)
+    if kind == "two waves":
+        x, noise = x[:, 12 * g + t // 6], noise[12 * g + t // 6]
+    x += (kind == "rising") * 9 * t
+    d = {"two waves": noise, "one dose": noise * (t == 0), "rising": 9 * t + noise}[
+        kind
+    ]
+    data = pd.DataFrame(x.T).add_prefix("x").assign(area=rng.random(40)[g], d=d, g=g)
+    data["y"] = d + np.sin(2 * x[0]) + rng.normal(size=480)
+    results = orthoreg.plr("y ~ treat(d) + nuisance(...)", data, cluster="g").fit()
+    assert "would reproduce" not in " ".join(results.notes)
 
 
 def test_a_code_with_rare_values_is_one_in_any_order():

@@ -55,10 +55,11 @@ class TrendMisfit:
         left = (per_time @ score.residuals)[None]
         # What the controls explain of the effects is no misfit.
         left = np.where(effects.weights > 0, effects.residuals(left), left)[0]
-        spread = np.zeros((3, len(self.gain)))
+        # Units outside the comparison keep their places, and have no weight.
+        by_unit = np.zeros((3, len(self.gain)))
         own = self.cohorts.units.row_weights[units]
-        spread[:, units] = left, score.w1 - score.balanced, own
-        left, gamma, weights = spread[:, some]
+        by_unit[:, units] = left, score.w1 - score.balanced, own
+        left, gamma, weights = by_unit[:, some]
         if not weights.any():
             return expected * times
         found = neighbours.witnesses(left[:, None], self.gain[some], weights)
