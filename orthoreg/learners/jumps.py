@@ -34,7 +34,11 @@ class JumpFit(TermFit):
             # Or else a grid in a cluster's own control would follow its shocks.
             shared = max(ridge.design_effect(table.dictionary(j)[0]) for j in some)
             weights = ridge.curvature / (ridge.noise * shared)
-            values = left + ridge.coef[own] @ ridge.values[own]
+            # A grid is of the features as they are, so fixed effects are put back.
+            terms = ridge.values[own]
+            if self.within is not None:
+                terms = table.at([self.terms[i] for i in own])
+            values = left + ridge.coef[own] @ terms
             grid = best_grid([table.sorted[j] for j in some], values, weights)
             cuts = {a[::2] for i in own for a in self.terms[i] if a[1] < LINE}
             loss = weights @ left**2 + ridge.cost[own].sum() + PER_CUT * len(cuts)

@@ -1,5 +1,7 @@
 """Quick score tests of whether a linear fit's residuals can still be predicted."""
 
+from itertools import product
+
 import numpy as np
 from scipy import special
 
@@ -8,6 +10,7 @@ from orthoreg.learners.base import Block
 from orthoreg.learners.basis import controls
 
 _LEVEL = 0.03
+_BINS, _BINNED_LEVEL = 32, 0.003
 _SPARSE = 120  # the most frequent sparse controls may enter products
 _RANKED_ON, _SCREENED_ON = 1_500_000, 400_000  # rows times controls
 _IN_WAVES = 12  # of the leading controls
@@ -18,7 +21,7 @@ _WAVES = 2, 4, 6  # cosines of each control in a pair
 def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]:
     """Tell whether the fit missed something, and rank the controls by their promise.
 
-    The tests are of squares, waves and products of the leading controls.
+    The tests are of squares, waves, products and narrow bins of the leading controls.
     """
     weights = block.row_weights / block.row_weights.mean()
     residuals = (block.targets - fitted).T.copy()
@@ -61,7 +64,19 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
     ]
     # In few rows the tests are weak. Without fixed effects, a needless search is cheap.
     level = _LEVEL * np.clip(5000 / block.nobs, 1, 10 if block.raw is None else 1)
-    return bool(min(chances) * len(chances) < level), ranked
+    missed = min(chances) * len(chances) < level
+    return bool(missed or _binned_chance(z[:_IN_WAVES], scores) < _BINNED_LEVEL), ranked
+
+
+def _binned_chance(z: Floats, scores: Floats) -> float:
+    """Test the scores' means in narrow bins, for steps finer than any of the waves."""
+    bins = ((np.tanh(0.85 * z) + 1) * _BINS / 2 + 0.4987).astype(np.intp)
+    chances = []
+    for codes, score in product(bins, scores.astype(float)):
+        sums, squares = np.bincount(codes, score), np.bincount(codes, score**2)
+        statistic = (sums**2 / (squares + 1e-9)).sum()
+        chances.append(special.chdtrc(max(np.count_nonzero(squares), 1), statistic))
+    return float(min(chances) * len(chances))
 
 
 def _standard(rows: Floats) -> Floats:

@@ -308,6 +308,15 @@ def test_did_takes_no_varying_effect_for_a_bias():
     assert note(varying)[1] <= note(constant)[1] + 0.05
 
 
+def test_fine_steps_are_found_beside_fixed_effects():
+    for seed in range(3):
+        frame = draw("stairs", 900, seed).eval("y = y + 3 * sin(g)")
+        fit = orthoreg.plr(f"{FORMULA} + absorb(g)", frame).fit()
+        noise = frame.e - frame.e.groupby(frame.g).transform("mean")
+        left = fit.resid_outcome - fit.resid_treatment.d
+        assert np.mean((left - noise) ** 2) < 0.06
+
+
 def test_a_clusters_own_control_does_not_follow_its_shocks():
     rng, g = np.random.default_rng(0), np.arange(2000) // 10
     (x0, shock), (x1, u, e) = (
