@@ -1,9 +1,13 @@
 """Linear algebra whose answers do not depend on the variables' units."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
 
 import numpy as np
 from scipy import linalg
+from threadpoolctl import ThreadpoolController
 
 from orthoreg._typing import Floats
 
@@ -24,6 +28,19 @@ def inverse_root(matrix: Floats, tolerance: float = 1e-12) -> Floats:
     values, vectors = np.linalg.eigh(matrix / np.outer(scale, scale))
     keep = values > tolerance * max(values[-1], 0.0)
     return vectors[:, keep] / np.sqrt(values[keep]) / scale[:, None]
+
+
+def one_thread() -> AbstractContextManager[Any]:
+    """Keep linear algebra to one thread, for work on many small matrices.
+
+    numpy and scipy each bring a pool of threads. Used in turn, they wait on each other.
+    """
+    return _pools().limit(limits=1, user_api="blas")
+
+
+@cache
+def _pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 def cholesky(matrix: Floats, ridge: Floats | None = None) -> Floats:

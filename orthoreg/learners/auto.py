@@ -33,6 +33,7 @@ from orthoreg.learners.refits import (
 from orthoreg.learners.reproduced import REPRODUCED, keep_found_apart, keep_known_apart
 from orthoreg.learners.screening import screen
 from orthoreg.learners.surface_search import Budget
+from orthoreg.linalg import one_thread
 from orthoreg.notes import Note, listing, uncorrected
 
 _LASSO = Linear("lasso")
@@ -71,9 +72,10 @@ class Auto:
             return lasso
         wide = sample.n_controls > min(NARROW, sample.nobs // 4)
         leading = ranked[: min(_LEADING, sample.nobs // 10)] if wide else ranked
-        fitter = Fitter(task, pick, sample, np.sort(leading))
-        notes = keep_known_apart(fitter, alone=any(inputs))
-        found = _fit_flexibly(fitter, lasso, limits, wide, inputs, out_of_range)
+        with one_thread():
+            fitter = Fitter(task, pick, sample, np.sort(leading))
+            notes = keep_known_apart(fitter, alone=any(inputs))
+            found = _fit_flexibly(fitter, lasso, limits, wide, inputs, out_of_range)
         return replace(found, notes=(*found.notes, *notes))
 
 
