@@ -64,23 +64,36 @@ def _brackets(rng, n):
     return x, 0.8 * np.digitize(x[0] / x[1], [0.5, 1, 2]) - 1.2
 
 
+def _catchments(rng, n):
+    x, schools = rng.random((10, n)), rng.random((2, 4, 1))
+    return x, 2.0 * (np.hypot(*(x[:2, None] - schools)).min(axis=0) < 0.17) - 0.6
+
+
+def _regimes(rng, n):
+    x = rng.standard_normal((10, n))
+    regime = (rng.standard_normal((3, 4)) @ x[:4]).argmax(axis=0)
+    return x, np.choose(regime, [1 + x[4] / 2, -x[5], np.sin(2 * x[0]) - 1])
+
+
+def _loans(rng, n):
+    x = np.exp(0.5 * rng.standard_normal((10, n)))
+    approved = (x[0] / x[1] < 1.3) & (x[2] * x[3] > 0.7)
+    return x, 1.8 * approved + np.log(x[4]) - 0.8
+
+
 LEFT_ASIDE = {
-    "segments": _segments,
-    "brackets": _brackets,
-    "range": normal(lambda x: np.ptp(x[:4], axis=0) - 2),
-    "ring": uniform(
-        lambda x: 2.0 * (abs(np.hypot(x[0] - 0.5, x[1] - 0.5) - 0.3) < 0.1) - 1
+    "catchments": _catchments,
+    "regimes": _regimes,
+    "loans": _loans,
+    "diamonds": uniform(
+        lambda x: np.sign(np.sin(5 * (x[0] + x[1])) * np.sin(5 * (x[0] - x[1])))
     ),
-    "river": uniform(
-        lambda x: 2.5 * np.exp(-8 * abs(x[1] - 0.5 - np.sin(7 * x[0]) / 4)) - 1
-    ),
-    "eligible": normal(
-        lambda x: 2.0 * ((x[0] + x[1] > 0) & (x[2] < 0.5) | (x[3] > 1)) - 1
-    ),
-    "chirp": uniform(lambda x: 1.3 * np.sin(25 * x[0] ** 2) + x[1]),
-    "switch": normal(lambda x: np.where(x[0] > x[1], x[2], np.tanh(2 * x[3]))),
-    "capped": normal(lambda x: np.clip(x[0] * x[1] + x[2], -1, 1.5)),
-    "many": normal(lambda x: np.abs(x).sum(axis=0) / 2 - 4 + x[0] * x[9] / 2),
+    "coast": uniform(lambda x: 2.0 * (x[1] > 0.5 + np.sin(9 * x[0]) / 5) - 1 + x[2]),
+    "runner-up": normal(lambda x: 2 * np.sort(x[:5], axis=0)[-2] - 1),
+    "winner": normal(lambda x: 0.7 * x[:4].argmax(axis=0) - 1),
+    "saddle": normal(lambda x: np.tanh(x[0] ** 2 - x[1] ** 2 + x[2] * x[3])),
+    "dunes": uniform(lambda x: 1.3 * np.sin(9 * x[0] + 6 * x[1] * x[2])),
+    "bonus": normal(lambda x: (x[:3].sum(axis=0) > 0.5) * (1 + abs(x[3])) - 0.7),
 }
 OTHER_SHAPES = {
     "districts": _districts,
@@ -103,4 +116,20 @@ OTHER_SHAPES = {
     "tariff": normal(lambda x: np.floor((x[0] + x[1]) / 1.5)),
     "network": _network,
     "seasons": uniform(lambda x: np.sin(8 * np.pi * x[0]) * (0.5 + x[1]) + x[2]),
+    "segments": _segments,
+    "brackets": _brackets,
+    "range": normal(lambda x: np.ptp(x[:4], axis=0) - 2),
+    "ring": uniform(
+        lambda x: 2.0 * (abs(np.hypot(x[0] - 0.5, x[1] - 0.5) - 0.3) < 0.1) - 1
+    ),
+    "river": uniform(
+        lambda x: 2.5 * np.exp(-8 * abs(x[1] - 0.5 - np.sin(7 * x[0]) / 4)) - 1
+    ),
+    "eligible": normal(
+        lambda x: 2.0 * ((x[0] + x[1] > 0) & (x[2] < 0.5) | (x[3] > 1)) - 1
+    ),
+    "chirp": uniform(lambda x: 1.3 * np.sin(25 * x[0] ** 2) + x[1]),
+    "switch": normal(lambda x: np.where(x[0] > x[1], x[2], np.tanh(2 * x[3]))),
+    "capped": normal(lambda x: np.clip(x[0] * x[1] + x[2], -1, 1.5)),
+    "many": normal(lambda x: np.abs(x).sum(axis=0) / 2 - 4 + x[0] * x[9] / 2),
 }
