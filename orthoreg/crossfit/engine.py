@@ -53,6 +53,7 @@ class Nuisance:
     partially_linear: bool = False  # the targets are y, treatments and instruments
     # Dummies of absorbed levels, which the learners see for their products.
     shown: tuple[int, ...] = ()
+    refits: bool = True  # see `Task.refits`
 
     @classmethod
     def variables(cls, names: Names, **changes: Any) -> "Nuisance":
@@ -281,6 +282,7 @@ class CrossFit:
                 nuisance.roles.count("treatment") * nuisance.partially_linear,
                 caution=partial(caution, self.data),
                 picked=partial(picked_treatments, self.data),
+                refits=nuisance.refits,
                 n_jobs=self.n_jobs,
                 track=self.track,
             ),

@@ -13,19 +13,20 @@ from orthoreg.learners.base import Block, Task, in_subsample
 from orthoreg.learners.basis import Features, Term, TermBasis
 from orthoreg.learners.basis_regression import BasisRegression, chunks, link
 from orthoreg.learners.boosting import Ensemble, boost
-from orthoreg.learners.evidence import FIXED, LINEAR, GroupRidge
+from orthoreg.learners.evidence import FIXED, GroupRidge
 from orthoreg.learners.fold_fits import (
+    Prior,
     Scaled,
     block_grams,
     newton_grams,
     solve_folds,
-    tuned_penalty,
 )
 from orthoreg.learners.growth import Growth
 from orthoreg.learners.neighbours import Metric
+from orthoreg.learners.network_search import find_network
 from orthoreg.learners.search_rows import SearchRows
 from orthoreg.learners.span import Span
-from orthoreg.learners.surface_search import Budget, FoundSurface, find_surface
+from orthoreg.learners.surface_search import Budget, find_surface
 from orthoreg.learners.terms import line
 
 _FEWEST, _MOST = 17_000, 200_000  # rows in the subsample
@@ -82,7 +83,7 @@ class Fitted(NamedTuple):
     slopes: Floats
     span: Span
     metric: Metric | None  # if any features act jointly
-    points: Floats | None  # the subsample's, in it
+    df: float  # of any network
 
 
 class Fitter:
@@ -91,7 +92,7 @@ class Fitter:
     def __init__(
         self, task: Task, pick: Subsample, sample: Block, columns: Ints
     ) -> None:
-        self.task, self.pick = task, pick
+        self.task, self.pick, self.sample = task, pick, sample
         self.table = SearchRows.of(Features.of(sample, columns, task.n_arms), sample)
         self._weights, self.subfolds = sample.row_weights, sample.subfolds
         self.unit, self.clusters = float(self._weights.mean()), sample.clusters
@@ -170,15 +171,15 @@ class Fitter:
             self._demeaned.update(zip(some, self._net(piece), strict=True))
         return np.array([self._demeaned[key] for key in keys])
 
-    def _surface_within(self, basis: TermBasis) -> Floats:
-        """Give a surface's functions net of the fixed effects."""
-        task, surface = self.task, basis.surface
-        assert surface is not None
-        found, step = [], max(10**7 // task.nobs, 8)
-        for start in range(0, len(surface), step):
-            some = replace(surface, centres=surface.centres[:, start : start + step])
-            found.append(self._net(replace(basis, terms=(), surface=some)))
-        return np.vstack(found)
+    def _patches_within(self, basis: TermBasis) -> list[Floats]:
+        """Give a network's and a surface's functions net of the fixed effects."""
+        step = max(10**7 // self.task.nobs, 8)
+        bare = replace(basis, terms=(), network=None, surface=None)
+        return [
+            self._net(replace(bare, **{name: one.take(slice(start, start + step))}))
+            for name, one in basis.patches.items()
+            for start in range(0, len(one), step)
+        ]
 
     def _net(self, basis: TermBasis) -> Floats:
         """Demean a few functions on all the rows, and give the subsample's values."""
@@ -194,7 +195,7 @@ class Fitter:
         offset: bool,
         budget: Budget | None,
     ) -> Fitted:
-        """Fit the first of some columns, with grids and a surface if it has a `budget`.
+        """Fit the first of some columns, by more than terms if it has a `budget`.
 
         It is a probability between any `limits`. With `offset`, the second column is
         a prediction to build on. The others are regressors that the model leaves out.
@@ -219,9 +220,14 @@ class Fitter:
         least = budget.least if budget else 0.0
         basis, self._last = growth.grow(self._last, enough, bool(budget), least), growth
         found = find_surface(growth, task.nobs, budget, enough) if budget else None
-        basis = replace(basis, surface=found and found.surface)
-        slopes = ridge.coef[:k]
-        by_fold, fitted, span = self._solve(growth, basis, found, columns, scaled)
+        net = find_network(growth, found, enough) if budget and budget.network else None
+        basis = replace(
+            basis, surface=found and found.surface, network=net and net.network
+        )
+        if net:
+            ridge.move(net.moved)
+        slopes, prior = ridge.coef[:k], Prior.of(growth, net, found)
+        by_fold, fitted, span = self._solve(growth, basis, prior, columns, scaled)
         trees = self._boost(growth, start + slopes @ given + fitted)
         raw = fitted if task.demean is None else _sums(basis, by_fold, growth.table.z)
         margin = np.ptp(mean := raw.mean(axis=0)) / 2
@@ -233,16 +239,15 @@ class Fitter:
         wrong = np.sum((ridge.score > 0) != (target > 0.5))
         self.separated = rare if wrong < 0.02 * rare else 0
         slopes = slopes * scale[0] / scale[len(scale) - k :]
-        metric = _joint(growth, basis)
         return Fitted(
-            model, slopes, span, metric, metric and metric.points(growth.table.z)
+            model, slopes, span, _joint(growth, basis), net.df if net else 0.0
         )
 
     def _solve(
         self,
         growth: Growth,
         basis: TermBasis,
-        found: FoundSurface | None,
+        prior: Prior,
         columns: Blocks[Floats],
         scaled: Scaled,
     ) -> tuple[Floats, Floats, Span]:
@@ -254,23 +259,25 @@ class Fitter:
         n_subfolds, picked = task.layout.n_subfolds, min(self.pick.share, 1.0)
         zeros = np.zeros(basis.width - len(basis.terms))
         coef, values = np.r_[ridge.coef, zeros], ridge.values[own]
-        if anew := task.demean is None and (picked < 1 or found is not None):
+        if anew := task.demean is None and (picked < 1 or bool(basis.patches)):
             step = partial(block_grams, n_subfolds, basis, coef, scaled, ridge.logit)
             grams = task.blocks.map(step, columns).reduce(np.asarray) / self.unit
         else:
-            values = (
-                np.vstack([values, self._surface_within(basis)]) if found else values
-            )
+            if basis.patches:
+                values = np.vstack([values, *self._patches_within(basis)])
             both = ridge.residual, ridge.curvature
             grams = newton_grams(n_subfolds, self.subfolds, values, *both)
         share = 1.0 if anew else picked  # of the rows, that the Gram matrices hold
-        whole, penalty = grams.sum(axis=0), np.diag(ridge.penalty[own])
-        if found:
-            nobs = None if ridge.logit else len(ridge.target) * share / picked
-            groups = ridge.group[own], ridge.size[own]
-            penalty = tuned_penalty(whole, coef[own], found, groups, nobs)
-        searched = np.r_[ridge.group[own] > LINEAR, zeros == 0]
-        by_fold, penalty = solve_folds(task.layout, grams, coef[own], penalty, searched)
+        whole = grams.sum(axis=0)
+        nobs = None if ridge.logit else len(ridge.target) * share / picked
+        penalty = (
+            prior.tuned(whole, coef[own], nobs)
+            if basis.patches
+            else np.diag(prior.penalty)
+        )
+        by_fold, penalty = solve_folds(
+            task.layout, grams, coef[own], penalty, prior.searched
+        )
         scores = _sums(basis, by_fold, growth.table.z) if anew else by_fold @ values
         gram = whole[:-1, :-1] * (self.unit / share)
         return by_fold, scores, Span(task, basis, gram, penalty * self.unit)
@@ -325,9 +332,11 @@ class Fitter:
 
 
 def _joint(growth: Growth, basis: TermBasis) -> Metric | None:
-    """Give the features of a surface, or else of the leading products."""
+    """Give the features of a surface or a network, or else of the leading products."""
     if (surface := basis.surface) is not None:
         return Metric(basis, surface.features, surface.scales)
+    if (network := basis.network) is not None:
+        return Metric(basis, network.features[:4], np.diag(1 / network.scale[:4]))
     controls = range(growth.n_columns)
     products = [term for term in growth.strong() if len(term) > 1]
     some = list(dict.fromkeys(a[0] for x in products for a in x if a[0] in controls))

@@ -1,8 +1,8 @@
 """The default learner: the lasso, then splines, products and trees where they gain.
 
 1. Score tests on a subsample ask whether the lasso has missed anything (`screening`).
-2. If so, each target gets a basis grown for it, a surface if that gains, and trees on
-   the rest (`adaptive`).
+2. If so, each target gets a basis grown for it, a surface and a network if they
+   gain, and trees on the rest (`adaptive`).
 3. That fit and the lasso's are mixed in the shares of least out-of-fold error.
 4. The same is offered in sample, so that an estimate can be corrected (`refits`).
 """
@@ -208,7 +208,7 @@ def _budget(task: Task, outcome: bool) -> Budget:
     if not outcome:  # a treatment that is all but reproduced is fitted anew, or refused
         return Budget(_FEW_CENTRES, 25.0, REPRODUCED / 4)
     most = _MOST_CENTRES if task.demean is None else 2 * _FEW_CENTRES
-    return Budget(min(500 + task.nobs // 30, most), 5.0)
+    return Budget(min(500 + task.nobs // 30, most), 5.0, network=task.refits)
 
 
 def _blends(
@@ -287,6 +287,7 @@ def _label(model: BasisRegression, share: float) -> str:
         "splines": any(kind != LINE for kind in atoms),
         "products": any(len(term) > 1 for term in model.basis.terms),
         "surface": model.basis.surface is not None,
+        "network": model.basis.network is not None,
         "trees": bool(model.trees),
     }
     if not any(list(parts.values())[1:]):

@@ -125,7 +125,9 @@ class Task:
     # Says why rows that are near each other must not be fitted closely, if so.
     caution: Callable[[], str] = str
     picked: Callable[[], list[Picked]] = list
-    refits: bool = True  # whether an estimate may be corrected; see `Refit`
+    # Whether a flexible fit is to be corrected; see `Refit`. Only then may it hold a
+    # network, which has seen every fold.
+    refits: bool = True
     n_jobs: int | None = None
     # Wrap a slow loop of known length in it, to show progress.
     track: Callable[[Iterable[Any], int], Iterable[Any]] = lambda items, total: items

@@ -11,6 +11,7 @@ from scipy import linalg, special
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.base import Block
+from orthoreg.learners.network import Network
 from orthoreg.learners.surface import Surface
 from orthoreg.saved import record
 
@@ -191,7 +192,7 @@ def _spline(quantiles: bytes, count: int) -> SmoothingSpline | None:
 @record("term_basis")
 @dataclass(frozen=True)
 class TermBasis:
-    """Terms in the features and in indices of them; then any surface."""
+    """Terms in the features and in indices of them; then any network and surface."""
 
     features: Features
     indices: Floats  # (indices, features)
@@ -200,11 +201,18 @@ class TermBasis:
     surface: Surface | None = None
     # Terms that an index adds to its lines, each with its index and coefficient.
     bends: tuple[tuple[int, Term, float], ...] = ()
+    network: Network | None = None
+
+    @property
+    def patches(self) -> dict[str, Any]:
+        """The sets of functions that follow the terms, by their fields' names."""
+        both = {"network": self.network, "surface": self.surface}
+        return {name: one for name, one in both.items() if one is not None}
 
     @property
     def width(self) -> int:
         """The number of functions."""
-        return len(self.terms) + len(self.surface or ())
+        return len(self.terms) + sum(map(len, self.patches.values()))
 
     def read(self, block: Block, arm: int | None = None) -> Floats:
         """Give a row per feature and index."""
@@ -217,6 +225,12 @@ class TermBasis:
         bent = [(i + p, x) for i, x, _ in self.bends if i + p in own]
         return own - {j for j, _ in bent} | {atom[0] for _, x in bent for atom in x}
 
+    def columns(self, term: Term) -> set[int]:
+        """Give a term's features, with those of any index in the index's place."""
+        own, p = {atom[0] for atom in term}, self.indices.shape[1]
+        lines = self.indices[[j - p for j in own if j >= p]].any(axis=0)
+        return {j for j in self.parts(term) if j < p} | set(np.flatnonzero(lines))
+
     def along(self, z: Floats) -> Floats:
         """Give a row per index, for a row per feature."""
         values, known = self.indices @ z, dict[int, Floats]()
@@ -228,9 +242,10 @@ class TermBasis:
         """Give a row per function, in `out` and in its precision if it is given."""
         values = np.empty((self.width, z.shape[1])) if out is None else out
         evaluate(self.terms, z, self.splines, {}, values[: len(self.terms)])
-        if self.surface is not None:
-            x = self.coordinates(self.surface.features, z)
-            values[len(self.terms) :] = self.surface(x)
+        start = len(self.terms)
+        for one in self.patches.values():
+            values[start : start + len(one)] = one(self.coordinates(one.features, z))
+            start += len(one)
         return values
 
     def sums(self, coef: Floats, z: Floats) -> Floats:
@@ -252,15 +267,16 @@ class TermBasis:
         """Give the functions that all arms share, then the rest, with their places."""
         arms = range(len(self.features.scale), self.indices.shape[1])
         own = [any(atom[0] in arms for atom in term) for term in self.terms]
-        if self.surface is not None:
-            own += [any(j in arms for j in self.surface.features)] * len(self.surface)
+        held = {k: any(j in arms for j in x.features) for k, x in self.patches.items()}
+        own += [held[k] for k, x in self.patches.items() for _ in range(len(x))]
 
-        def part(places: Ints) -> tuple[Ints, TermBasis]:
+        def part(by_arm: bool) -> tuple[Ints, TermBasis]:
+            places = np.flatnonzero(np.equal(own, by_arm))
             terms = tuple(self.terms[i] for i in places if i < len(self.terms))
-            surface = self.surface if len(terms) < len(places) else None
-            return places, replace(self, terms=terms, surface=surface)
+            others: dict[str, Any] = {k: None for k in held if held[k] != by_arm}
+            return places, replace(self, terms=terms, **others)
 
-        return part(np.flatnonzero(np.logical_not(own))), part(np.flatnonzero(own))
+        return part(False), part(True)
 
     def coordinates(self, features: Ints, z: Floats) -> Floats:
         """Give some features as their splines see them, with long tails drawn in."""
@@ -271,9 +287,8 @@ class TermBasis:
     def _to_state(self) -> dict[str, Any]:
         splines = tuple(one and astuple(one) for one in self.splines)
         own = {"indices": self.indices, "splines": splines, "terms": self.terms}
-        return (
-            vars(self.features) | own | {"surface": self.surface, "bends": self.bends}
-        )
+        more = {"surface": self.surface, "bends": self.bends, "network": self.network}
+        return vars(self.features) | own | more
 
     @classmethod
     def _from_state(
@@ -289,10 +304,11 @@ class TermBasis:
         terms: tuple[Term, ...],
         surface: Surface | None = None,
         bends: tuple[tuple[int, Term, float], ...] = (),
+        network: Network | None = None,
     ) -> "TermBasis":
         features = Features(columns, low, high, centre, scale, n_arms)
         splines = tuple(one and SmoothingSpline(*one) for one in splines)
-        return cls(features, indices, splines, terms, surface, bends)
+        return cls(features, indices, splines, terms, surface, bends, network)
 
 
 def evaluate(

@@ -29,15 +29,19 @@ def working(
     return weights * (target - mean), weights * np.maximum(mean * (1 - mean), least)
 
 
+def _inverse_factor(matrix: Floats, ridge: Floats | None) -> Floats:
+    return linalg.lapack.dtrtri(cholesky(matrix, ridge), overwrite_c=True)[0]
+
+
 def posterior(gram: Floats, penalty: Floats, gradient: Floats) -> tuple[Floats, Floats]:
     """Give A⁻¹·gradient and the diagonal of A⁻¹, for A = gram + diag(penalty)."""
-    root = linalg.lapack.dtrtri(cholesky(gram, penalty), overwrite_c=True)[0]
+    root = _inverse_factor(gram, penalty)
     return root @ (root.T @ gradient), np.einsum("ij,ij->i", root, root)
 
 
 def inverted(matrix: Floats, ridge: Floats | None = None) -> tuple[Floats, float]:
     """Give the inverse of what `cholesky` factors, and the log of its determinant."""
-    root = linalg.lapack.dtrtri(cholesky(matrix, ridge), overwrite_c=True)[0]
+    root = _inverse_factor(matrix, ridge)
     return root @ root.T, -2 * float(np.log(root.diagonal()).sum())
 
 
@@ -139,6 +143,11 @@ class GroupRidge:
         if not self.logit:
             self.gram[columns] = self._weighted(values) @ self.values.T
             self.gram[:, columns] = self.gram[columns].T
+
+    def move(self, steps: Floats) -> None:
+        """Add to the first coefficients."""
+        self.coef[: len(steps)] += steps
+        self._linearise(self.coef)
 
     def _weighted(self, values: Floats) -> Floats:
         return values if (self.curvature == 1).all() else values * self.curvature

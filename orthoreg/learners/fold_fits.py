@@ -5,19 +5,27 @@ A Gram matrix here is of the basis and, last, the working residual at some coeff
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import linalg
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.learners.base import Block
 from orthoreg.learners.basis import TermBasis
 from orthoreg.learners.basis_regression import chunks
-from orthoreg.learners.evidence import FIXED, evidence_penalty, inverted, working
+from orthoreg.learners.evidence import (
+    FIXED,
+    LINEAR,
+    evidence_penalty,
+    inverted,
+    working,
+)
 from orthoreg.learners.grams import accumulate
 from orthoreg.learners.layout import Layout
+from orthoreg.learners.network_search import FoundNetwork
 from orthoreg.learners.surface_search import FoundSurface
+from orthoreg.learners.terms import TermFit
 from orthoreg.linalg import cholesky, solve_factored
 
 # Splits rows of values into a target, an offset and regressors, free of units.
@@ -61,39 +69,66 @@ def block_grams(
     return grams
 
 
-def tuned_penalty(
-    gram: Floats,
-    coef: Floats,
-    found: FoundSurface,
-    groups: tuple[Ints, Floats],
-    nobs: float | None,
-) -> Floats:
-    """Tune the terms' penalties and a surface's variance together, on all the rows.
+class Prior(NamedTuple):
+    """The penalties of a basis's terms and network, in groups; then any surface."""
 
-    `groups` has the terms' groups and sizes. `nobs` is None for a logit, whose noise
-    is known.
-    """
-    (group, size), (surface, variance, penalty) = groups, found
-    precision, q = surface.precision(), len(penalty)
-    inner, gradient, free = gram[:-1, :-1], gram[-1, :-1], group != FIXED
-    for _ in range(3):
-        prior = linalg.block_diag(np.diag(penalty), precision / variance)
-        inverse = inverted(inner, prior)[0]
-        step = inverse @ (gradient - prior @ coef)
-        left, new = gram[-1, -1] - step @ (2 * gradient - inner @ step), coef + step
-        df = len(precision) - np.vdot(inverse[q:, q:], prior[q:, q:])
-        noise = 1.0 if nobs is None else max(left / max(nobs - df - q / 2, 1), 1e-10)
-        wanted = evidence_penalty(
-            new[:q], inverse.diagonal()[:q], penalty, group, size, noise
+    penalty: Floats
+    group: Ints
+    size: Floats
+    surface: FoundSurface | None
+
+    @classmethod
+    def of(
+        cls, fit: TermFit, network: FoundNetwork | None, surface: FoundSurface | None
+    ) -> "Prior":
+        """Take them from the searches.
+
+        A network was trained on every fold, so no later test could judge its penalties.
+        """
+        ridge, own = fit.ridge, slice(fit.n_given, None)
+        fixed = network.penalty if network else np.empty(0)
+        return cls(
+            np.r_[surface.penalty if surface else ridge.penalty[own], fixed],
+            np.r_[ridge.group[own], np.full(len(fixed), FIXED)],
+            np.r_[ridge.size[own], np.ones(len(fixed))],
+            surface,
         )
-        penalty = np.where(free, wanted.clip(penalty / 1e3, penalty * 1e3), penalty)
-        wanted = new[q:] @ precision @ new[q:] / (noise * max(df, 1e-6))
-        variance = float(np.clip(wanted, variance / 30, variance * 30))
-    return linalg.block_diag(np.diag(penalty), precision / variance)
+
+    @property
+    def searched(self) -> Bools:
+        """Mark the functions that a search has found, and whose penalties may rise."""
+        centres = len(self.surface.surface) if self.surface else 0
+        return np.r_[self.group > LINEAR, np.full(centres, True)]
+
+    def tuned(self, gram: Floats, coef: Floats, nobs: float | None) -> Floats:
+        """Tune the terms' penalties and a surface's variance together, on all the rows.
+
+        `nobs` is None for a logit, whose noise is known.
+        """
+        penalty, group, size, found = self
+        precision = found.surface.precision() if found else np.empty((0, 0))
+        variance, q = found.variance if found else 1.0, len(penalty)
+        inner, gradient, free = gram[:-1, :-1], gram[-1, :-1], group != FIXED
+        for _ in range(3):
+            prior = linalg.block_diag(np.diag(penalty), precision / variance)
+            inverse = inverted(inner, prior)[0]
+            step = inverse @ (gradient - prior @ coef)
+            left, new = gram[-1, -1] - step @ (2 * gradient - inner @ step), coef + step
+            df = len(precision) - np.vdot(inverse[q:, q:], prior[q:, q:])
+            noise = (
+                1.0 if nobs is None else max(left / max(nobs - df - q / 2, 1), 1e-10)
+            )
+            wanted = evidence_penalty(
+                new[:q], inverse.diagonal()[:q], penalty, group, size, noise
+            )
+            penalty = np.where(free, wanted.clip(penalty / 1e3, penalty * 1e3), penalty)
+            wanted = new[q:] @ precision @ new[q:] / (noise * max(df, 1e-6))
+            variance = float(np.clip(wanted, variance / 30, variance * 30))
+        return linalg.block_diag(np.diag(penalty), precision / variance)
 
 
 def solve_folds(
-    layout: Layout, grams: Floats, coef: Floats, penalty: Floats, found: Floats
+    layout: Layout, grams: Floats, coef: Floats, penalty: Floats, found: Bools
 ) -> tuple[Floats, Floats]:
     """Take a Newton step from `coef` to each fold's fit; exact for least squares.
 

@@ -19,6 +19,7 @@ from orthoreg.learners.neighbours import Neighbours
 NARROW = 160  # controls, up to which a basis holds all their lines
 _ROWS_PER_LINE = 10
 _UNSEEN = 40.0  # χ², on the rows that were searched
+_PER_WEIGHT = 0.7  # the χ² that a network misses, for each degree of freedom
 
 
 def linear_refit(task: Task, wanted: list[int], lasso: Learned) -> Refit | None:
@@ -89,27 +90,27 @@ def with_span(
 
     It was learnt as the targets' sum by `net`.
     """
-    model, span, points = first.model, first.span, first.points
+    model, span, metric = first.model, first.span, first.metric
     if model.logit:
         span = span.for_logit(own, model.centre, model.centre + model.scale)
     refit = replace(refit, span=span)
-    if points is None or refit.squares is None or refit.gain is None:
+    if metric is None or refit.squares is None or refit.gain is None:
         return refit
-    assert first.metric is not None
-    neighbours = Neighbours.of(points)
+    neighbours = Neighbours.of(metric.points(metric.basis.read(fitter.sample)))
     # Summed over the arms, or else a row of the rarer one would seem to be at an edge.
     gain = refit.gain.map(lambda x: x @ np.repeat(net, fitter.task.n_arms))
     found = _witnesses(fitter, neighbours, in_sample, gain)
-    located = partial(fitter.task.blocks.map, first.metric.locate)
-    refit = replace(refit, witnesses=found, points=located)
-    if model.basis.surface is None:
-        return refit
-    # More detail can hide where points lack a centre, and less where rows share them.
-    count = len(neighbours.near)
-    bare = max(1 - len(model.basis.surface) / count, 0.0)
-    units = points.shape[1] if fitter.clusters is None else len(set(fitter.clusters))
-    hidden = max(min(count / units, 1), bare) + 0.75 * bare
-    return replace(refit, squares=refit.squares * np.c_[[hidden, 1, 1]][..., None])
+    located = partial(fitter.task.blocks.map, metric.locate)
+    squares, searched = refit.squares.copy(), fitter.sample.nobs
+    if model.basis.surface is not None:
+        # More can hide where points lack a centre, and less where rows share a point.
+        count = len(neighbours.near)
+        bare = max(1 - len(model.basis.surface) / count, 0.0)
+        units = searched if fitter.clusters is None else len(set(fitter.clusters))
+        squares[0] *= max(min(count / units, 1), bare) + 0.75 * bare
+    # No fold was held out from a network, so its misfit is judged by its size.
+    squares[0, 0, 0] += _PER_WEIGHT * first.df * (net @ squares[2] @ net) / searched
+    return replace(refit, squares=squares, witnesses=found, points=located)
 
 
 def _squares(

@@ -4,6 +4,8 @@ Both members, and their weights, see one fold's training rows only. So the defau
 terms are searched for anew in each fold.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from orthoreg.blocks import InMemory
@@ -19,7 +21,7 @@ def fit_stack(rows: Block, seed: int) -> EstimatorSum:
     """Weigh the members by their errors on the first of the rows' inner folds."""
     names = ("",) * rows.n_controls
     task = Task(InMemory(rows), Layout(INNER_FOLDS), rows.nobs, ("",), names, seed)
-    default = Auto().fit(task, [0])
+    default = Auto().fit(replace(task, refits=False), [0])
     held, boosting = rows.subfolds == 0, Boosting.of(rows, seed, rate=0.15)
     target, weights = rows.targets[held, 0], rows.row_weights[held]
     by_default = default.predictions.reduce(np.asarray)[held, 0]

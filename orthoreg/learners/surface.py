@@ -5,7 +5,7 @@ feature. It is spanned by that function of the distance to each of some points, 
 centres (Nyström's method), so time grows with the rows as for any other terms.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -49,6 +49,10 @@ class Surface:
     def __call__(self, coordinates: Floats) -> Floats:
         """Give a row per centre, for a row of coordinates per feature."""
         return matern(self.centres, self.scales @ coordinates)[0]
+
+    def take(self, some: slice) -> "Surface":
+        """Give some of the functions."""
+        return replace(self, centres=self.centres[:, some])
 
     def precision(self) -> Floats:
         """Give the coefficients' prior precision, if the process has variance one."""

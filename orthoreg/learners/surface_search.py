@@ -31,6 +31,7 @@ class Budget(NamedTuple):
     centres: int  # at most
     bar: float  # the gain in χ² at the first scales, for which others are tried
     least: float = 0.0  # the share of the lines' error, below which no fit need go
+    network: bool = False  # whether one may be tried
 
 
 class FoundSurface(NamedTuple):
@@ -39,6 +40,7 @@ class FoundSurface(NamedTuple):
     surface: Surface
     variance: float
     penalty: Floats
+    gain: float  # in χ², on its first centres
 
 
 def find_surface(
@@ -55,7 +57,7 @@ def find_surface(
         return None
     x = table.basis.coordinates(features, table.z)
     x /= (spread := x.std(axis=1))[:, None]
-    order = _fair_order(x, ridge.target)
+    order = fair_order(x, ridge.target)
 
     # Products that are not beyond doubt may be standing in for the surface, and as they
     # were fitted to these very rows they would hide it. So they are left out.
@@ -63,7 +65,7 @@ def find_surface(
     own = np.arange(len(fit.terms)) >= fit.n_given
     kept = own & (~products | (alone & (ridge.strength > _BEYOND_DOUBT)))
     # The scales are those of the features as they are, so fixed effects are put back.
-    terms = ridge.values if fit.within is None else table.at(fit.terms)
+    terms = fit.raw()
     root, left = np.sqrt(ridge.curvature), ridge.residual / np.sqrt(ridge.curvature)
     wild = np.inf if ridge.logit else WILD * np.abs(left).mean()
     target = left.clip(-wild, wild) / root + (ridge.coef * own) @ terms
@@ -101,7 +103,7 @@ def find_surface(
     centres = points[:, _enough_centres(points, _GAP / (variance * np.sqrt(nobs)))]
     raised = np.where(kept, np.exp(max(best[1], 0) * curves), 100.0)
     surface = Surface(features, scales / spread, centres)
-    return FoundSurface(surface, variance, (ridge.penalty * raised)[own])
+    return FoundSurface(surface, variance, (ridge.penalty * raised)[own], gain)
 
 
 def _first_scales(fit: TermFit, bent: Bools) -> tuple[Ints, Floats]:
@@ -151,7 +153,7 @@ def _minimise(evidence: SurfaceEvidence, start: Floats) -> Floats:
     return start + (found.x - start).clip(-6, 6)
 
 
-def _fair_order(x: Floats, target: Floats) -> Ints:
+def fair_order(x: Floats, target: Floats) -> Ints:
     """Order the rows so that the first ones are a fair sample, however they came."""
     along = np.sqrt(np.arange(len(x)) + np.pi) @ x
     ranked = np.lexsort((target, along.round(9)))

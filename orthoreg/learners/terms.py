@@ -1,6 +1,6 @@
 """A regression on named terms, whose cuts and linear indices can be moved."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -74,6 +74,15 @@ class TermFit:
         strength = self.ridge.strength
         ranked = (i for i in descending(strength) if strength[i] > _STRONG)
         return [self.terms[i] for i in ranked if self.terms[i]]
+
+    def raw(self) -> Floats:
+        """Give the terms' values, with any fixed effects put back."""
+        return self.ridge.values if self.within is None else self.table.at(self.terms)
+
+    def shared(self, features: Iterable[int]) -> float:
+        """Give how many rows tell as much of some features as an independent one."""
+        tests = (self.table.dictionary(j)[0] for j in features)
+        return max(map(self.ridge.design_effect, tests))
 
     def _columns(self, terms: Sequence[Term]) -> Floats:
         if self.within is None or not terms:

@@ -93,8 +93,10 @@ _PREDICTORS = {
     # A spline is (warp, knots, weights, sizes, reach), and a term is a tuple of factors
     # (feature, kind, cut).
     "term_basis": (
-        "columns low high centre scale n_arms indices splines terms surface bends"
+        "columns low high centre scale n_arms indices splines terms surface bends "
+        "network"
     ),
+    "network": "features centre scale layers places",
     "surface": "features scales centres",
     # One fold's model, within the pickle of "fold_estimators".
     "estimator_sum": "members weights intercept edges columns probability",

@@ -151,7 +151,9 @@ class FirstStage:
         for used, some in alike.values():
             if self._enough(used):
                 names = tuple(f"change to {cohorts.labels[s + 1]}{whose}" for s in some)
-                nuisance = Nuisance(names[0], names, ("outcome",) * len(some))
+                nuisance = Nuisance(
+                    names[0], names, ("outcome",) * len(some), refits=False
+                )
                 targets = np.where(used, steps[some], 0.0).T
                 found = self._learn(nuisance, design, None, targets, used).T
                 curves, share = _curves(cohorts, design, targets.T, found, used)

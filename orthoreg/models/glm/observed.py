@@ -104,6 +104,7 @@ def _on_controls(fit: CrossFit, sums: Blocks[Floats]) -> Blocks[Floats]:
         ("treatment",) * count,
         target=lambda block: block.columns[_SUMS] / _positive(block),
         weight=lambda block: _positive(block)[:, 0],
+        refits=False,
     )
     fitted, size = sums.map(np.zeros_like), np.inf
 

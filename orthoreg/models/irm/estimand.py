@@ -46,7 +46,7 @@ class Interactive(ArmNuisances):
         rows, which is Lin's (2013) regression.
         """
         fit, refit = repeat.fit, repeat.fit.fitted[OUTCOME].refit
-        if refit is None or not self._corrects(fit):
+        if refit is None:
             return repeat
         designs = fit.data.blocks
         for key, one in fit.fitted.items():
@@ -59,14 +59,9 @@ class Interactive(ArmNuisances):
         rows = rows.map(partial(replace, scores=()))
         return replace(repeat, sample=sample, correction=found, in_sample=rows)
 
-    def _corrects(self, fit: CrossFit) -> bool:
-        refit = fit.fitted[OUTCOME].refit
-        return not (self.design and refit and refit.gain is not None)
-
     def is_steady(self, fit: CrossFit) -> bool:
         """Ask every learner."""
-        steady = all(one.refit and one.refit.steady for one in fit.fitted.values())
-        return steady and self._corrects(fit)
+        return all(one.refit and one.refit.steady for one in fit.fitted.values())
 
     def solve(self, samples: Sequence[Sample], misfit: bool) -> Solution:
         """Solve the score, a run of rows at a time."""

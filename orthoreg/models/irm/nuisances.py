@@ -181,6 +181,7 @@ class ArmNuisances(Estimand):
             lambda block: block.outcome,
             _yes_no(fit, "outcome") if self.yes_no else None,
             arm=self._arm,
+            refits=not self.design,
         )
         if fit.data.template.absorbed:
             extra = None if self.design else _learnt_propensity

@@ -48,7 +48,9 @@ def adjustment(
             found.append(0 * target)  # rdrobust must see that all near it comply
             continue
         left = _residuals(curves, target, weights * rows.row_weights)
-        nuisance = Nuisance(name, (name,), (role,), _given(left), None, _given(weights))
+        nuisance = Nuisance(
+            name, (name,), (role,), _given(left), weight=_given(weights), refits=False
+        )
         each = []
         for repeat, split in enumerate(splits):
             seed = derive(options.seed, repeat)

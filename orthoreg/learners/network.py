@@ -1,0 +1,86 @@
+"""A small network of gated lines, for jumps and creases along any border.
+
+A unit is a line in its inputs, times a logistic gate in them (Dauphin and others 2017).
+The first layer reads some features and their squares, so a gate can close along a plane
+or a conic. The next also reads the first's units, and so can join their borders.
+
+A regression takes the network's slopes in its weights, which span the network and any
+small move of its borders. So folds and the correction treat it like other functions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.saved import record
+
+_FURTHEST = 4.0  # standard deviations, beyond which a feature counts as no further
+
+
+def inputs(z: Floats) -> Floats:
+    """Give the constant, some standardised features, and their squares."""
+    z = z.clip(-_FURTHEST, _FURTHEST)
+    return np.vstack([np.ones_like(z[:1]), z, (z * z - 1) / 2])
+
+
+class Pass:
+    """Some networks' values at the same inputs, from which their slopes follow.
+
+    A layer is (networks, rows, inputs), with its gates' rows before its lines'. It
+    reads the inputs and all earlier units. The last has one row, for the output.
+    """
+
+    def __init__(self, layers: Sequence[Floats], x: Floats) -> None:
+        self.layers, self.gates, (count, _, width) = layers, [], layers[-1].shape
+        self.units = np.empty((count, width, x.shape[1]), x.dtype)
+        self.units[:, : len(x)] = x
+        for layer in layers[:-1]:
+            size, seen = layer.shape[1] // 2, layer.shape[2]
+            sums = layer @ self.units[:, :seen]
+            self.gates.append(gates := (1 + np.tanh(sums[:, :size])) / 2)
+            np.multiply(gates, sums[:, size:], out=self.units[:, seen : seen + size])
+        self.output = layers[-1] @ self.units  # (networks, 1, n)
+
+    def backward(self, loads: Floats) -> list[Floats]:
+        """Give the slopes of `loads` times the output, in each layer's rows' sums."""
+        first, found = self.layers[0].shape[2], [loads]
+        back = self.layers[-1].swapaxes(1, 2) * loads
+        for layer, gates in zip(self.layers[-2::-1], self.gates[::-1], strict=True):
+            seen = layer.shape[2]
+            own = slice(seen, seen + gates.shape[1])
+            turn = back[:, own] * self.units[:, own] * (2 - 2 * gates)
+            found.append(slopes := np.concatenate([turn, back[:, own] * gates], axis=1))
+            if seen > first:
+                back[:, first:seen] += layer[..., first:].swapaxes(1, 2) @ slopes
+        return found[::-1]
+
+    def slopes(self, places: Ints) -> Floats:
+        """Give the first network's slopes in the weights at some `places`."""
+        rows = np.hstack(self.backward(np.ones_like(self.output)))[0]
+        return rows[places[0]] * self.units[0, places[1]]
+
+
+@record("network")
+@dataclass(frozen=True)
+class Network:
+    """The functions that span one network near its weights."""
+
+    features: Ints
+    centre: Floats
+    scale: Floats
+    layers: tuple[Floats, ...]
+    places: Ints  # (2, functions): a weight's row among all layers', and its input
+
+    def __len__(self) -> int:
+        return self.places.shape[1]
+
+    def __call__(self, coordinates: Floats) -> Floats:
+        """Give a row per function, for a row of coordinates per feature."""
+        x = inputs((coordinates - self.centre[:, None]) / self.scale[:, None])
+        return Pass(self.layers, x).slopes(self.places)
+
+    def take(self, some: slice) -> "Network":
+        """Give some of the functions."""
+        return replace(self, places=self.places[:, some])

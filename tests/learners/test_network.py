@@ -1,0 +1,69 @@
+"""The default learner's network, which fits jumps along slanted and curved borders."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import orthoreg
+from orthoreg.learners.network import Pass, inputs
+
+FORMULA = "y ~ treat(d) + nuisance(x0, x1, x2, x3)"
+SHAPES = {
+    "rule": lambda x: 2.0 * ((x[0] > x[1] / 2) & (x[1] + x[2] > -0.5)),
+    "band": lambda x: 2.0 * (abs(np.hypot(x[0], x[1]) - 1.2) < 0.4),
+}
+
+
+def draw(shape, n=700):
+    rng = np.random.default_rng(0)
+    x, (u, e) = rng.normal(size=(4, n)), rng.normal(size=(2, n))
+    h = SHAPES[shape](x)
+    frame = pd.DataFrame(x.T).add_prefix("x").assign(d=h + u, h=h, u=u, e=e)
+    return frame.eval("y = d + 2 * h + e")
+
+
+def has_network(fit):
+    return "network" in str(fit.summary())
+
+
+def test_its_functions_are_its_slopes_in_its_weights():
+    rng = np.random.default_rng(0)
+    x = inputs(rng.normal(size=(2, 30)))
+    layers = [rng.normal(size=(1, *shape)) for shape in [(6, 5), (4, 8), (1, 10)]]
+    before = Pass(layers, x)
+    rows = [row for layer in layers for row in layer[0]]
+    places = [(i, j) for i, row in enumerate(rows) for j in range(len(row))]
+    for (i, j), slope in zip(places, before.slopes(np.transpose(places)), strict=True):
+        rows[i][j] += 1e-7
+        change = (Pass(layers, x).output - before.output)[0, 0] / 1e-7
+        rows[i][j] -= 1e-7
+        np.testing.assert_allclose(slope, change, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_jump_along_a_border_leaves_little_bias(shape):
+    frame = draw(shape)
+    fit = orthoreg.plr(FORMULA, frame).fit()
+    oracle, error = 1 + frame.u @ frame.e / (frame.u @ frame.u), len(frame) ** -0.5
+    assert has_network(fit) and abs(fit.params.d - oracle) < 1.2 * error
+    assert fit.bse.d < 2 * error
+
+
+def test_neither_the_order_of_the_rows_nor_units_change_it():
+    frame = draw("rule", 400)
+    other = frame.sample(frac=1, random_state=0).eval("x0 = 5 + 100 * x0")
+    fits = [orthoreg.plr(FORMULA, rows).fit() for rows in (frame, other)]
+    assert has_network(fits[0])
+    assert abs(fits[0].params.d - fits[1].params.d) < 0.1 * fits[0].bse.d
+
+
+def test_a_few_wild_rows_get_no_network():
+    frame = draw("rule", 400).eval("d = x0 + u").eval("y = d + x0 ** 2 + x1 + e")
+    frame.loc[frame.eval("x0 + x1").nlargest(3).index, "y"] += [30, -30, 30]
+    assert not has_network(orthoreg.plr(FORMULA, frame).fit())
+
+
+def test_an_experiment_keeps_its_folds_apart():
+    frame = draw("band").eval("d = u > 0").eval("y = d + 2 * h + e")
+    assert has_network(orthoreg.irm(FORMULA, frame).fit())
+    assert not has_network(orthoreg.irm(FORMULA, frame, propensity=0.5).fit())
