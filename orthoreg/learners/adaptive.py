@@ -218,9 +218,11 @@ class Fitter:
         # A misfit of so much χ² can move an estimate by a fraction of its error.
         enough = 0.5 * len(target) / np.sqrt(task.nobs)
         least = budget.least if budget else 0.0
-        basis, self._last = growth.grow(self._last, enough, bool(budget), least), growth
+        growth.grow(self._last, enough, bool(budget), least)
+        (basis, steady), self._last = growth.finish(), growth
         found = find_surface(growth, task.nobs, budget, enough) if budget else None
-        net = find_network(growth, found, enough) if budget and budget.network else None
+        # A propensity varies a little with the folds, and training would magnify that.
+        net = find_network(steady, found, enough) if budget and budget.outcome else None
         basis = replace(
             basis, surface=found and found.surface, network=net and net.network
         )

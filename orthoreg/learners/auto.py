@@ -168,6 +168,8 @@ def _fit_flexibly(
             again = _fit_flexibly(fitter, lasso, free, wide, inputs, out_of_range=False)
             return replace(again, notes=(*again.notes, *note))
         shares[j] = list(map(_share, errors, counts))
+        if member.fitted.model.basis.network:  # it has passed a test of its own
+            shares[j] = 1.0
         if shares[j].any():
             kept[j] = member
     labels = tuple(
@@ -208,7 +210,7 @@ def _budget(task: Task, outcome: bool) -> Budget:
     if not outcome:  # a treatment that is all but reproduced is fitted anew, or refused
         return Budget(_FEW_CENTRES, 25.0, REPRODUCED / 4)
     most = _MOST_CENTRES if task.demean is None else 2 * _FEW_CENTRES
-    return Budget(min(500 + task.nobs // 30, most), 5.0, network=task.refits)
+    return Budget(min(500 + task.nobs // 30, most), 5.0, outcome=task.refits)
 
 
 def _blends(
@@ -292,7 +294,8 @@ def _label(model: BasisRegression, share: float) -> str:
     }
     if not any(list(parts.values())[1:]):
         parts["logit" if model.logit else "ridge"] = True
-    return "+".join(name for name, present in parts.items() if present)
+    label = "+".join(name for name, present in parts.items() if present)
+    return label.replace("splines+products", "terms") if parts["network"] else label
 
 
 def _gains(

@@ -24,7 +24,7 @@ from orthoreg.learners.screening import (
     triple_statistics,
 )
 from orthoreg.learners.search_rows import PROBED
-from orthoreg.learners.terms import bonferroni, descending, line
+from orthoreg.learners.terms import TermFit, bonferroni, descending, line
 
 _ROUNDS = 8
 _MAX_TERMS = 600
@@ -46,7 +46,7 @@ class Growth(JumpFit):
         enough: float = 0.0,
         grids: bool = True,
         least: float = 0.0,
-    ) -> TermBasis:
+    ) -> None:
         """Add curves, then steps and products, until a round gains not `enough` χ².
 
         It starts from the terms of an `other` target, since bias comes from what both
@@ -84,8 +84,15 @@ class Growth(JumpFit):
             settled |= step > 0 and loss - self.ridge.loss < enough
             if settled or len(self.terms) > _MAX_TERMS:
                 break
-        # Taken first, a propensity would hide the very terms that it is made of.
+
+    def finish(self) -> tuple[TermBasis, TermFit]:
+        """Add any earlier predictions. Give the basis, and the fit as it was without.
+
+        Taken first, a propensity would hide the very terms that it is made of.
+        """
+        without: TermFit = self
         if earlier := self.lines[self.n_columns : self.n_controls]:
+            without = self.copy()
             self.table = replace(self.table, earlier=True)
             self._add([x for x in earlier if x not in self.terms], LINEAR)
             self._fit()
@@ -94,7 +101,8 @@ class Growth(JumpFit):
             both = [_times(arm, x[0]) for arm in arms for x in earlier]
             self._select(both, bonferroni(len(both) + 1))
         self._fit()
-        return replace(self.table.basis, terms=tuple(self.terms[self.n_given :]))
+        terms = tuple(self.terms[self.n_given :])
+        return replace(self.table.basis, terms=terms), without
 
     def _add_curves(self, pairs: Sequence[Term] = ()) -> None:
         """Add the splines, and the products of splines, that their tests ask for."""

@@ -74,6 +74,14 @@ class Neighbours:
         contrast = 1 - flat / np.average(flat, weights=weights)
         return np.stack([means[:, 3:] / _SEEN_NEARBY, residuals * contrast[:, None]], 1)
 
+    def likeness(self, residuals: Floats, weights: Floats) -> float:
+        """Give the t statistic of weighted residuals times their neighbours' means."""
+        products = (
+            residuals * self._means((residuals / weights)[:, None], weights)[:, 0]
+        )
+        # Most pairs are each other's neighbours, and so come twice.
+        return float(products.sum() / np.sqrt(2 * products @ products + 1e-300))
+
     def _means(self, values: Floats, weights: Floats) -> Floats:
         """Give each row its neighbours' means of (n, c) values, or 0 for no weight."""
         each = (np.bincount(self.codes, x * weights) for x in (1, *values.T))

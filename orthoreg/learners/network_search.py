@@ -40,13 +40,15 @@ def find_network(
     columns = list(map(fit.table.basis.columns, fit.terms))
     holds = np.array([[j in x for x in columns] for j in range(fit.n_features)])
     plain = np.array([all((atom,) in fit.lines for atom in x) for x in fit.terms])
-    joint = (holds[: fit.n_columns].sum(axis=0) > 1) & ~plain
+    # A border can slant only among controls that have more than two values.
+    graded = [j for j in range(fit.n_columns) if fit.table.basis.splines[j]]
+    joint = (holds[graded].sum(axis=0) > 1) & ~plain
     terms, rival = fit.raw(), max(surface.gain, 0.0) if surface else 0.0
     suspects = ridge.group != FIXED if few else joint
     if _sizes(fit, terms, suspects[None])[0] + rival < _STAKE * enough:
         return None
     features = _leading(fit, holds, terms, surface)
-    if len(features) < 2:
+    if np.isin(features, graded).sum() < 2:
         return None
     own = ~np.delete(holds, features, axis=0).any(axis=0) & (ridge.group != FIXED)
     found, gains = _in_place_of(fit, features, (ridge.coef * own) @ terms)
@@ -80,9 +82,7 @@ def _leading(
     if surface:
         reach = np.linalg.norm(surface.surface.scales, axis=0)
         some = surface.surface.features[reach > 0.3 * reach.max()]
-        some = some[some < fit.n_columns]
-        matters[some] = True
-        curves[some] += max(surface.gain, 0)
+        matters[some[some < fit.n_columns]] = True
     matters[fit.n_columns :] = matters[list(fit.table.barred)] = False
     ranked = descending(curves + 0.05 * sizes)
     return ranked[matters[ranked]][:_FEATURES]

@@ -82,12 +82,25 @@ class _Layout:
 
 
 def train(rows: Examples) -> Trained:
-    """Fit a network. Its starts and batches are always the same."""
+    """Fit a network, always from the same starts; the worse half of them stop halfway."""
     layout, rng = _Layout(len(rows.inputs)), np.random.default_rng(0)
-    each = _descend(layout, _start(layout, rng), rows, rng)
-    left = rows.net(rows.target - Pass(layout.layers(each), rows.inputs).output[:, 0])
-    losses = len(rows.target) / rows.shared * np.log((left**2).sum(axis=1) + 1e-9)
-    return _polish(layout, each[[np.argmin(losses + _POLISHING * _cost(each))]], rows)
+    each, n = _start(layout, rng), len(rows.target)
+    steps, size = int(170 * n**0.25), int(8 * n ** (1 / 3))
+    epochs = [rng.permutation(n) for _ in range(steps * size // n + 1)]
+    batches = np.resize(np.concatenate(epochs), (steps, size))
+    slopes = np.zeros((len(each), len(rows.beside)), np.float32)
+    for half, kept in zip(
+        np.array_split(np.arange(steps), 2), (_STARTS // 2, 1), strict=True
+    ):
+        _descend(layout, each, slopes, rows, batches[half], half / steps)
+        fitted = [
+            Pass(layout.layers(x), rows.inputs).output[0, 0] for x in each[:, None]
+        ]
+        squares = (rows.net(rows.target - np.array(fitted)) ** 2).sum(axis=1)
+        losses = n / rows.shared * np.log(squares + 1e-9) + _POLISHING * _cost(each)
+        best = np.argsort(losses)[:kept]
+        each, slopes = each[best], slopes[best]
+    return _polish(layout, each, rows)
 
 
 def _cost(weights: Floats) -> Floats:
@@ -110,24 +123,27 @@ def _start(layout: _Layout, rng: np.random.Generator) -> Floats:
 
 
 def _descend(
-    layout: _Layout, each: Floats, rows: Examples, rng: np.random.Generator
-) -> Floats:
-    """Run Adam (Kingma and Ba 2015) on `each` network, while the weights' cost sets in.
+    layout: _Layout,
+    each: Floats,
+    slopes: Floats,
+    rows: Examples,
+    batches: Ints,
+    progress: Floats,
+) -> None:
+    """Move `each` network, and its `slopes` beside, by Adam (Kingma and Ba 2015).
 
-    The noise of small batches shakes off the units that fit only a few rows.
+    The weights' cost sets in with the `progress`, which ends at one. The noise of small
+    batches then shakes off the units that fit only a few rows.
     """
-    n = len(rows.target)
-    steps, size, nobs = int(170 * n**0.25), int(8 * n ** (1 / 3)), n / rows.shared
-    epochs = [rng.permutation(n) for _ in range(steps * size // n + 1)]
+    size, nobs = batches.shape[1], len(rows.target) / rows.shared
     gradient, mean, square = np.zeros((3, *each.shape), np.float32)
     layers, parts = layout.layers(each), layout.layers(gradient)
-    noise = np.ones((len(each), 1), np.float32)
-    slopes = np.zeros((len(each), len(rows.beside)), np.float32)
-    for step, some in enumerate(np.resize(np.concatenate(epochs), (steps, size))):
+    noise = np.zeros((len(each), 1), np.float32)
+    for step, (some, done) in enumerate(zip(batches, progress.tolist(), strict=True)):
         now, root = Pass(layers, rows.inputs[:, some]), rows.root[some]
-        beside, done = rows.beside[:, some], step / steps
+        beside, recent = rows.beside[:, some], max(0.02, 1 / (step + 1))
         errors = root * (now.output[:, 0] - rows.target[some]) + slopes @ beside
-        noise += 0.05 * ((errors**2).sum(axis=1, keepdims=True) / size - noise)
+        noise += recent * ((errors**2).sum(axis=1, keepdims=True) / size - noise)
         errors /= size
         if done > 0.25:  # or else a treatment would take the confounding for its own
             slopes -= 0.05 * errors @ beside.T
@@ -140,9 +156,8 @@ def _descend(
         optimism = 1 + 2 / nobs * (pull * each).sum(axis=1, keepdims=True)
         gradient += _PRUNING / nobs * min(1.5 * done, 1) * optimism * noise * pull
         mean += 0.1 * (gradient - mean)
-        square += max(0.02, 1 / (step + 1)) * (gradient**2 - square)
+        square += recent * (gradient**2 - square)
         each -= _RATE * min(4 * (1 - done), 1) * mean / (np.sqrt(square) + 1e-7)
-    return each
 
 
 def _polish(layout: _Layout, best: Floats, rows: Examples) -> Trained:

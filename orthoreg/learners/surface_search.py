@@ -13,6 +13,7 @@ from scipy.spatial import distance
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.learners.basis import LINE
 from orthoreg.learners.evidence import WILD
+from orthoreg.learners.neighbours import Neighbours
 from orthoreg.learners.surface import Surface, matern, with_jitter
 from orthoreg.learners.surface_evidence import SurfaceEvidence, scales_of
 from orthoreg.learners.terms import TermFit, descending
@@ -22,6 +23,7 @@ _FEATURES = 10
 _ROWS, _CENTRES, _STEPS = 2000, 96, 14  # with which the scales are chosen
 _BEYOND_DOUBT = 25.0  # a squared t statistic
 _CLEAR, _HINT = 5.0, 0.5  # a gain in χ² that is asked, and the least that leads to it
+_ALIKE = 2.5  # a t statistic
 _GAP = 0.2  # the variance beyond the centres, in the noise's over √n
 
 
@@ -31,7 +33,7 @@ class Budget(NamedTuple):
     centres: int  # at most
     bar: float  # the gain in χ² at the first scales, for which others are tried
     least: float = 0.0  # the share of the lines' error, below which no fit need go
-    network: bool = False  # whether one may be tried
+    outcome: bool = False  # of a corrected estimate, in which all detail is sought
 
 
 class FoundSurface(NamedTuple):
@@ -88,13 +90,16 @@ def find_surface(
         min(enough / 3 - 5, 8),
     )
     gains = (beside.gain(start, order[:_CENTRES])[0] for start in starts)
-    if least > _CLEAR and all(gain < _HINT for gain in gains):
+    # Those products may also fit all that a few centres could show, and leave detail.
+    detail = budget.outcome and _has_detail(fit, first[:, None] * x, order[:_ROWS])
+    if least > _CLEAR and not detail and all(gain < _HINT for gain in gains):
         return None
     start = np.r_[np.log(variance), 0.0, starts[at]]
     best = _minimise(evidence(order[:_ROWS], kept), start)
     if every.gain(best[2:], order[:_CENTRES])[0] < len(features):  # as by chance
         return None
-    if (gain := beside.gain(best[2:], order[:_CENTRES])[0]) < least:
+    gain = beside.gain(best[2:], order[:_CENTRES])[0]
+    if gain < least and not detail:
         return None
     # The more that shows at this coarse scale, and the more rows, the finer it is made.
     most = _CENTRES * (2 + max(gain, 0) / 10) * max(len(target) / 4000, 1) ** 0.5
@@ -104,6 +109,12 @@ def find_surface(
     raised = np.where(kept, np.exp(max(best[1], 0) * curves), 100.0)
     surface = Surface(features, scales / spread, centres)
     return FoundSurface(surface, variance, (ridge.penalty * raised)[own], gain)
+
+
+def _has_detail(fit: TermFit, points: Floats, rows: Ints) -> bool:
+    """Test whether some rows' residuals follow those of their neighbours."""
+    near = Neighbours.of(points[descending(100 * points.std(axis=1))[:4]][:, rows])
+    return near.likeness(fit.ridge.residual[rows], fit.ridge.curvature[rows]) > _ALIKE
 
 
 def _first_scales(fit: TermFit, bent: Bools) -> tuple[Ints, Floats]:

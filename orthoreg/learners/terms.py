@@ -1,6 +1,7 @@
 """A regression on named terms, whose cuts and linear indices can be moved."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -74,6 +75,16 @@ class TermFit:
         strength = self.ridge.strength
         ranked = (i for i in descending(strength) if strength[i] > _STRONG)
         return [self.terms[i] for i in ranked if self.terms[i]]
+
+    def copy(self) -> "TermFit":
+        """Give the fit as it stands, which further terms will not change."""
+        fit, ridge = copy(self), copy(self.ridge)
+        fit.terms, fit.ridge, ridge.values = (
+            list(self.terms),
+            ridge,
+            ridge.values.copy(),
+        )
+        return fit
 
     def raw(self) -> Floats:
         """Give the terms' values, with any fixed effects put back."""

@@ -41,7 +41,7 @@ def _text(value: object, is_statistic: bool) -> str:
     if isinstance(value, int | np.integer):
         return f"{value}"
     if not isinstance(value, float | np.floating):
-        return str(value)[:30]
+        return str(value)[:36]
     if np.isnan(value):
         return ""
     return statistic(float(value)) if is_statistic else number(float(value))

@@ -79,6 +79,7 @@ def _search(lines: StreamBasis, rows: Batch) -> tuple[Growth, Ints]:
         fit = GroupRidge(target, np.zeros(len(rows)), weights, clusters, False)
         search, last = Growth(table, fit, None), search
         search.grow(last)
+        search.finish()
     assert search is not None
     return search, columns.searchsorted(ranked)
 

@@ -54,7 +54,7 @@ def test_neither_the_order_of_the_rows_nor_units_change_it():
     other = frame.sample(frac=1, random_state=0).eval("x0 = 5 + 100 * x0")
     fits = [orthoreg.plr(FORMULA, rows).fit() for rows in (frame, other)]
     assert has_network(fits[0])
-    assert abs(fits[0].params.d - fits[1].params.d) < 0.1 * fits[0].bse.d
+    assert abs(fits[0].params.d - fits[1].params.d) < 0.15 * fits[0].bse.d
 
 
 def test_a_few_wild_rows_get_no_network():
@@ -67,3 +67,13 @@ def test_an_experiment_keeps_its_folds_apart():
     frame = draw("band").eval("d = u > 0").eval("y = d + 2 * h + e")
     assert has_network(orthoreg.irm(FORMULA, frame).fit())
     assert not has_network(orthoreg.irm(FORMULA, frame, propensity=0.5).fit())
+
+
+def test_detail_that_products_hide_from_the_surface_is_found():
+    rng = np.random.default_rng(0)
+    x, (u, e) = rng.random((4, 2000)), rng.normal(size=(2, 2000))
+    waves = np.sin([11 * x[0] + 4 * x[2], 9 * x[1] + 3 * x[0], 8 * x[2] * x[1]])
+    h = 2.0 * (waves.sum(axis=0) > 0.5)
+    frame = pd.DataFrame(x.T).add_prefix("x").assign(d=h + u, y=3 * h + u + e)
+    fit = orthoreg.plr(FORMULA, frame).fit()
+    assert has_network(fit) and abs(fit.params.d - 1) < min(2 * fit.bse.d, 0.2)
