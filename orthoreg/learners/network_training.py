@@ -82,7 +82,7 @@ class _Layout:
 
 
 def train(rows: Examples) -> Trained:
-    """Fit a network, always from the same starts; the worse half of them stop halfway."""
+    """Fit a network, always from the same starts. The worse half stop halfway."""
     layout, rng = _Layout(len(rows.inputs)), np.random.default_rng(0)
     each, n = _start(layout, rng), len(rows.target)
     steps, size = int(170 * n**0.25), int(8 * n ** (1 / 3))

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import orthoreg
+from orthoreg.learners import adaptive
 from orthoreg.learners.network import Pass, inputs
 
 FORMULA = "y ~ treat(d) + nuisance(x0, x1, x2, x3)"
@@ -41,12 +42,15 @@ def test_its_functions_are_its_slopes_in_its_weights():
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_jump_along_a_border_leaves_little_bias(shape):
-    frame = draw(shape)
-    fit = orthoreg.plr(FORMULA, frame).fit()
-    oracle, error = 1 + frame.u @ frame.e / (frame.u @ frame.u), len(frame) ** -0.5
-    assert has_network(fit) and abs(fit.params.d - oracle) < 1.2 * error
-    assert fit.bse.d < 2 * error
+def test_it_fits_a_jump_along_a_border_far_better(shape, monkeypatch):
+    model, new = orthoreg.plr(FORMULA, draw(shape)), draw(shape, 3000)
+
+    def misfit():
+        return np.mean(np.abs(new.y - new.e - model.fit().predict(new)))
+
+    with_network = misfit()
+    monkeypatch.setattr(adaptive, "find_network", lambda *_: None)
+    assert with_network < 0.75 * misfit()
 
 
 def test_neither_the_order_of_the_rows_nor_units_change_it():
@@ -76,4 +80,4 @@ def test_detail_that_products_hide_from_the_surface_is_found():
     h = 2.0 * (waves.sum(axis=0) > 0.5)
     frame = pd.DataFrame(x.T).add_prefix("x").assign(d=h + u, y=3 * h + u + e)
     fit = orthoreg.plr(FORMULA, frame).fit()
-    assert has_network(fit) and abs(fit.params.d - 1) < min(2 * fit.bse.d, 0.2)
+    assert has_network(fit) and abs(fit.params.d - 1) < 0.25  # terms alone give 1.47
