@@ -148,11 +148,11 @@ def _choose_warp(z: Floats) -> tuple[float, float] | None:
     return warps[np.argmax(fits.round(8))]
 
 
-def make_spline(ordered: Floats) -> SmoothingSpline | None:
+def make_spline(ordered: Floats, finer: int = 1) -> SmoothingSpline | None:
     """Build the spline of a sorted feature, unless it has too few values."""
     n = len(ordered)
     some = ordered[np.linspace(0, n - 1, min(n, 300)).astype(int)]
-    return _spline(some.tobytes(), int(np.clip(n ** (1 / 3) + 4, 6, 22)))
+    return _spline(some.tobytes(), finer * int(np.clip(n ** (1 / 3) + 4, 6, 22)))
 
 
 @lru_cache(256)  # a fit's nuisances and repeats have the same controls

@@ -6,25 +6,23 @@ pursuit. A term gets a penalty of its own only after a test near the Bonferroni 
 so that choosing the terms once for all folds fits next to no noise.
 """
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, combinations, combinations_with_replacement, product
+from itertools import combinations, combinations_with_replacement
 
 import numpy as np
 from scipy import special
 
 from orthoreg._typing import Floats
-from orthoreg.learners.basis import ABOVE, BELOW, LINE, TAILS, Atom, Term, TermBasis
+from orthoreg.learners.basis import ABOVE, BELOW, LINE, Term, TermBasis
+from orthoreg.learners.curves import CurveFit
 from orthoreg.learners.evidence import LINEAR
-from orthoreg.learners.jumps import JumpFit
 from orthoreg.learners.screening import (
     IN_PAIRS,
     curve_statistics,
     pair_chances,
     triple_statistics,
 )
-from orthoreg.learners.search_rows import PROBED
-from orthoreg.learners.terms import TermFit, bonferroni, descending, line
+from orthoreg.learners.terms import TermFit, bonferroni, descending, line, times
 
 _ROUNDS = 8
 _MAX_TERMS = 600
@@ -33,11 +31,7 @@ _LINKED, _BENDS = 3, 20.0  # features, too many for a grid; and a χ² statistic
 _PROPOSALS = 20  # pairs of a parent and a feature that are tried in a round
 
 
-def _times(parent: Term, atom: Atom) -> Term:
-    return tuple(sorted((*parent, atom)))
-
-
-class Growth(JumpFit):
+class Growth(CurveFit):
     """The search for one target's terms."""
 
     def grow(
@@ -84,6 +78,8 @@ class Growth(JumpFit):
             settled |= step > 0 and loss - self.ridge.loss < enough
             if settled or len(self.terms) > _MAX_TERMS:
                 break
+        if grids and not self.ridge.exact:
+            self._add_fine_curves()
 
     def finish(self) -> tuple[TermBasis, TermFit]:
         """Add any earlier predictions. Give the basis, and the fit as it was without.
@@ -98,76 +94,11 @@ class Growth(JumpFit):
             self._fit()
             self._add_curves()
             arms = self.lines[self.n_controls :]
-            both = [_times(arm, x[0]) for arm in arms for x in earlier]
+            both = [times(arm, x[0]) for arm in arms for x in earlier]
             self._select(both, bonferroni(len(both) + 1))
         self._fit()
         terms = tuple(self.terms[self.n_given :])
         return replace(self.table.basis, terms=terms), without
-
-    def _add_curves(self, pairs: Sequence[Term] = ()) -> None:
-        """Add the splines, and the products of splines, that their tests ask for."""
-        present = set(self.terms)
-        found: list[list[tuple[Term, int, float]]] = []
-        active = {atom[0] for term in self.strong() for atom in term}
-        curves = [
-            (
-                terms,
-                sizes,
-                terms if len(terms[0]) > 1 else terms[: min(len(sizes), PROBED)],
-            )
-            for terms, sizes in self._curves(pairs)
-            if self.table.allows(terms[0])
-            and 2 * len(present.intersection(terms[: len(sizes)])) <= len(sizes)
-        ]
-        if self.within is not None:  # all in one pass over the rows
-            self._columns([term for *_, tested in curves for term in tested])
-        for terms, sizes, tested in curves:
-            sums = self.ridge.tests(self._columns(tested)).cumsum()
-            chance = special.chdtrc(np.arange(1, len(sums) + 1), sums).min()
-            familiar = all(atom[0] in active for atom in terms[0])
-            if chance < (0.01 if familiar else 0.03 / self.n_features):
-                # Smooth, middling and rough functions each have their own penalty.
-                tails = np.arange(len(terms) - len(sizes))
-                bands = np.r_[np.digitize(sizes, [0.02, 0.2]), 3 + tails]
-                first = self.ridge.next_group + (3 + TAILS) * len(found)
-                each = zip(
-                    terms, first + bands, np.r_[sizes, 1 + 0 * tails], strict=True
-                )
-                found.append([one for one in each if one[0] not in present])
-        if found:
-            new, groups, scales = zip(*chain(*found), strict=True)
-            self._add(new, np.array(groups), np.array(scales))
-            self._fit()
-
-    def _curves(self, pairs: Sequence[Term]) -> Iterator[tuple[list[Term], Floats]]:
-        """Yield each feature's spline, then richer forms of the products found."""
-        for j, spline in enumerate(self.table.basis.splines):
-            if spline is not None and not pairs and self._may_curve(j):
-                kinds = range(1, len(spline.weights) + 1)
-                yield [((j, kind, 0.0),) for kind in kinds], spline.sizes
-        alone = np.bincount(self.ridge.group)[self.ridge.group] == 1
-        shapes = dict.fromkeys(
-            tuple((j, min(kind, LINE), cut) for j, kind, cut in term)
-            for term, single in zip(self.terms, alone, strict=True)
-            if single and len(term) > 1
-        )
-        for shape in pairs or shapes:
-            count = {1: 8, 2: 4}.get(sum(atom[1] == LINE for atom in shape), 1)
-            choices = [
-                self.table.smooth(atom[0], count) if atom[1] == LINE else [atom]
-                for atom in shape
-            ]
-            terms = sorted(product(*choices), key=_roughness)[1:]
-            if len(terms) > 1:
-                yield terms, 0.6 ** np.array(list(map(_roughness, terms)))
-
-    def _may_curve(self, j: int) -> bool:
-        """Rule out most splines quickly. Fixed effects would weaken this test."""
-        if self.within is not None or self.table.sorted[j].spline is None:
-            return True
-        (values, squares), left = self.table.probes(j), self.ridge.residual.astype("f4")
-        sums = ((values @ left) ** 2 / (squares @ left**2 + 1e-9)).cumsum()
-        return bool(special.chdtrc(np.arange(1, len(sums) + 1), sums).min() < 0.02)
 
     def _add_pairs(self) -> None:
         """Add products of two splines or three lines; none need matter on its own."""
@@ -216,30 +147,6 @@ class Growth(JumpFit):
             self.table = table.with_sum(terms, ridge.coef[own] / size)
             self._add_curves()
 
-    def _add_scaled_curves(self) -> None:
-        """Let a line scale a curve, if the curve as a whole asks for that."""
-        ridge, lines = self.ridge, self.table.z[: self.n_columns]
-        curves: dict[int, list[int]] = {}
-        for i, term in enumerate(self.terms):
-            if len(term) == 1 and term[0][1] > LINE and ridge.strength[i] > 4:
-                curves.setdefault(term[0][0], []).append(i)
-        curves = {j: own for j, own in curves.items() if len(own) > 1}
-        if not curves or self.within is not None:
-            return
-        parts = np.array([ridge.coef[x] @ ridge.values[x] for x in curves.values()])
-        parts *= ridge.residual
-        scores = (parts @ lines.T) ** 2 / (parts**2 @ lines.T**2 + 1e-9)
-        count, bar = len(self.terms), bonferroni(10 * scores.size)
-        for (j, own), row in zip(curves.items(), scores, strict=True):
-            k = int(descending(row)[0])
-            new = {_times(self.terms[i], line(k)): abs(ridge.coef[i]) for i in own}
-            new = {x: size for x, size in new.items() if x not in self.terms}
-            if row[k] > bar and k != j and new and all(map(self.table.allows, new)):
-                sizes = np.array(list(new.values()))
-                self._add(list(new), ridge.next_group, sizes / sizes.max())
-        if len(self.terms) > count:
-            self._fit()
-
     def _hidden(self) -> Floats:
         """Test for features that act only in products, by the residuals' size."""
         spread = np.abs(self.ridge.residual) - np.abs(self.ridge.residual).mean()
@@ -259,7 +166,7 @@ class Growth(JumpFit):
                 for k, (j, kind, cut) in enumerate(term):
                     parents.append(rest := term[:k] + term[k + 1 :])
                     if kind < LINE:
-                        parents.append(_times(rest, (j, ABOVE + BELOW - kind, cut)))
+                        parents.append(times(rest, (j, ABOVE + BELOW - kind, cut)))
         parents += [self.lines[j] for j in descending(hidden)]
         return [term for term in dict.fromkeys(parents) if len(term) < 4][:_MAX_PARENTS]
 
@@ -278,7 +185,7 @@ class Growth(JumpFit):
             smooth = table.smooth(j, 2)
             atom = smooth[descending(scores[i, starts[j] :][: len(smooth)])[0]]
             steps = table.step(j, parts[i])
-            proposed += [parents[i], *(_times(parents[i], a) for a in [atom, *steps])]
+            proposed += [parents[i], *(times(parents[i], a) for a in [atom, *steps])]
         count = len(self.terms)
         self._select(proposed, bonferroni(scores.size))
         self._add_pools(parents, scores[:, starts[: self.n_controls]])
@@ -329,7 +236,7 @@ class Growth(JumpFit):
         pools.append(([(lines[a], b) for a, b in combinations(leading, 2)], 1e-3))
         for pairs, level in pools:
             present = set(self.terms)
-            terms = {_times(parents[i], line(j)): scores[i, j] for i, j in pairs}
+            terms = {times(parents[i], line(j)): scores[i, j] for i, j in pairs}
             terms = {term: x for term, x in terms.items() if term not in present}
             terms = {term: x for term, x in terms.items() if self.table.allows(term)}
             bar = special.chdtri(len(terms), level)
@@ -338,7 +245,3 @@ class Growth(JumpFit):
                 # The screening ignored clusters.
                 if np.minimum(self.ridge.tests(values), 7).sum() > bar:
                     self._add(list(terms), self.ridge.next_group, values=values)
-
-
-def _roughness(term: Term) -> int:
-    return sum(max(kind, LINE) for _, kind, _ in term)

@@ -37,15 +37,17 @@ class SortedFeature:
     kept: dict[str, tuple[Floats, Floats]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, z: Floats) -> "SortedFeature":
-        """Sort a feature."""
+    def of(cls, z: Floats, finer: int = 1) -> "SortedFeature":
+        """Sort a feature. Its spline has so many times the usual knots."""
         order = np.argsort(z)
         ordered = z[order]
         gaps = np.diff(ordered)
         ends = np.flatnonzero(gaps > 1e-9)
         # Off the midpoint, where a new integer could lie.
         cuts = ordered[ends] + 0.4987 * gaps[ends]
-        return cls(order, ends, cuts, make_spline(ordered) if len(ends) > 1 else None)
+        return cls(
+            order, ends, cuts, make_spline(ordered, finer) if len(ends) > 1 else None
+        )
 
     def quantiles(self, count: int) -> Ints:
         """Pick cuts that make up to `count` groups of like size."""
@@ -95,7 +97,9 @@ class SearchRows:
         bent = replace(self, basis=replace(basis, bends=tuple(bends)))
         return bent.with_index(direction)
 
-    def with_index(self, direction: Floats, j: int | None = None) -> "SearchRows":
+    def with_index(
+        self, direction: Floats, j: int | None = None, finer: int = 1
+    ) -> "SearchRows":
         """Add an index; or turn the one that is feature j, which keeps its spline."""
         p, j, indices = (
             len(direction),
@@ -104,7 +108,7 @@ class SearchRows:
         )
         indices = np.vstack([indices[: j - p], direction, indices[j - p + 1 :]])
         z = replace(self.basis, indices=indices).along(self.z[:p])[j - p]
-        new = SortedFeature.of(z)
+        new = SortedFeature.of(z, finer)
         splines = self.basis.splines + (new.spline,) * (j == len(self.z))
         return replace(
             self,

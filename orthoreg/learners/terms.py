@@ -35,6 +35,11 @@ def line(feature: int) -> Atom:
     return int(feature), LINE, 0.0
 
 
+def times(parent: Term, atom: Atom) -> Term:
+    """Multiply a term by one more function."""
+    return tuple(sorted((*parent, atom)))
+
+
 def descending(values: Floats) -> Ints:
     """Rank values, so that rounding does not decide between equal ones."""
     return np.argsort(-values.round(2), axis=None, kind="stable")

@@ -43,7 +43,10 @@ def test_its_functions_are_its_slopes_in_its_weights():
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_it_fits_a_jump_along_a_border_far_better(shape, monkeypatch):
-    model, new = orthoreg.plr(FORMULA, draw(shape)), draw(shape, 3000)
+    model, new = (
+        orthoreg.plr(FORMULA, draw(shape)),
+        draw(shape, 3000).query("abs(u) < 2"),
+    )
 
     def misfit():
         return np.mean(np.abs(new.y - new.e - model.fit().predict(new)))

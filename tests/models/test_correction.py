@@ -341,3 +341,11 @@ def test_a_logit_survives_rows_far_out_in_a_control():
     frame["d"] = rng.random(4000) < chance
     fit = orthoreg.irm("y ~ treat(d) + nuisance(I(x0), I(x1))", frame).fit()
     assert np.abs(np.ravel(fit.propensity) - chance).mean() < 0.03
+
+
+def test_a_curve_gets_more_knots_where_it_needs_them():
+    x, u, e = np.random.default_rng(0).random((3, 3000))
+    h = np.sin(45 * x**2)
+    frame = pd.DataFrame({"x": x, "d": h + 3 * u, "y": 3 * (h + u + e)})
+    fit = orthoreg.plr("y ~ treat(d) + nuisance(x)", frame).fit()
+    assert np.var(fit.resid_treatment.d - 3 * u) < 0.035  # .053 with the usual knots
