@@ -180,7 +180,9 @@ class Balancer(Protocol):
     def width(self) -> int:
         """The number of functions."""
 
-    def functions(self, loads: Blocks[Floats]) -> tuple[Blocks[Floats], Floats]:
+    def functions(
+        self, loads: Blocks[Floats], *, most: float = np.inf
+    ) -> tuple[Blocks[Floats], Floats]:
         """Give the function along which each estimate's weights are to move."""
 
     def balance(

@@ -1,10 +1,12 @@
-"""Put grids of steps in the place of the terms found."""
+"""Put grids of steps, or a jump along a curve, in the place of the terms found."""
 
 from itertools import product
 
 import numpy as np
 
+from orthoreg._typing import Floats
 from orthoreg.learners.basis import ABOVE, LINE
+from orthoreg.learners.borders import best_border
 from orthoreg.learners.edges import PER_CUT, best_grid
 from orthoreg.learners.terms import TermFit
 
@@ -41,6 +43,8 @@ class JumpFit(TermFit):
             loss = weights @ left**2 + ridge.cost[own].sum() + PER_CUT * len(cuts)
             near_miss = 0 < grid.loss - loss < 3 * PER_CUT and not cuts
             tried[some] = 0 if near_miss else len(own)
+            if self._add_border(some, values, weights, min(loss, grid.loss)):
+                break  # the other sets' terms may only have been its staircase
             if grid.loss < loss:
                 sides = [
                     [(), *(((j, ABOVE, float(cut)),) for cut in each)]
@@ -52,3 +56,16 @@ class JumpFit(TermFit):
         if len(self.terms) > count:
             self._fit()
             self._move_cuts()
+
+    def _add_border(
+        self, some: tuple[int, ...], values: Floats, weights: Floats, rival: float
+    ) -> bool:
+        """Add a jump along a curve in `some` features, if it beats a `rival`'s χ²."""
+        table, j = self.table, len(self.table.z)
+        smooth = all(i < self.n_columns and table.basis.splines[i] for i in some)
+        if len(some) < 2 or not smooth or not table.apart.isdisjoint(some):
+            return False
+        if found := best_border(table.z, some, values, weights, rival):
+            self.table = table.with_sum(found.monomials, found.coef)
+            self._add([((j, ABOVE, found.cut),)], self.ridge.next_group)
+        return found is not None

@@ -163,6 +163,7 @@ def _descend(
 def _polish(layout: _Layout, best: Floats, rows: Examples) -> Trained:
     """Take damped Gauss-Newton steps in the weights that are not zero."""
     best[abs(best) < _SMALL / 4] = 0
+    best[0, -layout.shapes[-1][1]] += 1e-6  # the constant stays, if nothing else does
     layers, free = layout.layers(best), np.flatnonzero(best)
     places = layout.places[:, free]
 
@@ -190,7 +191,7 @@ def _polish(layout: _Layout, best: Floats, rows: Examples) -> Trained:
         values = new if gain > 0 else values
         if gain < 0.15 * price:
             break
-    best[0, free] = values
+    left = at(values)[1]
     inverse = inverted(gram, penalty + 1e-4 * gram.diagonal())[0]
     leverage, squares = ((inverse @ slopes) * slopes).sum(axis=0), left**2 + 1e-12
     # Weights that serve the noisier rows fit more noise (Takeuchi 1976).

@@ -39,13 +39,13 @@ class Span:
         return self.basis.width
 
     def functions(
-        self, loads: Blocks[Floats], squares: Floats | None = None
+        self, loads: Blocks[Floats], squares: Floats | None = None, most: float = np.inf
     ) -> tuple[Blocks[Floats], Floats]:
         """Give the function along which each estimate's γ is to move, and its terms.
 
         `loads` are the slopes of the estimates in each row's predicted outcome under
         each arm, (rows, arms, estimates). If γ is a residual u, its weighted `squares`
-        keep the balance from using it all up.
+        keep the balance from using it all up. The function's own are at `most` so much.
         """
         task, basis = self.task, self.basis
         if self.slopes is not None:
@@ -55,11 +55,12 @@ class Span:
             factor = cholesky(self.gram, self.penalty / looser)
             coef = solve_factored(factor, imbalance)
             coef += solve_factored(factor, imbalance - self.gram @ coef)  # the rest
-            if squares is None:
-                break
-            kept = squares - (coef * imbalance).sum(axis=0)  # Σ w·γ·u
-            left = 2 * kept - squares + (coef * (self.gram @ coef)).sum(axis=0)
-            if (left * squares <= _COSTLIEST * kept**2).all():
+            own = (coef * (self.gram @ coef)).sum(axis=0)
+            cheap = own <= most
+            if squares is not None:
+                kept = squares - (coef * imbalance).sum(axis=0)  # Σ w·γ·u
+                cheap &= (2 * kept - squares + own) * squares <= _COSTLIEST * kept**2
+            if cheap.all():
                 break
         values = task.blocks.map(partial(_combine, basis, coef)).keep()
         return values if task.demean is None else task.demean(values).keep(), coef

@@ -78,6 +78,7 @@ def test_the_summary_says_what_was_chosen_and_gained(waves):
     assert "out-of-fold squared error fell by" in text
 
 
+@pytest.mark.slow
 def test_choosing_terms_on_all_folds_fits_next_to_no_noise():
     ratios = []
     for seed in range(30):

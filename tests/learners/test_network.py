@@ -84,3 +84,12 @@ def test_detail_that_products_hide_from_the_surface_is_found():
     frame = pd.DataFrame(x.T).add_prefix("x").assign(d=h + u, y=3 * h + u + e)
     fit = orthoreg.plr(FORMULA, frame).fit()
     assert has_network(fit) and abs(fit.params.d - 1) < 0.25  # terms alone give 1.47
+
+
+def test_did_stays_precise_after_a_long_past():
+    units = draw("band", 600).eval("d = u + h > 1.5").rename_axis("unit").reset_index()
+    frame = pd.concat([units.assign(t=t, d=units.d & (t == 5)) for t in range(6)])
+    noise = np.random.default_rng(1).normal(size=len(frame))
+    frame["y"] = frame.d + 5 * frame.t * frame.h + 0.7 * noise
+    fit = orthoreg.did(FORMULA, frame, panel=("unit", "t")).fit()
+    assert fit.bse.iloc[0] < 0.3 and abs(fit.params.iloc[0] - 1) < 0.6

@@ -58,6 +58,7 @@ def waves():
     return (frame := draw()), orthoreg.plr(FORMULA, frame).fit()
 
 
+@pytest.mark.slow
 def test_it_removes_the_bias_of_the_cross_fitted_estimate(monkeypatch):
     monkeypatch.setattr(
         adaptive, "find_network", lambda *_: None
@@ -86,6 +87,7 @@ def test_the_note_gives_the_share_of_the_interval_that_is_for_bias(waves):
 
 
 @pytest.mark.parametrize("shape", ["board", "stairs"])
+@pytest.mark.slow
 def test_sharp_edges_are_fitted_better_than_by_boosting(shape):
     frame = draw(shape, 1000)
     model = orthoreg.plr(FORMULA, frame)
@@ -295,6 +297,7 @@ def two_periods(units, effect="1"):
     return frame.assign(y=frame.eval(f"({effect}) * d + t * (2 * h + e)"))
 
 
+@pytest.mark.slow
 def test_edges_widen_the_intervals_of_irm_and_did_too():
     frame = draw("islands", 4000, arms=True)
     did = orthoreg.did(FORMULA, two_periods(frame), panel=("unit", "t"))

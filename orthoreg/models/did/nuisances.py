@@ -104,8 +104,10 @@ class FirstStage:
             loads, weights = np.zeros((2, self.cohorts.units.nobs))
             loads[units], weights[units] = gaps, on
             span = trend.misfit.refit.span.reweighted(InMemory(weights))
-            found = span.functions(InMemory(loads[:, None, None]))[0].gather()
-            self._tilts = {cohort: found[:, 0]}
+            # It may double the variance. After a long past the penalty allows more.
+            most = (gaps @ gaps) / (on @ on)
+            tilt = span.functions(InMemory(loads[:, None, None]), most=most)[0]
+            self._tilts = {cohort: tilt.gather()[:, 0]}
             self.balanced = max(self.balanced, span.width)
         return self._tilts[cohort][units]
 
