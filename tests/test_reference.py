@@ -112,6 +112,7 @@ def test_saved_fit_without_data_is_small(real_data, name, learner, size, tmp_pat
 
 
 @pytest.mark.parametrize("cluster", [None, "week"])
+@pytest.mark.slow
 def test_orange_juice_weeks_are_removed_however_errors_are_clustered(
     real_data, cluster
 ):

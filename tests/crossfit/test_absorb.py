@@ -110,6 +110,7 @@ def test_sparse_controls_are_demeaned_or_refused(build, monkeypatch):
         cross_fit(design)
 
 
+@pytest.mark.slow
 def test_a_nonlinear_learner_finds_curvature_under_effects(build, slope):
     y, d, x, unit, _ = panel(150, 4)
     bend = np.sin(2 * x[:, 0]) + x[:, 1] ** 2 / 2

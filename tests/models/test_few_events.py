@@ -92,6 +92,7 @@ def test_a_level_unlike_the_rest_is_found():
     assert results.conf_int().iloc[0, 1] < -3
 
 
+@pytest.mark.slow
 def test_units_weights_partitions_and_saving_change_nothing():
     data = sales(30, -1.5).assign(n=lambda x: 1 + x.week % 2)
     repeated = data.loc[data.index.repeat(data.n)].reset_index(drop=True)

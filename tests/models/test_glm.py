@@ -250,6 +250,7 @@ def test_the_outcomes_units_do_not_matter(rows, units):
 
 
 @pytest.mark.parametrize("family", ["poisson", "binomial"])
+@pytest.mark.slow
 def test_dask_gives_the_same_fit(rows, family):
     dd = pytest.importorskip("dask.dataframe")
     rows = rows.assign(yes=rows.yes * (rows.g > 0))

@@ -327,6 +327,7 @@ def test_many_levels_share_the_flexible_learner(rest):
 
 
 @pytest.mark.parametrize("layout", ["weighted survey", "blocked trial"])
+@pytest.mark.slow
 def test_dask_finds_the_same_groups(layout):
     frames = pytest.importorskip("dask.dataframe")
     frame = stored(drawn(layout), "integers")
