@@ -205,9 +205,7 @@ class Fitter:
         # A logit has no variance to estimate, and would count each row as a draw.
         self.unit = self._weights.mean() * (self._copies(values[0]) if logit else 1.0)
         weights = self.weights
-        centre = np.average(values, 1, weights)
-        scale = np.sqrt(np.average((values.T - centre) ** 2, 0, weights))
-        scale[scale == 0] = 1.0
+        centre, scale = _units(values, weights, offset)
         if limits is not None:
             centre[0], scale[0] = limits[0], limits[1] - limits[0]
         scaled = partial(_scaled, centre, scale, logit, offset)
@@ -350,6 +348,22 @@ def _joint(growth: Growth, basis: TermBasis) -> Metric | None:
 def _sums(basis: TermBasis, coef: Floats, z: Floats) -> Floats:
     pieces = np.array_split(z, z.shape[1] * basis.width // 2**19 + 1, axis=1)
     return np.hstack([basis.sums(coef, piece) for piece in pieces])
+
+
+def _units(values: Floats, weights: Floats, offset: bool) -> tuple[Floats, Floats]:
+    """Give the centres and scales of the rows of values that `_scaled` takes.
+
+    The target's scale is net of the regressors, so that the search is the same whatever
+    their slopes. It stays far above rounding if they leave nothing.
+    """
+    centre = np.average(values, 1, weights)
+    centred = (values.T - centre) * np.sqrt(weights / weights.sum())[:, None]
+    scale = np.linalg.norm(centred, axis=0)
+    scale[scale == 0] = 1.0
+    target, given = centred[:, 0], (centred / scale)[:, 1 + offset :]
+    left = target - given @ np.linalg.lstsq(given, target, rcond=None)[0]
+    scale[0] = max(np.linalg.norm(left), 1e-5 * scale[0])
+    return centre, scale
 
 
 def _scaled(

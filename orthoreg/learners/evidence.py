@@ -14,6 +14,7 @@ from orthoreg.newton import NewtonStep, newton
 
 FIXED, LINEAR = 0, 1  # groups that always stay: the unpenalised, and the weak lines
 _FURTHEST = 15.0  # log odds, by which one row may ask a step to move it
+_ROUNDING = 1e-10  # the least variance that a Gram matrix can tell from none
 WILD = 5.0  # mean absolute residuals, beyond which one row would speak for all
 
 
@@ -86,7 +87,7 @@ class GroupRidge:
         self.logit, self.values = logit, np.empty((0, len(target)))  # a row per column
         self.gram, self.group = np.empty((0, 0)), np.empty(0, dtype=int)
         self.size, self.penalty, self.coef, self._variance = np.empty((4, 0))
-        self.noise, self.negligible = 1.0, 1e-7  # the residuals' variance
+        self.noise, self.negligible = 1.0, 0.0  # the residuals' variance
         self.clusters = None
         if clusters is not None:
             self.clusters = np.unique(clusters, return_inverse=True)[1]
@@ -97,7 +98,7 @@ class GroupRidge:
         """Whether the fit leaves next to nothing, or separates the classes."""
         if self.logit:
             return bool(((self.score > 0) == (self.target > 0.5)).all())
-        return self.noise < self.negligible
+        return self.noise <= max(self.negligible, _ROUNDING)
 
     @property
     def loss(self) -> float:
@@ -190,7 +191,7 @@ class GroupRidge:
             present = self._variance, self.penalty, self.group
             left = error - step @ (2 * gradient - self.gram @ step)
             residual_df = n - effective_df(*present).sum()
-            self.noise = 1.0 if self.logit else max(left / residual_df, 1e-10)
+            self.noise = 1.0 if self.logit else max(left / residual_df, _ROUNDING)
             if updates_left:
                 penalty = evidence_penalty(coef + step, *present, self.size, self.noise)
                 self.penalty = penalty.clip(floor, 1e6 * n)

@@ -28,6 +28,7 @@ _ROUNDS = 8
 _MAX_TERMS = 600
 _MAX_PARENTS = 80
 _LINKED, _BENDS = 3, 20.0  # features, too many for a grid; and a χ² statistic
+_NEXT_TO_NOTHING = 1e-7  # of the first error, as a large slope swells the variance
 _PROPOSALS = 20  # pairs of a parent and a feature that are tried in a round
 
 
@@ -53,7 +54,7 @@ class Growth(CurveFit):
             terms = [other.terms[i] for i in new]
             self._add(terms, old.group[new], old.size[new], old.values[new])
         self._fit()
-        self.ridge.negligible = max(least * self.ridge.noise, self.ridge.negligible)
+        self.ridge.negligible = max(least, _NEXT_TO_NOTHING) * self.ridge.noise
         self._add_curves()
         directions = self._directions()
         tried: dict[tuple[int, ...], int] = {}

@@ -10,7 +10,7 @@ from orthoreg.learners.base import Block
 from orthoreg.learners.basis import controls
 
 _LEVEL = 0.03
-_BINS, _BINNED_LEVEL = 32, 0.003
+_BINS = 32
 _SPARSE = 120  # the most frequent sparse controls may enter products
 _RANKED_ON, _SCREENED_ON = 1_500_000, 400_000  # rows times controls
 _IN_WAVES = 12  # of the leading controls
@@ -61,11 +61,11 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
         pair_chances(z[:_IN_WAVES, some], scores[:, some]).min(initial=1)
         * _IN_WAVES**2
         / 2,
+        _binned_chance(z[:_IN_WAVES], scores),
     ]
     # In few rows the tests are weak. Without fixed effects, a needless search is cheap.
     level = _LEVEL * np.clip(5000 / block.nobs, 1, 10 if block.raw is None else 1)
-    missed = min(chances) * len(chances) < level
-    return bool(missed or _binned_chance(z[:_IN_WAVES], scores) < _BINNED_LEVEL), ranked
+    return bool(min(chances) * len(chances) < level), ranked
 
 
 def _binned_chance(z: Floats, scores: Floats) -> float:
@@ -73,9 +73,12 @@ def _binned_chance(z: Floats, scores: Floats) -> float:
     bins = ((np.tanh(0.85 * z) + 1) * _BINS / 2 + 0.4987).astype(np.intp)
     chances = []
     for codes, score in product(bins, scores.astype(float)):
-        sums, squares = np.bincount(codes, score), np.bincount(codes, score**2)
-        statistic = (sums**2 / (squares + 1e-9)).sum()
-        chances.append(special.chdtrc(max(np.count_nonzero(squares), 1), statistic))
+        counts, sums, squares = (np.bincount(codes, score**k) for k in range(3))
+        own = (counts * squares - sums**2) / np.maximum(counts - 1, 1)
+        # A bin that lacks a skewed noise's rare values would seem to have no variance.
+        variances = np.maximum(np.where(counts > 1, own, squares), counts * score.var())
+        statistic = (sums**2 / (variances + 1e-9)).sum()
+        chances.append(special.chdtrc(np.count_nonzero(counts), statistic))
     return float(min(chances) * len(chances))
 
 

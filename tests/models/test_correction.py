@@ -116,6 +116,12 @@ def test_linear_data_get_least_squares_and_no_allowance():
     assert "nothing but lines" in " ".join(str(fit.summary()).split())
 
 
+def test_skewed_noise_is_not_taken_for_steps():
+    frames = (grid_data("linear", "discount", n=500, seed=i) for i in range(12))
+    fits = (orthoreg.plr("y ~ treat(d) + nuisance(...)", x).fit() for x in frames)
+    assert sum(note(fit) is not None for fit in fits) <= 2
+
+
 def test_with_fixed_effects_weights_and_an_instrument():
     frame = draw(n=900)
     level, taste = np.random.default_rng(1).normal(size=(2, 900))
@@ -127,6 +133,7 @@ def test_with_fixed_effects_weights_and_an_instrument():
     assert abs(errors(model.fit())) < 2 < 4 < errors(model.fit(learner="lasso"))
 
 
+@pytest.mark.slow
 def test_each_arm_is_balanced_to_the_estimands_own_population():
     frame = draw(n=1500, arms=True)
     frame["y"] += 2 * frame.d * frame.h
@@ -214,6 +221,7 @@ def test_other_learners_and_moments_are_left_as_they_are(options):
 
 
 @pytest.mark.parametrize("model", [orthoreg.plr, orthoreg.irm])
+@pytest.mark.slow
 def test_dask_gives_the_same_correction_from_a_subsample(model, monkeypatch):
     monkeypatch.setattr(adaptive, "_MOST", 600)
     frame = draw(n=800, arms=model is orthoreg.irm)
@@ -314,6 +322,13 @@ def test_did_takes_no_varying_effect_for_a_bias():
     assert note(varying)[1] <= note(constant)[1] + 0.05
 
 
+@pytest.mark.parametrize("seed", [0, 5, 6])
+def test_fine_steps_are_found_in_few_rows(seed):
+    frame = draw("stairs", 400, seed)
+    oracle = 1 + frame.u @ frame.e / (frame.u @ frame.u)
+    assert abs(errors(orthoreg.plr(FORMULA, frame).fit(), oracle)) < 0.6
+
+
 def test_fine_steps_are_found_beside_fixed_effects():
     for seed in range(3):
         frame = draw("stairs", 900, seed).eval("y = y + 3 * sin(g)")
@@ -352,3 +367,12 @@ def test_a_curve_gets_more_knots_where_it_needs_them():
     frame = pd.DataFrame({"x": x, "d": h + 3 * u, "y": 3 * (h + u + e)})
     fit = orthoreg.plr("y ~ treat(d) + nuisance(x)", frame).fit()
     assert np.var(fit.resid_treatment.d - 3 * u) < 0.035  # .053 with the usual knots
+
+
+@pytest.mark.parametrize("model", [orthoreg.plr, orthoreg.irm])
+def test_an_effect_that_dwarfs_the_noise_does_not_end_the_search(model):
+    frame = draw("waves", 400, arms=model is orthoreg.irm)
+    frames = frame, frame.eval("y = y + 10_000 * d")
+    small, large = (model(FORMULA, x).fit() for x in frames)
+    gap = large.params.iloc[0] - 10_000 - small.params.iloc[0]
+    assert abs(gap) < 0.2 * small.bse.iloc[0]
