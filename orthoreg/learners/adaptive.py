@@ -13,7 +13,7 @@ from orthoreg.learners.base import Block, Task, in_subsample
 from orthoreg.learners.basis import Features, Term, TermBasis
 from orthoreg.learners.basis_regression import BasisRegression, chunks, link
 from orthoreg.learners.boosting import Ensemble, boost
-from orthoreg.learners.evidence import FIXED, GroupRidge
+from orthoreg.learners.evidence import FIXED, GroupRidge, working
 from orthoreg.learners.fold_fits import (
     Prior,
     Scaled,
@@ -24,6 +24,7 @@ from orthoreg.learners.fold_fits import (
 from orthoreg.learners.growth import Growth
 from orthoreg.learners.neighbours import Metric
 from orthoreg.learners.network_search import find_network
+from orthoreg.learners.precision import precisions
 from orthoreg.learners.search_rows import SearchRows
 from orthoreg.learners.span import Span
 from orthoreg.learners.surface_search import Budget, find_surface
@@ -210,6 +211,9 @@ class Fitter:
             centre[0], scale[0] = limits[0], limits[1] - limits[0]
         scaled = partial(_scaled, centre, scale, logit, offset)
         target, start, given = scaled(values)
+        if not logit:  # whose folds take one Newton step from the search's fit
+            lines = np.vstack([given, self.table.z])
+            weights = precisions(weights, target - start, lines)
         ridge, k = GroupRidge(target, start, weights, self.clusters, logit), len(given)
         ridge.add(given, FIXED, 1.0)
         growth = Growth(self.table, ridge, task.demean and self._within)
@@ -265,7 +269,7 @@ class Fitter:
         else:
             if basis.patches:
                 values = np.vstack([values, *self._patches_within(basis)])
-            both = ridge.residual, ridge.curvature
+            both = working(ridge.target, ridge.score, self.weights, ridge.logit)
             grams = newton_grams(n_subfolds, self.subfolds, values, *both)
         share = 1.0 if anew else picked  # of the rows, that the Gram matrices hold
         whole = grams.sum(axis=0)
@@ -362,7 +366,7 @@ def _units(values: Floats, weights: Floats, offset: bool) -> tuple[Floats, Float
     scale[scale == 0] = 1.0
     target, given = centred[:, 0], (centred / scale)[:, 1 + offset :]
     left = target - given @ np.linalg.lstsq(given, target, rcond=None)[0]
-    scale[0] = max(np.linalg.norm(left), 1e-5 * scale[0])
+    scale[0] = max(np.linalg.norm(left), 1e-3 * scale[0])
     return centre, scale
 
 

@@ -63,8 +63,10 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
         / 2,
         _binned_chance(z[:_IN_WAVES], scores),
     ]
-    # In few rows the tests are weak. Without fixed effects, a needless search is cheap.
-    level = _LEVEL * np.clip(5000 / block.nobs, 1, 10 if block.raw is None else 1)
+    # The tests are weak in few rows, and unequal weights make the rows count as fewer.
+    # Without fixed effects, a needless search is cheap.
+    rows = block.nobs / np.mean(weights**2)
+    level = _LEVEL * (max(5000 / rows, 1) if block.raw is None else 1)
     return bool(min(chances) * len(chances) < level), ranked
 
 

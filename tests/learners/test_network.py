@@ -93,3 +93,8 @@ def test_did_stays_precise_after_a_long_past():
     frame["y"] = frame.d + 5 * frame.t * frame.h + 0.7 * noise
     fit = orthoreg.did(FORMULA, frame, panel=("unit", "t")).fit()
     assert fit.bse.iloc[0] < 0.65 and abs(fit.params.iloc[0] - 1) < 1
+
+
+def test_an_outcome_that_is_a_multiple_of_the_treatment_is_fitted():
+    frame = draw("rule", 500).eval("y = 3 * d")
+    assert orthoreg.plr(FORMULA, frame).fit().params.d == pytest.approx(3)
