@@ -81,19 +81,40 @@ def _loans(rng, n):
     return x, 1.8 * approved + np.log(x[4]) - 0.8
 
 
+def _roads(rng, n):
+    x, angles = rng.random((10, n)), rng.uniform(0, np.pi, (2, 1))
+    across = np.cos(angles) * (x[0] - 0.4) + np.sin(angles) * (x[1] - 0.55)
+    return x, 2.0 * (abs(across).min(axis=0) < 0.08) - 0.6
+
+
+def _exams(rng, n):
+    x = rng.standard_normal((10, n))
+    return x, (rng.standard_normal((3, 4)) @ x[:4] > 0).sum(axis=0) - 1.5
+
+
+def _inputs(rng, n):
+    x = np.exp(0.7 * rng.standard_normal((10, n)))
+    return x, 3.5 * (x[:3] ** -3).sum(axis=0) ** (-1 / 3) - 1.8
+
+
+def _peaks(rng, n):
+    x, tops = rng.random((10, n)), rng.random((3, 4, 1))
+    return x, 4 * np.exp(-12 * ((x[:3, None] - tops) ** 2).sum(axis=0)).max(axis=0) - 1
+
+
 LEFT_ASIDE = {
-    "catchments": _catchments,
-    "regimes": _regimes,
-    "loans": _loans,
-    "diamonds": uniform(
-        lambda x: np.sign(np.sin(5 * (x[0] + x[1])) * np.sin(5 * (x[0] - x[1])))
+    "roads": _roads,
+    "exams": _exams,
+    "inputs": _inputs,
+    "peaks": _peaks,
+    "bullseye": uniform(
+        lambda x: np.sign(np.cos(9 * np.hypot(x[0] - 0.3, x[1] - 0.4)))
     ),
-    "coast": uniform(lambda x: 2.0 * (x[1] > 0.5 + np.sin(9 * x[0]) / 5) - 1 + x[2]),
-    "runner-up": normal(lambda x: 2 * np.sort(x[:5], axis=0)[-2] - 1),
-    "winner": normal(lambda x: 0.7 * x[:4].argmax(axis=0) - 1),
-    "saddle": normal(lambda x: np.tanh(x[0] ** 2 - x[1] ** 2 + x[2] * x[3])),
-    "dunes": uniform(lambda x: 1.3 * np.sin(9 * x[0] + 6 * x[1] * x[2])),
-    "bonus": normal(lambda x: (x[:3].sum(axis=0) > 0.5) * (1 + abs(x[3])) - 0.7),
+    "weave": normal(lambda x: 1.8 * np.sin(x[0] + x[1]) * np.cos(x[2] - x[3])),
+    "spread": normal(lambda x: 2.5 * x[:5].std(axis=0) - 2),
+    "matches": normal(lambda x: 2.0 * (abs(x[0] - x[1]) < 0.6) - 0.7),
+    "credit": normal(lambda x: (2.5 - abs(x[0] + x[1])).clip(0) * (x[2] > -0.3) - 1),
+    "sectors": normal(lambda x: np.floor(np.arctan2(x[0], x[1]) / 1.3) % 3 - 1),
 }
 OTHER_SHAPES = {
     "districts": _districts,
@@ -132,4 +153,16 @@ OTHER_SHAPES = {
     "switch": normal(lambda x: np.where(x[0] > x[1], x[2], np.tanh(2 * x[3]))),
     "capped": normal(lambda x: np.clip(x[0] * x[1] + x[2], -1, 1.5)),
     "many": normal(lambda x: np.abs(x).sum(axis=0) / 2 - 4 + x[0] * x[9] / 2),
+    "catchments": _catchments,
+    "regimes": _regimes,
+    "loans": _loans,
+    "diamonds": uniform(
+        lambda x: np.sign(np.sin(5 * (x[0] + x[1])) * np.sin(5 * (x[0] - x[1])))
+    ),
+    "coast": uniform(lambda x: 2.0 * (x[1] > 0.5 + np.sin(9 * x[0]) / 5) - 1 + x[2]),
+    "runner-up": normal(lambda x: 2 * np.sort(x[:5], axis=0)[-2] - 1),
+    "winner": normal(lambda x: 0.7 * x[:4].argmax(axis=0) - 1),
+    "saddle": normal(lambda x: np.tanh(x[0] ** 2 - x[1] ** 2 + x[2] * x[3])),
+    "dunes": uniform(lambda x: 1.3 * np.sin(9 * x[0] + 6 * x[1] * x[2])),
+    "bonus": normal(lambda x: (x[:3].sum(axis=0) > 0.5) * (1 + abs(x[3])) - 0.7),
 }
