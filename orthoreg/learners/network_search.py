@@ -8,7 +8,7 @@ from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.learners.evidence import FIXED, WILD
 from orthoreg.learners.network import Network, Pass, inputs
 from orthoreg.learners.network_training import Examples, train
-from orthoreg.learners.surface_search import FoundSurface, fair_order
+from orthoreg.learners.surface_search import FoundSurface, beyond_doubt, fair_order
 from orthoreg.learners.terms import TermFit, descending
 
 _FEATURES = 8
@@ -28,14 +28,14 @@ class FoundNetwork(NamedTuple):
 
 
 def find_network(
-    fit: TermFit, surface: FoundSurface | None, enough: float
+    fit: TermFit, surface: FoundSurface | None, enough: float, detail: bool
 ) -> FoundNetwork | None:
     """Give a network, if it beats the terms and any `surface` by more than it costs.
 
-    None is trained unless the terms may have missed `enough` χ².
+    None is trained unless the terms leave `detail`, or may have missed `enough` χ².
     """
     ridge, few = fit.ridge, len(fit.ridge.target) < _FEW
-    if ridge.exact or not (few or surface or _has_long_tails(fit)):
+    if ridge.exact:
         return None
     columns = list(map(fit.table.basis.columns, fit.terms))
     holds = np.array([[j in x for x in columns] for j in range(fit.n_features)])
@@ -44,8 +44,13 @@ def find_network(
     graded = [j for j in range(fit.n_columns) if fit.table.basis.splines[j]]
     joint = (holds[graded].sum(axis=0) > 1) & ~plain
     terms, rival = fit.raw(), max(surface.gain, 0.0) if surface else 0.0
-    suspects = ridge.group != FIXED if few else joint
-    if _sizes(fit, terms, suspects[None])[0] + rival < _STAKE * enough:
+    if few:
+        suspects = ridge.group != FIXED
+    elif surface or _has_long_tails(fit):
+        suspects = joint
+    else:  # many faint products are a series that converges slowly
+        suspects = joint & ~beyond_doubt(fit)
+    if not detail and _sizes(fit, terms, suspects[None])[0] + rival < _STAKE * enough:
         return None
     features = _leading(fit, holds, terms, surface)
     if np.isin(features, graded).sum() < 2:

@@ -46,14 +46,14 @@ class FoundSurface(NamedTuple):
 
 
 def find_surface(
-    fit: TermFit, nobs: int, budget: Budget, enough: float
+    fit: TermFit, nobs: int, budget: Budget, enough: float, detail: bool
 ) -> FoundSurface | None:
-    """Give a surface for `nobs` rows, if the terms lack nearly `enough` χ² of one."""
+    """Give a surface for `nobs` rows, if the terms lack nearly `enough` χ² of one.
+
+    Less is asked if they leave `detail`: they may fit all that a few centres show.
+    """
     ridge, table = fit.ridge, fit.table
-    products = np.array(
-        [len(x) > 1 or len(table.basis.parts(x)) > 1 for x in fit.terms]
-    )
-    curves = np.array([len(x) == 1 and x[0][1] != LINE for x in fit.terms]) & ~products
+    products, curves = _kinds(fit)
     features, first = _first_scales(fit, products | curves)
     if not len(features) or ridge.exact:
         return None
@@ -65,7 +65,7 @@ def find_surface(
     # were fitted to these very rows they would hide it. So they are left out.
     alone = np.bincount(ridge.group)[ridge.group] == 1
     own = np.arange(len(fit.terms)) >= fit.n_given
-    kept = own & (~products | (alone & (ridge.strength > _BEYOND_DOUBT)))
+    kept = own & (~products | beyond_doubt(fit))
     # The scales are those of the features as they are, so fixed effects are put back.
     terms = fit.raw()
     root, left = np.sqrt(ridge.curvature), ridge.residual / np.sqrt(ridge.curvature)
@@ -90,8 +90,6 @@ def find_surface(
         min(enough / 3 - 5, 8),
     )
     gains = (beside.gain(start, order[:_CENTRES])[0] for start in starts)
-    # Those products may also fit all that a few centres could show, and leave detail.
-    detail = budget.outcome and _has_detail(fit, first[:, None] * x, order[:_ROWS])
     if least > _CLEAR and not detail and all(gain < _HINT for gain in gains):
         return None
     start = np.r_[np.log(variance), 0.0, starts[at]]
@@ -111,10 +109,32 @@ def find_surface(
     return FoundSurface(surface, variance, (ridge.penalty * raised)[own], gain)
 
 
-def _has_detail(fit: TermFit, points: Floats, rows: Ints) -> bool:
+def has_detail(fit: TermFit) -> bool:
     """Test whether some rows' residuals follow those of their neighbours."""
-    near = Neighbours.of(points[descending(100 * points.std(axis=1))[:4]][:, rows])
-    return near.likeness(fit.ridge.residual[rows], fit.ridge.curvature[rows]) > _ALIKE
+    ridge, table = fit.ridge, fit.table
+    features, scales = _first_scales(fit, np.logical_or(*_kinds(fit)))
+    if not len(features) or ridge.exact:
+        return False
+    x = table.basis.coordinates(features, table.z)
+    x /= x.std(axis=1)[:, None]
+    rows = fair_order(x, ridge.target)[:_ROWS]
+    near = Neighbours.of((scales[:, None] * x)[descending(100 * scales)[:4]][:, rows])
+    return near.likeness(ridge.residual[rows], ridge.curvature[rows]) > _ALIKE
+
+
+def beyond_doubt(fit: TermFit) -> Bools:
+    """Mark the terms that have a penalty of their own, and are plainly needed."""
+    ridge = fit.ridge
+    alone = np.bincount(ridge.group)[ridge.group] == 1
+    return alone & (ridge.strength > _BEYOND_DOUBT)
+
+
+def _kinds(fit: TermFit) -> tuple[Bools, Bools]:
+    """Mark the terms in several features, and the curves in one."""
+    parts = fit.table.basis.parts
+    products = np.array([len(x) > 1 or len(parts(x)) > 1 for x in fit.terms])
+    curves = np.array([len(x) == 1 and x[0][1] != LINE for x in fit.terms])
+    return products, curves & ~products
 
 
 def _first_scales(fit: TermFit, bent: Bools) -> tuple[Ints, Floats]:
