@@ -211,7 +211,9 @@ class Fitter:
             centre[0], scale[0] = limits[0], limits[1] - limits[0]
         scaled = partial(_scaled, centre, scale, logit, offset)
         target, start, given = scaled(values)
-        if not logit:  # whose folds take one Newton step from the search's fit
+        # A logit's folds take one step from the search's fit, and fixed effects were
+        # removed under the weights as given.
+        if not logit and task.demean is None:
             lines = np.vstack([given, self.table.z])
             weights = precisions(weights, target - start, lines)
         ridge, k = GroupRidge(target, start, weights, self.clusters, logit), len(given)
