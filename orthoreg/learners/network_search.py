@@ -50,7 +50,9 @@ def find_network(
         suspects = joint
     else:  # many faint products are a series that converges slowly
         suspects = joint & ~beyond_doubt(fit)
-    if not detail and _sizes(fit, terms, suspects[None])[0] + rival < _STAKE * enough:
+    stake = _sizes(fit, terms, suspects[None])[0] + rival
+    # A logit's few surprising rows can pass for detail, and a network would fit them.
+    if stake < _STAKE * enough and (ridge.logit or not detail):
         return None
     features = _leading(fit, holds, terms, surface)
     if np.isin(features, graded).sum() < 2:
