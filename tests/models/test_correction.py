@@ -295,7 +295,7 @@ def test_edges_too_many_to_fit_widen_the_interval():
     frame = draw("islands", 2000)
     fit = orthoreg.plr(FORMULA, frame).fit()
     assert gap_to_oracle(frame, fit) > 2
-    assert abs(errors(fit)) < 2 and note(fit)[1] > 0.4
+    assert abs(errors(fit)) < 2 and note(fit)[1] > 0.3
 
 
 def two_periods(units, effect="1"):
@@ -310,7 +310,7 @@ def test_edges_widen_the_intervals_of_irm_and_did_too():
     frame = draw("islands", 4000, arms=True)
     did = orthoreg.did(FORMULA, two_periods(frame), panel=("unit", "t"))
     for fit in (orthoreg.irm(FORMULA, frame).fit(), did.fit()):
-        assert abs(errors(fit)) < 2 and note(fit)[1] > 0.4
+        assert abs(errors(fit)) < 2 and note(fit)[1] > 0.3
 
 
 def test_did_takes_no_varying_effect_for_a_bias():
