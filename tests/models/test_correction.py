@@ -310,7 +310,7 @@ def test_edges_widen_the_intervals_of_irm_and_did_too():
     frame = draw("islands", 4000, arms=True)
     did = orthoreg.did(FORMULA, two_periods(frame), panel=("unit", "t"))
     for fit in (orthoreg.irm(FORMULA, frame).fit(), did.fit()):
-        assert abs(errors(fit)) < 2 and note(fit)[1] > 0.3
+        assert abs(errors(fit)) < 2 and note(fit)[1] > 0.4
 
 
 def test_did_takes_no_varying_effect_for_a_bias():
