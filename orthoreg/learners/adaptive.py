@@ -27,7 +27,7 @@ from orthoreg.learners.network_search import find_network
 from orthoreg.learners.precision import precisions
 from orthoreg.learners.search_rows import SearchRows
 from orthoreg.learners.span import Span
-from orthoreg.learners.surface_search import Budget, find_surface, has_detail
+from orthoreg.learners.surface_search import Budget, find_surface
 from orthoreg.learners.terms import line
 
 _FEWEST, _MOST = 17_000, 200_000  # rows in the subsample
@@ -224,11 +224,12 @@ class Fitter:
         least = budget.least if budget else 0.0
         growth.grow(self._last, enough, bool(budget), least)
         (basis, steady), self._last = growth.finish(), growth
-        outcome = bool(budget and budget.outcome)
-        detail = outcome and has_detail(growth)
-        found = budget and find_surface(growth, task.nobs, budget, enough, detail)
-        # A propensity varies a little with the folds, and training would magnify that.
-        net = find_network(steady, found, enough, detail) if outcome else None
+        found, net = None, None
+        if budget:
+            found, detail = find_surface(growth, task.nobs, budget, enough)
+            # A propensity varies a little with the folds; training would magnify that.
+            if budget.outcome:
+                net = find_network(steady, found, enough, detail)
         basis = replace(
             basis, surface=found and found.surface, network=net and net.network
         )

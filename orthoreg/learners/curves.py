@@ -82,7 +82,7 @@ class CurveFit(JumpFit):
             if spline is not None and not pairs and self._may_curve(j):
                 kinds = range(1, len(spline.weights) + 1)
                 yield [((j, kind, 0.0),) for kind in kinds], spline.sizes
-        alone = np.bincount(self.ridge.group)[self.ridge.group] == 1
+        alone = self.ridge.alone
         shapes = dict.fromkeys(
             tuple((j, min(kind, LINE), cut) for j, kind, cut in term)
             for term, single in zip(self.terms, alone, strict=True)

@@ -7,7 +7,7 @@ join by its score test (Tipping and Faul 2003).
 import numpy as np
 from scipy import linalg, special
 
-from orthoreg._typing import Floats, Ints
+from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.learners.basis import first_argmax
 from orthoreg.linalg import cholesky, solve_factored
 from orthoreg.newton import NewtonStep, newton
@@ -99,6 +99,11 @@ class GroupRidge:
         if self.logit:
             return bool(((self.score > 0) == (self.target > 0.5)).all())
         return self.noise <= max(self.negligible, _ROUNDING)
+
+    @property
+    def alone(self) -> Bools:
+        """Whether each column has a penalty of its own."""
+        return np.bincount(self.group)[self.group] == 1
 
     @property
     def loss(self) -> float:

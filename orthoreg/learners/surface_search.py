@@ -46,24 +46,27 @@ class FoundSurface(NamedTuple):
 
 
 def find_surface(
-    fit: TermFit, nobs: int, budget: Budget, enough: float, detail: bool
-) -> FoundSurface | None:
+    fit: TermFit, nobs: int, budget: Budget, enough: float
+) -> tuple[FoundSurface | None, bool]:
     """Give a surface for `nobs` rows, if the terms lack nearly `enough` χ² of one.
 
-    Less is asked if they leave `detail`: they may fit all that a few centres show.
+    Also tell whether an outcome's terms leave detail, which a few centres may not show.
     """
     ridge, table = fit.ridge, fit.table
-    products, curves = _kinds(fit)
+    products = np.array(
+        [len(x) > 1 or len(table.basis.parts(x)) > 1 for x in fit.terms]
+    )
+    curves = np.array([len(x) == 1 and x[0][1] != LINE for x in fit.terms]) & ~products
     features, first = _first_scales(fit, products | curves)
     if not len(features) or ridge.exact:
-        return None
+        return None, False
     x = table.basis.coordinates(features, table.z)
     x /= (spread := x.std(axis=1))[:, None]
     order = fair_order(x, ridge.target)
+    detail = budget.outcome and _has_detail(fit, first, x, order[:_ROWS])
 
     # Products that are not beyond doubt may be standing in for the surface, and as they
     # were fitted to these very rows they would hide it. So they are left out.
-    alone = np.bincount(ridge.group)[ridge.group] == 1
     own = np.arange(len(fit.terms)) >= fit.n_given
     kept = own & (~products | beyond_doubt(fit))
     # The scales are those of the features as they are, so fixed effects are put back.
@@ -81,24 +84,24 @@ def find_surface(
     tried = [every.gain(start, order[: _CENTRES // 2]) for start in starts]
     gain, variance = tried[at := int(np.argmax(np.array(tried)[:, 0].round(3)))]
     if gain < budget.bar:
-        return None
+        return None, detail
     # In few rows those products can hide all of it, and next to nothing is asked.
     # A curve along a bent index was fitted twice over, and hides it in many rows too.
     linked = [table.basis.parts(x) != {atom[0] for atom in x} for x in fit.terms]
     beside, least = (
-        evidence(slice(None), own & (alone | ~np.array(linked))),
+        evidence(slice(None), own & (ridge.alone | ~np.array(linked))),
         min(enough / 3 - 5, 8),
     )
     gains = (beside.gain(start, order[:_CENTRES])[0] for start in starts)
     if least > _CLEAR and not detail and all(gain < _HINT for gain in gains):
-        return None
+        return None, detail
     start = np.r_[np.log(variance), 0.0, starts[at]]
     best = _minimise(evidence(order[:_ROWS], kept), start)
     if every.gain(best[2:], order[:_CENTRES])[0] < len(features):  # as by chance
-        return None
+        return None, detail
     gain = beside.gain(best[2:], order[:_CENTRES])[0]
     if gain < least and not detail:
-        return None
+        return None, detail
     # The more that shows at this coarse scale, and the more rows, the finer it is made.
     most = _CENTRES * (2 + max(gain, 0) / 10) * max(len(target) / 4000, 1) ** 0.5
     variance, scales = float(np.exp(best[0])), scales_of(best[2:])
@@ -106,35 +109,18 @@ def find_surface(
     centres = points[:, _enough_centres(points, _GAP / (variance * np.sqrt(nobs)))]
     raised = np.where(kept, np.exp(max(best[1], 0) * curves), 100.0)
     surface = Surface(features, scales / spread, centres)
-    return FoundSurface(surface, variance, (ridge.penalty * raised)[own], gain)
+    return FoundSurface(surface, variance, (ridge.penalty * raised)[own], gain), detail
 
 
-def has_detail(fit: TermFit) -> bool:
+def _has_detail(fit: TermFit, scales: Floats, x: Floats, rows: Ints) -> bool:
     """Test whether some rows' residuals follow those of their neighbours."""
-    ridge, table = fit.ridge, fit.table
-    features, scales = _first_scales(fit, np.logical_or(*_kinds(fit)))
-    if not len(features) or ridge.exact:
-        return False
-    x = table.basis.coordinates(features, table.z)
-    x /= x.std(axis=1)[:, None]
-    rows = fair_order(x, ridge.target)[:_ROWS]
     near = Neighbours.of((scales[:, None] * x)[descending(100 * scales)[:4]][:, rows])
-    return near.likeness(ridge.residual[rows], ridge.curvature[rows]) > _ALIKE
+    return near.likeness(fit.ridge.residual[rows], fit.ridge.curvature[rows]) > _ALIKE
 
 
 def beyond_doubt(fit: TermFit) -> Bools:
     """Mark the terms that have a penalty of their own, and are plainly needed."""
-    ridge = fit.ridge
-    alone = np.bincount(ridge.group)[ridge.group] == 1
-    return alone & (ridge.strength > _BEYOND_DOUBT)
-
-
-def _kinds(fit: TermFit) -> tuple[Bools, Bools]:
-    """Mark the terms in several features, and the curves in one."""
-    parts = fit.table.basis.parts
-    products = np.array([len(x) > 1 or len(parts(x)) > 1 for x in fit.terms])
-    curves = np.array([len(x) == 1 and x[0][1] != LINE for x in fit.terms])
-    return products, curves & ~products
+    return fit.ridge.alone & (fit.ridge.strength > _BEYOND_DOUBT)
 
 
 def _first_scales(fit: TermFit, bent: Bools) -> tuple[Ints, Floats]:
