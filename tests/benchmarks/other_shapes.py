@@ -102,19 +102,46 @@ def _peaks(rng, n):
     return x, 4 * np.exp(-12 * ((x[:3, None] - tops) ** 2).sum(axis=0)).max(axis=0) - 1
 
 
+def _hinges(rng, n):
+    x = rng.standard_normal((10, n))
+    return x, rng.choice([-1.0, 1.0], 4) @ (rng.normal(0, 0.5, (4, 5)) @ x[:5]).clip(0)
+
+
+def _commute(rng, n):
+    x, stations = rng.random((10, n)), rng.random((2, 5, 1))
+    return x, 2.5 * np.exp(-5 * abs(x[:2, None] - stations).sum(axis=0).min(axis=0)) - 1
+
+
+def _grades(rng, n):
+    x = np.r_[rng.integers(7, size=(2, n)), rng.standard_normal((8, n))]
+    table = rng.normal(0, 0.7, (7, 7))
+    return x, table[x[0].astype(int), x[1].astype(int)] + x[2] * (x[0] > 3) / 2
+
+
+def _burden(rng, n):
+    x = np.exp(0.5 * (rng.standard_normal((10, n)) + rng.standard_normal(n)))
+    return x, 1.6 * (x[0] + x[1] > 2 * x[2]) + np.sqrt(x[3]) - 2
+
+
+def _clouds(rng, n):
+    x, places = rng.standard_normal((10, n)), rng.standard_normal((3, 6, 1))
+    bumps = np.exp(-((x[:3, None] - places) ** 2).sum(axis=0))
+    return x, rng.choice([-3.0, 3.0], 6) @ bumps
+
+
 LEFT_ASIDE = {
-    "roads": _roads,
-    "exams": _exams,
-    "inputs": _inputs,
-    "peaks": _peaks,
-    "bullseye": uniform(
-        lambda x: np.sign(np.cos(9 * np.hypot(x[0] - 0.3, x[1] - 0.4)))
+    "hinges": _hinges,
+    "commute": _commute,
+    "grades": _grades,
+    "burden": _burden,
+    "clouds": _clouds,
+    "stripes": uniform(lambda x: np.sign(np.sin(8 * x[0] - 5 * x[1]))),
+    "rank": normal(lambda x: 0.7 * (x[0] > x[1:4]).sum(axis=0) - 1),
+    "share": normal(lambda x: 3 / np.exp(2 * (x[:4] - x[0])).sum(axis=0) - 0.75),
+    "plot": normal(
+        lambda x: 2.0 * (abs(x[0] + x[1]) < 1.5) * (abs(x[0] - x[1]) < 1) - 0.7
     ),
-    "weave": normal(lambda x: 1.8 * np.sin(x[0] + x[1]) * np.cos(x[2] - x[3])),
-    "spread": normal(lambda x: 2.5 * x[:5].std(axis=0) - 2),
-    "matches": normal(lambda x: 2.0 * (abs(x[0] - x[1]) < 0.6) - 0.7),
-    "credit": normal(lambda x: (2.5 - abs(x[0] + x[1])).clip(0) * (x[2] > -0.3) - 1),
-    "sectors": normal(lambda x: np.floor(np.arctan2(x[0], x[1]) / 1.3) % 3 - 1),
+    "bottleneck": normal(lambda x: 1.2 * np.minimum(x[0] + x[1], x[2:4].max(axis=0))),
 }
 OTHER_SHAPES = {
     "districts": _districts,
@@ -165,4 +192,16 @@ OTHER_SHAPES = {
     "saddle": normal(lambda x: np.tanh(x[0] ** 2 - x[1] ** 2 + x[2] * x[3])),
     "dunes": uniform(lambda x: 1.3 * np.sin(9 * x[0] + 6 * x[1] * x[2])),
     "bonus": normal(lambda x: (x[:3].sum(axis=0) > 0.5) * (1 + abs(x[3])) - 0.7),
+    "roads": _roads,
+    "exams": _exams,
+    "inputs": _inputs,
+    "peaks": _peaks,
+    "bullseye": uniform(
+        lambda x: np.sign(np.cos(9 * np.hypot(x[0] - 0.3, x[1] - 0.4)))
+    ),
+    "weave": normal(lambda x: 1.8 * np.sin(x[0] + x[1]) * np.cos(x[2] - x[3])),
+    "spread": normal(lambda x: 2.5 * x[:5].std(axis=0) - 2),
+    "matches": normal(lambda x: 2.0 * (abs(x[0] - x[1]) < 0.6) - 0.7),
+    "credit": normal(lambda x: (2.5 - abs(x[0] + x[1])).clip(0) * (x[2] > -0.3) - 1),
+    "sectors": normal(lambda x: np.floor(np.arctan2(x[0], x[1]) / 1.3) % 3 - 1),
 }

@@ -90,7 +90,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     every = [*SHAPES, *OTHER_SHAPES, *LEFT_ASIDE]
     parser.add_argument("--shapes", nargs="+", choices=every, default=list(SHAPES))
-    parser.add_argument("--others", action="store_true", help="forty more")
+    parser.add_argument("--others", action="store_true", help="fifty more")
     parser.add_argument("--aside", action="store_true", help="those left aside")
     parser.add_argument("--models", nargs="+", default=["plr", "irm"])
     parser.add_argument("--rows", nargs="+", type=int, default=[500])
