@@ -230,11 +230,11 @@ class Fitter:
             # A propensity varies a little with the folds; training would magnify that.
             if budget.outcome:
                 net = find_network(steady, found, enough, detail)
-        basis = replace(
-            basis, surface=found and found.surface, network=net and net.network
-        )
         if net:
+            basis, found = replace(basis, network=net.network), None
             ridge.move(net.moved)
+        elif found:
+            basis = replace(basis, surface=found.surface)
         slopes, prior = ridge.coef[:k], Prior.of(growth, net, found)
         by_fold, fitted, span = self._solve(growth, basis, prior, columns, scaled)
         trees = self._boost(growth, start + slopes @ given + fitted)

@@ -4,8 +4,8 @@ A unit is a line in its inputs, times a logistic gate in them (Dauphin and other
 The first layer reads some features and their squares, so a gate can close along a plane
 or a conic. The next also reads the first's units, and so can join their borders.
 
-A regression takes the network's slopes in its weights, which span the network and any
-small move of its borders. So folds and the correction treat it like other functions.
+A regression takes a few networks' slopes in their weights, which span the networks and
+any small move of their borders. So folds and the correction treat them like any terms.
 """
 
 from collections.abc import Sequence
@@ -57,21 +57,22 @@ class Pass:
         return found[::-1]
 
     def slopes(self, places: Ints) -> Floats:
-        """Give the first network's slopes in the weights at some `places`."""
-        rows = np.hstack(self.backward(np.ones_like(self.output)))[0]
-        return rows[places[0]] * self.units[0, places[1]]
+        """Give the outputs' slopes in the weights at some `places`; see `Network`."""
+        rows = np.hstack(self.backward(np.ones_like(self.output)))
+        network, row = np.divmod(places[0], rows.shape[1])
+        return rows[network, row] * self.units[network, places[1]]
 
 
 @record("network")
 @dataclass(frozen=True)
 class Network:
-    """The functions that span one network near its weights."""
+    """The functions that span some networks near their weights."""
 
     features: Ints
     centre: Floats
     scale: Floats
     layers: tuple[Floats, ...]
-    places: Ints  # (2, functions): a weight's row among all layers', and its input
+    places: Ints  # (2, functions): a weight's row among all networks', and its input
 
     def __len__(self) -> int:
         return self.places.shape[1]

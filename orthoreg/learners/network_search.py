@@ -1,25 +1,26 @@
-"""Let a network compete with the terms in the leading controls, and with a surface."""
+"""Let networks compete with the terms in the leading controls, and with a surface."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from orthoreg._typing import Bools, Floats, Ints
-from orthoreg.learners.evidence import FIXED, WILD
-from orthoreg.learners.network import Network, Pass, inputs
-from orthoreg.learners.network_training import Examples, train
-from orthoreg.learners.surface_search import FoundSurface, beyond_doubt, fair_order
+from orthoreg.learners.evidence import FIXED
+from orthoreg.learners.network import Network
+from orthoreg.learners.network_target import NetworkTarget
+from orthoreg.learners.network_training import Trained, train
+from orthoreg.learners.surface_search import FoundSurface, beyond_doubt
 from orthoreg.learners.terms import TermFit, descending
 
-_FEATURES = 8
-_MATTERS = 12.0  # the χ² of a control's terms
+_LEADING, _HANDFUL = 10, 5  # controls
+_MATTERS = 0.55  # a control's χ², over the root of the rows' number
 _FEW = 1500  # rows, in which the signs of a missed border are too faint to wait for
 _STAKE = 6.0  # terms that miss a border leave up to about a sixth of what they fit
 _PER_DF, _CLEAR = 1.5, 10.0  # what a network must gain in χ²
 
 
 class FoundNetwork(NamedTuple):
-    """A network, its functions' penalties, and how far it moves the given slopes."""
+    """Networks, their functions' penalties, and how far they move the given slopes."""
 
     network: Network
     penalty: Floats
@@ -54,14 +55,31 @@ def find_network(
     # A logit's few surprising rows can pass for detail, and a network would fit them.
     if stake < _STAKE * enough and (ridge.logit or not detail):
         return None
+
+    def in_place_of_terms(features: Ints) -> tuple[NetworkTarget, Bools]:
+        own = ~np.delete(holds, features, axis=0).any(axis=0) & (ridge.group != FIXED)
+        return NetworkTarget.of(fit, features, (ridge.coef * own) @ terms), own
+
     features = _leading(fit, holds, terms, surface)
     if np.isin(features, graded).sum() < 2:
         return None
-    own = ~np.delete(holds, features, axis=0).any(axis=0) & (ridge.group != FIXED)
-    found, gains = _in_place_of(fit, features, (ridge.coef * own) @ terms)
+    features = features[
+        _needed(fit, holds[features], terms, *in_place_of_terms(features)[0].parts())
+    ]
+    if np.isin(features, graded).sum() < 2:
+        return None
+    target, own = in_place_of_terms(features)
+    best = next(others := train(target.examples))
+    gains = target.judge(best)[0]
     # Less its standard error, a gain cannot come from a few wild rows.
     gain = gains.sum() - np.linalg.norm(gains) + ridge.cost[own & joint].sum() - rival
-    return found if gains.sum() > 0 and gain > _PER_DF * found.df + _CLEAR else None
+    if gains.sum() <= 0 or gain <= _PER_DF * best.df + _CLEAR:
+        return None
+    # Each puts the borders a little elsewhere, so together they span the true ones.
+    layers, places, penalty, df = every = Trained.joined([best, *others])
+    network = Network(features, target.centre, target.scale, layers, places)
+    moved = target.judge(every)[1][: fit.n_given]
+    return FoundNetwork(network, penalty * ridge.curvature.mean(), moved, df)
 
 
 def _has_long_tails(fit: TermFit) -> bool:
@@ -82,46 +100,36 @@ def _sizes(fit: TermFit, terms: Floats, sets: Bools) -> Floats:
 def _leading(
     fit: TermFit, holds: Bools, terms: Floats, surface: FoundSurface | None
 ) -> Ints:
-    """Rank the controls that matter, by their part in curves and products above all."""
+    """Take the controls with most part in a surface, in curves, and then in lines."""
     bent = np.array([term not in fit.lines for term in fit.terms])
-    curves, sizes = (_sizes(fit, terms, x) for x in (holds & bent, holds))
-    matters = sizes > _MATTERS
+    sizes = _sizes(fit, terms, holds & bent) + 0.05 * _sizes(fit, terms, holds)
     if surface:
         reach = np.linalg.norm(surface.surface.scales, axis=0)
         some = surface.surface.features[reach > 0.3 * reach.max()]
-        matters[some[some < fit.n_columns]] = True
-    matters[fit.n_columns :] = matters[list(fit.table.barred)] = False
-    ranked = descending(curves + 0.05 * sizes)
-    return ranked[matters[ranked]][:_FEATURES]
+        sizes[some[some < fit.n_columns]] += sizes.max()
+    ranked = descending(sizes[: fit.n_columns])
+    usable = (np.ptp(fit.table.z[ranked], axis=1) > 0) & ~np.isin(
+        ranked, list(fit.table.barred)
+    )
+    return ranked[usable][:_LEADING]
 
 
-def _in_place_of(
-    fit: TermFit, features: Ints, fitted: Floats
-) -> tuple[FoundNetwork, Floats]:
-    """Train a network to replace a `fitted` part. Also give each row's gain in χ².
+def _needed(
+    fit: TermFit, holds: Bools, terms: Floats, whole: Floats, bent: Floats
+) -> Ints:
+    """Rank the controls that a network needs. It would fit noise along any others.
 
-    The slopes of the treatments and the arms are fitted again beside it, since they
-    have taken up some of what the terms missed.
+    They have a `bent` part in rough networks, or in the terms. A faint border can pass
+    for lines, so if only a handful have a clear part, the `whole` counts.
     """
-    ridge, table, weights = fit.ridge, fit.table, fit.ridge.curvature
-    root, unit = np.sqrt(weights), weights.mean()
-    wild = WILD * np.abs(ridge.residual / root).mean() / root
-    target = fitted + ridge.residual / weights
-    target = target.clip(fitted.min() - wild, fitted.max() + wild)
-    before = root * (target - fitted)
-    target -= np.average(target, weights=weights)
-    size = np.sqrt(np.average(target**2, weights=weights))
-
-    z = table.basis.coordinates(features, table.z)
-    centre, scale = z.mean(axis=1), z.std(axis=1)
-    x = inputs((z - centre[:, None]) / scale[:, None])
-    beside, shared = ridge.values[ridge.group == FIXED] * root, fit.shared(features)
-    parts = x, target / size, root / np.sqrt(unit), beside, shared
-    layers, places, penalty, df = train(Examples.of(*parts, fair_order(z, target)))
-
-    after = root * (target - size * Pass(layers, x).output[0, 0])
-    moved = np.linalg.lstsq(beside.T, after, rcond=None)[0]
-    after -= moved @ beside
-    network = Network(features, centre, scale, layers, places)
-    found = FoundNetwork(network, penalty * unit, moved[: fit.n_given], df)
-    return found, (before**2 - after**2) / (shared * np.mean(before**2 + after**2) / 2)
+    curved = [
+        x not in fit.lines and max(x, default=(0,))[0] < fit.n_features
+        for x in fit.terms
+    ]
+    known = _sizes(fit, terms, holds & curved) / (2 * np.sqrt(terms.shape[1]))
+    needed = (bent := np.maximum(bent, known)) > _MATTERS
+    if np.sum(needed | (whole > 1.5 * _MATTERS)) <= _HANDFUL:
+        leading = descending(10 * whole)[:_HANDFUL]
+        needed[leading] |= whole[leading] > _MATTERS
+    ranked = descending(10 * bent)
+    return ranked[needed[ranked]]

@@ -1,9 +1,10 @@
-"""Train a sparse network: a few by stochastic gradients, then the best by Gauss-Newton.
+"""Train sparse networks: many by stochastic gradients, then the best by Gauss-Newton.
 
 A weight w costs log(1 + (w / s)²) in χ², times a constant. That drives most weights to
 zero, and hardly holds back the large ones that make a gate sharp.
 """
 
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from orthoreg.learners.evidence import inverted
 from orthoreg.learners.network import Pass
 
 _UNITS = 16, 8  # in each layer
-_STARTS, _RATE = 8, 0.06
+_KEPT, _RATE = 4, 0.06
+_SCOUTS, _SCOUTED_ON = 8, 2000  # networks, and rows
 _SMALL = 0.15  # s, above; a quarter of it counts as zero
 _PRUNING, _POLISHING = 1.6, 0.7  # that constant, in each stage
 _STEPS = 25  # of Gauss-Newton
@@ -39,14 +41,16 @@ class Examples(NamedTuple):
         shared: float,
         order: Ints,
     ) -> "Examples":
-        """Make the lines orthogonal, put the rows in `order`, and round them.
+        """Take the rows in `order`, make their lines orthogonal, and round them.
 
         Training magnifies any difference, so it must not see those of rounding.
         """
-        gram = beside @ beside.T / len(root) + 1e-9 * np.eye(len(beside))
+        beside = beside[:, order].astype(float)
+        gram = beside @ beside.T / len(order) + 1e-9 * np.eye(len(beside))
         beside = np.linalg.solve(np.linalg.cholesky(gram), beside)
+        inputs, target, root = (x[..., order] for x in (inputs, target, root))
         inputs, target, root, beside = (
-            np.round(x[..., order] * 1024).astype(np.float32) / 1024
+            np.round(x * 1024).astype(np.float32) / 1024
             for x in (inputs, target, root, beside)
         )
         return cls(inputs, target, root, beside, shared)
@@ -58,12 +62,24 @@ class Examples(NamedTuple):
 
 
 class Trained(NamedTuple):
-    """A network's layers, the places of its weights, their penalties, and its df."""
+    """Networks' layers, the places of their weights, their penalties, and one's df."""
 
     layers: tuple[Floats, ...]
     places: Ints
     penalty: Floats
     df: float
+
+    @classmethod
+    def joined(cls, each: Sequence["Trained"]) -> "Trained":
+        """Put single networks side by side. Their sum has the prior variance of one."""
+        layers, places, penalties, dfs = zip(*each, strict=True)
+        rows = sum(layer.shape[1] for layer in layers[0])
+        return cls(
+            tuple(map(np.concatenate, zip(*layers, strict=True))),
+            np.hstack([x + np.c_[[i * rows, 0]] for i, x in enumerate(places)]),
+            len(each) * np.concatenate(penalties),
+            float(np.mean(dfs)),
+        )
 
 
 class _Layout:
@@ -81,18 +97,31 @@ class _Layout:
         return [x.reshape(-1, *to) for x, to in zip(parts, self.shapes, strict=True)]
 
 
-def train(rows: Examples) -> Trained:
-    """Fit a network, always from the same starts. The worse half stop halfway."""
+def scout(rows: Examples) -> tuple[list[Floats], Examples]:
+    """Fit some networks roughly, on the first rows. Give their layers, and the rows."""
+    rows = Examples.of(*rows, np.arange(min(len(rows.target), _SCOUTED_ON)))
     layout, rng = _Layout(len(rows.inputs)), np.random.default_rng(0)
-    each, n = _start(layout, rng), len(rows.target)
-    steps, size = int(170 * n**0.25), int(8 * n ** (1 / 3))
-    epochs = [rng.permutation(n) for _ in range(steps * size // n + 1)]
-    batches = np.resize(np.concatenate(epochs), (steps, size))
+    each, batches = _start(layout, _SCOUTS, rng), _batches(len(rows.target), 70, rng)
     slopes = np.zeros((len(each), len(rows.beside)), np.float32)
-    for half, kept in zip(
-        np.array_split(np.arange(steps), 2), (_STARTS // 2, 1), strict=True
-    ):
-        _descend(layout, each, slopes, rows, batches[half], half / steps)
+    _descend(
+        layout, each, slopes, rows, batches, np.arange(len(batches)) / len(batches)
+    )
+    return layout.layers(each), rows
+
+
+def train(rows: Examples) -> Iterator[Trained]:
+    """Give a few networks, the best first, always from the same starts.
+
+    The worse half stop halfway. Few rows need more starts, and can afford them.
+    """
+    layout, rng = _Layout(len(rows.inputs)), np.random.default_rng(0)
+    n = len(rows.target)
+    each = _start(layout, int(np.clip(128 / n ** (1 / 3), 2 * _KEPT, 4 * _KEPT)), rng)
+    batches = _batches(n, 170, rng)
+    slopes = np.zeros((len(each), len(rows.beside)), np.float32)
+    halves = np.array_split(np.arange(len(batches)), 2)
+    for half, kept in zip(halves, (len(each) // 2, _KEPT), strict=True):
+        _descend(layout, each, slopes, rows, batches[half], half / len(batches))
         fitted = [
             Pass(layout.layers(x), rows.inputs).output[0, 0] for x in each[:, None]
         ]
@@ -100,16 +129,23 @@ def train(rows: Examples) -> Trained:
         losses = n / rows.shared * np.log(squares + 1e-9) + _POLISHING * _cost(each)
         best = np.argsort(losses)[:kept]
         each, slopes = each[best], slopes[best]
-    return _polish(layout, each, rows)
+    return (_polish(layout, one, rows) for one in each[:, None])
+
+
+def _batches(n: int, effort: float, rng: np.random.Generator) -> Ints:
+    """Draw the rows of each step. Both grow slowly in number with the `n` rows."""
+    steps, size = int(effort * n**0.25), int(8 * n ** (1 / 3))
+    epochs = [rng.permutation(n) for _ in range(steps * size // n + 1)]
+    return np.resize(np.concatenate(epochs), (steps, size))
 
 
 def _cost(weights: Floats) -> Floats:
     return np.log1p((weights / _SMALL) ** 2).sum(axis=-1)
 
 
-def _start(layout: _Layout, rng: np.random.Generator) -> Floats:
+def _start(layout: _Layout, count: int, rng: np.random.Generator) -> Floats:
     """Draw gates that are already steep, over lines that are nearly constant."""
-    weights = rng.standard_normal((_STARTS, layout.places.shape[1]), np.float32)
+    weights = rng.standard_normal((count, layout.places.shape[1]), np.float32)
     *hidden, output = layout.layers(weights)
     n_inputs = layout.shapes[0][1]
     for layer, size in zip(hidden, _UNITS, strict=True):

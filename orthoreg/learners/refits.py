@@ -19,7 +19,7 @@ from orthoreg.learners.neighbours import Neighbours
 NARROW = 160  # controls, up to which a basis holds all their lines
 _ROWS_PER_LINE = 10
 _UNSEEN = 40.0  # χ², on the rows that were searched
-_PER_WEIGHT = 0.7  # the χ² that a network misses, for each degree of freedom
+_PER_WEIGHT = 1.0  # the χ² that a network misses, for each degree of freedom
 
 
 def linear_refit(task: Task, wanted: list[int], lasso: Learned) -> Refit | None:
@@ -108,7 +108,9 @@ def with_span(
         bare = max(1 - len(model.basis.surface) / count, 0.0)
         units = searched if fitter.clusters is None else len(set(fitter.clusters))
         squares[0] *= max(min(count / units, 1), bare) + 0.75 * bare
-    # No fold was held out from a network, so its misfit is judged by its size.
+    # No fold was held out from a network, so its misfit is judged by its size. Their
+    # slopes overlap, and so overfit by more than they miss.
+    squares[0] *= 0.55 if first.df else 1.0
     squares[0, 0, 0] += _PER_WEIGHT * first.df * (net @ squares[2] @ net) / searched
     return replace(refit, squares=squares, witnesses=found, points=located)
 

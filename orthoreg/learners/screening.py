@@ -9,19 +9,21 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.learners.base import Block
 from orthoreg.learners.basis import controls
 
-_LEVEL = 0.03
+_LEVEL = 0.035
 _BINS = 32
 _SPARSE = 120  # the most frequent sparse controls may enter products
 _RANKED_ON, _SCREENED_ON = 1_500_000, 400_000  # rows times controls
 _IN_WAVES = 12  # of the leading controls
 IN_PAIRS, _PAIRED_ON = 16, 5000  # controls, and rows
+_FREQUENCIES, _SMOOTH_ON = 64, 2000  # of a kernel, and its rows
 _WAVES = 2, 4, 6  # cosines of each control in a pair
 
 
 def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]:
     """Tell whether the fit missed something, and rank the controls by their promise.
 
-    The tests are of squares, waves, products and narrow bins of the leading controls.
+    The tests are of squares, waves, products and narrow bins of the leading controls,
+    and of any smooth function of those that act as lines.
     """
     weights = block.row_weights / block.row_weights.mean()
     residuals = (block.targets - fitted).T.copy()
@@ -48,11 +50,14 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
     others = [] if block.extra is None else [_standard(block.extra.T)]
     if block.raw is not None:
         others.append(linear[:_IN_WAVES])
+    arms = np.empty((0, block.nobs), np.float32)
     if block.arms is not None:
-        others.append(_standard(np.unique(block.arms)[1:, None] == block.arms))
+        others.append(arms := _standard(np.unique(block.arms)[1:, None] == block.arms))
     curved = np.vstack([z[:_IN_WAVES], _standard(fitted.T).clip(-5, 5), *others])
     paired = np.vstack([z, *others])
-    some = slice(0, None, block.nobs // _PAIRED_ON + 1)
+    some, few = (slice(0, None, block.nobs // n + 1) for n in (_PAIRED_ON, _SMOOTH_ON))
+    slopes = _slopes(np.vstack([linear[:, some], arms[:, some]]), fitted[some])
+    slopes = slopes[:, : len(z)] / (np.std(block.targets - fitted, 0)[:, None] + 1e-300)
     chances = [
         _chance(curve_statistics(curved, scores)),
         _chance(_products(paired, paired, scores)),
@@ -61,13 +66,40 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
         pair_chances(z[:_IN_WAVES, some], scores[:, some]).min(initial=1)
         * _IN_WAVES**2
         / 2,
-        _binned_chance(z[:_IN_WAVES], scores),
+        _binned_chance(np.vstack([z[:_IN_WAVES], _standard(slopes @ z)]), scores),
+        _smooth_chance(z[:, few], block.nobs * slopes**2, scores[:, few]),
     ]
     # The tests are weak in few rows, and unequal weights make the rows count as fewer.
     # Without fixed effects, a needless search is cheap.
     rows = block.nobs / np.mean(weights**2)
     level = _LEVEL * (max(5000 / rows, 1) if block.raw is None else 1)
     return bool(min(chances) * len(chances) < level), ranked
+
+
+def _slopes(z: Floats, fitted: Floats) -> Floats:
+    """Regress columns on standardised rows; a row of slopes for each."""
+    gram = (z @ z.T).astype(float) + 1e-2 * z.shape[1] * np.eye(len(z))
+    return np.linalg.solve(gram, z @ (fitted - fitted.mean(axis=0))).T
+
+
+def _smooth_chance(z: Floats, sizes: Floats, scores: Floats) -> float:
+    """Test for any smooth function of the controls whose lines have large χ² `sizes`.
+
+    What is spread over many faint products shows in no one of them. This is a test of a
+    Gaussian kernel's variance (Liu, Lin and Ghosh 2007), through some of its waves.
+    """
+    shares = (1 - 15 / (sizes.max(axis=0) + 15)) ** 2 + 1e-9
+    order = np.argsort(-shares.round(3), kind="stable")[:_IN_WAVES]
+    z, scales = z[order], np.sqrt(4 * shares[order] / shares[order].sum())
+    turns = np.random.default_rng(0).standard_normal((len(z), _FREQUENCIES)).T * scales
+    angles = turns.astype(np.float32) @ z
+    waves = np.vstack([np.cos(angles), np.sin(angles)])
+    waves -= waves.mean(axis=1, keepdims=True)
+    waves -= _slopes(z := _standard(z), waves.T).astype(np.float32) @ z
+    each = [x @ x.T for x in (waves * score for score in scores)]
+    mean, square = np.sum([(x.trace(), np.vdot(x, x)) for x in each], axis=0) + 1e-9
+    statistic = np.sum((waves @ scores.T) ** 2)
+    return float(special.chdtrc(mean**2 / square, statistic * mean / square))
 
 
 def _binned_chance(z: Floats, scores: Floats) -> float:

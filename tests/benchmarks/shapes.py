@@ -16,7 +16,7 @@ import pandas as pd
 from average_effects import doubleml
 from harness import FORMULA, print_table
 from other_shapes import LEFT_ASIDE, OTHER_SHAPES, normal, uniform
-from scipy import special
+from scipy import special, stats
 
 import orthoreg
 from orthoreg.simulation import monte_carlo
@@ -39,10 +39,11 @@ SHAPES |= {
 }
 
 
-def draw(seed, shape, model, rows):
+def draw(seed, shape, model, rows, lines=0.0):
     """Give a frame, and the oracle's error and standard error."""
     rng = np.random.default_rng(seed)
     x, h = (SHAPES | OTHER_SHAPES | LEFT_ASIDE)[shape](rng, rows)
+    h = h + lines * np.array([1, -1, 1, 0.5, -0.5]) @ stats.zscore(x[5:], axis=1)
     if model == "plr":
         noise = rng.standard_normal(rows)
         d, weights = 0.8 * h + noise, noise / (noise @ noise)
@@ -67,9 +68,9 @@ def _peer(frame, model):
     return fit.coef[0], fit.se[0]
 
 
-def trial(seed, shape, model, rows, method):
+def trial(seed, shape, model, rows, method, lines):
     warnings.simplefilter("ignore")
-    frame, oracle, unit = draw(seed, shape, model, rows)
+    frame, oracle, unit = draw(seed, shape, model, rows, lines)
     if method == "DoubleML":
         estimate, std_err = _peer(frame, model)
         half = 1.96 * std_err
@@ -92,6 +93,9 @@ def main():
     parser.add_argument("--shapes", nargs="+", choices=every, default=list(SHAPES))
     parser.add_argument("--others", action="store_true", help="fifty more")
     parser.add_argument("--aside", action="store_true", help="those left aside")
+    parser.add_argument(
+        "--lines", type=float, default=0.0, help="add lines in five controls, so steep"
+    )
     parser.add_argument("--models", nargs="+", default=["plr", "irm"])
     parser.add_argument("--rows", nargs="+", type=int, default=[500])
     parser.add_argument(
@@ -104,7 +108,13 @@ def main():
     given = parser.parse_args()
     shapes = [*OTHER_SHAPES] * given.others + [*LEFT_ASIDE] * given.aside
     settings = [
-        {"model": model, "rows": rows, "shape": shape, "method": given.method}
+        {
+            "model": model,
+            "rows": rows,
+            "shape": shape,
+            "method": given.method,
+            "lines": given.lines,
+        }
         for model in given.models
         for rows in given.rows
         for shape in shapes or given.shapes

@@ -140,6 +140,7 @@ def test_one_model_predicts_under_every_arm():
 
 
 def test_trees_take_what_the_basis_leaves(monkeypatch):
+    monkeypatch.setattr(adaptive, "find_network", lambda *_: None)
     monkeypatch.setattr(adaptive, "find_surface", lambda *_: (None, False))
     rng = np.random.default_rng(0)
     x = rng.integers(12, size=(3000, 2))

@@ -6,7 +6,9 @@ import pytest
 
 import orthoreg
 from orthoreg.learners import adaptive
+from orthoreg.learners.base import Block
 from orthoreg.learners.network import Pass, inputs
+from orthoreg.learners.screening import screen
 
 FORMULA = "y ~ treat(d) + nuisance(x0, x1, x2, x3)"
 SHAPES = {
@@ -32,13 +34,13 @@ def has_network(fit):
 def test_its_functions_are_its_slopes_in_its_weights():
     rng = np.random.default_rng(0)
     x = inputs(rng.normal(size=(2, 30)))
-    layers = [rng.normal(size=(1, *shape)) for shape in [(6, 5), (4, 8), (1, 10)]]
+    layers = [rng.normal(size=(2, *shape)) for shape in [(6, 5), (4, 8), (1, 10)]]
     before = Pass(layers, x)
-    rows = [row for layer in layers for row in layer[0]]
+    rows = [row for k in (0, 1) for layer in layers for row in layer[k]]
     places = [(i, j) for i, row in enumerate(rows) for j in range(len(row))]
     for (i, j), slope in zip(places, before.slopes(np.transpose(places)), strict=True):
         rows[i][j] += 1e-7
-        change = (Pass(layers, x).output - before.output)[0, 0] / 1e-7
+        change = (Pass(layers, x).output - before.output).sum(axis=0)[0] / 1e-7
         rows[i][j] -= 1e-7
         np.testing.assert_allclose(slope, change, rtol=1e-3, atol=1e-4)
 
@@ -107,3 +109,37 @@ def test_did_stays_precise_after_a_long_past():
 def test_an_outcome_that_is_a_multiple_of_the_treatment_is_fitted():
     frame = draw("rule", 500).eval("y = 3 * d")
     assert orthoreg.plr(FORMULA, frame).fit().params.d == pytest.approx(3)
+
+
+def networks(model, monkeypatch):
+    found, search = [], adaptive.find_network
+    monkeypatch.setattr(
+        adaptive, "find_network", lambda *x: found.append(search(*x)) or found[-1]
+    )
+    return model.fit(), [one and one.network for one in found]
+
+
+@pytest.mark.parametrize("slope", [1, 100])
+def test_lines_in_other_controls_do_not_hide_a_border(slope, monkeypatch):
+    frame = draw("band", 500)
+    others = np.random.default_rng(1).normal(size=(500, 6))
+    frame = frame.join(pd.DataFrame(others).add_prefix("z"))
+    frame["d"] += others.sum(axis=1)
+    frame["y"] += (1 + slope) * others.sum(axis=1)
+    model = orthoreg.plr(FORMULA.replace("x3", "x3, z0, z1, z2, z3, z4, z5"), frame)
+    fit, (network,) = networks(model, monkeypatch)
+    assert sorted(network.features) == [0, 1]
+    assert abs(fit.params.d - 1) < 2 * fit.bse.d < 0.2
+
+
+def test_the_screen_sees_what_is_spread_over_many_faint_products():
+    found = []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(10, 600))
+        y = x[:4].sum(axis=0) + 0.55 * np.cos(np.linalg.norm(x[:4] - 0.5, axis=0) * 2)
+        y = (y + rng.normal(size=600))[:, None]
+        lines = np.c_[np.ones(600), x.T]
+        fitted = lines @ np.linalg.lstsq(lines, y, rcond=None)[0]
+        found.append(screen(Block.of(x.T, y), fitted, 0)[0])
+    assert sum(found) >= 11

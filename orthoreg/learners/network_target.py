@@ -1,0 +1,86 @@
+"""What a network is to fit in place of some terms, and how well it does so."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.learners.evidence import FIXED, WILD
+from orthoreg.learners.network import Pass, inputs
+from orthoreg.learners.network_training import Examples, Trained, scout
+from orthoreg.learners.surface_search import fair_order
+from orthoreg.learners.terms import TermFit
+
+_STEEPEST = 2.0  # a line's spread over that of all else, which it would hide
+
+
+@dataclass(frozen=True)
+class NetworkTarget:
+    """The residuals of a fit, with a part of it put back. Rows are weighed by `root`.
+
+    The slopes of the treatments and the arms are fitted again `beside` a network, since
+    they have taken up some of what the terms missed.
+    """
+
+    centre: Floats  # of the features
+    scale: Floats
+    inputs: Floats
+    target: Floats
+    size: float  # its spread
+    root: Floats
+    beside: Floats
+    before: Floats  # the weighted residuals of the terms
+    examples: Examples
+
+    @classmethod
+    def of(cls, fit: TermFit, features: Ints, fitted: Floats) -> "NetworkTarget":
+        """Put back a `fitted` part, for a network in some `features`."""
+        ridge, weights = fit.ridge, fit.ridge.curvature
+        root, z = np.sqrt(weights), fit.table.basis.coordinates(features, fit.table.z)
+        lines = z - np.average(z, 1, weights)[:, None]
+        line = np.linalg.lstsq((lines * root).T, fitted * root, rcond=None)[0] @ lines
+        left, wild = ridge.residual / weights, np.abs(ridge.residual / root).mean()
+        wild = WILD * wild / root
+        rest = (fitted + left.clip(-wild, wild) - line).std()
+        fitted = fitted - line * max(1 - _STEEPEST * rest / (line.std() + 1e-300), 0)
+        target = (fitted + left).clip(fitted.min() - wild, fitted.max() + wild)
+        before = root * (target - fitted)
+        target -= np.average(target, weights=weights)
+        size = float(np.sqrt(np.average(target**2, weights=weights)))
+
+        centre, scale = z.mean(axis=1), z.std(axis=1)
+        x = inputs((z - centre[:, None]) / scale[:, None])
+        beside = ridge.values[ridge.group == FIXED] * root
+        parts = x, target / size, root / np.sqrt(weights.mean()), beside
+        rows = Examples.of(*parts, fit.shared(features), fair_order(z, target))
+        return cls(centre, scale, x, target, size, root, beside, before, rows)
+
+    def judge(self, trained: Trained) -> tuple[Floats, Floats]:
+        """Give each row's gain in χ² from the networks' mean, and the slopes' moves."""
+        fitted = Pass(trained.layers, self.inputs).output.mean(axis=0)[0]
+        after = self.root * (self.target - self.size * fitted)
+        moved = np.linalg.lstsq(self.beside.T, after, rcond=None)[0]
+        before, after = self.before**2, (after - moved @ self.beside) ** 2
+        noise = self.examples.shared * np.mean(before + after) / 2
+        return (before - after) / noise, moved
+
+    def parts(self) -> tuple[Floats, Floats]:
+        """Give each feature's part in a few rough networks: whole, and beyond its line.
+
+        A part is the χ² that is lost if the feature takes other rows' values (Breiman
+        2001), over the root of the rows' number, with which that of an idle one grows.
+        """
+        layers, rows = scout(self.examples)
+        x, count = rows.inputs, len(self.centre)
+        fitted, found = Pass(layers, x).output.mean(axis=0)[0], []
+        for j in range(1, 1 + count):
+            other = x.copy()
+            other[j::count] = np.roll(x[j::count], len(fitted) // 3, axis=1)
+            change = rows.root * (Pass(layers, other).output.mean(axis=0)[0] - fitted)
+            step = rows.root * (other[j] - x[j])
+            found.append([change @ change, (change @ step) ** 2 / (step @ step + 1e-9)])
+        noise = np.mean(self.before**2) / np.mean((self.size * self.root) ** 2)
+        whole, line = np.transpose(found) / (
+            2 * noise * rows.shared * len(fitted) ** 0.5
+        )
+        return whole, whole - line
