@@ -129,11 +129,11 @@ class Fitter:
         apart = apart if len(apart) > 1 else frozenset()
         together = self.table.together.union(together).difference(features)
         self.table = replace(self.table, apart=apart, together=together, alone=alone)
-        self._last = None
+        self._last, self._on_trial = None, False
 
     def allow_products(self) -> None:
         """Let the next target multiply those features by others, but for each other."""
-        self.table = replace(self.table, alone=False)
+        self.table, self._on_trial = replace(self.table, alone=False), True
         if self._last is not None:
             self._last.table = replace(self._last.table, alone=False)
 
@@ -225,7 +225,8 @@ class Fitter:
         growth.grow(self._last, enough, bool(budget), least)
         (basis, steady), self._last = growth.finish(), growth
         found, net = None, None
-        if budget:
+        # If products that were on trial are needed, the search starts again anyway.
+        if budget and not (self._on_trial and self.uses_products()):
             found, detail = find_surface(growth, task.nobs, budget, enough)
             # A propensity varies a little with the folds; training would magnify that.
             if budget.outcome:
