@@ -16,7 +16,8 @@ import pandas as pd
 from average_effects import doubleml
 from harness import FORMULA, print_table
 from other_shapes import LEFT_ASIDE, OTHER_SHAPES, normal, uniform
-from scipy import special, stats
+from scipy import special
+from sklearn.preprocessing import scale
 
 import orthoreg
 from orthoreg.simulation import monte_carlo
@@ -43,7 +44,7 @@ def draw(seed, shape, model, rows, lines=0.0):
     """Give a frame, and the oracle's error and standard error."""
     rng = np.random.default_rng(seed)
     x, h = (SHAPES | OTHER_SHAPES | LEFT_ASIDE)[shape](rng, rows)
-    h = h + lines * np.array([1, -1, 1, 0.5, -0.5]) @ stats.zscore(x[5:], axis=1)
+    h = h + lines * np.array([1, -1, 1, 0.5, -0.5]) @ scale(x[-5:], axis=1)
     if model == "plr":
         noise = rng.standard_normal(rows)
         d, weights = 0.8 * h + noise, noise / (noise @ noise)
