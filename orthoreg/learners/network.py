@@ -63,6 +63,11 @@ class Pass:
         return rows[network, row] * self.units[network, places[1]]
 
 
+def mean_output(layers: Sequence[Floats], x: Floats) -> Floats:
+    """Give the mean of some networks at each column of inputs."""
+    return Pass(layers, x).output.mean(axis=0)[0]
+
+
 @record("network")
 @dataclass(frozen=True)
 class Network:

@@ -6,7 +6,7 @@ import numpy as np
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.evidence import FIXED, WILD
-from orthoreg.learners.network import Pass, inputs
+from orthoreg.learners.network import inputs, mean_output
 from orthoreg.learners.network_training import Examples, Trained, scout
 from orthoreg.learners.surface_search import fair_order
 from orthoreg.learners.terms import TermFit
@@ -57,7 +57,7 @@ class NetworkTarget:
 
     def judge(self, trained: Trained) -> tuple[Floats, Floats]:
         """Give each row's gain in χ² from the networks' mean, and the slopes' moves."""
-        fitted = Pass(trained.layers, self.inputs).output.mean(axis=0)[0]
+        fitted = mean_output(trained.layers, self.inputs)
         after = self.root * (self.target - self.size * fitted)
         moved = np.linalg.lstsq(self.beside.T, after, rcond=None)[0]
         before, after = self.before**2, (after - moved @ self.beside) ** 2
@@ -72,11 +72,11 @@ class NetworkTarget:
         """
         layers, rows = scout(self.examples)
         x, count = rows.inputs, len(self.centre)
-        fitted, found = Pass(layers, x).output.mean(axis=0)[0], []
+        fitted, found = mean_output(layers, x), []
         for j in range(1, 1 + count):
             other = x.copy()
             other[j::count] = np.roll(x[j::count], len(fitted) // 3, axis=1)
-            change = rows.root * (Pass(layers, other).output.mean(axis=0)[0] - fitted)
+            change = rows.root * (mean_output(layers, other) - fitted)
             step = rows.root * (other[j] - x[j])
             found.append([change @ change, (change @ step) ** 2 / (step @ step + 1e-9)])
         noise = np.mean(self.before**2) / np.mean((self.size * self.root) ** 2)

@@ -12,7 +12,7 @@ import numpy as np
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.evidence import inverted
-from orthoreg.learners.network import Pass
+from orthoreg.learners.network import Pass, mean_output
 
 _UNITS = 16, 8  # in each layer
 _KEPT, _RATE = 4, 0.06
@@ -122,9 +122,7 @@ def train(rows: Examples) -> Iterator[Trained]:
     halves = np.array_split(np.arange(len(batches)), 2)
     for half, kept in zip(halves, (len(each) // 2, _KEPT), strict=True):
         _descend(layout, each, slopes, rows, batches[half], half / len(batches))
-        fitted = [
-            Pass(layout.layers(x), rows.inputs).output[0, 0] for x in each[:, None]
-        ]
+        fitted = [mean_output(layout.layers(x), rows.inputs) for x in each[:, None]]
         squares = (rows.net(rows.target - np.array(fitted)) ** 2).sum(axis=1)
         losses = n / rows.shared * np.log(squares + 1e-9) + _POLISHING * _cost(each)
         best = np.argsort(losses)[:kept]

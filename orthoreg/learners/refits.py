@@ -20,6 +20,7 @@ NARROW = 160  # controls, up to which a basis holds all their lines
 _ROWS_PER_LINE = 10
 _UNSEEN = 40.0  # χ², on the rows that were searched
 _PER_WEIGHT = 1.0  # the χ² that a network misses, for each degree of freedom
+_OVERLAP = 0.55  # networks' slopes overlap, and so overfit by more than they miss
 
 
 def linear_refit(task: Task, wanted: list[int], lasso: Learned) -> Refit | None:
@@ -108,9 +109,8 @@ def with_span(
         bare = max(1 - len(model.basis.surface) / count, 0.0)
         units = searched if fitter.clusters is None else len(set(fitter.clusters))
         squares[0] *= max(min(count / units, 1), bare) + 0.75 * bare
-    # No fold was held out from a network, so its misfit is judged by its size. Their
-    # slopes overlap, and so overfit by more than they miss.
-    squares[0] *= 0.55 if first.df else 1.0
+    # No fold was held out from a network, so its misfit is judged by its size.
+    squares[0] *= _OVERLAP if first.df else 1.0
     squares[0, 0, 0] += _PER_WEIGHT * first.df * (net @ squares[2] @ net) / searched
     return replace(refit, squares=squares, witnesses=found, points=located)
 
