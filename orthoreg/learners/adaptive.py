@@ -129,19 +129,18 @@ class Fitter:
         apart = apart if len(apart) > 1 else frozenset()
         together = self.table.together.union(together).difference(features)
         self.table = replace(self.table, apart=apart, together=together, alone=alone)
-        self._last, self._on_trial = None, False
+        self._last = None
 
     def allow_products(self) -> None:
         """Let the next target multiply those features by others, but for each other."""
-        self.table, self._on_trial = replace(self.table, alone=False), True
-        if self._last is not None:
-            self._last.table = replace(self._last.table, alone=False)
+        self.table = replace(self.table, alone=False)
 
-    def uses_products(self) -> bool:
-        """Tell whether the last target needed such a product."""
+    def bar_unused_products(self) -> None:
+        """Take that leave back, unless the last target needed it."""
         assert self._last is not None
         strict = replace(self.table, alone=True)
-        return not all(map(strict.allows, self._last.strong()))
+        if all(map(strict.allows, self._last.strong())):
+            self.table, self._last.table = strict, replace(self._last.table, alone=True)
 
     def curved(self, model: BasisRegression) -> list[int]:
         """List the features of the last model's main steps, curves and products."""
@@ -225,12 +224,11 @@ class Fitter:
         growth.grow(self._last, enough, bool(budget), least)
         (basis, steady), self._last = growth.finish(), growth
         found, net = None, None
-        # If products that were on trial are needed, the search starts again anyway.
-        if budget and not (self._on_trial and self.uses_products()):
+        if budget:
             found, detail = find_surface(growth, task.nobs, budget, enough)
             # A propensity varies a little with the folds; training would magnify that.
-            if budget.outcome:
-                net = find_network(steady, found, enough, detail)
+            if budget.networks:
+                net = find_network(steady, found, detail, budget.outcome)
         if net:
             basis, found = replace(basis, network=net.network), None
             ridge.move(net.moved)

@@ -140,23 +140,21 @@ def _fit_flexibly(
     task, t = fitter.task, len(fitter.task.targets)
     shares, slopes, kept = np.zeros((t, task.n_arms)), np.zeros(t), {}
     alone, offset = fitter.table.alone, lasso.predictions if wide else None
-    caution = task.caution()
-    for j in task.track(range(t - 1, -1, -1), t):
-        if alone and not inputs[j]:
+    caution, order = task.caution(), list(range(t - 1, -1, -1))
+    # Post times a proxy of the group costs the treatment most of its variation, so the
+    # treatment gets such products only if the outcome has shown some.
+    for j in task.track(sorted(order, key=inputs.__getitem__) if alone else order, t):
+        if on_trial := alone and not inputs[j]:
             fitter.allow_products()
         two = np.isfinite(limits[:, j]).all()
         given = list(range(1, 1 + task.n_treatments)) if j == 0 and not two else []
         ends = (float(limits[0, j]), float(limits[1, j])) if two else None
-        outcome = j == 0 and not inputs[j] and (task.family is None or task.n_arms > 1)
-        budget = None if caution else _budget(task, outcome)
+        budget = None if caution else _budget(fitter, j, inputs[j], two)
         member = _fit_target(fitter, j, given, ends, offset, budget)
         slopes[given] = member.fitted.slopes
-        # Post times a proxy of the group costs the treatment most of its variation, so
-        # the treatment gets such products only if the outcome has shown some.
-        if alone and not inputs[j] and fitter.uses_products():
-            fitter.keep_apart([])
-            return _fit_flexibly(fitter, lasso, limits, wide, inputs, out_of_range)
-        net = np.eye(t)[j] - slopes
+        if on_trial:
+            fitter.bar_unused_products()
+        net = np.eye(t)[j] - slopes * (j == 0)
         errors, counts = error_products(task, net, lasso.predictions, member.held_out)
         left = errors[:, 1, 1].sum() / max(errors[:, 0, 0].sum(), 1e-300)
         # In a few rows the classes can be separated by chance.
@@ -202,15 +200,20 @@ def _fit_flexibly(
     return Learned(held_out, models, labels, notes, refit=refit)
 
 
-def _budget(task: Task, outcome: bool) -> Budget:
+def _budget(fitter: Fitter, j: int, is_input: bool, two_valued: bool) -> Budget:
     """Spend most on the outcome's surface, in which an estimate is corrected.
 
     With fixed effects each centre's function must be demeaned, which is slow.
     """
-    if not outcome:  # a treatment that is all but reproduced is fitted anew, or refused
-        return Budget(_FEW_CENTRES, 25.0, REPRODUCED / 4)
-    most = _MOST_CENTRES if task.demean is None else 2 * _FEW_CENTRES
-    return Budget(min(500 + task.nobs // 30, most), 5.0, outcome=task.refits)
+    task, k = fitter.task, fitter.task.n_treatments
+    if j == 0 and not is_input and (task.family is None or task.n_arms > 1):
+        most = _MOST_CENTRES if task.demean is None else 2 * _FEW_CENTRES
+        return Budget(min(500 + task.nobs // 30, most), 5.0, networks=task.refits)
+    # A treatment that is all but reproduced is fitted anew, or refused.
+    budget = Budget(_FEW_CENTRES, 25.0, REPRODUCED / 4)
+    if two_valued or not (k and task.refits):  # two values say too little of a border
+        return budget
+    return budget._replace(networks=True, outcome=fitter.sample.targets.T[: 1 + k])
 
 
 def _blends(

@@ -51,6 +51,7 @@ class Growth(CurveFit):
         if other is not None:
             self.table, old, lines = other.table, other.ridge, set(self.terms)
             new = [i for i, term in enumerate(other.terms) if term not in lines]
+            new = [i for i in new if self.table.allows(other.terms[i])]
             terms = [other.terms[i] for i in new]
             self._add(terms, old.group[new], old.size[new], old.values[new])
         self._fit()

@@ -11,11 +11,12 @@ from orthoreg.learners.network_target import NetworkTarget
 from orthoreg.learners.network_training import Trained, train
 from orthoreg.learners.surface_search import FoundSurface, beyond_doubt
 from orthoreg.learners.terms import TermFit, descending
+from orthoreg.linalg import inverse
 
 _LEADING, _HANDFUL = 10, 5  # controls
 _MATTERS = 0.55  # a control's χ², over the root of the rows' number
 _FEW = 1500  # rows, in which the signs of a missed border are too faint to wait for
-_STAKE = 6.0  # terms that miss a border leave up to about a sixth of what they fit
+_CHANCE = 20.0  # the χ² that a search can fit to noise
 _PER_DF, _CLEAR = 1.5, 10.0  # what a network must gain in χ²
 
 
@@ -29,13 +30,14 @@ class FoundNetwork(NamedTuple):
 
 
 def find_network(
-    fit: TermFit, surface: FoundSurface | None, enough: float, detail: bool
+    fit: TermFit, surface: FoundSurface | None, detail: bool, outcome: Floats | None
 ) -> FoundNetwork | None:
     """Give a network, if it beats the terms and any `surface` by more than it costs.
 
-    None is trained unless the terms leave `detail`, or may have missed `enough` χ².
+    None is trained unless the terms leave `detail`, or may stand in for a border. A
+    treatment gets one only if it shows those terms more clearly than its `outcome`.
     """
-    ridge, few = fit.ridge, len(fit.ridge.target) < _FEW
+    ridge = fit.ridge
     if ridge.exact:
         return None
     columns = list(map(fit.table.basis.columns, fit.terms))
@@ -45,15 +47,14 @@ def find_network(
     graded = [j for j in range(fit.n_columns) if fit.table.basis.splines[j]]
     joint = (holds[graded].sum(axis=0) > 1) & ~plain
     terms, rival = fit.raw(), max(surface.gain, 0.0) if surface else 0.0
-    if few:
-        suspects = ridge.group != FIXED
-    elif surface or _has_long_tails(fit):
-        suspects = joint
-    else:  # many faint products are a series that converges slowly
-        suspects = joint & ~beyond_doubt(fit)
+    suspects = _suspects(fit, joint, surface)
     stake = _sizes(fit, terms, suspects[None])[0] + rival
+    if outcome is not None:
+        if (shared := _in_outcome(fit, terms, suspects, outcome)) > stake:
+            return None
+        stake = np.sqrt(stake * shared)
     # A logit's few surprising rows can pass for detail, and a network would fit them.
-    if stake < _STAKE * enough and (ridge.logit or not detail):
+    if stake < _CHANCE and (ridge.logit or not detail):
         return None
 
     def in_place_of_terms(features: Ints) -> tuple[NetworkTarget, Bools]:
@@ -69,7 +70,8 @@ def find_network(
     if np.isin(features, graded).sum() < 2:
         return None
     target, own = in_place_of_terms(features)
-    best = next(others := train(target.examples))
+    if not (best := next(others := train(target.examples, target.promising), None)):
+        return None
     gains = target.judge(best)[0]
     # Less its standard error, a gain cannot come from a few wild rows.
     gain = gains.sum() - np.linalg.norm(gains) + ridge.cost[own & joint].sum() - rival
@@ -80,6 +82,25 @@ def find_network(
     network = Network(features, target.centre, target.scale, layers, places)
     moved = target.judge(every)[1][: fit.n_given]
     return FoundNetwork(network, penalty * ridge.curvature.mean(), moved, df)
+
+
+def _suspects(fit: TermFit, joint: Bools, surface: FoundSurface | None) -> Bools:
+    """Mark the terms that may stand in for a border, however little they fit of it."""
+    if len(fit.ridge.target) < _FEW:
+        return fit.ridge.group != FIXED
+    if surface or _has_long_tails(fit):
+        return joint
+    return joint & ~beyond_doubt(fit)  # many faint products converge slowly
+
+
+def _in_outcome(fit: TermFit, terms: Floats, some: Bools, outcome: Floats) -> float:
+    """Give the χ² that `some` terms have in the outcome, net of the treatments."""
+    coef, gram = fit.ridge.beyond(outcome)
+    net = np.r_[1, -inverse(gram[1:, 1:])[0] @ gram[1:, 0]]
+    part = (some * (coef @ net)) @ terms
+    part -= np.average(part, weights=fit.ridge.curvature)
+    noise = net @ gram @ net / len(part)
+    return float(part**2 @ fit.ridge.curvature / max(noise, 1e-300))
 
 
 def _has_long_tails(fit: TermFit) -> bool:

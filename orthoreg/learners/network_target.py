@@ -1,5 +1,6 @@
 """What a network is to fit in place of some terms, and how well it does so."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from orthoreg.learners.surface_search import fair_order
 from orthoreg.learners.terms import TermFit
 
 _STEEPEST = 2.0  # a line's spread over that of all else, which it would hide
+_TOWARDS = 1.7  # a t statistic
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,17 @@ class NetworkTarget:
         before, after = self.before**2, (after - moved @ self.beside) ** 2
         noise = self.examples.shared * np.mean(before + after) / 2
         return (before - after) / noise, moved
+
+    def promising(self, layers: Sequence[Floats]) -> bool:
+        """Test whether rough networks differ from the terms towards the target.
+
+        They may yet fit far worse than the terms (Davidson and MacKinnon 1981).
+        """
+        fitted = self.size * mean_output(layers, self.inputs)
+        step = self.before - self.root * (self.target - fitted)
+        step -= np.linalg.lstsq(self.beside.T, step, rcond=None)[0] @ self.beside
+        spread = np.linalg.norm(step) * self.before.std()
+        return bool(step @ self.before > _TOWARDS * spread)
 
     def parts(self) -> tuple[Floats, Floats]:
         """Give each feature's part in a few rough networks: whole, and beyond its line.

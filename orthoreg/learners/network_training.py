@@ -4,7 +4,7 @@ A weight w costs log(1 + (w / s)²) in χ², times a constant. That drives most 
 zero, and hardly holds back the large ones that make a gate sharp.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -58,7 +58,8 @@ class Examples(NamedTuple):
     def net(self, values: Floats) -> Floats:
         """Weigh some rows of values, and take out the lines beside."""
         values = values * self.root
-        return values - values @ self.beside.T @ self.beside / len(self.root)
+        values -= values @ self.beside.T / len(self.root) @ self.beside
+        return values
 
 
 class Trained(NamedTuple):
@@ -109,10 +110,13 @@ def scout(rows: Examples) -> tuple[list[Floats], Examples]:
     return layout.layers(each), rows
 
 
-def train(rows: Examples) -> Iterator[Trained]:
+def train(
+    rows: Examples, promising: Callable[[Sequence[Floats]], bool]
+) -> Iterator[Trained]:
     """Give a few networks, the best first, always from the same starts.
 
-    The worse half stop halfway. Few rows need more starts, and can afford them.
+    The worse half stop halfway, and all do unless their layers are `promising`. Few
+    rows need more starts, and can afford them.
     """
     layout, rng = _Layout(len(rows.inputs)), np.random.default_rng(0)
     n = len(rows.target)
@@ -122,12 +126,14 @@ def train(rows: Examples) -> Iterator[Trained]:
     halves = np.array_split(np.arange(len(batches)), 2)
     for half, kept in zip(halves, (len(each) // 2, _KEPT), strict=True):
         _descend(layout, each, slopes, rows, batches[half], half / len(batches))
+        if half is halves[0] and not promising(layout.layers(each)):
+            return
         fitted = [mean_output(layout.layers(x), rows.inputs) for x in each[:, None]]
         squares = (rows.net(rows.target - np.array(fitted)) ** 2).sum(axis=1)
         losses = n / rows.shared * np.log(squares + 1e-9) + _POLISHING * _cost(each)
         best = np.argsort(losses)[:kept]
         each, slopes = each[best], slopes[best]
-    return (_polish(layout, one, rows) for one in each[:, None])
+    yield from (_polish(layout, one, rows) for one in each[:, None])
 
 
 def _batches(n: int, effort: float, rng: np.random.Generator) -> Ints:

@@ -33,7 +33,9 @@ class Budget(NamedTuple):
     centres: int  # at most
     bar: float  # the gain in χ² at the first scales, for which others are tried
     least: float = 0.0  # the share of the lines' error, below which no fit need go
-    outcome: bool = False  # of a corrected estimate, in which all detail is sought
+    networks: bool = False  # whether all detail is sought, for a corrected estimate
+    # For a treatment or an instrument: the searched rows' outcome, then treatments.
+    outcome: Floats | None = None
 
 
 class FoundSurface(NamedTuple):
@@ -50,7 +52,7 @@ def find_surface(
 ) -> tuple[FoundSurface | None, bool]:
     """Give a surface for `nobs` rows, if the terms lack nearly `enough` χ² of one.
 
-    Also tell whether an outcome's terms leave detail, which a few centres may not show.
+    Also tell whether the terms leave detail, which a few centres may not show.
     """
     ridge, table = fit.ridge, fit.table
     products = np.array(
@@ -63,7 +65,7 @@ def find_surface(
     x = table.basis.coordinates(features, table.z)
     x /= (spread := x.std(axis=1))[:, None]
     order = fair_order(x, ridge.target)
-    detail = budget.outcome and _has_detail(fit, first, x, order[:_ROWS])
+    detail = budget.networks and _has_detail(fit, first, x, order[:_ROWS])
 
     # Products that are not beyond doubt may be standing in for the surface, and as they
     # were fitted to these very rows they would hide it. So they are left out.

@@ -127,9 +127,34 @@ def test_lines_in_other_controls_do_not_hide_a_border(slope, monkeypatch):
     frame["d"] += others.sum(axis=1)
     frame["y"] += (1 + slope) * others.sum(axis=1)
     model = orthoreg.plr(FORMULA.replace("x3", "x3, z0, z1, z2, z3, z4, z5"), frame)
-    fit, (network,) = networks(model, monkeypatch)
+    fit, (_, network) = networks(model, monkeypatch)
     assert sorted(network.features) == [0, 1]
     assert abs(fit.params.d - 1) < 2 * fit.bse.d < 0.2
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_a_border_that_only_the_treatment_shows_clearly_is_fitted(family):
+    frame = draw("lattice", 800).eval("d = 2 * h + u")
+    index = 0.2 * frame.d + 0.4 * frame.h
+    counts = np.random.default_rng(1).poisson(np.exp(1 + index))
+    frame["y"] = counts if family == "poisson" else index + frame.e / 2
+    fit = orthoreg.plr(FORMULA, frame, family=family).fit()
+    assert abs(fit.params.d - 0.2) < 0.07  # terms alone give .35
+    assert abs(fit.params.d - 0.2) < 1.5 * fit.bse.d
+
+
+def test_the_treatment_gets_no_network_where_the_outcome_is_clearer(monkeypatch):
+    _, (treatment, outcome) = networks(orthoreg.plr(FORMULA, draw("band")), monkeypatch)
+    assert treatment is None and outcome is not None
+
+
+def test_faint_products_lead_to_a_network_in_many_rows():
+    rng = np.random.default_rng(2)
+    x, (u, e) = rng.normal(size=(4, 2000)), rng.normal(size=(2, 2000))
+    h = 1.2 * np.sort(x, axis=0)[-2]
+    frame = pd.DataFrame(x.T).add_prefix("x").assign(d=h + u, y=2 * h + u + e)
+    fit = orthoreg.plr(FORMULA, frame).fit()
+    assert has_network(fit) and abs(fit.params.d - 1 - u @ e / (u @ u)) < 0.04
 
 
 def test_the_screen_sees_what_is_spread_over_many_faint_products():

@@ -128,15 +128,19 @@ class Generalised(Estimand):
         fit = state.fit.with_data(replace(state.fit.data, blocks=blocks))
         if fit.split.layout.k == 1:
             fit = observed.with_information(fit, state.family)
-        last = fit.fitted[VARIABLES]
+        last, k = fit.fitted[VARIABLES], len(state.params)
+        refit = last.refit and replace(last.refit, steady=False)
+        if refit and refit.change:
+            # The working weights are out of fold, so the index must stay as it is.
+            both = np.c_[state.params, np.eye(k)]
+            refit = replace(refit, change=refit.change.map(lambda x: x[:, 1:] @ both))
         whole = FittedIndex(
             state.predictor(),
             (state.label, *last.labels[1:]),
             blocks.map(errors, last.sums),
             (*notes, *remarks, *last.notes),
             state.params,
-            # The working weights are out of fold, and so the index must stay.
-            refit=last.refit and replace(last.refit, change=None, steady=False),
+            refit=refit,
         )
         return replace(fit, fitted={VARIABLES: whole})
 
@@ -157,9 +161,9 @@ class Generalised(Estimand):
         return replace(rows, weights=w * block.row_weights)
 
     def corrected(self, repeat: Repeat) -> Repeat:
-        """Balance what the index was learnt in, by one Newton step in θ."""
+        """Take u in sample and balance it, by one Newton step in θ."""
         refit = repeat.fit.fitted[VARIABLES].refit
-        if refit is None or refit.span is None:
+        if refit is None or not (refit.span or refit.gain):
             return repeat
         sample, found = correction.partially_linear(repeat.sample, refit)
         return replace(repeat, sample=sample, correction=found)
