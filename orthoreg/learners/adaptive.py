@@ -344,7 +344,8 @@ def _joint(growth: Growth, basis: TermBasis) -> Metric | None:
     if (surface := basis.surface) is not None:
         return Metric(basis, surface.features, surface.scales)
     if (network := basis.network) is not None:
-        return Metric(basis, network.features[:4], np.diag(1 / network.scale[:4]))
+        scale = network.scale[:4]
+        return Metric(basis, network.features[: len(scale)], np.diag(1 / scale))
     controls = range(growth.n_columns)
     products = [term for term in growth.strong() if len(term) > 1]
     some = list(dict.fromkeys(a[0] for x in products for a in x if a[0] in controls))

@@ -146,7 +146,7 @@ def _fit_flexibly(
     for j in task.track(sorted(order, key=inputs.__getitem__) if alone else order, t):
         if on_trial := alone and not inputs[j]:
             fitter.allow_products()
-        two = np.isfinite(limits[:, j]).all()
+        two = bool(np.isfinite(limits[:, j]).all())
         given = list(range(1, 1 + task.n_treatments)) if j == 0 and not two else []
         ends = (float(limits[0, j]), float(limits[1, j])) if two else None
         budget = None if caution else _budget(fitter, j, inputs[j], two)

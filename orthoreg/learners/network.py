@@ -3,6 +3,7 @@
 A unit is a line in its inputs, times a logistic gate in them (Dauphin and others 2017).
 The first layer reads some features and their squares, so a gate can close along a plane
 or a conic. The next also reads the first's units, and so can join their borders.
+The output is a sum of the units, to which an arm may add a sum of its own.
 
 A regression takes a few networks' slopes in their weights, which span the networks and
 any small move of their borders. So folds and the correction treat them like any terms.
@@ -19,34 +20,37 @@ from orthoreg.saved import record
 _FURTHEST = 4.0  # standard deviations, beyond which a feature counts as no further
 
 
-def inputs(z: Floats) -> Floats:
-    """Give the constant, some standardised features, and their squares."""
-    z = z.clip(-_FURTHEST, _FURTHEST)
-    return np.vstack([np.ones_like(z[:1]), z, (z * z - 1) / 2])
+def inputs(coordinates: Floats, centre: Floats, scale: Floats) -> Floats:
+    """Give the constant, the standardised controls, their squares, and any arms."""
+    z, arms = np.split(coordinates, [len(centre)])
+    z = ((z - centre[:, None]) / scale[:, None]).clip(-_FURTHEST, _FURTHEST)
+    return np.vstack([np.ones_like(z[:1]), z, (z * z - 1) / 2, arms])
 
 
 class Pass:
     """Some networks' values at the same inputs, from which their slopes follow.
 
     A layer is (networks, rows, inputs), with its gates' rows before its lines'. It
-    reads the inputs and all earlier units. The last has one row, for the output.
+    reads the inputs and all earlier units. The last has a row for the output, and one
+    for each arm that follows the inputs.
     """
 
     def __init__(self, layers: Sequence[Floats], x: Floats) -> None:
         self.layers, self.gates, (count, _, width) = layers, [], layers[-1].shape
         self.units = np.empty((count, width, x.shape[1]), x.dtype)
-        self.units[:, : len(x)] = x
+        first = layers[0].shape[2]
+        self.units[:, :first], self.arms = x[:first], np.vstack([x[:1], x[first:]])
         for layer in layers[:-1]:
             size, seen = layer.shape[1] // 2, layer.shape[2]
             sums = layer @ self.units[:, :seen]
             self.gates.append(gates := (1 + np.tanh(sums[:, :size])) / 2)
             np.multiply(gates, sums[:, size:], out=self.units[:, seen : seen + size])
-        self.output = layers[-1] @ self.units  # (networks, 1, n)
+        self.output = (layers[-1] @ self.units * self.arms).sum(axis=1, keepdims=True)
 
     def backward(self, loads: Floats) -> list[Floats]:
         """Give the slopes of `loads` times the output, in each layer's rows' sums."""
-        first, found = self.layers[0].shape[2], [loads]
-        back = self.layers[-1].swapaxes(1, 2) * loads
+        first, found = self.layers[0].shape[2], [loads * self.arms]
+        back = np.einsum("kau,kan->kun", self.layers[-1], found[0])
         for layer, gates in zip(self.layers[-2::-1], self.gates[::-1], strict=True):
             seen = layer.shape[2]
             own = slice(seen, seen + gates.shape[1])
@@ -73,8 +77,8 @@ def mean_output(layers: Sequence[Floats], x: Floats) -> Floats:
 class Network:
     """The functions that span some networks near their weights."""
 
-    features: Ints
-    centre: Floats
+    features: Ints  # controls, and then any arms
+    centre: Floats  # of those controls
     scale: Floats
     layers: tuple[Floats, ...]
     places: Ints  # (2, functions): a weight's row among all networks', and its input
@@ -84,7 +88,7 @@ class Network:
 
     def __call__(self, coordinates: Floats) -> Floats:
         """Give a row per function, for a row of coordinates per feature."""
-        x = inputs((coordinates - self.centre[:, None]) / self.scale[:, None])
+        x = inputs(coordinates, self.centre, self.scale)
         return Pass(self.layers, x).slopes(self.places)
 
     def take(self, some: slice) -> "Network":

@@ -57,9 +57,11 @@ def find_network(
     if stake < _CHANCE and (ridge.logit or not detail):
         return None
 
+    free, arms = ridge.group != FIXED, _varying_arms(fit, holds, terms)
+
     def in_place_of_terms(features: Ints) -> tuple[NetworkTarget, Bools]:
-        own = ~np.delete(holds, features, axis=0).any(axis=0) & (ridge.group != FIXED)
-        return NetworkTarget.of(fit, features, (ridge.coef * own) @ terms), own
+        own = ~np.delete(holds, np.r_[features, arms], axis=0).any(axis=0) & free
+        return NetworkTarget.of(fit, features, arms, (ridge.coef * own) @ terms), own
 
     features = _leading(fit, holds, terms, surface)
     if np.isin(features, graded).sum() < 2:
@@ -79,7 +81,9 @@ def find_network(
         return None
     # Each puts the borders a little elsewhere, so together they span the true ones.
     layers, places, penalty, df = every = Trained.joined([best, *others])
-    network = Network(features, target.centre, target.scale, layers, places)
+    network = Network(
+        np.r_[features, arms], target.centre, target.scale, layers, places
+    )
     moved = target.judge(every)[1][: fit.n_given]
     return FoundNetwork(network, penalty * ridge.curvature.mean(), moved, df)
 
@@ -91,6 +95,19 @@ def _suspects(fit: TermFit, joint: Bools, surface: FoundSurface | None) -> Bools
     if surface or _has_long_tails(fit):
         return joint
     return joint & ~beyond_doubt(fit)  # many faint products converge slowly
+
+
+def _varying_arms(fit: TermFit, holds: Bools, terms: Floats) -> Ints:
+    """List the arms whose effect varies, in the terms or in the residuals' size.
+
+    An arm tells on which side of an edge a row lies, so no other gets its own output.
+    """
+    ridge, arms = fit.ridge, np.arange(fit.n_controls, fit.n_features)
+    members, sizes = fit.table.z[arms], abs(ridge.residual) / np.sqrt(ridge.curvature)
+    parts = (members - members.mean(axis=1, keepdims=True)) * (sizes - sizes.mean())
+    noisier = parts.sum(axis=1) ** 2 / (np.square(parts).sum(axis=1) + 1e-300)
+    fitted = _sizes(fit, terms, holds[arms] & (ridge.group != FIXED))
+    return arms[fitted + noisier > _CHANCE]
 
 
 def _in_outcome(fit: TermFit, terms: Floats, some: Bools, outcome: Floats) -> float:

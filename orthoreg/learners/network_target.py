@@ -35,8 +35,10 @@ class NetworkTarget:
     examples: Examples
 
     @classmethod
-    def of(cls, fit: TermFit, features: Ints, fitted: Floats) -> "NetworkTarget":
-        """Put back a `fitted` part, for a network in some `features`."""
+    def of(
+        cls, fit: TermFit, features: Ints, arms: Ints, fitted: Floats
+    ) -> "NetworkTarget":
+        """Put back a `fitted` part, for a network in some `features` and `arms`."""
         ridge, weights = fit.ridge, fit.ridge.curvature
         root, z = np.sqrt(weights), fit.table.basis.coordinates(features, fit.table.z)
         lines = z - np.average(z, 1, weights)[:, None]
@@ -51,10 +53,11 @@ class NetworkTarget:
         size = float(np.sqrt(np.average(target**2, weights=weights)))
 
         centre, scale = z.mean(axis=1), z.std(axis=1)
-        x = inputs((z - centre[:, None]) / scale[:, None])
+        x = inputs(np.vstack([z, fit.table.z[arms]]), centre, scale)
         beside = ridge.values[ridge.group == FIXED] * root
         parts = x, target / size, root / np.sqrt(weights.mean()), beside
-        rows = Examples.of(*parts, fit.shared(features), fair_order(z, target))
+        order = fair_order(z, target)
+        rows = Examples.of(*parts, fit.shared(features), len(arms), order)
         return cls(centre, scale, x, target, size, root, beside, before, rows)
 
     def judge(self, trained: Trained) -> tuple[Floats, Floats]:
@@ -88,7 +91,7 @@ class NetworkTarget:
         fitted, found = mean_output(layers, x), []
         for j in range(1, 1 + count):
             other = x.copy()
-            other[j::count] = np.roll(x[j::count], len(fitted) // 3, axis=1)
+            other[[j, j + count]] = np.roll(x[[j, j + count]], len(fitted) // 3, axis=1)
             change = rows.root * (mean_output(layers, other) - fitted)
             step = rows.root * (other[j] - x[j])
             found.append([change @ change, (change @ step) ** 2 / (step @ step + 1e-9)])

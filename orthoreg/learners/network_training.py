@@ -30,6 +30,7 @@ class Examples(NamedTuple):
     root: Floats  # of the weights, whose mean is one
     beside: Floats  # times that root; orthogonal, and of mean square one
     shared: float  # so many rows tell as much as one independent row would
+    n_arms: int  # that have outputs of their own, and end the inputs
 
     @classmethod
     def of(
@@ -39,6 +40,7 @@ class Examples(NamedTuple):
         root: Floats,
         beside: Floats,
         shared: float,
+        n_arms: int,
         order: Ints,
     ) -> "Examples":
         """Take the rows in `order`, make their lines orthogonal, and round them.
@@ -53,7 +55,7 @@ class Examples(NamedTuple):
             np.round(x * 1024).astype(np.float32) / 1024
             for x in (inputs, target, root, beside)
         )
-        return cls(inputs, target, root, beside, shared)
+        return cls(inputs, target, root, beside, shared, n_arms)
 
     def net(self, values: Floats) -> Floats:
         """Weigh some rows of values, and take out the lines beside."""
@@ -86,8 +88,9 @@ class Trained(NamedTuple):
 class _Layout:
     """Where each layer lies in a row of all the weights."""
 
-    def __init__(self, n_inputs: int) -> None:
-        rows = *(2 * size for size in _UNITS), 1
+    def __init__(self, examples: Examples) -> None:
+        n_inputs = len(examples.inputs) - examples.n_arms
+        rows = *(2 * size for size in _UNITS), 1 + examples.n_arms
         self.shapes = list(zip(rows, accumulate([n_inputs, *_UNITS]), strict=True))
         widths = np.repeat(*np.transpose(self.shapes)[::-1])
         self.places = np.array(np.nonzero(np.arange(widths[-1]) < widths[:, None]))
@@ -101,7 +104,7 @@ class _Layout:
 def scout(rows: Examples) -> tuple[list[Floats], Examples]:
     """Fit some networks roughly, on the first rows. Give their layers, and the rows."""
     rows = Examples.of(*rows, np.arange(min(len(rows.target), _SCOUTED_ON)))
-    layout, rng = _Layout(len(rows.inputs)), np.random.default_rng(0)
+    layout, rng = _Layout(rows), np.random.default_rng(0)
     each, batches = _start(layout, _SCOUTS, rng), _batches(len(rows.target), 70, rng)
     slopes = np.zeros((len(each), len(rows.beside)), np.float32)
     _descend(
@@ -118,7 +121,7 @@ def train(
     The worse half stop halfway, and all do unless their layers are `promising`. Few
     rows need more starts, and can afford them.
     """
-    layout, rng = _Layout(len(rows.inputs)), np.random.default_rng(0)
+    layout, rng = _Layout(rows), np.random.default_rng(0)
     n = len(rows.target)
     each = _start(layout, int(np.clip(128 / n ** (1 / 3), 2 * _KEPT, 4 * _KEPT)), rng)
     batches = _batches(n, 170, rng)
@@ -203,8 +206,9 @@ def _descend(
 def _polish(layout: _Layout, best: Floats, rows: Examples) -> Trained:
     """Take damped Gauss-Newton steps in the weights that are not zero."""
     best[abs(best) < _SMALL / 4] = 0
-    best[0, -layout.shapes[-1][1]] += 1e-6  # the constant stays, if nothing else does
-    layers, free = layout.layers(best), np.flatnonzero(best)
+    layers = layout.layers(best)
+    layers[-1][0, 0, 0] += 1e-6  # the constant stays, if nothing else does
+    free = np.flatnonzero(best)
     places = layout.places[:, free]
 
     def at(values: Floats) -> tuple[Pass, Floats]:

@@ -115,9 +115,17 @@ def find_surface(
 
 
 def _has_detail(fit: TermFit, scales: Floats, x: Floats, rows: Ints) -> bool:
-    """Test whether some rows' residuals follow those of their neighbours."""
-    near = Neighbours.of((scales[:, None] * x)[descending(100 * scales)[:4]][:, rows])
-    return near.likeness(fit.ridge.residual[rows], fit.ridge.curvature[rows]) > _ALIKE
+    """Test whether some rows' residuals follow their neighbours', in all or an arm."""
+    points, ridge = (scales[:, None] * x)[descending(100 * scales)[:4]], fit.ridge
+    arms = fit.table.z[fit.n_controls : fit.n_features, rows] > 0
+    each = [rows[own] for own in (*arms, ~arms.any(axis=0)) if own.any() > own.all()]
+    return any(
+        Neighbours.of(points[:, own]).likeness(
+            ridge.residual[own], ridge.curvature[own]
+        )
+        > _ALIKE
+        for own in (rows, *each)
+    )
 
 
 def beyond_doubt(fit: TermFit) -> Bools:

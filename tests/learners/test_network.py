@@ -31,10 +31,12 @@ def has_network(fit):
     return "network" in str(fit.summary())
 
 
-def test_its_functions_are_its_slopes_in_its_weights():
+@pytest.mark.parametrize("arms", [0, 2])
+def test_its_functions_are_its_slopes_in_its_weights(arms):
     rng = np.random.default_rng(0)
-    x = inputs(rng.normal(size=(2, 30)))
-    layers = [rng.normal(size=(2, *shape)) for shape in [(6, 5), (4, 8), (1, 10)]]
+    x = inputs(rng.normal(size=(2 + arms, 30)), np.zeros(2), np.ones(2))
+    shapes = (6, 5), (4, 8), (1 + arms, 10)
+    layers = [rng.normal(size=(2, *shape)) for shape in shapes]
     before = Pass(layers, x)
     rows = [row for k in (0, 1) for layer in layers for row in layer[k]]
     places = [(i, j) for i, row in enumerate(rows) for j in range(len(row))]
@@ -155,6 +157,15 @@ def test_faint_products_lead_to_a_network_in_many_rows():
     frame = pd.DataFrame(x.T).add_prefix("x").assign(d=h + u, y=2 * h + u + e)
     fit = orthoreg.plr(FORMULA, frame).fit()
     assert has_network(fit) and abs(fit.params.d - 1 - u @ e / (u @ u)) < 0.04
+
+
+def test_an_effect_that_jumps_along_a_border_is_fitted():
+    errors = []
+    for seed in range(3):
+        frame = draw("rule", 1500, seed).eval("d = u + h / 2 > 0.8")
+        fit = orthoreg.irm(FORMULA, frame.eval("y = 3 * d * h + e")).fit()
+        errors.append(fit.params.iloc[0] - 3 * frame.h.mean())
+    assert abs(np.mean(errors)) < 0.11  # with one output for both arms it is .19
 
 
 def test_the_screen_sees_what_is_spread_over_many_faint_products():

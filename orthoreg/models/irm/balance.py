@@ -16,6 +16,7 @@ from orthoreg.inference.sample import Sample
 from orthoreg.inference.score import Score, ScoreRows
 from orthoreg.learners.base import Refit
 from orthoreg.models.correction import Correction, Misfit, out_of_fold, with_balance
+from orthoreg.models.irm.calibration import calibration
 from orthoreg.models.irm.score import DoublyRobust
 
 
@@ -33,6 +34,8 @@ def balanced(
     if refit.span:
         added = refit.span.balance(in_sample.map(_loads, plug_in, alpha))
         gamma = in_sample.map(with_balance, alpha, added).keep()
+        loads = in_sample.map(_loads, plug_in, gamma)
+        gamma = gamma.map(np.add, calibration(in_sample, loads, sample.nobs)).keep()
     misfit = None
     if refit.gain is not None:  # lines alone would miss the effect that it shows
         removed = plug_in.map(partial(np.einsum, "iak,ia->k"), refit.gain).total()
