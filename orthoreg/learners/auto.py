@@ -65,13 +65,13 @@ class Auto:
         if sample.nobs < _MIN_ROWS or not task.controls:
             return lasso
         fitted = own_arm(sample, pick.columns(task, _in_sample(lasso)))
-        missed, ranked = screen(sample, fitted, k)
+        wide = sample.n_controls > min(NARROW, sample.nobs // 4)
+        most = min(_LEADING, sample.nobs // 10) if wide else None
+        missed, leading = screen(sample, fitted, k, most)
         limits = _limits(task, sample)
         out_of_range = _out_of_range(task, lasso.predictions, limits)
-        if not len(ranked) or not (missed or out_of_range):
+        if not len(leading) or not (missed or out_of_range):
             return lasso
-        wide = sample.n_controls > min(NARROW, sample.nobs // 4)
-        leading = ranked[: min(_LEADING, sample.nobs // 10)] if wide else ranked
         with one_thread():
             fitter = Fitter(task, pick, sample, np.sort(leading))
             notes = keep_known_apart(fitter, alone=any(inputs))

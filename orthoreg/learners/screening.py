@@ -14,13 +14,16 @@ _BINS = 32
 _SPARSE = 120  # the most frequent sparse controls may enter products
 _RANKED_ON, _SCREENED_ON = 1_500_000, 400_000  # rows times controls
 _IN_WAVES = 12  # of the leading controls
+_PARTNERS = 6  # leading controls, whose products with every other are tested
 IN_PAIRS, _PAIRED_ON = 16, 5000  # controls, and rows
 _FREQUENCIES, _SMOOTH_ON = 64, 2000  # of a kernel, and its rows
 _WAVES = 2, 4, 6  # cosines of each control in a pair
 
 
-def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]:
-    """Tell whether the fit missed something, and rank the controls by their promise.
+def screen(
+    block: Block, fitted: Floats, n_treatments: int, most: int | None = None
+) -> tuple[bool, Ints]:
+    """Tell whether the fit missed something, and give the `most` promising controls.
 
     The tests are of squares, waves, products and narrow bins of the leading controls,
     and of any smooth function of those that act as lines.
@@ -73,7 +76,10 @@ def screen(block: Block, fitted: Floats, n_treatments: int) -> tuple[bool, Ints]
     # Without fixed effects, a needless search is cheap.
     rows = block.nobs / np.mean(weights**2)
     level = _LEVEL * (max(5000 / rows, 1) if block.raw is None else 1)
-    return bool(min(chances) * len(chances) < level), ranked
+    missed = bool(min(chances) * len(chances) < level)
+    if missed and most is not None and most < len(ranked):
+        ranked = rank_controls(block, scores, z[:_PARTNERS])
+    return missed, ranked[:most]
 
 
 def _slopes(z: Floats, fitted: Floats) -> Floats:
@@ -126,11 +132,11 @@ def _standard(rows: Floats) -> Floats:
     return np.ascontiguousarray(centred, np.float32)
 
 
-def rank_controls(block: Block, scores: Floats) -> Ints:
+def rank_controls(block: Block, scores: Floats, partners: Floats | None = None) -> Ints:
     """Rank the controls by score tests of their squares, and of their own slopes.
 
-    The squares are tested on the weighted residuals, `scores`, a row per target and in
-    any units. The slopes are those of the block's targets.
+    The squares, and products with any `partners`, are tested on the weighted residuals,
+    `scores`, a row per target and in any units. The slopes are the block's targets'.
     """
     columns = np.arange(block.dense.shape[1])
     if block.sparse is not None:
@@ -150,6 +156,10 @@ def rank_controls(block: Block, scores: Floats) -> Ints:
         )
         bends = (square @ goals.T - skew * lines) ** 2
         bends /= n * np.maximum(kurtosis - 1 - skew**2, 0.01)
+        bends = np.hstack([bends, lines[:, 2 * t :] ** 2 / n])
+        if partners is not None:
+            products = _products(z, partners[:, rows], goals[t : 2 * t])
+            bends = np.hstack([bends, *products])
         linear = (lines[:, :t] ** 2).max(axis=1) / n
         if n * len(columns) < 3 * _RANKED_ON // 10 and len(columns) > _IN_WAVES:
             bends = np.hstack([bends, *(curve_statistics(z, goals[t : 2 * t]) - 4)])

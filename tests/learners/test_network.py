@@ -168,6 +168,15 @@ def test_an_effect_that_jumps_along_a_border_is_fitted():
     assert abs(np.mean(errors)) < 0.11  # with one output for both arms it is .19
 
 
+def test_among_many_controls_one_that_acts_only_in_a_product_is_kept():
+    rng = np.random.default_rng(0)
+    x, (u, e) = rng.normal(size=(300, 400)), rng.normal(size=(2, 400))
+    h = np.where(x[7] > 0, x[0], 0.6 - x[1]) + x[0] + x[1]
+    frame = pd.DataFrame(x.T).add_prefix("x").assign(d=h + u, y=3 * h + u + e)
+    fit = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit(n_rep=1)
+    assert abs(fit.params.d - 1) < 0.25
+
+
 def test_the_screen_sees_what_is_spread_over_many_faint_products():
     found = []
     for seed in range(12):
