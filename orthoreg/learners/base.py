@@ -186,7 +186,10 @@ class Balancer(Protocol):
         """Give the function along which each estimate's weights are to move."""
 
     def balance(
-        self, loads: Blocks[Floats], squares: Floats | None = None
+        self,
+        loads: Blocks[Floats],
+        squares: Floats | None = None,
+        most: Floats | float = np.inf,
     ) -> Blocks[Floats]:
         """Give what to add to those weights."""
 

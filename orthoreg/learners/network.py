@@ -18,6 +18,7 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.saved import record
 
 _FURTHEST = 4.0  # standard deviations, beyond which a feature counts as no further
+_CACHED = 2048  # networks times rows, whose units fit in the cache
 
 
 def inputs(coordinates: Floats, centre: Floats, scale: Floats) -> Floats:
@@ -39,7 +40,7 @@ class Pass:
         self.layers, self.gates, (count, _, width) = layers, [], layers[-1].shape
         self.units = np.empty((count, width, x.shape[1]), x.dtype)
         first = layers[0].shape[2]
-        self.units[:, :first], self.arms = x[:first], np.vstack([x[:1], x[first:]])
+        self.units[:, :first], self.arms = x[:first], np.concatenate([x[:1], x[first:]])
         for layer in layers[:-1]:
             size, seen = layer.shape[1] // 2, layer.shape[2]
             sums = layer @ self.units[:, :seen]
@@ -69,7 +70,8 @@ class Pass:
 
 def mean_output(layers: Sequence[Floats], x: Floats) -> Floats:
     """Give the mean of some networks at each column of inputs."""
-    return Pass(layers, x).output.mean(axis=0)[0]
+    pieces = np.array_split(x, len(layers[0]) * x.shape[1] // _CACHED + 1, axis=1)
+    return np.hstack([Pass(layers, piece).output.mean(axis=0)[0] for piece in pieces])
 
 
 @record("network")

@@ -17,7 +17,7 @@ _LEADING, _HANDFUL = 10, 5  # controls
 _MATTERS = 0.55  # a control's χ², over the root of the rows' number
 _FEW = 1500  # rows, in which the signs of a missed border are too faint to wait for
 _CHANCE = 20.0  # the χ² that a search can fit to noise
-_PER_DF, _CLEAR = 1.5, 10.0  # what a network must gain in χ²
+_CLEAR = 10.0  # what a network must gain in χ², beyond its cost
 
 
 class FoundNetwork(NamedTuple):
@@ -74,17 +74,15 @@ def find_network(
     target, own = in_place_of_terms(features)
     if not (best := next(others := train(target.examples, target.promising), None)):
         return None
-    gains = target.judge(best)[0]
-    # Less its standard error, a gain cannot come from a few wild rows.
-    gain = gains.sum() - np.linalg.norm(gains) + ridge.cost[own & joint].sum() - rival
-    if gains.sum() <= 0 or gain <= _PER_DF * best.df + _CLEAR:
+    gain = target.gain(best)
+    if gain is None or gain + ridge.cost[own & joint].sum() - rival <= _CLEAR:
         return None
     # Each puts the borders a little elsewhere, so together they span the true ones.
-    layers, places, penalty, df = every = Trained.joined([best, *others])
+    layers, places, penalty, df = Trained.joined([best, *others])
     network = Network(
         np.r_[features, arms], target.centre, target.scale, layers, places
     )
-    moved = target.judge(every)[1][: fit.n_given]
+    moved = target.left(layers)[1][: fit.n_given]
     return FoundNetwork(network, penalty * ridge.curvature.mean(), moved, df)
 
 

@@ -14,6 +14,9 @@ from orthoreg.learners.terms import TermFit
 
 _STEEPEST = 2.0  # a line's spread over that of all else, which it would hide
 _TOWARDS = 1.7  # a t statistic
+_PER_DF = 1.4  # the χ² that training fits to normal noise
+_NORMAL_TAILS = 3.5  # a kurtosis that normal noise seldom passes
+_PER_T = 5.0  # a gain over its squared t statistic, which for a curve is four
 
 
 @dataclass(frozen=True)
@@ -60,23 +63,34 @@ class NetworkTarget:
         rows = Examples.of(*parts, fit.shared(features), len(arms), order)
         return cls(centre, scale, x, target, size, root, beside, before, rows)
 
-    def judge(self, trained: Trained) -> tuple[Floats, Floats]:
-        """Give each row's gain in χ² from the networks' mean, and the slopes' moves."""
-        fitted = mean_output(trained.layers, self.inputs)
-        after = self.root * (self.target - self.size * fitted)
+    def left(self, layers: Sequence[Floats]) -> tuple[Floats, Floats]:
+        """Give the weighted residuals of the networks' mean, and the slopes' moves."""
+        after = self.root * (self.target - self.size * mean_output(layers, self.inputs))
         moved = np.linalg.lstsq(self.beside.T, after, rcond=None)[0]
-        before, after = self.before**2, (after - moved @ self.beside) ** 2
-        noise = self.examples.shared * np.mean(before + after) / 2
-        return (before - after) / noise, moved
+        return after - moved @ self.beside, moved
+
+    def gain(self, trained: Trained) -> float | None:
+        """Give the χ² that a network surely gains beyond its cost, if it fits better.
+
+        Training seeks out wild rows, such as the largest fortunes in a survey. So a
+        weight costs more where the noise has long tails, and a gain counts for less if
+        it lies in few rows.
+        """
+        before, after = self.before**2, self.left(trained.layers)[0] ** 2 + 1e-100
+        gains = (before - after) / (self.examples.shared * np.mean(before + after) / 2)
+        total, error = gains.sum(), np.linalg.norm(gains)
+        if total <= 0:
+            return None
+        tails = max(np.mean((after / after.mean()) ** 2) / _NORMAL_TAILS, 1) ** 0.5
+        sure = min(total - error, _PER_T * (total / error) ** 2)
+        return float(sure - _PER_DF * tails * trained.df)
 
     def promising(self, layers: Sequence[Floats]) -> bool:
         """Test whether rough networks differ from the terms towards the target.
 
         They may yet fit far worse than the terms (Davidson and MacKinnon 1981).
         """
-        fitted = self.size * mean_output(layers, self.inputs)
-        step = self.before - self.root * (self.target - fitted)
-        step -= np.linalg.lstsq(self.beside.T, step, rcond=None)[0] @ self.beside
+        step = self.before - self.left(layers)[0]
         spread = np.linalg.norm(step) * self.before.std()
         return bool(step @ self.before > _TOWARDS * spread)
 

@@ -39,7 +39,10 @@ class Span:
         return self.basis.width
 
     def functions(
-        self, loads: Blocks[Floats], squares: Floats | None = None, most: float = np.inf
+        self,
+        loads: Blocks[Floats],
+        squares: Floats | None = None,
+        most: Floats | float = np.inf,
     ) -> tuple[Blocks[Floats], Floats]:
         """Give the function along which each estimate's γ is to move, and its terms.
 
@@ -66,10 +69,13 @@ class Span:
         return values if task.demean is None else task.demean(values).keep(), coef
 
     def balance(
-        self, loads: Blocks[Floats], squares: Floats | None = None
+        self,
+        loads: Blocks[Floats],
+        squares: Floats | None = None,
+        most: Floats | float = np.inf,
     ) -> Blocks[Floats]:
         """Give what to add to the rows' γ, times their weights; (rows, estimates)."""
-        values, coef = self.functions(loads, squares)
+        values, coef = self.functions(loads, squares, most)
         added = self.task.blocks.map(lambda x, f: f * x.row_weights[:, None], values)
         if self.task.demean is None:
             return added

@@ -129,20 +129,36 @@ def _clouds(rng, n):
     return x, rng.choice([-3.0, 3.0], 6) @ bumps
 
 
+def _routes(rng, n):
+    x, fares = rng.standard_normal((10, n)), rng.standard_normal((3, 3))
+    return x, 1 + (fares @ x[:3] + rng.uniform(-1, 1, (3, 1))).min(axis=0)
+
+
+def _lakes(rng, n):
+    x, centres = rng.random((10, n)), rng.uniform(0.15, 0.85, (2, 3, 1))
+    return x, 2.0 * (np.hypot(*(x[:2, None] - centres)).min(axis=0) < 0.2) - 0.6
+
+
+def _shifts(rng, n):
+    x, levels = rng.random((10, n)), rng.uniform(-1.5, 1.5, (6, 2))
+    return x, levels[(6 * x[0]).astype(int), 1 * (x[1] > 0.3)] + x[2] - 0.5
+
+
 LEFT_ASIDE = {
-    "hinges": _hinges,
-    "commute": _commute,
-    "grades": _grades,
-    "burden": _burden,
-    "clouds": _clouds,
-    "stripes": uniform(lambda x: np.sign(np.sin(8 * x[0] - 5 * x[1]))),
-    "rank": normal(lambda x: 0.7 * (x[0] > x[1:4]).sum(axis=0) - 1),
-    "share": normal(lambda x: 3 / np.exp(2 * (x[:4] - x[0])).sum(axis=0) - 0.75),
-    "plot": normal(
-        lambda x: 2.0 * (abs(x[0] + x[1]) < 1.5) * (abs(x[0] - x[1]) < 1) - 0.7
+    "routes": _routes,
+    "lakes": _lakes,
+    "shifts": _shifts,
+    "obesity": normal(lambda x: 2.0 * ((5 + x[0]) / (1 + x[1] / 10) ** 2 > 5.5) - 0.7),
+    "fan": uniform(lambda x: 1.3 * np.sin(7 * np.arctan2(x[0] + 0.1, x[1] + 0.1))),
+    "taper": normal(
+        lambda x: (2 - abs(x[0] + x[1] / 2)).clip(0) * (1 + (x[2] > 0)) - 1
     ),
-    "bottleneck": normal(lambda x: 1.2 * np.minimum(x[0] + x[1], x[2:4].max(axis=0))),
+    "veto": normal(lambda x: (x[:3].min(axis=0) > -1) * np.tanh(x[3] + x[4]) * 1.6),
+    "options": normal(lambda x: (x[:2].sum(axis=0) - 0.5).clip(0) - abs(x[2] - x[0])),
+    "terraces": uniform(lambda x: np.floor(4 * np.hypot(x[0], x[1])) - 2.5),
+    "echo": normal(lambda x: 1.5 * np.cos(2 * x[0] * x[1]) + x[2] / 2 - 0.5),
 }
+
 OTHER_SHAPES = {
     "districts": _districts,
     "tree": _tree,
@@ -204,4 +220,16 @@ OTHER_SHAPES = {
     "matches": normal(lambda x: 2.0 * (abs(x[0] - x[1]) < 0.6) - 0.7),
     "credit": normal(lambda x: (2.5 - abs(x[0] + x[1])).clip(0) * (x[2] > -0.3) - 1),
     "sectors": normal(lambda x: np.floor(np.arctan2(x[0], x[1]) / 1.3) % 3 - 1),
+    "hinges": _hinges,
+    "commute": _commute,
+    "grades": _grades,
+    "burden": _burden,
+    "clouds": _clouds,
+    "stripes": uniform(lambda x: np.sign(np.sin(8 * x[0] - 5 * x[1]))),
+    "rank": normal(lambda x: 0.7 * (x[0] > x[1:4]).sum(axis=0) - 1),
+    "share": normal(lambda x: 3 / np.exp(2 * (x[:4] - x[0])).sum(axis=0) - 0.75),
+    "plot": normal(
+        lambda x: 2.0 * (abs(x[0] + x[1]) < 1.5) * (abs(x[0] - x[1]) < 1) - 0.7
+    ),
+    "bottleneck": normal(lambda x: 1.2 * np.minimum(x[0] + x[1], x[2:4].max(axis=0))),
 }

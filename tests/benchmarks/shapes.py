@@ -40,21 +40,46 @@ SHAPES |= {
 }
 
 
-def draw(seed, shape, model, rows, lines=0.0):
+VARIANTS = {
+    "plain": "as above",
+    "lines": "h has lines in the last five controls too",
+    "reversed": "d has 2h, or 2.5h in its log odds, and y has 0.8h",
+    "faint": "y has 0.8h",
+    "varying": "the effect grows by 1.5h; for irm",
+    "skewed": "ε is lognormal",
+    "wide": "190 more controls are noise",
+    "turned": "the controls are rotated at random",
+}
+
+
+def draw(seed, shape, model, rows, variant="plain"):
     """Give a frame, and the oracle's error and standard error."""
     rng = np.random.default_rng(seed)
     x, h = (SHAPES | OTHER_SHAPES | LEFT_ASIDE)[shape](rng, rows)
-    h = h + lines * np.array([1, -1, 1, 0.5, -0.5]) @ scale(x[-5:], axis=1)
+    if variant == "lines":
+        h = h + np.array([1, -1, 1, 0.5, -0.5]) @ scale(x[-5:], axis=1)
+    in_d, in_y = {"reversed": (2, 0.8), "faint": (0.8, 0.8)}.get(variant, (0.8, 2))
     if model == "plr":
         noise = rng.standard_normal(rows)
-        d, weights = 0.8 * h + noise, noise / (noise @ noise)
+        d, weights = in_d * h + noise, noise / (noise @ noise)
     else:
-        m = special.expit(h - 1).clip(0.05, 0.95)
+        m = special.expit(in_d / 0.8 * h - 1).clip(0.05, 0.95)
         d = 1.0 * (rng.random(rows) < m)
         weights = (d - m) / (m * (1 - m)) / rows
     e = rng.uniform(-1, 1, rows) if shape in GRID else rng.standard_normal(rows)
-    frame = pd.DataFrame(x.T).add_prefix("x").assign(y=EFFECT * d + 2 * h + e, d=d)
-    return frame, weights @ e, np.linalg.norm(weights) * e.std()
+    gaps = np.zeros(rows)  # the rows' effects, less the average one
+    if variant == "varying":  # the sample's mean of h is not quite the population's
+        gaps = 1.5 * (h - h.mean() + rng.normal(0, h.std() / np.sqrt(rows)))
+    elif variant == "skewed":
+        e = (np.exp(rng.standard_normal(rows)) - np.e**0.5) / (np.e**2 - np.e) ** 0.5
+    elif variant == "wide":
+        x = np.vstack([x, rng.standard_normal((190, rows))])
+    elif variant == "turned":
+        x = np.linalg.qr(rng.standard_normal((len(x), len(x))))[0] @ scale(x, axis=1)
+    y = (EFFECT + gaps) * d + in_y * h + e
+    frame = pd.DataFrame(x.T).add_prefix("x").assign(y=y, d=d)
+    variance = weights @ weights * e.var() + gaps.var() / rows
+    return frame, weights @ e + gaps.mean(), np.sqrt(variance)
 
 
 def _peer(frame, model):
@@ -69,9 +94,9 @@ def _peer(frame, model):
     return fit.coef[0], fit.se[0]
 
 
-def trial(seed, shape, model, rows, method, lines):
+def trial(seed, shape, model, rows, method, variant):
     warnings.simplefilter("ignore")
-    frame, oracle, unit = draw(seed, shape, model, rows, lines)
+    frame, oracle, unit = draw(seed, shape, model, rows, variant)
     if method == "DoubleML":
         estimate, std_err = _peer(frame, model)
         half = 1.96 * std_err
@@ -92,10 +117,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     every = [*SHAPES, *OTHER_SHAPES, *LEFT_ASIDE]
     parser.add_argument("--shapes", nargs="+", choices=every, default=list(SHAPES))
-    parser.add_argument("--others", action="store_true", help="fifty more")
+    parser.add_argument("--others", action="store_true", help="sixty more")
     parser.add_argument("--aside", action="store_true", help="those left aside")
     parser.add_argument(
-        "--lines", type=float, default=0.0, help="add lines in five controls, so steep"
+        "--variants", nargs="+", choices=VARIANTS, default=["plain"], help=str(VARIANTS)
     )
     parser.add_argument("--models", nargs="+", default=["plr", "irm"])
     parser.add_argument("--rows", nargs="+", type=int, default=[500])
@@ -107,6 +132,8 @@ def main():
     parser.add_argument("--jobs", type=int, default=-1)
     parser.add_argument("--csv", type=Path, help="also write every run to this file")
     given = parser.parse_args()
+    if "varying" in given.variants and "plr" in given.models:
+        parser.error("plr does not estimate the mean of a varying effect")
     shapes = [*OTHER_SHAPES] * given.others + [*LEFT_ASIDE] * given.aside
     settings = [
         {
@@ -114,8 +141,9 @@ def main():
             "rows": rows,
             "shape": shape,
             "method": given.method,
-            "lines": given.lines,
+            "variant": variant,
         }
+        for variant in given.variants
         for model in given.models
         for rows in given.rows
         for shape in shapes or given.shapes

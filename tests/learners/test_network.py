@@ -8,7 +8,9 @@ import orthoreg
 from orthoreg.learners import adaptive
 from orthoreg.learners.base import Block
 from orthoreg.learners.network import Pass, inputs
+from orthoreg.learners.network_target import NetworkTarget
 from orthoreg.learners.screening import screen
+from orthoreg.models.irm import balance
 
 FORMULA = "y ~ treat(d) + nuisance(x0, x1, x2, x3)"
 SHAPES = {
@@ -74,6 +76,43 @@ def test_a_few_wild_rows_get_no_network():
     frame = draw("rule", 400).eval("d = x0 + u").eval("y = d + x0 ** 2 + x1 + e")
     frame.loc[frame.eval("x0 + x1").nlargest(3).index, "y"] += [30, -30, 30]
     assert not has_network(orthoreg.plr(FORMULA, frame).fit())
+
+
+def fortunes(seed):
+    frame = draw("rule", 400, seed).eval("d = x0 / 2 + u > 0.4")
+    return frame.eval("y = d + exp(1 + x0 + x1 / 2 + 1.2 * e)")
+
+
+@pytest.mark.filterwarnings("ignore:The first stage predicts")
+def test_the_largest_fortunes_get_no_network():
+    assert not any(
+        has_network(orthoreg.irm(FORMULA, fortunes(x)).fit()) for x in range(8)
+    )
+
+
+@pytest.fixture
+def pensions(real_data):
+    controls = "age, inc, educ, fsize, marr, twoearn, db, pira, hown"
+    formula = f"net_tfa ~ treat(e401) + nuisance({controls})"
+    return orthoreg.irm(formula, real_data("401k")[1])
+
+
+def test_the_richest_households_get_no_network(pensions):
+    fit = pensions.fit()
+    assert not has_network(fit) and fit.bse.iloc[0] < 1300
+
+
+@pytest.mark.filterwarnings("ignore:The first stage predicts")
+def test_if_they_did_the_weights_would_stay_in_bounds(pensions, monkeypatch):
+    ratios, add = [], balance.with_balance
+
+    def watched(rows, gamma, added):
+        ratios.append(np.sum(added**2) / np.sum(gamma**2))
+        return add(rows, gamma, added)
+
+    monkeypatch.setattr(NetworkTarget, "gain", lambda *_: np.inf)
+    monkeypatch.setattr(balance, "with_balance", watched)
+    assert has_network(pensions.fit()) and max(ratios) < 10  # unbounded, it is 200
 
 
 def test_an_experiment_keeps_its_folds_apart():
@@ -171,10 +210,19 @@ def test_an_effect_that_jumps_along_a_border_is_fitted():
 def test_among_many_controls_one_that_acts_only_in_a_product_is_kept():
     rng = np.random.default_rng(0)
     x, (u, e) = rng.normal(size=(300, 400)), rng.normal(size=(2, 400))
-    h = np.where(x[7] > 0, x[0], 0.6 - x[1]) + x[0] + x[1]
+    h = x[0] + x[1] + np.sign(x[7]) * x[0] + np.sign(x[8]) * x[1]
     frame = pd.DataFrame(x.T).add_prefix("x").assign(d=h + u, y=3 * h + u + e)
     fit = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit(n_rep=1)
     assert abs(fit.params.d - 1) < 0.25
+
+
+def test_stairs_along_a_sum_take_the_place_of_its_lines():
+    found = []
+    for seed in range(6):
+        frame = draw("rule", 500, seed).eval("h = floor((x0 + x1) / 1.5)")
+        fit = orthoreg.plr(FORMULA, frame.eval("d = h + u").eval("y = d + 2 * h + e"))
+        found.append(np.mean(fit.fit().resid ** 2) - frame.e.var())
+    assert np.mean(found) < 0.075  # a curve beside the lines leaves .09
 
 
 def test_the_screen_sees_what_is_spread_over_many_faint_products():

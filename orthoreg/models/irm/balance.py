@@ -19,6 +19,10 @@ from orthoreg.models.correction import Correction, Misfit, out_of_fold, with_bal
 from orthoreg.models.irm.calibration import calibration
 from orthoreg.models.irm.score import DoublyRobust
 
+# The squares that balancing may add, over the weights' own. Where an arm has no rows
+# near a sharp border, there would be no end to them.
+_COSTLIEST = 4.0
+
 
 def balanced(
     weighting: DoublyRobust, sample: Sample, in_sample: Blocks[ScoreRows], refit: Refit
@@ -32,7 +36,9 @@ def balanced(
     plug_in = in_sample.map(partial(_plug_in, signs, conditions))
     functions = refit.span.width if refit.span else 0
     if refit.span:
-        added = refit.span.balance(in_sample.map(_loads, plug_in, alpha))
+        squares = in_sample.map(lambda x, a: x.weighted(a * a).sum(axis=0), alpha)
+        loads = in_sample.map(_loads, plug_in, alpha)
+        added = refit.span.balance(loads, most=_COSTLIEST * squares.total())
         gamma = in_sample.map(with_balance, alpha, added).keep()
         loads = in_sample.map(_loads, plug_in, gamma)
         gamma = gamma.map(np.add, calibration(in_sample, loads, sample.nobs)).keep()
