@@ -136,7 +136,7 @@ class Fitter:
         self.table = replace(self.table, alone=False)
 
     def bar_unused_products(self) -> None:
-        """Take that leave back, unless the last target needed it."""
+        """Undo `allow_products`, unless the last target needed such a product."""
         assert self._last is not None
         strict = replace(self.table, alone=True)
         if all(map(strict.allows, self._last.strong())):
@@ -228,7 +228,7 @@ class Fitter:
             found, detail = find_surface(growth, task.nobs, budget, enough)
             # A propensity varies a little with the folds; training would magnify that.
             if budget.networks:
-                net = find_network(steady, found, detail, budget.outcome)
+                net = find_network(steady, found, detail, budget.equation)
         if net:
             basis, found = replace(basis, network=net.network), None
             ridge.move(net.moved)

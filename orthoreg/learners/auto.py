@@ -211,12 +211,12 @@ def _budget(fitter: Fitter, j: int, is_input: bool, two_valued: bool) -> Budget:
         return Budget(min(500 + task.nobs // 30, most), 5.0, networks=task.refits)
     # A treatment that is all but reproduced is fitted anew, or refused.
     budget = Budget(_FEW_CENTRES, 25.0, REPRODUCED / 4)
-    # Only the residual that weighs the outcomes matters: an instrument's, if any. Two
-    # values say too little of a border.
-    weighs = k and (j > k or len(task.targets) == 1 + k)
+    # Only the residual that weighs the outcomes matters: an instrument's, if any. A
+    # two-valued one says too little of a border.
+    weighs = k and j > (k if len(task.targets) > 1 + k else 0)
     if two_valued or not (weighs and task.refits):
         return budget
-    return budget._replace(networks=True, outcome=fitter.sample.targets.T[: 1 + k])
+    return budget._replace(networks=True, equation=fitter.sample.targets.T[: 1 + k])
 
 
 def _blends(

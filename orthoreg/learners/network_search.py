@@ -30,12 +30,13 @@ class FoundNetwork(NamedTuple):
 
 
 def find_network(
-    fit: TermFit, surface: FoundSurface | None, detail: bool, outcome: Floats | None
+    fit: TermFit, surface: FoundSurface | None, detail: bool, equation: Floats | None
 ) -> FoundNetwork | None:
     """Give a network, if it beats the terms and any `surface` by more than it costs.
 
     None is trained unless the terms leave `detail`, or may stand in for a border. A
-    treatment gets one only if it shows those terms more clearly than its `outcome`.
+    treatment comes with its `equation`, the outcome and then all treatments. Those
+    terms must then show in the outcome too, but less clearly.
     """
     ridge = fit.ridge
     if ridge.exact:
@@ -49,8 +50,8 @@ def find_network(
     terms, rival = fit.raw(), max(surface.gain, 0.0) if surface else 0.0
     suspects = _suspects(fit, joint, surface)
     stake = _sizes(fit, terms, suspects[None])[0] + rival
-    if outcome is not None:
-        if (shared := _in_outcome(fit, terms, suspects, outcome)) > stake:
+    if equation is not None:
+        if (shared := _in_outcome(fit, terms, suspects, equation)) > stake:
             return None
         stake = np.sqrt(stake * shared)
     # A logit's few surprising rows can pass for detail, and a network would fit them.
@@ -108,9 +109,9 @@ def _varying_arms(fit: TermFit, holds: Bools, terms: Floats) -> Ints:
     return arms[fitted + noisier > _CHANCE]
 
 
-def _in_outcome(fit: TermFit, terms: Floats, some: Bools, outcome: Floats) -> float:
+def _in_outcome(fit: TermFit, terms: Floats, some: Bools, equation: Floats) -> float:
     """Give the χ² that `some` terms have in the outcome, net of the treatments."""
-    coef, gram = fit.ridge.beyond(outcome)
+    coef, gram = fit.ridge.beyond(equation)
     net = np.r_[1, -inverse(gram[1:, 1:])[0] @ gram[1:, 0]]
     part = (some * (coef @ net)) @ terms
     part -= np.average(part, weights=fit.ridge.curvature)

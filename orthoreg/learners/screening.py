@@ -135,8 +135,9 @@ def _standard(rows: Floats) -> Floats:
 def rank_controls(block: Block, scores: Floats, partners: Floats | None = None) -> Ints:
     """Rank the controls by score tests of their squares, and of their own slopes.
 
-    The squares, and products with any `partners`, are tested on the weighted residuals,
-    `scores`, a row per target and in any units. The slopes are the block's targets'.
+    The squares are tested on the weighted residuals, `scores`, a row per target and in
+    any units. The slopes are those of the block's targets. With `partners`, so are
+    products with those, and slopes in the residuals' size.
     """
     columns = np.arange(block.dense.shape[1])
     if block.sparse is not None:
@@ -156,10 +157,9 @@ def rank_controls(block: Block, scores: Floats, partners: Floats | None = None) 
         )
         bends = (square @ goals.T - skew * lines) ** 2
         bends /= n * np.maximum(kurtosis - 1 - skew**2, 0.01)
-        bends = np.hstack([bends, lines[:, 2 * t :] ** 2 / n])
         if partners is not None:
             products = _products(z, partners[:, rows], goals[t : 2 * t])
-            bends = np.hstack([bends, *products])
+            bends = np.hstack([bends, *products, lines[:, 2 * t :] ** 2 / n])
         linear = (lines[:, :t] ** 2).max(axis=1) / n
         if n * len(columns) < 3 * _RANKED_ON // 10 and len(columns) > _IN_WAVES:
             bends = np.hstack([bends, *(curve_statistics(z, goals[t : 2 * t]) - 4)])

@@ -35,7 +35,7 @@ class Budget(NamedTuple):
     least: float = 0.0  # the share of the lines' error, below which no fit need go
     networks: bool = False  # whether all detail is sought, for a corrected estimate
     # For a treatment or an instrument: the searched rows' outcome, then treatments.
-    outcome: Floats | None = None
+    equation: Floats | None = None
 
 
 class FoundSurface(NamedTuple):

@@ -131,7 +131,8 @@ class Generalised(Estimand):
         last, k = fit.fitted[VARIABLES], len(state.params)
         refit = last.refit and replace(last.refit, steady=False)
         if refit and refit.change:
-            # The working weights are out of fold, so the index must stay as it is.
+            # The working weights are out of fold, so the index must stay. It does if v
+            # changes by θ times the change in u.
             both = np.c_[state.params, np.eye(k)]
             refit = replace(refit, change=refit.change.map(lambda x: x[:, 1:] @ both))
         whole = FittedIndex(

@@ -21,7 +21,7 @@ from orthoreg.models.irm.score import DoublyRobust
 
 # The squares that balancing may add, over the weights' own. Where an arm has no rows
 # near a sharp border, there would be no end to them.
-_COSTLIEST = 4.0
+_MOST_ADDED = 4.0
 
 
 def balanced(
@@ -38,7 +38,7 @@ def balanced(
     if refit.span:
         squares = in_sample.map(lambda x, a: x.weighted(a * a).sum(axis=0), alpha)
         loads = in_sample.map(_loads, plug_in, alpha)
-        added = refit.span.balance(loads, most=_COSTLIEST * squares.total())
+        added = refit.span.balance(loads, most=_MOST_ADDED * squares.total())
         gamma = in_sample.map(with_balance, alpha, added).keep()
         loads = in_sample.map(_loads, plug_in, gamma)
         gamma = gamma.map(np.add, calibration(in_sample, loads, sample.nobs)).keep()

@@ -19,8 +19,8 @@ def calibration(
 ) -> Blocks[Floats]:
     """Give what to add to the rows' γ, for `loads` as in `Span.functions`.
 
-    An arm's mean is the mean of all arms plus a gap. Its error has a prior, in which it
-    holds about that gap again, and as much of the overall mean as the gap does.
+    An arm's fitted mean is the overall one plus a gap, whose slope in it is s. Its
+    error is taken to be a + b·gap + c·s·overall, where b and c are N(0, 1) a priori.
     """
     weight, total, squares = in_sample.reduce(_totals)
     functions = in_sample.map(partial(_functions, total / weight)).keep()
