@@ -113,10 +113,8 @@ def _in_outcome(fit: TermFit, terms: Floats, some: Bools, equation: Floats) -> f
     """Give the χ² that `some` terms have in the outcome, net of the treatments."""
     coef, gram = fit.ridge.beyond(equation)
     net = np.r_[1, -inverse(gram[1:, 1:])[0] @ gram[1:, 0]]
-    part = (some * (coef @ net)) @ terms
-    part -= np.average(part, weights=fit.ridge.curvature)
-    noise = net @ gram @ net / len(part)
-    return float(part**2 @ fit.ridge.curvature / max(noise, 1e-300))
+    noise = max(net @ gram @ net / terms.shape[1], 1e-300)
+    return float(_squares(fit, terms, some[None] * (coef @ net))[0] / noise)
 
 
 def _has_long_tails(fit: TermFit) -> bool:
@@ -128,10 +126,14 @@ def _has_long_tails(fit: TermFit) -> bool:
 
 def _sizes(fit: TermFit, terms: Floats, sets: Bools) -> Floats:
     """Give the χ² of the sum of each of some `sets` of the terms."""
-    ridge = fit.ridge
-    sums = (sets * ridge.coef) @ terms
-    sums -= np.average(sums, 1, ridge.curvature)[:, None]
-    return sums**2 @ ridge.curvature / ridge.noise
+    return _squares(fit, terms, sets * fit.ridge.coef) / fit.ridge.noise
+
+
+def _squares(fit: TermFit, terms: Floats, coef: Floats) -> Floats:
+    """Give the weighted squares about its mean, of each row of `coef` times terms."""
+    sums, weights = coef @ terms, fit.ridge.curvature
+    sums -= np.average(sums, 1, weights)[:, None]
+    return sums**2 @ weights
 
 
 def _leading(
