@@ -144,19 +144,41 @@ def _shifts(rng, n):
     return x, levels[(6 * x[0]).astype(int), 1 * (x[1] > 0.3)] + x[2] - 0.5
 
 
+def _cutoff(rng, n):
+    x, weights = rng.standard_normal((10, n)), rng.standard_normal(8)
+    score = weights @ x[:8] / np.linalg.norm(weights)
+    return x, 1.5 * (score > 0.4) + score / 3 - 0.5
+
+
+def _factors(rng, n):
+    factors, loadings = rng.standard_normal((2, n)), rng.standard_normal((10, 2))
+    x = loadings @ factors + rng.standard_normal((10, n))
+    a, b = np.linalg.pinv(loadings) @ x
+    return x, np.sin(2 * a) + np.tanh(a * b)
+
+
+def _airports(rng, n):
+    x, places = rng.random((10, n)), rng.random((2, 3, 1))
+    away = np.hypot(*(x[:2, None] - places)).min(axis=0)
+    return x, 1.5 - np.digitize(away, [0.15, 0.3, 0.5])
+
+
+def _tastes(rng, n):
+    x, ideal = rng.standard_normal((10, n)), rng.normal(0, 0.4, (2, 6))
+    return x, 3 * np.exp(-((ideal @ x[:6] - 0.3) ** 2).sum(axis=0)) - 1
+
+
 LEFT_ASIDE = {
-    "routes": _routes,
-    "lakes": _lakes,
-    "shifts": _shifts,
-    "obesity": normal(lambda x: 2.0 * ((5 + x[0]) / (1 + x[1] / 10) ** 2 > 5.5) - 0.7),
-    "fan": uniform(lambda x: 1.3 * np.sin(7 * np.arctan2(x[0] + 0.1, x[1] + 0.1))),
-    "taper": normal(
-        lambda x: (2 - abs(x[0] + x[1] / 2)).clip(0) * (1 + (x[2] > 0)) - 1
-    ),
-    "veto": normal(lambda x: (x[:3].min(axis=0) > -1) * np.tanh(x[3] + x[4]) * 1.6),
-    "options": normal(lambda x: (x[:2].sum(axis=0) - 0.5).clip(0) - abs(x[2] - x[0])),
-    "terraces": uniform(lambda x: np.floor(4 * np.hypot(x[0], x[1])) - 2.5),
-    "echo": normal(lambda x: 1.5 * np.cos(2 * x[0] * x[1]) + x[2] / 2 - 0.5),
+    "cutoff": _cutoff,
+    "factors": _factors,
+    "airports": _airports,
+    "tastes": _tastes,
+    "stars": uniform(lambda x: np.round(4 * x[:3].mean(axis=0) + x[0] * x[1]) - 2.2),
+    "tides": uniform(lambda x: np.sin(14 * x[0]) * np.sign(x[1] - x[2]) * 1.3),
+    "overtime": normal(lambda x: (x[0] + x[1]).clip(0) * (1 + (x[2] > x[3])) - 0.9),
+    "valley": uniform(lambda x: np.minimum(6 * abs(x[1] - x[0] ** 2), 2.5) - 1.5),
+    "quota": normal(lambda x: np.minimum(np.exp(x[0] / 2 + x[1] / 2), 2 + x[2]) - 1),
+    "pairs": normal(lambda x: 1.0 * (x[0] * x[1] > 0) + (x[2] + x[3] > 1) - 0.7),
 }
 
 OTHER_SHAPES = {
@@ -232,4 +254,16 @@ OTHER_SHAPES = {
         lambda x: 2.0 * (abs(x[0] + x[1]) < 1.5) * (abs(x[0] - x[1]) < 1) - 0.7
     ),
     "bottleneck": normal(lambda x: 1.2 * np.minimum(x[0] + x[1], x[2:4].max(axis=0))),
+    "routes": _routes,
+    "lakes": _lakes,
+    "shifts": _shifts,
+    "obesity": normal(lambda x: 2.0 * ((5 + x[0]) / (1 + x[1] / 10) ** 2 > 5.5) - 0.7),
+    "fan": uniform(lambda x: 1.3 * np.sin(7 * np.arctan2(x[0] + 0.1, x[1] + 0.1))),
+    "taper": normal(
+        lambda x: (2 - abs(x[0] + x[1] / 2)).clip(0) * (1 + (x[2] > 0)) - 1
+    ),
+    "veto": normal(lambda x: (x[:3].min(axis=0) > -1) * np.tanh(x[3] + x[4]) * 1.6),
+    "options": normal(lambda x: (x[:2].sum(axis=0) - 0.5).clip(0) - abs(x[2] - x[0])),
+    "terraces": uniform(lambda x: np.floor(4 * np.hypot(x[0], x[1])) - 2.5),
+    "echo": normal(lambda x: 1.5 * np.cos(2 * x[0] * x[1]) + x[2] / 2 - 0.5),
 }
