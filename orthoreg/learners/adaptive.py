@@ -205,7 +205,8 @@ class Fitter:
         # A logit has no variance to estimate, and would count each row as a draw.
         self.unit = self._weights.mean() * (self._copies(values[0]) if logit else 1.0)
         weights = self.weights
-        centre, scale = _units(values, weights, offset)
+        arms = self.table.z[len(self.table.basis.features.scale) :][: task.n_arms - 1]
+        centre, scale = _units(values, weights, offset, arms)
         if limits is not None:
             centre[0], scale[0] = limits[0], limits[1] - limits[0]
         scaled = partial(_scaled, centre, scale, logit, offset)
@@ -228,7 +229,8 @@ class Fitter:
             found, detail = find_surface(growth, task.nobs, budget, enough)
             # A propensity varies a little with the folds; training would magnify that.
             if budget.networks:
-                net = find_network(steady, found, detail, budget.equation)
+                count = len(task.controls)
+                net = find_network(steady, found, detail, budget.equation, count)
         if net:
             basis, found = replace(basis, network=net.network), None
             ridge.move(net.moved)
@@ -344,8 +346,7 @@ def _joint(growth: Growth, basis: TermBasis) -> Metric | None:
     if (surface := basis.surface) is not None:
         return Metric(basis, surface.features, surface.scales)
     if (network := basis.network) is not None:
-        scale = network.scale[:4]
-        return Metric(basis, network.features[: len(scale)], np.diag(1 / scale))
+        return Metric(basis, *network.axes())
     controls = range(growth.n_columns)
     products = [term for term in growth.strong() if len(term) > 1]
     some = list(dict.fromkeys(a[0] for x in products for a in x if a[0] in controls))
@@ -359,12 +360,15 @@ def _sums(basis: TermBasis, coef: Floats, z: Floats) -> Floats:
     return np.hstack([basis.sums(coef, piece) for piece in pieces])
 
 
-def _units(values: Floats, weights: Floats, offset: bool) -> tuple[Floats, Floats]:
+def _units(
+    values: Floats, weights: Floats, offset: bool, arms: Floats
+) -> tuple[Floats, Floats]:
     """Give the centres and scales of the rows of values that `_scaled` takes.
 
-    The target's scale is net of the regressors, so that the search is the same whatever
-    their slopes. It stays far above rounding if they leave nothing.
+    The target's scale is net of the regressors and the `arms`, so that the search is
+    the same whatever their slopes. It stays far above rounding if they leave nothing.
     """
+    count, values = len(values), np.vstack([values, arms])
     centre = np.average(values, 1, weights)
     centred = (values.T - centre) * np.sqrt(weights / weights.sum())[:, None]
     scale = np.linalg.norm(centred, axis=0)
@@ -372,7 +376,7 @@ def _units(values: Floats, weights: Floats, offset: bool) -> tuple[Floats, Float
     target, given = centred[:, 0], (centred / scale)[:, 1 + offset :]
     left = target - given @ np.linalg.lstsq(given, target, rcond=None)[0]
     scale[0] = max(np.linalg.norm(left), 1e-3 * scale[0])
-    return centre, scale
+    return centre[:count], scale[:count]
 
 
 def _scaled(

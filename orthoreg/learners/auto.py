@@ -142,7 +142,7 @@ def _fit_flexibly(
     alone, offset = fitter.table.alone, lasso.predictions if wide else None
     caution, order = task.caution(), list(range(t - 1, -1, -1))
     # Post times a proxy of the group costs the treatment most of its variation, so the
-    # treatment gets such products only if the outcome has shown some.
+    # treatment gets only the outcome's such products, unless some are clearly there.
     for j in task.track(sorted(order, key=inputs.__getitem__) if alone else order, t):
         if on_trial := alone and not inputs[j]:
             fitter.allow_products()

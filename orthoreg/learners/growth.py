@@ -29,6 +29,7 @@ _MAX_TERMS = 600
 _MAX_PARENTS = 80
 _LINKED, _BENDS = 3, 20.0  # features, too many for a grid; and a χ² statistic
 _NEXT_TO_NOTHING = 1e-7  # of the first error, as a large slope swells the variance
+_TRENDS = 0.3  # the level of all their tests together
 _PROPOSALS = 20  # pairs of a parent and a feature that are tried in a round
 
 
@@ -51,12 +52,14 @@ class Growth(CurveFit):
         if other is not None:
             self.table, old, lines = other.table, other.ridge, set(self.terms)
             new = [i for i, term in enumerate(other.terms) if term not in lines]
-            new = [i for i in new if self.table.allows(other.terms[i])]
+            allows = replace(self.table, alone=False).allows
+            new = [i for i in new if allows(other.terms[i])]
             terms = [other.terms[i] for i in new]
             self._add(terms, old.group[new], old.size[new], old.values[new])
         self._fit()
         self.ridge.negligible = max(least, _NEXT_TO_NOTHING) * self.ridge.noise
         self._add_curves()
+        self._add_trends()
         directions = self._directions()
         tried: dict[tuple[int, ...], int] = {}
         self._add_pairs()
@@ -101,6 +104,23 @@ class Growth(CurveFit):
         self._fit()
         terms = tuple(self.terms[self.n_given :])
         return replace(self.table.basis, terms=terms), without
+
+    def _add_trends(self) -> None:
+        """Test each line times each feature that is kept apart, at a low bar.
+
+        Post times a proxy of the group is nearly the treatment. So the quick tests
+        would miss it, and what little of it stays out is a large bias. The tests share
+        their level by how far each line is a proxy of another such feature.
+        """
+        apart, z = sorted(self.table.apart), self.table.z
+        alike, shares = (z[: self.n_columns] @ z[apart].T / z.shape[1]) ** 2, {}
+        for (j, i), _ in np.ndenumerate(alike):
+            term = times(self.lines[j], line(apart[i]))
+            if j not in apart and term not in self.terms and self.table.allows(term):
+                shares[term] = np.delete(alike[j], i).max() + 1e-9
+        levels = _TRENDS * np.array(list(shares.values())) / sum(shares.values())
+        if self._select(list(shares), special.chdtri(1, levels)):
+            self._fit()
 
     def _add_pairs(self) -> None:
         """Add products of two splines or three lines; none need matter on its own."""
@@ -207,7 +227,7 @@ class Growth(CurveFit):
         if self._select([(atom,) for atom in atoms], 0):
             self._fit()
 
-    def _select(self, proposed: list[Term], bar: float) -> bool:
+    def _select(self, proposed: list[Term], bar: Floats | float) -> bool:
         """Add those that pass; `bar` is for products, and a searched cut raises it."""
         terms = [term for term in dict.fromkeys(proposed) if term]
         terms = list(filter(self.table.allows, terms))

@@ -37,7 +37,7 @@ class JumpFit(TermFit):
             terms = ridge.values[own]
             if self.within is not None:
                 terms = table.at([self.terms[i] for i in own])
-            values = left + ridge.coef[own] @ terms + self._lines_along(some)
+            values = left + ridge.coef[own] @ terms
             grid = best_grid([table.sorted[j] for j in some], values, weights)
             cuts = {a[::2] for i in own for a in self.terms[i] if a[1] < LINE}
             loss = weights @ left**2 + ridge.cost[own].sum() + PER_CUT * len(cuts)
@@ -56,14 +56,6 @@ class JumpFit(TermFit):
         if len(self.terms) > count:
             self._fit()
             self._move_cuts()
-
-    def _lines_along(self, some: tuple[int, ...]) -> Floats | float:
-        """Give the lines' part along any indices, which have no lines of their own."""
-        if not len(z := self.table.z[[j for j in some if j >= self.n_features]]):
-            return 0.0
-        own = [i for i, x in enumerate(self.terms) if x in self.lines[: self.n_columns]]
-        fitted = self.ridge.coef[own] @ self.table.at([self.terms[i] for i in own])
-        return np.linalg.lstsq(z.T, fitted, rcond=None)[0] @ z
 
     def _add_border(
         self, some: tuple[int, ...], values: Floats, weights: Floats, rival: float

@@ -3,7 +3,8 @@
 A unit is a line in its inputs, times a logistic gate in them (Dauphin and others 2017).
 The first layer reads some features and their squares, so a gate can close along a plane
 or a conic. The next also reads the first's units, and so can join their borders.
-The output is a sum of the units, to which an arm may add a sum of its own.
+The output is a sum of the units, to which an arm may add a sum of its own. A layer of
+indices may come before them all; its units are sums of the inputs, and their squares.
 
 A regression takes a few networks' slopes in their weights, which span the networks and
 any small move of their borders. So folds and the correction treat them like any terms.
@@ -18,14 +19,20 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.saved import record
 
 _FURTHEST = 4.0  # standard deviations, beyond which a feature counts as no further
+INDEX_UNIT = 4.0  # the length of the weights of a standardised index
 _CACHED = 2048  # networks times rows, whose units fit in the cache
+
+
+def square(z: Floats) -> Floats:
+    """Give the square of a standardised control or index, with a mean of zero."""
+    return (z * z - 1) / 2
 
 
 def inputs(coordinates: Floats, centre: Floats, scale: Floats) -> Floats:
     """Give the constant, the standardised controls, their squares, and any arms."""
     z, arms = np.split(coordinates, [len(centre)])
     z = ((z - centre[:, None]) / scale[:, None]).clip(-_FURTHEST, _FURTHEST)
-    return np.vstack([np.ones_like(z[:1]), z, (z * z - 1) / 2, arms])
+    return np.vstack([np.ones_like(z[:1]), z, square(z), arms])
 
 
 class Pass:
@@ -41,7 +48,11 @@ class Pass:
         self.units = np.empty((count, width, x.shape[1]), x.dtype)
         first = layers[0].shape[2]
         self.units[:, :first], self.arms = x[:first], np.concatenate([x[:1], x[first:]])
-        for layer in layers[:-1]:
+        for layer in layers[:-3]:
+            size, index = layer.shape[1], layer @ x[:first] / INDEX_UNIT
+            self.units[:, first : first + size] = index
+            self.units[:, first + size : first + 2 * size] = square(index)
+        for layer in layers[-3:-1]:
             size, seen = layer.shape[1] // 2, layer.shape[2]
             sums = layer @ self.units[:, :seen]
             self.gates.append(gates := (1 + np.tanh(sums[:, :size])) / 2)
@@ -52,13 +63,18 @@ class Pass:
         """Give the slopes of `loads` times the output, in each layer's rows' sums."""
         first, found = self.layers[0].shape[2], [loads * self.arms]
         back = np.einsum("kau,kan->kun", self.layers[-1], found[0])
-        for layer, gates in zip(self.layers[-2::-1], self.gates[::-1], strict=True):
+        for layer, gates in zip(self.layers[-2:-4:-1], self.gates[::-1], strict=True):
             seen = layer.shape[2]
             own = slice(seen, seen + gates.shape[1])
             turn = back[:, own] * self.units[:, own] * (2 - 2 * gates)
             found.append(slopes := np.concatenate([turn, back[:, own] * gates], axis=1))
             if seen > first:
                 back[:, first:seen] += layer[..., first:].swapaxes(1, 2) @ slopes
+        for layer in self.layers[:-3]:
+            size = layer.shape[1]
+            own, squares = (slice(first + k, first + k + size) for k in (0, size))
+            turn = back[:, own] + back[:, squares] * self.units[:, own]
+            found.append(turn / INDEX_UNIT)
         return found[::-1]
 
     def slopes(self, places: Ints) -> Floats:
@@ -92,6 +108,14 @@ class Network:
         """Give a row per function, for a row of coordinates per feature."""
         x = inputs(coordinates, self.centre, self.scale)
         return Pass(self.layers, x).slopes(self.places)
+
+    def axes(self) -> tuple[Ints, Floats]:
+        """Give the features in which the best network lies, and their scales."""
+        if len(self.layers) == 3:
+            return self.features[: len(scale := self.scale[:4])], np.diag(1 / scale)
+        lines, squares = np.split(self.layers[0][0, :, 1:] / INDEX_UNIT, 2, axis=1)
+        axes = np.vstack([lines, np.diag(abs(squares).sum(axis=0))])
+        return self.features[: len(self.scale)], axes[axes.any(axis=1)] / self.scale
 
     def take(self, some: slice) -> "Network":
         """Give some of the functions."""

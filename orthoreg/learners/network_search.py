@@ -1,19 +1,23 @@
 """Let networks compete with the terms in the leading controls, and with a surface."""
 
+import math
+from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from orthoreg._typing import Bools, Floats, Ints
-from orthoreg.learners.evidence import FIXED
 from orthoreg.learners.network import Network
+from orthoreg.learners.network_indices import first_indices
 from orthoreg.learners.network_target import NetworkTarget
 from orthoreg.learners.network_training import Trained, train
 from orthoreg.learners.surface_search import FoundSurface, beyond_doubt
+from orthoreg.learners.term_parts import TermParts
 from orthoreg.learners.terms import TermFit, descending
 from orthoreg.linalg import inverse
 
-_LEADING, _HANDFUL = 10, 5  # controls
+_LEADING, _HANDFUL, _IN_INDICES = 10, 5, 40  # controls
 _MATTERS = 0.55  # a control's χ², over the root of the rows' number
 _FEW = 1500  # rows, in which the signs of a missed border are too faint to wait for
 _CHANCE = 20.0  # the χ² that a search can fit to noise
@@ -30,91 +34,122 @@ class FoundNetwork(NamedTuple):
 
 
 def find_network(
-    fit: TermFit, surface: FoundSurface | None, detail: bool, equation: Floats | None
+    fit: TermFit,
+    surface: FoundSurface | None,
+    detail: bool,
+    equation: Floats | None,
+    n_controls: int,
 ) -> FoundNetwork | None:
     """Give a network, if it beats the terms and any `surface` by more than it costs.
 
     None is trained unless the terms leave `detail`, or may stand in for a border. A
     treatment comes with its `equation`, the outcome and then all treatments. Those
-    terms must then show in the outcome too, but less clearly.
+    terms must then show in the outcome too, but less clearly. The fit's controls were
+    picked among `n_controls`.
     """
-    ridge = fit.ridge
-    if ridge.exact:
+    if fit.ridge.exact:
         return None
-    columns = list(map(fit.table.basis.columns, fit.terms))
-    holds = np.array([[j in x for x in columns] for j in range(fit.n_features)])
-    plain = np.array([all((atom,) in fit.lines for atom in x) for x in fit.terms])
-    # A border can slant only among controls that have more than two values.
-    graded = [j for j in range(fit.n_columns) if fit.table.basis.splines[j]]
-    joint = (holds[graded].sum(axis=0) > 1) & ~plain
-    terms, rival = fit.raw(), max(surface.gain, 0.0) if surface else 0.0
-    suspects = _suspects(fit, joint, surface)
-    stake = _sizes(fit, terms, suspects[None])[0] + rival
+    parts, rival = TermParts.of(fit), max(surface.gain, 0.0) if surface else 0.0
+    suspects = _suspects(parts, surface)
+    stake = parts.sizes(suspects[None])[0] + rival
     if equation is not None:
-        if (shared := _in_outcome(fit, terms, suspects, equation)) > stake:
+        if (shared := _in_outcome(parts, suspects, equation)) > stake:
             return None
         stake = np.sqrt(stake * shared)
     # A logit's few surprising rows can pass for detail, and a network would fit them.
-    if stake < _CHANCE and (ridge.logit or not detail):
+    signs = stake >= _CHANCE or (detail and not fit.ridge.logit)
+    # A bend along a direction that mixes many controls may show in no term at all.
+    curved = parts.sizes((parts.free & ~parts.lines)[None])[0]
+    unseen = equation is None and curved < 2 * _CHANCE
+    if not (signs or unseen) or not parts.can_slant(ranked := _ranked(parts, surface)):
         return None
 
-    free, arms = ridge.group != FIXED, _varying_arms(fit, holds, terms)
-
-    def in_place_of_terms(features: Ints) -> tuple[NetworkTarget, Bools]:
-        own = ~np.delete(holds, np.r_[features, arms], axis=0).any(axis=0) & free
-        return NetworkTarget.of(fit, features, arms, (ridge.coef * own) @ terms), own
-
-    features = _leading(fit, holds, terms, surface)
-    if np.isin(features, graded).sum() < 2:
+    arms, found = _varying_arms(parts), list[_Winner]()
+    if not fit.ridge.logit:
+        found += _along_indices(parts, ranked, arms, rival, n_controls)
+    if signs:
+        found += _along_controls(parts, ranked[:_LEADING], arms, rival)
+    if not found:
         return None
-    features = features[
-        _needed(fit, holds[features], terms, *in_place_of_terms(features)[0].parts())
-    ]
-    if np.isin(features, graded).sum() < 2:
-        return None
-    target, own = in_place_of_terms(features)
-    if not (best := next(others := train(target.examples, target.promising), None)):
-        return None
-    gain = target.gain(best)
-    if gain is None or gain + ridge.cost[own & joint].sum() - rival <= _CLEAR:
-        return None
+    _, target, each = max(found, key=lambda x: x.merit)
     # Each puts the borders a little elsewhere, so together they span the true ones.
-    layers, places, penalty, df = Trained.joined([best, *others])
-    network = Network(
-        np.r_[features, arms], target.centre, target.scale, layers, places
-    )
+    layers, places, penalty, df = Trained.joined(list(each))
+    network = Network(target.features, target.centre, target.scale, layers, places)
     moved = target.left(layers)[1][: fit.n_given]
-    return FoundNetwork(network, penalty * ridge.curvature.mean(), moved, df)
+    return FoundNetwork(network, penalty * fit.ridge.curvature.mean(), moved, df)
 
 
-def _suspects(fit: TermFit, joint: Bools, surface: FoundSurface | None) -> Bools:
+class _Winner(NamedTuple):
+    merit: float
+    target: NetworkTarget
+    networks: Iterator[Trained]  # all but the first are polished only if they are used
+
+
+def _along_controls(
+    parts: TermParts, leading: Ints, arms: Ints, rival: float
+) -> list[_Winner]:
+    """Try networks in those of the `leading` controls that act as more than lines."""
+    if parts.can_slant(leading) and parts.can_slant(
+        some := _needed(parts, leading, arms)
+    ):
+        return _winner(NetworkTarget.of(parts, some, arms), rival)
+    return []
+
+
+def _along_indices(
+    parts: TermParts, ranked: Ints, arms: Ints, rival: float, n_controls: int
+) -> list[_Winner]:
+    """Try networks in indices of the first controls, if any indices promise a gain."""
+    many = ranked[: min(_IN_INDICES, parts.nobs // 10)]
+    # A few indices could not also bear each control's own curve.
+    mixed = parts.lines | (parts.holds.sum(axis=0) > 1)
+    target = NetworkTarget.of(parts, many, arms, mixed)
+    luck = math.log(math.comb(n_controls, len(many)))  # in χ², of being ranked first
+    indices = first_indices(*target.first(), luck)
+    return [] if indices is None else _winner(target, rival + luck, indices)
+
+
+def _winner(
+    target: NetworkTarget, rival: float, indices: Floats | None = None
+) -> list[_Winner]:
+    """Train networks, and give them if the best clearly gains more than a `rival`."""
+    others = train(target.examples, target.promising, indices)
+    if (best := next(others, None)) is None:
+        return []
+    if (gain := target.gain(best)) - rival <= _CLEAR:
+        return []
+    # What a network misses grows with its size too, and would widen the interval.
+    return [_Winner(gain - best.df, target, chain([best], others))]
+
+
+def _suspects(parts: TermParts, surface: FoundSurface | None) -> Bools:
     """Mark the terms that may stand in for a border, however little they fit of it."""
-    if len(fit.ridge.target) < _FEW:
-        return fit.ridge.group != FIXED
-    if surface or _has_long_tails(fit):
-        return joint
-    return joint & ~beyond_doubt(fit)  # many faint products converge slowly
+    if parts.nobs < _FEW:
+        return parts.free
+    if surface or _has_long_tails(parts.fit):
+        return parts.joint
+    return parts.joint & ~beyond_doubt(parts.fit)  # many faint products converge slowly
 
 
-def _varying_arms(fit: TermFit, holds: Bools, terms: Floats) -> Ints:
+def _varying_arms(parts: TermParts) -> Ints:
     """List the arms whose effect varies, in the terms or in the residuals' size.
 
     An arm tells on which side of an edge a row lies, so no other gets its own output.
     """
-    ridge, arms = fit.ridge, np.arange(fit.n_controls, fit.n_features)
+    fit, ridge = parts.fit, parts.fit.ridge
+    arms = np.arange(fit.n_controls, fit.n_features)
     members, sizes = fit.table.z[arms], abs(ridge.residual) / np.sqrt(ridge.curvature)
-    parts = (members - members.mean(axis=1, keepdims=True)) * (sizes - sizes.mean())
-    noisier = parts.sum(axis=1) ** 2 / (np.square(parts).sum(axis=1) + 1e-300)
-    fitted = _sizes(fit, terms, holds[arms] & (ridge.group != FIXED))
-    return arms[fitted + noisier > _CHANCE]
+    both = (members - members.mean(axis=1, keepdims=True)) * (sizes - sizes.mean())
+    noisier = both.sum(axis=1) ** 2 / (np.square(both).sum(axis=1) + 1e-300)
+    return arms[parts.sizes(parts.holds[arms] & parts.free) + noisier > _CHANCE]
 
 
-def _in_outcome(fit: TermFit, terms: Floats, some: Bools, equation: Floats) -> float:
+def _in_outcome(parts: TermParts, some: Bools, equation: Floats) -> float:
     """Give the χ² that `some` terms have in the outcome, net of the treatments."""
-    coef, gram = fit.ridge.beyond(equation)
+    coef, gram = parts.fit.ridge.beyond(equation)
     net = np.r_[1, -inverse(gram[1:, 1:])[0] @ gram[1:, 0]]
-    noise = max(net @ gram @ net / terms.shape[1], 1e-300)
-    return float(_squares(fit, terms, some[None] * (coef @ net))[0] / noise)
+    noise = max(net @ gram @ net / parts.nobs, 1e-300)
+    return float(parts.squares(some[None] * (coef @ net))[0] / noise)
 
 
 def _has_long_tails(fit: TermFit) -> bool:
@@ -124,51 +159,32 @@ def _has_long_tails(fit: TermFit) -> bool:
     return bool(kurtosis > 2 * np.sqrt(24 / len(squares)))
 
 
-def _sizes(fit: TermFit, terms: Floats, sets: Bools) -> Floats:
-    """Give the χ² of the sum of each of some `sets` of the terms."""
-    return _squares(fit, terms, sets * fit.ridge.coef) / fit.ridge.noise
-
-
-def _squares(fit: TermFit, terms: Floats, coef: Floats) -> Floats:
-    """Give the weighted squares about its mean, of each row of `coef` times terms."""
-    sums, weights = coef @ terms, fit.ridge.curvature
-    sums -= np.average(sums, 1, weights)[:, None]
-    return sums**2 @ weights
-
-
-def _leading(
-    fit: TermFit, holds: Bools, terms: Floats, surface: FoundSurface | None
-) -> Ints:
-    """Take the controls with most part in a surface, in curves, and then in lines."""
-    bent = np.array([term not in fit.lines for term in fit.terms])
-    sizes = _sizes(fit, terms, holds & bent) + 0.05 * _sizes(fit, terms, holds)
+def _ranked(parts: TermParts, surface: FoundSurface | None) -> Ints:
+    """Rank the controls by their part in a surface, in curves, and then in lines."""
+    fit, holds = parts.fit, parts.holds
+    sizes = parts.sizes(holds & ~parts.lines) + 0.05 * parts.sizes(holds)
     if surface:
         reach = np.linalg.norm(surface.surface.scales, axis=0)
         some = surface.surface.features[reach > 0.3 * reach.max()]
         sizes[some[some < fit.n_columns]] += sizes.max()
     ranked = descending(sizes[: fit.n_columns])
-    usable = (np.ptp(fit.table.z[ranked], axis=1) > 0) & ~np.isin(
-        ranked, list(fit.table.barred)
-    )
-    return ranked[usable][:_LEADING]
+    varies = np.ptp(fit.table.z[ranked], axis=1) > 0
+    return ranked[varies & ~np.isin(ranked, list(fit.table.barred))]
 
 
-def _needed(
-    fit: TermFit, holds: Bools, terms: Floats, whole: Floats, bent: Floats
-) -> Ints:
+def _needed(parts: TermParts, leading: Ints, arms: Ints) -> Ints:
     """Rank the controls that a network needs. It would fit noise along any others.
 
-    They have a `bent` part in rough networks, or in the terms. A faint border can pass
-    for lines, so if only a handful have a clear part, the `whole` counts.
+    They have a bent part in rough networks, or in the terms. A faint border can pass
+    for lines, so if only a handful have a clear part, the whole of it counts.
     """
-    curved = [
-        x not in fit.lines and max(x, default=(0,))[0] < fit.n_features
-        for x in fit.terms
-    ]
-    known = _sizes(fit, terms, holds & curved) / (2 * np.sqrt(terms.shape[1]))
-    needed = (bent := np.maximum(bent, known)) > _MATTERS
+    fit = parts.fit
+    whole, bent = NetworkTarget.of(parts, leading, arms).parts()
+    direct = [max(x, default=(0,))[0] < fit.n_features for x in fit.terms]
+    known = parts.sizes(parts.holds[leading] & direct & ~parts.lines)
+    needed = (bent := np.maximum(bent, known / (2 * np.sqrt(parts.nobs)))) > _MATTERS
     if np.sum(needed | (whole > 1.5 * _MATTERS)) <= _HANDFUL:
-        leading = descending(10 * whole)[:_HANDFUL]
-        needed[leading] |= whole[leading] > _MATTERS
+        first = descending(10 * whole)[:_HANDFUL]
+        needed[first] |= whole[first] > _MATTERS
     ranked = descending(10 * bent)
-    return ranked[needed[ranked]]
+    return leading[ranked[needed[ranked]]]

@@ -5,18 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orthoreg._typing import Floats, Ints
-from orthoreg.learners.evidence import FIXED, WILD
+from orthoreg._typing import Bools, Floats, Ints
+from orthoreg.learners.evidence import WILD
 from orthoreg.learners.network import inputs, mean_output
-from orthoreg.learners.network_training import Examples, Trained, scout
+from orthoreg.learners.network_examples import Examples
+from orthoreg.learners.network_training import Trained, scout
 from orthoreg.learners.surface_search import fair_order
-from orthoreg.learners.terms import TermFit
+from orthoreg.learners.term_parts import TermParts
 
 _STEEPEST = 2.0  # a line's spread over that of all else, which it would hide
 _TOWARDS = 1.7  # a t statistic
-_PER_DF = 1.4  # the χ² that training fits to normal noise
-_NORMAL_TAILS = 3.5  # a kurtosis that normal noise seldom passes
-_PER_T = 5.0  # a gain over its squared t statistic, which for a curve is four
+_ROUGHLY_ON = 2000  # rows
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,8 @@ class NetworkTarget:
     they have taken up some of what the terms missed.
     """
 
-    centre: Floats  # of the features
+    features: Ints  # controls, and then any arms
+    centre: Floats  # of those controls
     scale: Floats
     inputs: Floats
     target: Floats
@@ -35,14 +35,24 @@ class NetworkTarget:
     root: Floats
     beside: Floats
     before: Floats  # the weighted residuals of the terms
+    saved: float  # the χ² that the terms for borders cost
+    order: Ints  # in which the `examples` have the rows
     examples: Examples
 
     @classmethod
     def of(
-        cls, fit: TermFit, features: Ints, arms: Ints, fitted: Floats
+        cls, parts: TermParts, features: Ints, arms: Ints, some: Bools | bool = True
     ) -> "NetworkTarget":
-        """Put back a `fitted` part, for a network in some `features` and `arms`."""
-        ridge, weights = fit.ridge, fit.ridge.curvature
+        """Put back `some` of the terms that lie within these `features` and `arms`.
+
+        Each feature's others are summed, and the sum is fitted beside the network.
+        """
+        fit, ridge, weights = parts.fit, parts.fit.ridge, parts.fit.ridge.curvature
+        read = np.r_[features, arms]
+        inside = ~np.delete(parts.holds, read, axis=0).any(axis=0) & parts.free
+        own, others = inside & some, parts.holds[features] & inside & np.invert(some)
+        fitted = (ridge.coef * own) @ parts.values
+        curves = (ridge.coef * others[others.any(axis=1)]) @ ridge.values
         root, z = np.sqrt(weights), fit.table.basis.coordinates(features, fit.table.z)
         lines = z - np.average(z, 1, weights)[:, None]
         line = np.linalg.lstsq((lines * root).T, fitted * root, rcond=None)[0] @ lines
@@ -57,11 +67,13 @@ class NetworkTarget:
 
         centre, scale = z.mean(axis=1), z.std(axis=1)
         x = inputs(np.vstack([z, fit.table.z[arms]]), centre, scale)
-        beside = ridge.values[ridge.group == FIXED] * root
-        parts = x, target / size, root / np.sqrt(weights.mean()), beside
+        beside = np.vstack([ridge.values[~parts.free], curves]) * root
+        scaled = x, target / size, root / np.sqrt(weights.mean()), beside
         order = fair_order(z, target)
-        rows = Examples.of(*parts, fit.shared(features), len(arms), order)
-        return cls(centre, scale, x, target, size, root, beside, before, rows)
+        rows = Examples.of(*scaled, fit.shared(features), len(arms), order)
+        saved = float(ridge.cost[own & parts.joint].sum())
+        whole = x, target, size, root, beside, before
+        return cls(read, centre, scale, *whole, saved, order, rows)
 
     def left(self, layers: Sequence[Floats]) -> tuple[Floats, Floats]:
         """Give the weighted residuals of the networks' mean, and the slopes' moves."""
@@ -69,21 +81,10 @@ class NetworkTarget:
         moved = np.linalg.lstsq(self.beside.T, after, rcond=None)[0]
         return after - moved @ self.beside, moved
 
-    def gain(self, trained: Trained) -> float | None:
-        """Give the χ² that a network surely gains beyond its cost, if it fits better.
-
-        Training seeks out wild rows, such as the largest fortunes in a survey. So a
-        weight costs more where the noise has long tails, and a gain counts for less if
-        it lies in few rows.
-        """
-        before, after = self.before**2, self.left(trained.layers)[0] ** 2 + 1e-100
-        gains = (before - after) / (self.examples.shared * np.mean(before + after) / 2)
-        total, error = gains.sum(), np.linalg.norm(gains)
-        if total <= 0:
-            return None
-        tails = max(np.mean((after / after.mean()) ** 2) / _NORMAL_TAILS, 1) ** 0.5
-        sure = min(total - error, _PER_T * (total / error) ** 2)
-        return float(sure - _PER_DF * tails * trained.df)
+    def gain(self, trained: Trained) -> float:
+        """Give what a network gains on the terms, whose own cost it saves."""
+        after = self.left(trained.layers)[0]
+        return self.examples.gain(self.before, after, trained.df) + self.saved
 
     def promising(self, layers: Sequence[Floats]) -> bool:
         """Test whether rough networks differ from the terms towards the target.
@@ -94,14 +95,23 @@ class NetworkTarget:
         spread = np.linalg.norm(step) * self.before.std()
         return bool(step @ self.before > _TOWARDS * spread)
 
+    def first(self) -> tuple[Examples, Floats]:
+        """Give enough rows for a rough fit, and the terms' residuals in their units."""
+        some = np.arange(min(len(self.target), _ROUGHLY_ON))
+        return Examples.of(*self.examples, some), self._unexplained[self.order[some]]
+
+    @property
+    def _unexplained(self) -> Floats:
+        return self.before / (self.size * np.sqrt(np.mean(self.root**2)))
+
     def parts(self) -> tuple[Floats, Floats]:
         """Give each feature's part in a few rough networks: whole, and beyond its line.
 
         A part is the χ² that is lost if the feature takes other rows' values (Breiman
         2001), over the root of the rows' number, with which that of an idle one grows.
         """
-        layers, rows = scout(self.examples)
-        x, count = rows.inputs, len(self.centre)
+        layers = scout(rows := self.first()[0])
+        x, count = rows.inputs, rows.n_controls
         fitted, found = mean_output(layers, x), []
         for j in range(1, 1 + count):
             other = x.copy()
@@ -109,8 +119,7 @@ class NetworkTarget:
             change = rows.root * (mean_output(layers, other) - fitted)
             step = rows.root * (other[j] - x[j])
             found.append([change @ change, (change @ step) ** 2 / (step @ step + 1e-9)])
-        noise = np.mean(self.before**2) / np.mean((self.size * self.root) ** 2)
         whole, line = np.transpose(found) / (
-            2 * noise * rows.shared * len(fitted) ** 0.5
+            2 * np.mean(self._unexplained**2) * rows.shared * len(fitted) ** 0.5
         )
         return whole, whole - line

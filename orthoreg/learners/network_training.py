@@ -12,56 +12,16 @@ import numpy as np
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.evidence import inverted
-from orthoreg.learners.network import Pass, mean_output
+from orthoreg.learners.network import INDEX_UNIT, Pass, mean_output
+from orthoreg.learners.network_examples import Examples
 
 _UNITS = 16, 8  # in each layer
 _KEPT, _RATE = 4, 0.06
-_SCOUTS, _SCOUTED_ON = 8, 2000  # networks, and rows
+_SCOUTS = 8
 _SMALL = 0.15  # s, above; a quarter of it counts as zero
 _PRUNING, _POLISHING = 1.6, 0.7  # that constant, in each stage
 _STEPS = 25  # of Gauss-Newton
-
-
-class Examples(NamedTuple):
-    """A weighted regression on a network of some `inputs`, and on lines `beside` it."""
-
-    inputs: Floats
-    target: Floats  # standardised
-    root: Floats  # of the weights, whose mean is one
-    beside: Floats  # times that root; orthogonal, and of mean square one
-    shared: float  # so many rows tell as much as one independent row would
-    n_arms: int  # that have outputs of their own, and end the inputs
-
-    @classmethod
-    def of(
-        cls,
-        inputs: Floats,
-        target: Floats,
-        root: Floats,
-        beside: Floats,
-        shared: float,
-        n_arms: int,
-        order: Ints,
-    ) -> "Examples":
-        """Take the rows in `order`, make their lines orthogonal, and round them.
-
-        Training magnifies any difference, so it must not see those of rounding.
-        """
-        beside = beside[:, order].astype(float)
-        gram = beside @ beside.T / len(order) + 1e-9 * np.eye(len(beside))
-        beside = np.linalg.solve(np.linalg.cholesky(gram), beside)
-        inputs, target, root = (x[..., order] for x in (inputs, target, root))
-        inputs, target, root, beside = (
-            np.round(x * 1024).astype(np.float32) / 1024
-            for x in (inputs, target, root, beside)
-        )
-        return cls(inputs, target, root, beside, shared, n_arms)
-
-    def net(self, values: Floats) -> Floats:
-        """Weigh some rows of values, and take out the lines beside."""
-        values = values * self.root
-        values -= values @ self.beside.T / len(self.root) @ self.beside
-        return values
+_TURN = 7.0  # the target's spreads, by which an index's weight may move any one row
 
 
 class Trained(NamedTuple):
@@ -88,10 +48,12 @@ class Trained(NamedTuple):
 class _Layout:
     """Where each layer lies in a row of all the weights."""
 
-    def __init__(self, examples: Examples) -> None:
+    def __init__(self, examples: Examples, n_indices: int = 0) -> None:
         n_inputs = len(examples.inputs) - examples.n_arms
         rows = *(2 * size for size in _UNITS), 1 + examples.n_arms
-        self.shapes = list(zip(rows, accumulate([n_inputs, *_UNITS]), strict=True))
+        seen = accumulate([n_inputs + 2 * n_indices, *_UNITS])
+        self.shapes = [(n_indices, n_inputs)] * bool(n_indices)
+        self.shapes += zip(rows, seen, strict=True)
         widths = np.repeat(*np.transpose(self.shapes)[::-1])
         self.places = np.array(np.nonzero(np.arange(widths[-1]) < widths[:, None]))
 
@@ -101,29 +63,32 @@ class _Layout:
         return [x.reshape(-1, *to) for x, to in zip(parts, self.shapes, strict=True)]
 
 
-def scout(rows: Examples) -> tuple[list[Floats], Examples]:
-    """Fit some networks roughly, on the first rows. Give their layers, and the rows."""
-    rows = Examples.of(*rows, np.arange(min(len(rows.target), _SCOUTED_ON)))
+def scout(rows: Examples) -> list[Floats]:
+    """Fit some networks roughly, and give their layers."""
     layout, rng = _Layout(rows), np.random.default_rng(0)
     each, batches = _start(layout, _SCOUTS, rng), _batches(len(rows.target), 70, rng)
     slopes = np.zeros((len(each), len(rows.beside)), np.float32)
     _descend(
         layout, each, slopes, rows, batches, np.arange(len(batches)) / len(batches)
     )
-    return layout.layers(each), rows
+    return layout.layers(each)
 
 
 def train(
-    rows: Examples, promising: Callable[[Sequence[Floats]], bool]
+    rows: Examples,
+    promising: Callable[[Sequence[Floats]], bool],
+    indices: Floats | None = None,
 ) -> Iterator[Trained]:
     """Give a few networks, the best first, always from the same starts.
 
     The worse half stop halfway, and all do unless their layers are `promising`. Few
-    rows need more starts, and can afford them.
+    rows need more starts, and can afford them. These take any sets of `indices` in
+    turn, and their gates then read nothing else.
     """
-    layout, rng = _Layout(rows), np.random.default_rng(0)
-    n = len(rows.target)
-    each = _start(layout, int(np.clip(128 / n ** (1 / 3), 2 * _KEPT, 4 * _KEPT)), rng)
+    layout = _Layout(rows, 0 if indices is None else indices.shape[1])
+    n, rng = len(rows.target), np.random.default_rng(0)
+    count = int(np.clip(128 / n ** (1 / 3), 2 * _KEPT, 4 * _KEPT))
+    each = _start(layout, count, rng, indices)
     batches = _batches(n, 170, rng)
     slopes = np.zeros((len(each), len(rows.beside)), np.float32)
     halves = np.array_split(np.arange(len(batches)), 2)
@@ -150,18 +115,28 @@ def _cost(weights: Floats) -> Floats:
     return np.log1p((weights / _SMALL) ** 2).sum(axis=-1)
 
 
-def _start(layout: _Layout, count: int, rng: np.random.Generator) -> Floats:
+def _start(
+    layout: _Layout, count: int, rng: np.random.Generator, indices: Floats | None = None
+) -> Floats:
     """Draw gates that are already steep, over lines that are nearly constant."""
     weights = rng.standard_normal((count, layout.places.shape[1]), np.float32)
     *hidden, output = layout.layers(weights)
-    n_inputs = layout.shapes[0][1]
+    n_inputs, read = layout.shapes[0][1], np.ones((count, 1, output.shape[2]), bool)
+    squares = slice(n_inputs // 2 + 1, n_inputs)
+    if indices is not None:
+        first = hidden.pop(0)
+        first[:] = INDEX_UNIT * np.resize(indices, first.shape)
+        squares = slice(n_inputs + first.shape[1], n_inputs + 2 * first.shape[1])
+        read[:, 0, 1:n_inputs] = False
+        read[:, 0, n_inputs : squares.stop] = np.tile(first.any(axis=2), 2)
     for layer, size in zip(hidden, _UNITS, strict=True):
+        layer *= (own := read[..., : layer.shape[2]])
         layer[:, :size, 0] *= 1.3
-        layer[:, :size, 1:] *= 3.5 / np.sqrt(layer.shape[2])
-        layer[:, :size, n_inputs // 2 + 1 : n_inputs] /= 2  # the squares
+        layer[:, :size, 1:] *= 3.5 / np.sqrt(own.sum(axis=2, keepdims=True))
+        layer[:, :size, squares] /= 2
         layer[:, size:] *= 0.05
         layer[:, size:, 0] = 1
-    output *= 0.1 * (np.arange(output.shape[2]) >= n_inputs)
+    output *= 0.1 * (np.arange(output.shape[2]) >= squares.stop)
     return weights
 
 
@@ -179,9 +154,10 @@ def _descend(
     batches then shakes off the units that fit only a few rows.
     """
     size, nobs = batches.shape[1], len(rows.target) / rows.shared
-    gradient, mean, square = np.zeros((3, *each.shape), np.float32)
+    gradient, mean, power = np.zeros((3, *each.shape), np.float32)
     layers, parts = layout.layers(each), layout.layers(gradient)
     noise = np.zeros((len(each), 1), np.float32)
+    free, pruning = _freedom(layout, each)
     for step, (some, done) in enumerate(zip(batches, progress.tolist(), strict=True)):
         now, root = Pass(layers, rows.inputs[:, some]), rows.root[some]
         beside, recent = rows.beside[:, some], max(0.02, 1 / (step + 1))
@@ -197,10 +173,26 @@ def _descend(
         pull = each / (_SMALL**2 + each**2)
         # The errors understate the noise by more, the more weights are in use.
         optimism = 1 + 2 / nobs * (pull * each).sum(axis=1, keepdims=True)
-        gradient += _PRUNING / nobs * min(1.5 * done, 1) * optimism * noise * pull
-        mean += 0.1 * (gradient - mean)
-        square += recent * (gradient**2 - square)
-        each -= _RATE * min(4 * (1 - done), 1) * mean / (np.sqrt(square) + 1e-7)
+        gradient += pruning / nobs * min(1.5 * done, 1) * optimism * noise * pull
+        mean += 0.1 * (free * gradient - mean)
+        power += recent * (gradient**2 - power)
+        each -= _RATE * min(4 * (1 - done), 1) * mean / (np.sqrt(power) + 1e-7)
+
+
+def _freedom(layout: _Layout, each: Floats) -> tuple[Floats, Floats]:
+    """Mark the weights that may move, and give each network's price of a weight.
+
+    What a start leaves out stays out, but for the output's lines.
+    """
+    free, pruning = (each != 0).astype("f4"), np.full((len(each), 1), _PRUNING, "f4")
+    *indices, _, _, output = layout.layers(free)
+    output[:] = 1
+    # The steps' noise would blur stairs along a single index, so it stays as it is.
+    # Its gates then have little noise to fit, and each stair needs one.
+    for layer in indices:
+        pruning[layer[:, 0].any(axis=1)] /= 4
+        layer[:, 0] = 0
+    return free, pruning
 
 
 def _polish(layout: _Layout, best: Floats, rows: Examples) -> Trained:
@@ -240,4 +232,8 @@ def _polish(layout: _Layout, best: Floats, rows: Examples) -> Trained:
     leverage, squares = ((inverse @ slopes) * slopes).sum(axis=0), left**2 + 1e-12
     # Weights that serve the noisier rows fit more noise (Takeuchi 1976).
     df = float(max(leverage.sum(), leverage @ squares / squares.mean()))
+    # An index turns all its gates at once. Its slopes are huge in the few rows at their
+    # borders, and a fold would follow them far beyond where they hold.
+    turns = places[0] < sum(layer.shape[1] for layer in layers[:-3])
+    penalty += turns * rows.shared * squares.mean() * (slopes**2).max(axis=1) / _TURN**2
     return Trained(tuple(x.astype(float) for x in layers), places, penalty, df)

@@ -48,6 +48,12 @@ def screen(
         scores -= (
             np.linalg.solve(gram, linear @ scores.T).astype(np.float32).T @ weighted
         )
+    n_targets = len(scores)
+    # A confounder shows in part in each residual, and whole in their sum or difference.
+    # That doubles the tests, which pays only where rows are few and a search is cheap.
+    if n_treatments and block.nobs < _PAIRED_ON and block.raw is None:
+        own = scores[1 : 1 + n_treatments]
+        scores = np.vstack([scores, *((scores[0] + s * own) / 2**0.5 for s in (1, -1))])
     z, scores = z.clip(-5, 5), scores.clip(-5, 5)  # outliers would hide all else
     scores -= scores.mean(axis=1, keepdims=True)
     others = [] if block.extra is None else [_standard(block.extra.T)]
@@ -65,7 +71,7 @@ def screen(
         _chance(curve_statistics(curved, scores)),
         _chance(_products(paired, paired, scores)),
         _chance(triple_statistics(z[:_IN_WAVES, some], scores[:, some])),
-        _many_products(z[:15], scores),
+        2 * min(_many_products(x, scores) for x in (z[:15], z)),
         pair_chances(z[:_IN_WAVES, some], scores[:, some]).min(initial=1)
         * _IN_WAVES**2
         / 2,
@@ -78,7 +84,7 @@ def screen(
     level = _LEVEL * (max(5000 / rows, 1) if block.raw is None else 1)
     missed = bool(min(chances) * len(chances) < level)
     if missed and most is not None and most < len(ranked):
-        ranked = rank_controls(block, scores, z[:_PARTNERS])
+        ranked = rank_controls(block, scores[:n_targets], z[:_PARTNERS])
     return missed, ranked[:most]
 
 

@@ -322,6 +322,27 @@ def test_a_proxy_of_the_group_costs_precision_only_if_trends_depend_on_it(
     assert 0.9 < results.bse.both / right.bse.both < (2.5 if trend else 1.1)
 
 
+def test_a_faint_trend_in_a_proxy_of_the_group_is_removed():
+    errors = []
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        (group, post), (age, e) = (
+            rng.integers(2, size=(2, 1000)),
+            rng.normal(size=(2, 1000)),
+        )
+        data = pd.DataFrame(
+            {"group": group, "post": post, "age": age + 2.5 * group, "e": e}
+        )
+        data = data.eval("both = group * post").eval(
+            "y = both + (0.2 * post + 1) * age + e"
+        )
+        results = fit(data, "y ~ treat(both) + nuisance(group, post, age)")
+        named = "y ~ treat(both) + nuisance(group, post, age, post:age)"
+        right = fit(data, named, learner="ols", folds=1)
+        errors.append(results.params.both - right.params.both)
+    assert np.abs(errors).max() < 0.2  # with no product, the bias is .5
+
+
 @pytest.mark.parametrize("d", ["above", "I(x > 0.2)", "np.where(x > 0.2, 1, 0)"])
 def test_a_threshold_is_refused_and_a_line_works(states, d):
     data = states.eval("y = y / 3 + above + x")

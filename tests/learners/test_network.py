@@ -33,11 +33,13 @@ def has_network(fit):
     return "network" in str(fit.summary())
 
 
+@pytest.mark.parametrize("indices", [0, 2])
 @pytest.mark.parametrize("arms", [0, 2])
-def test_its_functions_are_its_slopes_in_its_weights(arms):
+def test_its_functions_are_its_slopes_in_its_weights(arms, indices):
     rng = np.random.default_rng(0)
     x = inputs(rng.normal(size=(2 + arms, 30)), np.zeros(2), np.ones(2))
-    shapes = (6, 5), (4, 8), (1 + arms, 10)
+    k = 2 * indices
+    shapes = [(indices, 5)] * bool(k) + [(6, 5 + k), (4, 8 + k), (1 + arms, 10 + k)]
     layers = [rng.normal(size=(2, *shape)) for shape in shapes]
     before = Pass(layers, x)
     rows = [row for k in (0, 1) for layer in layers for row in layer[k]]
@@ -214,15 +216,6 @@ def test_among_many_controls_one_that_acts_only_in_a_product_is_kept():
     frame = pd.DataFrame(x.T).add_prefix("x").assign(d=h + u, y=3 * h + u + e)
     fit = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit(n_rep=1)
     assert abs(fit.params.d - 1) < 0.25
-
-
-def test_stairs_along_a_sum_take_the_place_of_its_lines():
-    found = []
-    for seed in range(6):
-        frame = draw("rule", 500, seed).eval("h = floor((x0 + x1) / 1.5)")
-        fit = orthoreg.plr(FORMULA, frame.eval("d = h + u").eval("y = d + 2 * h + e"))
-        found.append(np.mean(fit.fit().resid ** 2) - frame.e.var())
-    assert np.mean(found) < 0.075  # a curve beside the lines leaves .09
 
 
 def test_the_screen_sees_what_is_spread_over_many_faint_products():

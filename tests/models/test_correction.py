@@ -376,4 +376,4 @@ def test_an_effect_that_dwarfs_the_noise_does_not_end_the_search(model):
     frames = frame, frame.eval("y = y + 10_000 * d")
     small, large = (model(FORMULA, x).fit() for x in frames)
     gap = large.params.iloc[0] - 10_000 - small.params.iloc[0]
-    assert abs(gap) < 0.2 * small.bse.iloc[0]
+    assert abs(gap) < 0.02 * small.bse.iloc[0]
