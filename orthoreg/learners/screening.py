@@ -15,6 +15,7 @@ _SPARSE = 120  # the most frequent sparse controls may enter products
 _RANKED_ON, _SCREENED_ON = 1_500_000, 400_000  # rows times controls
 _IN_WAVES = 12  # of the leading controls
 _PARTNERS = 6  # leading controls, whose products with every other are tested
+_PAIRS, _PAIRS_AMONG = 2, 5e7  # pairs that join them; rows times controls squared
 IN_PAIRS, _PAIRED_ON = 16, 5000  # controls, and rows
 _FREQUENCIES, _SMOOTH_ON = 64, 2000  # of a kernel, and its rows
 _WAVES = 2, 4, 6  # cosines of each control in a pair
@@ -84,8 +85,19 @@ def screen(
     level = _LEVEL * (max(5000 / rows, 1) if block.raw is None else 1)
     missed = bool(min(chances) * len(chances) < level)
     if missed and most is not None and most < len(ranked):
-        ranked = rank_controls(block, scores[:n_targets], z[:_PARTNERS])
+        partners = np.vstack([z[:_PARTNERS], *_best_pairs(block, ranked, scores)])
+        ranked = rank_controls(block, scores[:n_targets], partners)
     return missed, ranked[:most]
+
+
+def _best_pairs(block: Block, ranked: Ints, scores: Floats) -> list[Floats]:
+    """Give the controls whose products show most in `scores`, and those products."""
+    count = max(int((_PAIRS_AMONG / block.nobs) ** 0.5), 2)
+    z = _standard(controls(block, np.sort(ranked[:count]))).clip(-5, 5)
+    first, second = np.triu_indices(len(z), 1)
+    statistics = _products(z, z, scores).max(axis=0)[first, second]
+    best = np.argsort(-statistics.round(2), kind="stable")[:_PAIRS]
+    return [z[first[best]], z[second[best]], z[first[best]] * z[second[best]]]
 
 
 def _slopes(z: Floats, fitted: Floats) -> Floats:

@@ -218,6 +218,21 @@ def test_among_many_controls_one_that_acts_only_in_a_product_is_kept():
     assert abs(fit.params.d - 1) < 0.25
 
 
+def test_so_is_one_that_acts_only_in_a_product_of_three():
+    kept = []
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(200, 1000))
+        y = (
+            x[:8].sum(axis=0)
+            + 1.5 * x[50] * x[60] * (x[70] > 0)
+            + rng.normal(size=1000)
+        )
+        block = Block.of(x.T, y[:, None])
+        kept.append(70 in screen(block, x[:8].sum(axis=0)[:, None], 0, 20)[1])
+    assert all(kept)
+
+
 def test_the_screen_sees_what_is_spread_over_many_faint_products():
     found = []
     for seed in range(12):
