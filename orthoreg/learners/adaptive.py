@@ -131,16 +131,11 @@ class Fitter:
         self.table = replace(self.table, apart=apart, together=together, alone=alone)
         self._last = None
 
-    def allow_products(self) -> None:
-        """Let the next target multiply those features by others, but for each other."""
-        self.table = replace(self.table, alone=False)
-
-    def bar_unused_products(self) -> None:
-        """Undo `allow_products`, unless the last target needed such a product."""
-        assert self._last is not None
-        strict = replace(self.table, alone=True)
-        if all(map(strict.allows, self._last.strong())):
-            self.table, self._last.table = strict, replace(self._last.table, alone=True)
+    def allow_products(self, allowed: bool) -> None:
+        """Say whether a search may multiply those features by any others."""
+        self.table = replace(self.table, alone=not allowed)
+        if self._last is not None:
+            self._last.table = replace(self._last.table, alone=not allowed)
 
     def curved(self, model: BasisRegression) -> list[int]:
         """List the features of the last model's main steps, curves and products."""

@@ -142,18 +142,16 @@ def _fit_flexibly(
     alone, offset = fitter.table.alone, lasso.predictions if wide else None
     caution, order = task.caution(), list(range(t - 1, -1, -1))
     # Post times a proxy of the group costs the treatment most of its variation, so the
-    # treatment gets only the outcome's such products, unless some are clearly there.
+    # treatment gets only those of such products that the outcome has kept.
     for j in task.track(sorted(order, key=inputs.__getitem__) if alone else order, t):
-        if on_trial := alone and not inputs[j]:
-            fitter.allow_products()
+        if alone:
+            fitter.allow_products(not inputs[j])
         two = bool(np.isfinite(limits[:, j]).all())
         given = list(range(1, 1 + task.n_treatments)) if j == 0 and not two else []
         ends = (float(limits[0, j]), float(limits[1, j])) if two else None
         budget = None if caution else _budget(fitter, j, inputs[j], two)
         member = _fit_target(fitter, j, given, ends, offset, budget)
         slopes[given] = member.fitted.slopes
-        if on_trial:
-            fitter.bar_unused_products()
         net = np.eye(t)[j] - slopes * (j == 0)
         errors, counts = error_products(task, net, lasso.predictions, member.held_out)
         left = errors[:, 1, 1].sum() / max(errors[:, 0, 0].sum(), 1e-300)

@@ -29,7 +29,7 @@ _MAX_TERMS = 600
 _MAX_PARENTS = 80
 _LINKED, _BENDS = 3, 20.0  # features, too many for a grid; and a χ² statistic
 _NEXT_TO_NOTHING = 1e-7  # of the first error, as a large slope swells the variance
-_TRENDS = 0.3  # the level of all their tests together
+_TRENDS = 0.6  # at most, the level of all their tests together
 _PROPOSALS = 20  # pairs of a parent and a feature that are tried in a round
 
 
@@ -110,7 +110,8 @@ class Growth(CurveFit):
 
         Post times a proxy of the group is nearly the treatment. So the quick tests
         would miss it, and what little of it stays out is a large bias. The tests share
-        their level by how far each line is a proxy of another such feature.
+        their level by how far each line is a proxy of another such feature. A nearly
+        perfect one would cost all precision, and so needs more evidence again.
         """
         apart, z = sorted(self.table.apart), self.table.z
         alike, shares = (z[: self.n_columns] @ z[apart].T / z.shape[1]) ** 2, {}
@@ -118,7 +119,8 @@ class Growth(CurveFit):
             term = times(self.lines[j], line(apart[i]))
             if j not in apart and term not in self.terms and self.table.allows(term):
                 shares[term] = np.delete(alike[j], i).max() + 1e-9
-        levels = _TRENDS * np.array(list(shares.values())) / sum(shares.values())
+        each = np.array(list(shares.values()))
+        levels = _TRENDS * each / each.sum() * (1 - each).clip(1e-6)
         if self._select(list(shares), special.chdtri(1, levels)):
             self._fit()
 

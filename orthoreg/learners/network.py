@@ -35,6 +35,12 @@ def inputs(coordinates: Floats, centre: Floats, scale: Floats) -> Floats:
     return np.vstack([np.ones_like(z[:1]), z, square(z), arms])
 
 
+def split(layers: Sequence[Floats]) -> tuple[list[Floats], list[Floats], Floats]:
+    """Give any layer of indices, the two layers of gated lines, and the output's."""
+    *indices, first, second, output = layers
+    return indices, [first, second], output
+
+
 class Pass:
     """Some networks' values at the same inputs, from which their slopes follow.
 
@@ -48,11 +54,12 @@ class Pass:
         self.units = np.empty((count, width, x.shape[1]), x.dtype)
         first = layers[0].shape[2]
         self.units[:, :first], self.arms = x[:first], np.concatenate([x[:1], x[first:]])
-        for layer in layers[:-3]:
+        self.indices, self.gated, _ = split(layers)
+        for layer in self.indices:
             size, index = layer.shape[1], layer @ x[:first] / INDEX_UNIT
             self.units[:, first : first + size] = index
             self.units[:, first + size : first + 2 * size] = square(index)
-        for layer in layers[-3:-1]:
+        for layer in self.gated:
             size, seen = layer.shape[1] // 2, layer.shape[2]
             sums = layer @ self.units[:, :seen]
             self.gates.append(gates := (1 + np.tanh(sums[:, :size])) / 2)
@@ -63,14 +70,14 @@ class Pass:
         """Give the slopes of `loads` times the output, in each layer's rows' sums."""
         first, found = self.layers[0].shape[2], [loads * self.arms]
         back = np.einsum("kau,kan->kun", self.layers[-1], found[0])
-        for layer, gates in zip(self.layers[-2:-4:-1], self.gates[::-1], strict=True):
+        for layer, gates in zip(self.gated[::-1], self.gates[::-1], strict=True):
             seen = layer.shape[2]
             own = slice(seen, seen + gates.shape[1])
             turn = back[:, own] * self.units[:, own] * (2 - 2 * gates)
             found.append(slopes := np.concatenate([turn, back[:, own] * gates], axis=1))
             if seen > first:
                 back[:, first:seen] += layer[..., first:].swapaxes(1, 2) @ slopes
-        for layer in self.layers[:-3]:
+        for layer in self.indices:
             size = layer.shape[1]
             own, squares = (slice(first + k, first + k + size) for k in (0, size))
             turn = back[:, own] + back[:, squares] * self.units[:, own]
@@ -111,9 +118,9 @@ class Network:
 
     def axes(self) -> tuple[Ints, Floats]:
         """Give the features in which the best network lies, and their scales."""
-        if len(self.layers) == 3:
+        if not (indices := split(self.layers)[0]):
             return self.features[: len(scale := self.scale[:4])], np.diag(1 / scale)
-        lines, squares = np.split(self.layers[0][0, :, 1:] / INDEX_UNIT, 2, axis=1)
+        lines, squares = np.split(indices[0][0, :, 1:] / INDEX_UNIT, 2, axis=1)
         axes = np.vstack([lines, np.diag(abs(squares).sum(axis=0))])
         return self.features[: len(self.scale)], axes[axes.any(axis=1)] / self.scale
 

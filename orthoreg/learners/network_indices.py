@@ -16,6 +16,9 @@ _FINER = 3, 16, 32  # ramps along a single index, in turn
 _RAMPS, _STEEP = 64, 1.3  # across a few directions
 _STRIDES = 1.5, 0.5  # times a step of Gauss-Newton, which falls short at a jump
 _LEAST = 0.003  # the share of the error that a step must remove
+# The df of an index's weight, which seeks out noise, and of a ramp, which overlaps
+# with others. Pure noise then gains nothing, in up to 40 controls.
+_PER_WEIGHT, _PER_RAMP = 2.4, 0.75
 _HELD = 4.0  # the squared t statistic from which a single index holds a control
 _CHANCE = 5.0  # the χ² that each weight adds to that variance, by fitting noise
 _SPREAD = 0.15  # the share of the slopes' variance that lies beyond a few controls
@@ -30,20 +33,19 @@ def first_indices(rows: Examples, before: Floats, bar: float) -> Floats | None:
     """
     y, lines = rows.net(rows.target), rows.net(rows.inputs[: 1 + rows.n_controls])
     left = y - _ridge(lines, y) @ lines
-    single, few = _single_index(rows, y), _few_directions(rows, y, left)
     half = max(rows.gain(left, before, 0), 0) / 2
 
     def mixes(fit: _Ridges) -> bool:
         return fit.gain(rows, left) > half and fit.spread() > _SPREAD
 
-    sets = []
-    if single.gain(rows, before) > bar or mixes(single):
+    indices, sets = np.zeros((1 + _FEW, 1 + 2 * rows.n_controls)), []
+    if (single := _single_index(rows)).gain(rows, before) > bar or mixes(single):
+        indices[:1] = single.weights
         sets += [[1, 0, 0, 0]] * _FEW
-    if mixes(few):
+    if mixes(few := _few_directions(rows, left)):
+        indices[1:] = few.ranked(rows)
         sets += [[0, 1, 1, 0], [0, 1, 1, 1], [0, 1, 0, 0]]
-    if not sets:
-        return None
-    return np.array(sets)[..., None] * np.vstack([single.weights, few.ranked(rows)])
+    return np.array(sets)[..., None] * indices if sets else None
 
 
 class _Ridges(NamedTuple):
@@ -55,7 +57,7 @@ class _Ridges(NamedTuple):
     left: Floats
 
     @classmethod
-    def at(cls, rows: Examples, y: Floats, weights: Floats, count: int) -> "_Ridges":
+    def at(cls, rows: Examples, weights: Floats, count: int) -> "_Ridges":
         """Fit so many ramps. Along one index they are as steep as they are close."""
         indices = weights.astype(np.float32) @ rows.inputs[: weights.shape[1]]
         scale, k = indices.std(axis=1, keepdims=True) + 1e-6, len(weights)
@@ -70,11 +72,12 @@ class _Ridges(NamedTuple):
         cuts = np.linspace(steep * low, steep * high, count, dtype=np.float32)
         ramps = np.tanh(turns @ indices - cuts[:, None])
         columns = rows.net(np.vstack([rows.inputs[:1], indices, ramps]))
+        y = rows.net(rows.target)
         _, lines, heights = np.split(coef := _ridge(columns, y), [1, 1 + k])
         slopes = lines[:, None] + turns.T * heights @ (1 - ramps**2)
         return cls(weights / scale, columns, slopes, y - coef @ columns)
 
-    def turned(self, rows: Examples, y: Floats, steps: int) -> "_Ridges":
+    def turned(self, rows: Examples, steps: int) -> "_Ridges":
         """Move the weights that are not zero, for as long as that gains."""
         index, column = np.nonzero(self.weights)
         fit, count = self, len(self.columns) - 1 - len(self.weights)
@@ -84,7 +87,7 @@ class _Ridges(NamedTuple):
             for stride in _STRIDES:
                 weights = fit.weights.copy()
                 weights[index, column] += stride * step[: len(index)]
-                tried = _Ridges.at(rows, y, weights, count)
+                tried = _Ridges.at(rows, weights, count)
                 if tried.left @ tried.left < (1 - _LEAST) * (fit.left @ fit.left):
                     fit = tried
                     break
@@ -93,10 +96,10 @@ class _Ridges(NamedTuple):
         return fit
 
     def gain(self, rows: Examples, before: Floats) -> float:
-        """Give what it gains on some residuals. Turning ramps fits much noise."""
-        k = len(self.weights)
-        df = np.count_nonzero(self.weights) + len(self.columns)
-        return rows.gain(before, self.left, df * (1.3 if k > 1 else 0.5))
+        """Give what it gains on some residuals, beyond its cost."""
+        df = _PER_WEIGHT * int(np.count_nonzero(self.weights))
+        df += _PER_RAMP * len(self.columns)
+        return rows.gain(before, self.left, df)
 
     def spread(self) -> float:
         """Give the share of its slopes' variance that a few inputs do not hold."""
@@ -120,9 +123,10 @@ def _ridge(x: Floats, y: Floats) -> Floats:
     return np.linalg.solve(gram, x @ y).astype(np.float32)
 
 
-def _single_index(rows: Examples, y: Floats) -> _Ridges:
+def _single_index(rows: Examples) -> _Ridges:
     """Fit one curve along a sum of the controls and their squares (Ichimura 1993)."""
     x = rows.net(rows.inputs[: 1 + 2 * rows.n_controls]).astype(float)
+    y = rows.net(rows.target)
     inverse = np.linalg.inv(x @ x.T + np.eye(len(x)))
     coef = inverse @ (x @ y)
     strength = coef**2 / (inverse.diagonal() * np.var(y - coef @ x) + 1e-12)
@@ -134,14 +138,15 @@ def _single_index(rows: Examples, y: Floats) -> _Ridges:
     if held.sum() > 2 * _FEW:  # then the faint ones have a part too, which jumps show
         weights[0, 1 : 1 + len(held)] = coef[1 : 1 + len(held)]
     for count in _FINER:
-        fit = _Ridges.at(rows, y, weights, count).turned(rows, y, 4)
+        fit = _Ridges.at(rows, weights, count).turned(rows, 4)
         weights = fit.weights
     return fit
 
 
-def _few_directions(rows: Examples, y: Floats, left: Floats) -> _Ridges:
+def _few_directions(rows: Examples, left: Floats) -> _Ridges:
     """Start from the lines, and from the Hessian of what they have `left` (Li 1992)."""
-    p, z = rows.n_controls, rows.inputs[1 : 1 + rows.n_controls]
+    p, y = rows.n_controls, rows.net(rows.target)
+    z = rows.inputs[1 : 1 + p]
     values, vectors = np.linalg.eigh(np.cov(z))
     whiten = vectors / np.sqrt(values.clip(0.05)) @ vectors.T
     z = whiten.astype(np.float32) @ z
@@ -151,4 +156,4 @@ def _few_directions(rows: Examples, y: Floats, left: Floats) -> _Ridges:
     turn = np.linalg.eigh(np.outer(slope, slope) + hessian @ hessian / 4)[1].T[::-1]
     turn = (turn * np.sign(turn.sum(axis=1, keepdims=True)))[:_FEW]
     weights = np.pad(turn @ whiten, [(0, _FEW - len(turn)), (1, p)])
-    return _Ridges.at(rows, y, weights, _RAMPS).turned(rows, y, 16)
+    return _Ridges.at(rows, weights, _RAMPS).turned(rows, 16)

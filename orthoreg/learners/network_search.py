@@ -100,11 +100,11 @@ def _along_indices(
     parts: TermParts, ranked: Ints, arms: Ints, rival: float, n_controls: int
 ) -> list[_Winner]:
     """Try networks in indices of the first controls, if any indices promise a gain."""
-    many = ranked[: min(_IN_INDICES, parts.nobs // 10)]
+    many = ranked[: min(_IN_INDICES, max(parts.nobs // 20, 2))]
     # A few indices could not also bear each control's own curve.
     mixed = parts.lines | (parts.holds.sum(axis=0) > 1)
     target = NetworkTarget.of(parts, many, arms, mixed)
-    luck = math.log(math.comb(n_controls, len(many)))  # in χ², of being ranked first
+    luck = math.log(math.comb(n_controls, len(many)))  # about the χ² of ranking first
     indices = first_indices(*target.first(), luck)
     return [] if indices is None else _winner(target, rival + luck, indices)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.evidence import inverted
-from orthoreg.learners.network import INDEX_UNIT, Pass, mean_output
+from orthoreg.learners.network import INDEX_UNIT, Pass, mean_output, split
 from orthoreg.learners.network_examples import Examples
 
 _UNITS = 16, 8  # in each layer
@@ -21,6 +21,7 @@ _SCOUTS = 8
 _SMALL = 0.15  # s, above; a quarter of it counts as zero
 _PRUNING, _POLISHING = 1.6, 0.7  # that constant, in each stage
 _STEPS = 25  # of Gauss-Newton
+_SEEKING = 5.0  # times df over rows, by which indices add to a network's df
 _TURN = 7.0  # the target's spreads, by which an index's weight may move any one row
 
 
@@ -185,7 +186,7 @@ def _freedom(layout: _Layout, each: Floats) -> tuple[Floats, Floats]:
     What a start leaves out stays out, but for the output's lines.
     """
     free, pruning = (each != 0).astype("f4"), np.full((len(each), 1), _PRUNING, "f4")
-    *indices, _, _, output = layout.layers(free)
+    indices, _, output = split(layout.layers(free))
     output[:] = 1
     # The steps' noise would blur stairs along a single index, so it stays as it is.
     # Its gates then have little noise to fit, and each stair needs one.
@@ -234,6 +235,8 @@ def _polish(layout: _Layout, best: Floats, rows: Examples) -> Trained:
     df = float(max(leverage.sum(), leverage @ squares / squares.mean()))
     # An index turns all its gates at once. Its slopes are huge in the few rows at their
     # borders, and a fold would follow them far beyond where they hold.
-    turns = places[0] < sum(layer.shape[1] for layer in layers[:-3])
+    turns = places[0] < sum(layer.shape[1] for layer in split(layers)[0])
     penalty += turns * rows.shared * squares.mean() * (slopes**2).max(axis=1) / _TURN**2
+    if turns.any():  # it also seeks out noise at each, and finds more in few rows
+        df *= 1 + _SEEKING * df * rows.shared / len(left)
     return Trained(tuple(x.astype(float) for x in layers), places, penalty, df)

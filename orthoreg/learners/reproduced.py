@@ -59,6 +59,6 @@ def keep_found_apart(
         f"Products of {listing(controls, 4)} would reproduce {name}, as in a "
         "difference in differences. Those products stay out, so the estimate takes the "
         "effects of these controls to add up. Their products with other controls enter "
-        "only if the outcome shows them; to have one anyway, write it out."
+        "only if the outcome hints at them; to have one anyway, write it out."
     )
     return [] if hopeless else [Note(text, kind="determined_treatment")]

@@ -225,11 +225,13 @@ def test_so_is_one_that_acts_only_in_a_product_of_three():
         x = rng.normal(size=(200, 1000))
         y = (
             x[:8].sum(axis=0)
-            + 1.5 * x[50] * x[60] * (x[70] > 0)
+            + 0.8 * x[50] * x[60] * (x[70] > 0)
             + rng.normal(size=1000)
         )
         block = Block.of(x.T, y[:, None])
-        kept.append(70 in screen(block, x[:8].sum(axis=0)[:, None], 0, 20)[1])
+        kept += list(
+            np.isin([50, 60, 70], screen(block, x[:8].sum(axis=0)[:, None], 0, 20)[1])
+        )
     assert all(kept)
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import orthoreg
-from orthoreg.learners import network_search
+from orthoreg.learners import auto, network_search
 from orthoreg.learners.base import Block
 from orthoreg.learners.screening import screen
 
@@ -46,7 +46,7 @@ def without(monkeypatch):
         ("cutoff", 700, 25),
         ("cutoff and curves", 700, 25),
         ("stairs", 700, 12),
-        ("rings", 700, 6),
+        ("rings", 1200, 6),
     ],
 )
 def test_they_remove_most_of_the_bias(shape, n, p, without):
@@ -60,6 +60,19 @@ def test_they_remove_most_of_the_bias(shape, n, p, without):
 def test_lines_in_many_controls_get_none(p, without):
     frame, _ = draw("lines", 700, p)
     assert orthoreg.plr(FORMULA, frame).fit().params.equals(without(frame).params)
+
+
+def test_noise_gets_none(monkeypatch):
+    found, first = [], network_search.first_indices
+    monkeypatch.setattr(
+        network_search, "first_indices", lambda *x: found.append(first(*x))
+    )
+    monkeypatch.setattr(auto, "screen", lambda *x: (True, screen(*x)[1]))
+    for seed in range(5):
+        frame = draw("lines", 800, 40, seed)[0]
+        d, y = np.random.default_rng(100 + seed).normal(size=(2, 800))
+        orthoreg.plr(FORMULA, frame.assign(d=d, y=y)).fit(n_rep=1)
+    assert len(found) >= 5 and all(one is None for one in found)
 
 
 def test_such_a_fit_is_steady_and_can_be_saved(tmp_path):
