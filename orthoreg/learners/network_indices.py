@@ -17,11 +17,11 @@ _RAMPS, _STEEP = 64, 1.3  # across a few directions
 _STRIDES = 1.5, 0.5  # times a step of Gauss-Newton, which falls short at a jump
 _LEAST = 0.003  # the share of the error that a step must remove
 # The df of an index's weight, which seeks out noise, and of a ramp, which overlaps
-# with others. Pure noise then gains nothing, in up to 40 controls.
+# with others. Pure noise then seldom gains, in up to 40 controls.
 _PER_WEIGHT, _PER_RAMP = 2.4, 0.75
 _HELD = 4.0  # the squared t statistic from which a single index holds a control
-_CHANCE = 5.0  # the χ² that each weight adds to that variance, by fitting noise
 _SPREAD = 0.15  # the share of the slopes' variance that lies beyond a few controls
+_CHANCE = 5.0  # the χ² that each weight adds to that variance, by fitting noise
 
 
 def first_indices(rows: Examples, before: Floats, bar: float) -> Floats | None:
@@ -29,7 +29,8 @@ def first_indices(rows: Examples, before: Floats, bar: float) -> Floats | None:
 
     The terms leave the residuals `before`. Indices are offered if they mix many
     controls, and a smooth function of them gains half as much as the terms beyond
-    lines. A single one also is if a curve along it beats the terms by a `bar`.
+    lines. A single one also is if a curve along it beats the terms by a `bar`. It
+    comes first in a set, and an index that the set leaves out is zero.
     """
     y, lines = rows.net(rows.target), rows.net(rows.inputs[: 1 + rows.n_controls])
     left = y - _ridge(lines, y) @ lines

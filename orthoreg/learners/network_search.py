@@ -42,10 +42,10 @@ def find_network(
 ) -> FoundNetwork | None:
     """Give a network, if it beats the terms and any `surface` by more than it costs.
 
-    None is trained unless the terms leave `detail`, or may stand in for a border. A
-    treatment comes with its `equation`, the outcome and then all treatments. Those
-    terms must then show in the outcome too, but less clearly. The fit's controls were
-    picked among `n_controls`.
+    They are tried if the terms leave `detail`, or may stand in for a border; those in
+    indices, also if the terms have found nothing. A treatment comes with its
+    `equation`, the outcome and then all treatments. Those terms must then show in the
+    outcome too, but less clearly. The fit's controls were picked among `n_controls`.
     """
     if fit.ridge.exact:
         return None
