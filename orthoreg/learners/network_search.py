@@ -59,9 +59,9 @@ def find_network(
     # A logit's few surprising rows can pass for detail, and a network would fit them.
     signs = stake >= _CHANCE or (detail and not fit.ridge.logit)
     # A bend along a direction that mixes many controls may show in no term at all.
-    curved = parts.sizes((parts.free & ~parts.lines)[None])[0]
-    unseen = equation is None and curved < 2 * _CHANCE
-    if not (signs or unseen) or not parts.can_slant(ranked := _ranked(parts, surface)):
+    if not signs and (fit.ridge.logit or equation is not None or _has_curves(parts)):
+        return None
+    if not parts.can_slant(ranked := _ranked(parts, surface)):
         return None
 
     arms, found = _varying_arms(parts), list[_Winner]()
@@ -150,6 +150,11 @@ def _in_outcome(parts: TermParts, some: Bools, equation: Floats) -> float:
     net = np.r_[1, -inverse(gram[1:, 1:])[0] @ gram[1:, 0]]
     noise = max(net @ gram @ net / parts.nobs, 1e-300)
     return float(parts.squares(some[None] * (coef @ net))[0] / noise)
+
+
+def _has_curves(parts: TermParts) -> bool:
+    """Tell whether the terms have found more beyond lines than chance would."""
+    return bool(parts.sizes((parts.free & ~parts.lines)[None])[0] >= 2 * _CHANCE)
 
 
 def _has_long_tails(fit: TermFit) -> bool:

@@ -72,7 +72,7 @@ def screen(
         _chance(curve_statistics(curved, scores)),
         _chance(_products(paired, paired, scores)),
         _chance(triple_statistics(z[:_IN_WAVES, some], scores[:, some])),
-        2 * min(_many_products(x, scores) for x in (z[:15], z)),
+        2 * min(_many_products(z[:k], scores) for k in {min(15, len(z)), len(z)}),
         pair_chances(z[:_IN_WAVES, some], scores[:, some]).min(initial=1)
         * _IN_WAVES**2
         / 2,
