@@ -12,6 +12,7 @@ from orthoreg.design import Names
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.learners.base import Task
 from orthoreg.learners.covariances import FoldCovariances, regress, whole_covariances
+from orthoreg.learners.least_squares import least_squares_fit, spare_rows
 from orthoreg.notes import Note, listing
 
 MIN_ROWS = 10
@@ -109,7 +110,7 @@ def check_variables(
     left, coef, used = least_squares_fit(task, absorbed_df)
     _check_variation(names, left, coef, columns[used])
     # Chosen or nearly saturating controls flatter the fit.
-    usable, room = np.flatnonzero(whole.scale[0, :p]), _room(task, absorbed_df)
+    usable, room = np.flatnonzero(whole.scale[0, :p]), spare_rows(task, absorbed_df)
     spare = room - len(usable)
     honest = len(used) == len(usable) and spare >= 10
     strength = np.round((correlation[: 1 + len(names.treatments)] ** 2).max(axis=0), 10)
@@ -123,47 +124,6 @@ def check_variables(
         columns[usable[np.argsort(-strength[usable], kind="stable")]],
         int(np.count_nonzero(coef.any(axis=0))),
     )
-
-
-def _room(task: Task, absorbed_df: int) -> int:
-    return task.nobs - max(absorbed_df, 1) - len(task.targets) - 2
-
-
-def least_squares_fit(task: Task, absorbed_df: int) -> tuple[Floats, Floats, Ints]:
-    """Regress the standardised targets on all rows.
-
-    Gives the residuals' covariance, the coefficients and the controls used. Enough
-    controls fit anything, so where there are too many, a few are picked greedily.
-    """
-    if "least squares" not in task.shared:
-        whole, t, room = (
-            whole_covariances(task),
-            len(task.targets),
-            _room(task, absorbed_df),
-        )
-        used = np.flatnonzero(whole.scale[0, :-t])
-        if len(used) > room or (whole.rows is not None and len(used) > 2000):
-            used = _pursue(whole, t, min(room // 2, 500))
-        task.shared["least squares"] = *regress(whole, used, t), used
-    return task.shared["least squares"]
-
-
-def _pursue(whole: FoldCovariances, t: int, limit: int) -> Ints:
-    """Pick up to `limit` controls greedily, by what they add for some target."""
-    q = whole.mean.shape[1]
-    columns = np.empty(0, dtype=int)
-    while len(columns) < limit:
-        residual = np.eye(t, q, q - t)
-        residual[:, columns] = -regress(whole, columns, t)[1]
-        gain = np.abs(whole.correlate(residual[None], np.zeros(1, int))[0, :, :-t])
-        batch = min(max(len(columns) // 2, 1), limit - len(columns))
-        ranked = np.argsort(-np.round(gain, 10), axis=1, kind="stable").T.ravel()
-        new = ranked[:batch] if batch >= t else ranked[: min(t, limit - len(columns))]
-        grown = np.union1d(columns, new)
-        if len(grown) == len(columns):
-            break
-        columns = grown
-    return columns
 
 
 def _check_variation(names: Names, left: Floats, coef: Floats, columns: Ints) -> None:

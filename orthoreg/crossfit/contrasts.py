@@ -11,12 +11,12 @@ import numpy as np
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks
-from orthoreg.crossfit.checks import least_squares_fit, modifier_columns
+from orthoreg.crossfit.checks import modifier_columns
 from orthoreg.design import Names
 from orthoreg.learners.base import Block, Learner, Task
 from orthoreg.learners.covariances import regress, whole_covariances
+from orthoreg.learners.least_squares import least_squares_fit, least_squares_slopes
 from orthoreg.learners.linear import LinearFolds
-from orthoreg.linalg import inverse
 
 # Residual correlations whose least eigenvalue is above this are left alone.
 _WELL_SEPARATED = 0.4
@@ -34,13 +34,6 @@ class Contrasts:
         """Replace a block's targets by the contrasts."""
         net = block.targets - self.common.predict(block)
         return replace(block, targets=(self.mix @ net.T).T)
-
-
-def least_squares_slopes(task: Task) -> Floats:
-    """Give the treatments' effects, with the controls taken to act linearly."""
-    left, d = least_squares_fit(task, task.n_levels)[0], slice(1, 1 + task.n_treatments)
-    scale = whole_covariances(task).scale[0, len(task.controls) :]
-    return inverse(left[d, d])[0] @ left[d, 0] * scale[0] / scale[d]
 
 
 def least_squares_residuals(

@@ -25,6 +25,7 @@ from orthoreg.design import Design, Names
 from orthoreg.errors import DataError
 from orthoreg.learners import joint_traits
 from orthoreg.learners.base import Block, Learner, Refit, Task
+from orthoreg.learners.least_squares import least_squares_slopes
 from orthoreg.notes import Note, listing
 
 _DENSE_BYTES = 1e9
@@ -196,7 +197,7 @@ class CrossFit:
     ) -> "CrossFit":
         """Learn few targets in place of a column per level; see `level_columns`."""
         first = levels.pooling.argmax(axis=0)  # each learnt target is named for one
-        levels = levels.netting(contrasts.least_squares_slopes(problem.task))
+        levels = levels.netting(least_squares_slopes(problem.task))
         fewer = replace(
             nuisance,
             names=tuple(nuisance.names[j] for j in first),
@@ -235,7 +236,8 @@ class CrossFit:
             tuple(found.labels[j] for j in places),
             done.map(lambda both: both[1]),
             found.notes,
-            refit=found.refit and Refit(None, False, found.refit.span),
+            refit=found.refit
+            and Refit(None, False, found.refit.span, lines=found.refit.lines),
         )
         return self._adding(key, result, done)
 

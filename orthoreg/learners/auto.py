@@ -18,25 +18,26 @@ from statsmodels.genmod.families import Binomial
 from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks
 from orthoreg.learners.adaptive import Fitted, Fitter, Subsample
-from orthoreg.learners.base import Block, FoldModels, Learned, Task, Traits
+from orthoreg.learners.base import (
+    Block,
+    FoldModels,
+    Learned,
+    LineBalancer,
+    Task,
+    Traits,
+)
 from orthoreg.learners.basis import LINE
 from orthoreg.learners.basis_regression import BasisRegression
 from orthoreg.learners.blend import Blend, best_share
 from orthoreg.learners.errors import error_products, first_of_own_arm, own_arm
-from orthoreg.learners.linear import Linear
-from orthoreg.learners.refits import (
-    NARROW,
-    flexible_refit,
-    linear_refit,
-    with_span,
-)
+from orthoreg.learners.lines import NARROW, fit_lines, fit_many
+from orthoreg.learners.refits import flexible_refit, with_span
 from orthoreg.learners.reproduced import REPRODUCED, keep_found_apart, keep_known_apart
 from orthoreg.learners.screening import screen
 from orthoreg.learners.surface_search import Budget
 from orthoreg.linalg import one_thread
 from orthoreg.notes import Note, listing, uncorrected
 
-_LASSO = Linear("lasso")
 _MIN_ROWS = 50
 _LEADING = 50  # the controls that the basis takes, if they are many
 _FEW_CENTRES, _MOST_CENTRES = 128, 1200
@@ -51,9 +52,7 @@ class Auto:
 
     def fit(self, task: Task, wanted: Sequence[int]) -> Learned:
         """Cross-fit the `wanted` targets."""
-        lasso, wanted = _LASSO.fit(task, wanted), list(wanted)
-        lasso = replace(lasso, predictions=lasso.predictions.keep())
-        lasso = replace(lasso, refit=linear_refit(task, wanted, lasso))
+        lasso, wanted = fit_lines(task, wanted), list(wanted)
         k = task.n_treatments
         k *= wanted[: 1 + k] == list(range(1 + k))
         blocks = task.blocks.map(lambda x: replace(x, targets=x.targets[:, wanted]))
@@ -64,8 +63,8 @@ class Auto:
         sample = pick.gather(blocks)
         if sample.nobs < _MIN_ROWS or not task.controls:
             return lasso
-        fitted = own_arm(sample, pick.columns(task, _in_sample(lasso)))
         wide = sample.n_controls > min(NARROW, sample.nobs // 4)
+        fitted = own_arm(sample, pick.columns(task, _baseline(lasso, wide)))
         most = min(_LEADING, sample.nobs // 10) if wide else None
         missed, leading = screen(sample, fitted, k, most)
         limits = _limits(task, sample)
@@ -79,8 +78,9 @@ class Auto:
         return replace(found, notes=(*found.notes, *notes))
 
 
-def _in_sample(lasso: Learned) -> Blocks[Floats]:
-    change = lasso.refit and lasso.refit.change
+def _baseline(lasso: Learned, wide: bool) -> Blocks[Floats]:
+    """Give the lines in sample, unless they are so many that they would overfit."""
+    change = None if wide else lasso.refit and lasso.refit.change
     return lasso.predictions.map(np.add, change) if change else lasso.predictions
 
 
@@ -122,7 +122,9 @@ class _Member(NamedTuple):
 
     fitted: Fitted
     held_out: Blocks[Floats]
-    in_sample: Blocks[Floats]
+    in_sample: Blocks[Floats]  # but for any lasso beneath it
+    whole: Blocks[Floats]  # with that in sample too
+    lines: LineBalancer | None = None  # for the first target
 
 
 def _fit_flexibly(
@@ -139,7 +141,7 @@ def _fit_flexibly(
     """
     task, t = fitter.task, len(fitter.task.targets)
     shares, slopes, kept = np.zeros((t, task.n_arms)), np.zeros(t), {}
-    alone, offset = fitter.table.alone, lasso.predictions if wide else None
+    alone, offset = fitter.table.alone, lasso if wide else None
     caution, order = task.caution(), list(range(t - 1, -1, -1))
     # Post times a proxy of the group costs the treatment most of its variation, so the
     # treatment gets only those of such products that the outcome has kept.
@@ -189,12 +191,18 @@ def _fit_flexibly(
         notes += (uncorrected(f", because {caution}."),)
     if caution or not task.refits:
         return Learned(held_out, models, labels, notes)
-    in_sample = mixed(lines := _in_sample(lasso), [one.in_sample for one in members])
+    lines = _baseline(lasso, wide)
+    in_sample = mixed(lines, [one.in_sample for one in members])
     net, first = np.eye(t)[0] - slopes, kept.get(0)
     refit = flexible_refit(task, len(fitter.weights), net, lines, held_out, in_sample)
     if first is not None:
         refit = with_span(refit, fitter, first.fitted, first.in_sample, in_sample, net)
     refit = replace(refit, steady=not wide)
+    if wide and lasso.refit:
+        whole = mixed(_baseline(lasso, wide=False), [one.whole for one in members])
+        change = whole.map(np.subtract, held_out).keep()
+        balanced = first.lines if first else lasso.refit.lines
+        refit = replace(refit, change=change, lines=balanced)
     return Learned(held_out, models, labels, notes, refit=refit)
 
 
@@ -239,24 +247,26 @@ def _fit_target(
     j: int,
     given: list[int],
     ends: tuple[float, float] | None,
-    lasso: Blocks[Floats] | None,
+    lasso: Learned | None,
     budget: Budget | None,
 ) -> _Member:
     """Fit target j net of the `given` ones.
 
-    With the `lasso`'s predictions there are too many controls for the basis to hold
+    With a `lasso`, there are too many controls for the basis to hold
     their lines. A lasso then does, and the two are fitted in turn.
     """
     task = fitter.task
     target = task.blocks.map(lambda block: block.targets[:, [j, *given]])
     if lasso is None:
         found = fitter.fit(target, ends, False, budget)
-        return _Member(found, *fitter.predict(found.model, None))
+        held_out, in_sample = fitter.predict(found.model, None)
+        return _Member(found, held_out, in_sample, in_sample)
     family, slopes = None, np.empty(0)
     if ends is not None:
         family, rest = Binomial(), target.map(lambda y: (y - ends[0]) / np.ptp(ends))
     else:
-        linear = task.blocks.map(lambda x, fit: own_arm(x, fit)[:, [j, *given]], lasso)
+        linear = task.blocks.map(own_arm, lasso.predictions)
+        linear = linear.map(lambda x: x[:, [j, *given]])
         left = target.map(np.subtract, linear)
         model, slopes, *_ = fitter.fit(left, None, False, None)
         curved = task.blocks.map(first_of_own_arm, fitter.predict(model, None)[0])
@@ -265,8 +275,11 @@ def _fit_target(
         rest = rest if task.demean is None else task.demean(rest)
     blocks = task.blocks.map(lambda block, y: replace(block, targets=y), rest)
     alone = replace(task, blocks=blocks, targets=(task.targets[j],), n_treatments=0)
-    base = _LASSO.fit(replace(alone, family=family), [0])
-    offset = base.predictions.keep()
+    lines = lasso.refit.lines if lasso.refit and j == 0 else None
+    base = fit_many(replace(alone, family=family), balanced=lines is not None)
+    if lines and base.refit and base.refit.lines:  # which no curves obscure
+        lines = lines.widened(base.refit.lines.prior)
+    offset = base.predictions
     columns = target.map(
         lambda *x: np.hstack(x), task.blocks.map(first_of_own_arm, offset)
     )
@@ -274,7 +287,9 @@ def _fit_target(
     whole = found._replace(
         model=replace(found.model, offset=base.models), slopes=slopes
     )
-    return _Member(whole, *fitter.predict(found.model, offset))
+    both = fitter.predict(found.model, offset)
+    moved = fitter.predict(found.model, _baseline(base, wide=False))[1]
+    return _Member(whole, *both, moved, lines)
 
 
 def _share(errors: Floats, nobs: int) -> float:

@@ -1,7 +1,7 @@
 """What every learner is given, and what it gives back."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
@@ -180,11 +180,6 @@ class Balancer(Protocol):
     def width(self) -> int:
         """The number of functions."""
 
-    def functions(
-        self, loads: Blocks[Floats], *, most: float = np.inf
-    ) -> tuple[Blocks[Floats], Floats]:
-        """Give the function along which each estimate's weights are to move."""
-
     def balance(
         self,
         loads: Blocks[Floats],
@@ -193,7 +188,31 @@ class Balancer(Protocol):
     ) -> Blocks[Floats]:
         """Give what to add to those weights."""
 
-    def reweighted(self, weights: Blocks[Floats]) -> "Balancer":
+
+class LineBalancer(Balancer, Protocol):
+    """Balances the controls' own lines; see `line_span`."""
+
+    @property
+    def unfitted(self) -> float:
+        """The share of the residuals' variance in lines that too few rows leave."""
+
+    @property
+    def prior(self) -> Floats:
+        """The variance of each standardised slope, over the noise's."""
+
+    def widened(self, prior: Floats) -> "LineBalancer":
+        """Give the same lines, each with at least this `prior`."""
+
+
+class BasisBalancer(Balancer, Protocol):
+    """Balances the functions of a flexible fit."""
+
+    def functions(
+        self, loads: Blocks[Floats], *, most: float = np.inf
+    ) -> tuple[Blocks[Floats], Floats]:
+        """Give the function along which each estimate's weights are to move."""
+
+    def reweighted(self, weights: Blocks[Floats]) -> "BasisBalancer":
         """Give the same functions, for other rows to balance."""
 
 
@@ -204,7 +223,7 @@ class Refit:
     # What all the folds' models together add to the out-of-fold predictions.
     change: Blocks[Floats] | None
     steady: bool  # no part of them is out of fold, so the folds hardly move them
-    span: Balancer | None = None  # what the first target was learnt in
+    span: BasisBalancer | None = None  # what the first target was learnt in
     # What the flexible fit adds to a linear one, in sample.
     gain: Blocks[Floats] | None = None
     # Sums of products, (3, targets, targets): of what even an overfitted fit may still
@@ -214,6 +233,12 @@ class Refit:
     witnesses: Blocks[Floats] | None = None
     # Gives every row's place among those neighbours, whatever its weight.
     points: Callable[[], Blocks[Floats]] | None = None
+    lines: LineBalancer | None = None  # if they are too many for the span
+
+    @property
+    def unfitted(self) -> float:
+        """See `LineBalancer`."""
+        return self.lines.unfitted if self.lines else 0.0
 
     def mixed(self, matrix: Floats) -> "Refit":
         """Restate it for the targets times a matrix."""
@@ -224,8 +249,9 @@ class Refit:
             for x in (self.change, self.gain, self.witnesses)
         )
         squares = None if self.squares is None else matrix.T @ self.squares @ matrix
-        span, points = self.span, self.points
-        return Refit(change, self.steady, span, gain, squares, witnesses, points)
+        return replace(
+            self, change=change, gain=gain, squares=squares, witnesses=witnesses
+        )
 
     def shortfall(self, net: Floats) -> tuple[float, float]:
         """Give what is unfitted in a sum of targets, over the gain and the noise."""

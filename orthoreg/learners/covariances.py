@@ -78,6 +78,12 @@ def fits_grams(nobs: int, width: int, layout: Layout) -> bool:
     return small and width <= max(2 * nobs, 500)
 
 
+def has_room(task: Task, width: int) -> bool:
+    """Tell whether so many columns can be fitted where a task's rows are."""
+    size = 8 * task.layout.n_subfolds * width**2
+    return isinstance(task.blocks, InMemory) or size <= _PARTITION_GRAM_BYTES
+
+
 def cross_products(task: Task) -> RowSummary:
     """Sum a task's Gram matrices, or keep its rows if it is too wide for them."""
     if "source" not in task.shared:
@@ -86,7 +92,8 @@ def cross_products(task: Task) -> RowSummary:
         if isinstance(task.blocks, InMemory):
             if not fits_grams(task.nobs, width, task.layout):
                 return task.shared.setdefault("source", _centred(task.blocks.rows))
-        elif (size := 8 * n_subfolds * width**2) > _PARTITION_GRAM_BYTES:
+        elif not has_room(task, width):
+            size = 8 * n_subfolds * width**2
             raise OrthoregError(
                 f"A design of {len(task.controls):,} controls, whose Gram matrices "
                 f"take {size / 1e6:,.0f} MB a partition (the limit is "

@@ -2,49 +2,20 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
 from orthoreg.learners.adaptive import Fitted, Fitter
-from orthoreg.learners.base import Block, Learned, Refit, Task
-from orthoreg.learners.covariances import cross_products, regress, whole_covariances
+from orthoreg.learners.base import Block, Refit, Task
 from orthoreg.learners.errors import own_arm
 from orthoreg.learners.evidence import WILD
-from orthoreg.learners.linear import LinearFolds
 from orthoreg.learners.neighbours import Neighbours
 
-NARROW = 160  # controls, up to which a basis holds all their lines
-_ROWS_PER_LINE = 10
 _UNSEEN = 40.0  # χ², on the rows that were searched
 _PER_WEIGHT = 1.0  # the χ² that a network misses, for each degree of freedom
 _OVERLAP = 0.55  # networks' slopes overlap, and so overfit by more than they miss
-
-
-def linear_refit(task: Task, wanted: list[int], lasso: Learned) -> Refit | None:
-    """Fit the lines on all rows, if they are few enough to need no folds.
-
-    A partially linear model gets least squares. Under penalties of their own, its
-    targets would keep different shares of the treatment's noise.
-    """
-    p, t = len(task.controls), len(task.targets)
-    if not p or _ROWS_PER_LINE * p > task.nobs - task.n_levels or p > NARROW:
-        return None
-    models = lasso.models
-    if task.n_treatments:
-        whole = whole_covariances(task)
-        coef = regress(whole, np.arange(p), t)[1]
-        coef *= np.outer(whole.scale[0, p:], whole.inverse[0, :p])
-        mean = whole.mean[0] + cross_products(task).centre
-        centre = cast(LinearFolds, models).centre
-        intercept = mean[p:] - coef @ (mean[:p] - centre)
-        models = LinearFolds(
-            centre, coef[None, wanted], intercept[None, wanted], np.zeros(1, int)
-        )
-    change = task.blocks.map(models.predict).map(np.subtract, lasso.predictions)
-    return Refit(change.keep(), steady=True)
 
 
 def flexible_refit(

@@ -5,6 +5,7 @@ A ridge regression on these functions, with far less penalty than predicts best,
 γ so that next to none of them is left (Hirshberg and Wager 2021).
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from orthoreg.learners.basis_regression import chunks
 from orthoreg.linalg import cholesky, solve_factored
 
 _LOOSER = 5.0  # than the penalty that predicts best
-_COSTLIEST = 2.5  # the factor by which the variance may rise
+COSTLIEST = 2.5  # the factor by which the variance may rise
 
 
 @dataclass(frozen=True)
@@ -54,19 +55,12 @@ class Span:
         if self.slopes is not None:
             loads = loads.map(lambda x, slope: x * slope[..., None], self.slopes)
         imbalance = task.blocks.map(partial(_cross, basis), loads).total()
-        for looser in _LOOSER * 0.7 ** np.arange(20):
-            factor = cholesky(self.gram, self.penalty / looser)
-            coef = solve_factored(factor, imbalance)
-            coef += solve_factored(factor, imbalance - self.gram @ coef)  # the rest
-            own = (coef * (self.gram @ coef)).sum(axis=0)
-            cheap = own <= most
-            if squares is not None:
-                kept = squares - (coef * imbalance).sum(axis=0)  # Σ w·γ·u
-                cheap &= (2 * kept - squares + own) * squares <= _COSTLIEST * kept**2
-            if cheap.all():
-                break
+        coef = loosest(self._solver, self.gram.dot, imbalance, squares, most)
         values = task.blocks.map(partial(_combine, basis, coef)).keep()
         return values if task.demean is None else task.demean(values).keep(), coef
+
+    def _solver(self, looser: float) -> Callable[[Floats], Floats]:
+        return partial(solve_factored, cholesky(self.gram, self.penalty / looser))
 
     def balance(
         self,
@@ -106,6 +100,33 @@ class Span:
             return (x - low) * (high - x) / (high - low) ** 2
 
         return replace(self, slopes=means.map(slopes))
+
+
+def loosest(
+    solver: Callable[[float], Callable[[Floats], Floats]],
+    gram: Callable[[Floats], Floats],
+    imbalance: Floats,
+    squares: Floats | None,
+    most: Floats | float,
+    costliest: float = COSTLIEST,
+) -> Floats:
+    """Regress an `imbalance` twice, under the least penalty that is not too costly.
+
+    `solver` takes the factor by which the penalty is loosened, and `gram` multiplies by
+    the Gram matrix. The others are as in `Span.functions`.
+    """
+    for looser in _LOOSER * 0.7 ** np.arange(20):
+        solve = solver(looser)
+        coef = solve(imbalance)
+        coef += solve(imbalance - gram(coef))  # the rest
+        own = (coef * gram(coef)).sum(axis=0)
+        cheap = own <= most
+        if squares is not None:
+            kept = squares - (coef * imbalance).sum(axis=0)  # Σ w·γ·u
+            cheap &= (2 * kept - squares + own) * squares <= costliest * kept**2
+        if cheap.all():
+            break
+    return coef
 
 
 def _gram(basis: TermBasis, block: Block) -> Floats:

@@ -51,6 +51,7 @@ class Correction:
 
     functions: int  # that were balanced
     misfit: Misfit | None  # None after a linear fit
+    unfitted: float  # see `LineBalancer`
 
     def remaining_bias(
         self, sample: Sample, estimate: Estimate, plain: Root
@@ -59,6 +60,17 @@ class Correction:
 
         `plain` solves the equations as they were before the correction.
         """
+        found = self._of_curves(sample, estimate, plain)
+        if not self.unfitted:
+            return found
+        # As if those lines were the same in the outcome and in the treatment.
+        variance = np.diag(sample.uncorrected.cov(plain.influence))
+        of_lines = self.unfitted * np.sqrt(sample.nobs * variance)
+        return of_lines if found is None else np.hypot(found, of_lines)
+
+    def _of_curves(
+        self, sample: Sample, estimate: Estimate, plain: Root
+    ) -> Floats | None:
         if self.misfit is None:
             return None
         removed, shortfall, gamma, witnesses = self.misfit
@@ -154,10 +166,11 @@ def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
     # balancing them could move the estimate by at most width / √n of its error.
     if span and span.width < 0.3 * np.sqrt(sample.nobs):
         span = None
-    if span:
+    spans = [x for x in (refit.lines, span) if x]
+    for one in spans:
         loads = sample.blocks.map(lambda rows, g: -rows.weighted(g)[:, None], gamma)
         squares = loads.map(lambda x, g: -(x[:, 0] * g).sum(axis=0), gamma).total()
-        added = span.balance(loads, squares)
+        added = one.balance(loads, squares)
         gamma = sample.blocks.map(with_balance, gamma, added).keep()
 
     def corrected(rows: Residuals, gamma: Floats, x: Floats) -> Residuals:
@@ -167,7 +180,9 @@ def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
     restated = out_of_fold(sample, gamma, held_out, change)
     blocks = sample.blocks.map(corrected, gamma, restated).keep()
     found = Correction(
-        span.width if span else 0, misfit and misfit._replace(gamma=gamma)
+        sum(x.width for x in spans),
+        misfit and misfit._replace(gamma=gamma),
+        refit.unfitted,
     )
     return replace(sample, blocks=blocks), found
 
@@ -178,7 +193,7 @@ def describe(
     """Say how far the effects `moved`, and how much of their errors is for `bias`.
 
     It names the effect for which that is most. So many `functions` were balanced.
-    `bias` is None after a linear fit.
+    `bias` is None if a linear fit has left none.
     """
     with np.errstate(divide="ignore", invalid="ignore"):
         ratios = np.nan_to_num((0 if bias is None else bias) / effects.std_err)
@@ -186,16 +201,15 @@ def describe(
     shares = 1 - np.sqrt(1 - np.minimum(ratios**2, 1))
     j = np.lexsort((sizes.round(6), shares.round(2)))[-1]
     change = f"moved {effects.names[j]} by {amount(moved[j], 2)}"
-    if bias is None:
-        text = (
-            "The outcome showed nothing but lines in the controls. Correcting the "
-            f"first stage, by fitting it on all rows, {change}; the interval allows "
-            "for no bias."
-        )
-        return Note(text, kind="correction")
     how = "fitting it on all rows"
     if functions:
         how = f"balancing {functions:,} functions of the controls"
+    if bias is None:
+        text = (
+            "The outcome showed nothing but lines in the controls. Correcting the "
+            f"first stage, by {how}, {change}; the interval allows for no bias."
+        )
+        return Note(text, kind="correction")
     most = ", the most of any effect," if len(moved) > 1 else ""
     text = (
         f"Correcting the first stage, by {how}, {change}; {shares[j]:.0%} of its "

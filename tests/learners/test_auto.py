@@ -56,11 +56,10 @@ def waves():
     return data, fit(data)
 
 
-def test_linear_confounding_in_many_controls_gets_the_lassos_numbers():
+def test_clear_lines_in_few_rows_get_the_estimate_of_least_squares():
     data = grid_data("linear", n=64)
-    default, lasso = fit(data), fit(data, learner="lasso")
-    assert default.params.equals(lasso.params)
-    assert default.bse.equals(lasso.bse)
+    default, exact = fit(data), fit(data, learner="ols", folds=1)
+    assert abs(default.params - exact.params).item() < 0.05 * default.bse.item()
 
 
 @pytest.mark.parametrize("shape", SHAPES)

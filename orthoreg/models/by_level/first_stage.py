@@ -23,13 +23,13 @@ from scipy import stats
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks
 from orthoreg.crossfit.absorb import Absorber, are_nested
-from orthoreg.crossfit.checks import least_squares_fit
 from orthoreg.crossfit.engine import VARIABLES, CrossFit, Nuisance
 from orthoreg.crossfit.fixed_effects import FixedEffects
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError
 from orthoreg.formula.by_level import LevelTerm
 from orthoreg.learners import joint_traits
+from orthoreg.learners.least_squares import least_squares_fit
 from orthoreg.linalg import inverse
 from orthoreg.models.by_level import own_shapes
 from orthoreg.models.by_level.few_events import Anchors

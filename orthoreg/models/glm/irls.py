@@ -151,6 +151,19 @@ class IndexFit:
         gram = self.blocks.map(lambda b, x: x.T * weights(b) @ x, left).total()
         return inverse(gram[1:, 1:])[0] @ gram[1:, 0]
 
+    def in_sample(self, change: Blocks[Floats]) -> Blocks[Floats]:
+        """Restate the last step's `Refit.change` for the score's own v and u.
+
+        The index mixes several steps, and so keeps noise from the folds of all of them.
+        """
+
+        def whole(block: Design, change: Floats) -> Floats:
+            columns = block.columns
+            last = columns[VARIABLES][:, 0] + columns[_LEARNT_U] @ self.params
+            return np.c_[change[:, 0] + last - columns[INDEX], change[:, 1:]]
+
+        return self._absorber().demean(self.blocks.map(whole, change)).keep()
+
     @property
     def label(self) -> str:
         """The learners that have a fair share in the index."""

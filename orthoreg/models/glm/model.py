@@ -128,13 +128,10 @@ class Generalised(Estimand):
         fit = state.fit.with_data(replace(state.fit.data, blocks=blocks))
         if fit.split.layout.k == 1:
             fit = observed.with_information(fit, state.family)
-        last, k = fit.fitted[VARIABLES], len(state.params)
+        last = fit.fitted[VARIABLES]
         refit = last.refit and replace(last.refit, steady=False)
         if refit and refit.change:
-            # The working weights are out of fold, so the index must stay. It does if v
-            # changes by θ times the change in u.
-            both = np.c_[state.params, np.eye(k)]
-            refit = replace(refit, change=refit.change.map(lambda x: x[:, 1:] @ both))
+            refit = replace(refit, change=state.in_sample(refit.change))
         whole = FittedIndex(
             state.predictor(),
             (state.label, *last.labels[1:]),
@@ -164,7 +161,7 @@ class Generalised(Estimand):
     def corrected(self, repeat: Repeat) -> Repeat:
         """Take u in sample and balance it, by one Newton step in θ."""
         refit = repeat.fit.fitted[VARIABLES].refit
-        if refit is None or not (refit.span or refit.gain):
+        if refit is None:
             return repeat
         sample, found = correction.partially_linear(repeat.sample, refit)
         return replace(repeat, sample=sample, correction=found)

@@ -34,12 +34,13 @@ def balanced(
         partial(_representer, signs.shape[1], conditions)
     ).keep()
     plug_in = in_sample.map(partial(_plug_in, signs, conditions))
-    functions = refit.span.width if refit.span else 0
-    if refit.span:
+    spans = [x for x in (refit.lines, refit.span) if x]
+    if functions := sum(x.width for x in spans):
         squares = in_sample.map(lambda x, a: x.weighted(a * a).sum(axis=0), alpha)
-        loads = in_sample.map(_loads, plug_in, alpha)
-        added = refit.span.balance(loads, most=_MOST_ADDED * squares.total())
-        gamma = in_sample.map(with_balance, alpha, added).keep()
+        most = _MOST_ADDED * squares.total()
+        for one in spans:
+            added = one.balance(in_sample.map(_loads, plug_in, gamma), most=most)
+            gamma = in_sample.map(with_balance, gamma, added).keep()
         loads = in_sample.map(_loads, plug_in, gamma)
         gamma = gamma.map(np.add, calibration(in_sample, loads, sample.nobs)).keep()
     misfit = None
@@ -70,7 +71,8 @@ def balanced(
     blocks = sample.blocks.map(
         corrected, in_sample, gamma.map(np.subtract, alpha), left
     )
-    return replace(sample, blocks=blocks.keep()), Correction(functions, misfit)
+    found = Correction(functions, misfit, refit.unfitted)
+    return replace(sample, blocks=blocks.keep()), found
 
 
 def _representer(count: int, conditions: ScoreConditions, rows: ScoreRows) -> Floats:
