@@ -21,7 +21,7 @@ from orthoreg.learners.covariances import (
 )
 from orthoreg.learners.line_prior import line_prior
 from orthoreg.learners.linear import LinearFolds
-from orthoreg.learners.span import loosest
+from orthoreg.learners.span import LOOSER, loosest
 from orthoreg.linalg import conjugate_gradients
 
 
@@ -57,9 +57,7 @@ class LineSpan:
     @property
     def width(self) -> int:
         """The number of lines."""
-        return int(
-            np.count_nonzero(self.whole.scale[0, : len(self.prior)] * self.prior)
-        )
+        return int(np.count_nonzero(self._units))
 
     def balance(
         self,
@@ -70,9 +68,8 @@ class LineSpan:
         """Give what to add to the rows' γ; see `Span.balance`."""
         blocks, units = self.task.blocks, self._units
         sums = blocks.map(partial(_cross, self.arms), loads).total()
-        imbalance = np.vstack(
-            [sums[:1], units * (sums[1:] - np.c_[self.centre] * sums[0])]
-        )
+        centred = sums[1:] - np.outer(self.centre, sums[0])
+        imbalance = np.vstack([sums[:1], units * centred])
         coef = loosest(
             self._solver, self._times, imbalance, squares, most, self.costliest
         )
@@ -94,6 +91,8 @@ class LineSpan:
     def _solver(self, looser: float) -> Callable[[Floats], Floats]:
         """Give the ridge regression whose prior is so many times wider."""
         spread = looser * self.whole.count * self.prior
+        if self.arms is not None:  # where it costs too much, their own lines go first
+            spread[self.arms.places[1:]] *= (looser / LOOSER) ** 3
         root = np.sqrt(np.r_[1.0, spread / (1 + spread)])  # gives a unit diagonal
         weight = self.whole.weight
 

@@ -19,7 +19,7 @@ from orthoreg.learners.basis import TermBasis
 from orthoreg.learners.basis_regression import chunks
 from orthoreg.linalg import cholesky, solve_factored
 
-_LOOSER = 5.0  # than the penalty that predicts best
+LOOSER = 5.0  # than the penalty that predicts best
 COSTLIEST = 2.5  # the factor by which the variance may rise
 
 
@@ -115,7 +115,7 @@ def loosest(
     `solver` takes the factor by which the penalty is loosened, and `gram` multiplies by
     the Gram matrix. The others are as in `Span.functions`.
     """
-    for looser in _LOOSER * 0.7 ** np.arange(20):
+    for looser in LOOSER * 0.7 ** np.arange(20):
         solve = solver(looser)
         coef = solve(imbalance)
         coef += solve(imbalance - gram(coef))  # the rest

@@ -31,10 +31,12 @@ def _panel(first: FirstStage) -> Iterator[Estimated]:
             change -= (learnt := trend.path[one.periods] - trend.path[one.base])
             x = np.vstack([x, trend.shapes[:, units]])
 
-        # Beside a learner and a propensity, many regressors would only add noise.
+        # A learner leaves a bias along many faint lines. But beyond a third of the
+        # units, balancing them all would add more noise than that.
         counts = cohorts.counts[units]
         n, n0 = int(counts.sum()), int(counts @ ~d)
-        most = dummies + 5 + n0 // 10 if trend and odds is not None else n0
+        most = dummies + max(5 + n0 // 10, n0 // 3)
+        most = most if trend and odds is not None else n0
         outcome = GroupRegression.of(groups, x, w * ~d / (w @ ~d), n0, most)
         relative = None if odds is None else odds * (w @ ~d) / (w @ d)
         tilt, biases = 1.0 if odds is None else odds, np.zeros((2, len(change)))
