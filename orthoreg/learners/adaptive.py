@@ -311,7 +311,7 @@ class Fitter:
     ) -> tuple[Blocks[Floats], Blocks[Floats]]:
         """Predict every row by its own fold, and by the mean of all; a column per arm.
 
-        An `offset` is out of fold in both.
+        Both add the same `offset`.
         """
         task, fold_of = self.task, self.task.layout.fold_of
 

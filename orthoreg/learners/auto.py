@@ -4,7 +4,7 @@
 2. If so, each target gets a basis grown for it, a surface and a network if they
    gain, and trees on the rest (`adaptive`).
 3. That fit and the lasso's are mixed in the shares of least out-of-fold error.
-4. The same is offered in sample, so that an estimate can be corrected (`refits`).
+4. The same is offered in sample, to correct an estimate (`lines`, `refits`).
 """
 
 from collections.abc import Sequence
@@ -279,17 +279,16 @@ def _fit_target(
     base = fit_many(replace(alone, family=family), balanced=lines is not None)
     if lines and base.refit and base.refit.lines:  # which no curves obscure
         lines = lines.widened(base.refit.lines.prior)
-    offset = base.predictions
+    # Out of fold, the lasso's own errors would pass for curves.
+    offset = _baseline(base, wide=False)
     columns = target.map(
         lambda *x: np.hstack(x), task.blocks.map(first_of_own_arm, offset)
     )
     found = fitter.fit(columns, ends, True, budget)
-    whole = found._replace(
-        model=replace(found.model, offset=base.models), slopes=slopes
-    )
-    both = fitter.predict(found.model, offset)
-    moved = fitter.predict(found.model, _baseline(base, wide=False))[1]
-    return _Member(whole, *both, moved, lines)
+    both = fitter.predict(found.model, base.predictions)
+    whole = fitter.predict(found.model, offset)[1]
+    model = replace(found.model, offset=base.models)
+    return _Member(found._replace(model=model, slopes=slopes), *both, whole, lines)
 
 
 def _share(errors: Floats, nobs: int) -> float:

@@ -1,4 +1,4 @@
-"""What the default learner offers in sample, for the correction of an estimate."""
+"""What the default's flexible fit offers in sample, to correct an estimate."""
 
 from dataclasses import replace
 from functools import partial

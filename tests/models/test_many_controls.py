@@ -91,7 +91,9 @@ def test_too_few_rows_widen_the_interval_and_the_note_says_why():
     results = fit(draw(250, 280)[0])
     assert "250 rows are too few to balance all 280 controls" in text(results)
     assert "is for bias that may remain" in text(results)
-    assert gap(results, 1.0) < 2
+    lasso = fit(draw(250, 280)[0], learner="lasso")
+    assert results.bse.item() > 1.5 * lasso.bse.item()
+    assert gap(results, 1.0) < gap(lasso, 1.0) / 2
     assert "too few" not in text(fit(draw()[0]))
 
 
