@@ -14,6 +14,7 @@ from orthoreg.learners.basis import Features, Term, TermBasis
 from orthoreg.learners.basis_regression import BasisRegression, chunks, link
 from orthoreg.learners.boosting import Ensemble, boost
 from orthoreg.learners.evidence import FIXED, GroupRidge, working
+from orthoreg.learners.faint_terms import with_faint_terms
 from orthoreg.learners.fold_fits import (
     Prior,
     Scaled,
@@ -23,12 +24,12 @@ from orthoreg.learners.fold_fits import (
 )
 from orthoreg.learners.growth import Growth
 from orthoreg.learners.neighbours import Metric
-from orthoreg.learners.network_search import find_network
+from orthoreg.learners.network_search import FoundNetwork, find_network
 from orthoreg.learners.precision import precisions
 from orthoreg.learners.search_rows import SearchRows
 from orthoreg.learners.span import Span
-from orthoreg.learners.surface_search import Budget, find_surface
-from orthoreg.learners.terms import line
+from orthoreg.learners.surface_search import Budget, FoundSurface, find_surface
+from orthoreg.learners.terms import TermFit, line
 
 _FEWEST, _MOST = 17_000, 200_000  # rows in the subsample
 
@@ -140,7 +141,8 @@ class Fitter:
     def curved(self, model: BasisRegression) -> list[int]:
         """List the features of the last model's main steps, curves and products."""
         assert self._last is not None
-        basis, values = model.basis, self._last.table.at(model.basis.terms)
+        basis = self._last.basis
+        values = self._last.table.at(basis.terms)
         coef = self._last.ridge.coef[self._last.n_given :]
         sizes = np.abs(coef) * values.std(axis=1)
         main = (basis.terms[i] for i in np.flatnonzero(sizes > 0.05 * sizes.max()))
@@ -218,22 +220,17 @@ class Fitter:
         enough = 0.5 * len(target) / np.sqrt(task.nobs)
         least = budget.least if budget else 0.0
         growth.grow(self._last, enough, bool(budget), least)
-        (basis, steady), self._last = growth.finish(), growth
-        found, net = None, None
-        if budget:
-            found, detail = find_surface(growth, task.nobs, budget, enough)
-            # A propensity varies a little with the folds; training would magnify that.
-            if budget.networks:
-                count = len(task.controls)
-                net = find_network(steady, found, detail, budget.equation, count)
+        steady, self._last = growth.finish(), growth
+        fit, found, net = self._beyond_terms(growth, steady, budget, enough)
+        basis, ridge = fit.basis, fit.ridge
         if net:
-            basis, found = replace(basis, network=net.network), None
+            basis = replace(basis, network=net.network)
             ridge.move(net.moved)
         elif found:
             basis = replace(basis, surface=found.surface)
-        slopes, prior = ridge.coef[:k], Prior.of(growth, net, found)
-        by_fold, fitted, span = self._solve(growth, basis, prior, columns, scaled)
-        trees = self._boost(growth, start + slopes @ given + fitted)
+        slopes, prior = ridge.coef[:k], Prior.of(fit, net, found)
+        by_fold, fitted, span = self._solve(fit, basis, prior, columns, scaled)
+        trees = self._boost(fit, start + slopes @ given + fitted)
         raw = fitted if task.demean is None else _sums(basis, by_fold, growth.table.z)
         margin = np.ptp(mean := raw.mean(axis=0)) / 2
         bounds = float(mean.min() - margin), float(mean.max() + margin)
@@ -244,13 +241,26 @@ class Fitter:
         wrong = np.sum((ridge.score > 0) != (target > 0.5))
         self.separated = rare if wrong < 0.02 * rare else 0
         slopes = slopes * scale[0] / scale[len(scale) - k :]
-        return Fitted(
-            model, slopes, span, _joint(growth, basis), net.df if net else 0.0
-        )
+        return Fitted(model, slopes, span, _joint(fit, basis), net.df if net else 0.0)
+
+    def _beyond_terms(
+        self, growth: Growth, steady: TermFit, budget: Budget | None, enough: float
+    ) -> tuple[TermFit, FoundSurface | None, FoundNetwork | None]:
+        """Add faint terms and a surface, or else a network that beats them both."""
+        if not budget:
+            return growth, None, None
+        pooled, gain = with_faint_terms(growth)
+        found, detail = find_surface(pooled, self.task.nobs, budget, enough)
+        # A propensity varies a little with the folds; training would magnify that.
+        if budget.networks:
+            count = len(self.task.controls)
+            if net := find_network(steady, found, gain, detail, budget.equation, count):
+                return growth, None, net
+        return pooled, found, None
 
     def _solve(
         self,
-        growth: Growth,
+        fit: TermFit,
         basis: TermBasis,
         prior: Prior,
         columns: Blocks[Floats],
@@ -260,7 +270,7 @@ class Fitter:
 
         They are fitted on all rows or, with fixed effects, on the subsample.
         """
-        task, ridge, own = self.task, growth.ridge, slice(growth.n_given, None)
+        task, ridge, own = self.task, fit.ridge, slice(fit.n_given, None)
         n_subfolds, picked = task.layout.n_subfolds, min(self.pick.share, 1.0)
         zeros = np.zeros(basis.width - len(basis.terms))
         coef, values = np.r_[ridge.coef, zeros], ridge.values[own]
@@ -283,18 +293,18 @@ class Fitter:
         by_fold, penalty = solve_folds(
             task.layout, grams, coef[own], penalty, prior.searched
         )
-        scores = _sums(basis, by_fold, growth.table.z) if anew else by_fold @ values
+        scores = _sums(basis, by_fold, fit.table.z) if anew else by_fold @ values
         gram = whole[:-1, :-1] * (self.unit / share)
         return by_fold, scores, Span(task, basis, gram, penalty * self.unit)
 
-    def _boost(self, growth: Growth, start: Floats) -> tuple[Ensemble, ...]:
+    def _boost(self, fit: TermFit, start: Floats) -> tuple[Ensemble, ...]:
         """Add trees to each fold's scores, unless they leave nothing."""
-        ridge, layout = growth.ridge, self.task.layout
+        ridge, layout = fit.ridge, self.task.layout
         if ridge.exact:
             return ()
-        used = [atom[0] for term in growth.strong() for atom in term]
+        used = [atom[0] for term in fit.strong() for atom in term]
         return boost(
-            growth.table,
+            fit.table,
             ridge.target,
             self.weights,
             start,
@@ -302,7 +312,7 @@ class Fitter:
             layout.fold_of[self.subfolds],
             ridge.clusters,
             ridge.logit,
-            np.isin(np.arange(len(growth.table.z)), used),
+            np.isin(np.arange(len(fit.table.z)), used),
             self.task.seed,
         )
 
@@ -336,14 +346,14 @@ class Fitter:
         return means.map(lambda x: x[0]), means.map(lambda x: x[1])
 
 
-def _joint(growth: Growth, basis: TermBasis) -> Metric | None:
+def _joint(fit: TermFit, basis: TermBasis) -> Metric | None:
     """Give the features of a surface or a network, or else of the leading products."""
     if (surface := basis.surface) is not None:
         return Metric(basis, surface.features, surface.scales)
     if (network := basis.network) is not None:
         return Metric(basis, *network.axes())
-    controls = range(growth.n_columns)
-    products = [term for term in growth.strong() if len(term) > 1]
+    controls = range(fit.n_columns)
+    products = [term for term in fit.strong() if len(term) > 1]
     some = list(dict.fromkeys(a[0] for x in products for a in x if a[0] in controls))
     if len(products) < 2 or len(some) < 2:
         return None

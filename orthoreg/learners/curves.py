@@ -36,9 +36,9 @@ class CurveFit(JumpFit):
             and 2 * len(present.intersection(terms[: len(sizes)])) <= len(sizes)
         ]
         if self.within is not None:  # all in one pass over the rows
-            self._columns([term for *_, tested in curves for term in tested])
+            self.columns([term for *_, tested in curves for term in tested])
         for terms, sizes, tested in curves:
-            sums = self.ridge.tests(self._columns(tested)).cumsum()
+            sums = self.ridge.tests(self.columns(tested)).cumsum()
             chance = special.chdtrc(np.arange(1, len(sums) + 1), sums).min()
             familiar = all(atom[0] in active for atom in terms[0])
             if chance < (0.01 if familiar else 0.03 / self.n_features):
@@ -69,7 +69,7 @@ class CurveFit(JumpFit):
             splines = (self.table.basis.splines[i] for i in (j, k))
             old, new = (len(spline.sizes) if spline else 0 for spline in splines)
             terms: list[Term] = [((k, kind + 1, 0.0),) for kind in range(old, new)]
-            sums = self.ridge.tests(self._columns(terms)).cumsum()
+            sums = self.ridge.tests(self.columns(terms)).cumsum()
             if special.chdtrc(np.arange(1, len(sums) + 1), sums).min(initial=1) > 0.01:
                 self.table = table
                 continue

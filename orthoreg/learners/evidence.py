@@ -4,6 +4,8 @@ The penalties maximise the marginal likelihood, or evidence (MacKay 1992), and c
 join by its score test (Tipping and Faul 2003).
 """
 
+from copy import copy
+
 import numpy as np
 from scipy import linalg, special
 
@@ -128,6 +130,12 @@ class GroupRidge:
     def next_group(self) -> int:
         """A number that no group has, nor any after it."""
         return int(self.group.max(initial=LINEAR)) + 1
+
+    def copy(self) -> "GroupRidge":
+        """Give the same regression, so that columns can be added to either."""
+        other = copy(self)
+        other.values = other._room = self.values.copy()
+        return other
 
     def add(self, values: Floats, group: Ints | int, size: Floats | float) -> None:
         """Add columns, with their prior standard deviations within the group."""

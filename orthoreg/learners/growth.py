@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 from orthoreg._typing import Floats
-from orthoreg.learners.basis import ABOVE, BELOW, LINE, Term, TermBasis
+from orthoreg.learners.basis import ABOVE, BELOW, LINE, Term
 from orthoreg.learners.curves import CurveFit
 from orthoreg.learners.evidence import LINEAR
 from orthoreg.learners.screening import (
@@ -86,8 +86,8 @@ class Growth(CurveFit):
         if grids and not self.ridge.exact:
             self._add_fine_curves()
 
-    def finish(self) -> tuple[TermBasis, TermFit]:
-        """Add any earlier predictions. Give the basis, and the fit as it was without.
+    def finish(self) -> TermFit:
+        """Add any earlier predictions. Give the fit as it was without them.
 
         Taken first, a propensity would hide the very terms that it is made of.
         """
@@ -102,8 +102,7 @@ class Growth(CurveFit):
             both = [times(arm, x[0]) for arm in arms for x in earlier]
             self._select(both, bonferroni(len(both) + 1))
         self._fit()
-        terms = tuple(self.terms[self.n_given :])
-        return replace(self.table.basis, terms=terms), without
+        return without
 
     def _add_trends(self) -> None:
         """Test each line times each feature that is kept apart, at a low bar.
@@ -238,7 +237,7 @@ class Growth(CurveFit):
         n_steps = np.array([sum(atom[1] < LINE for atom in term) for term in terms])
         alone = np.maximum(bonferroni(self.n_features), 14 * n_steps)
         bars = np.where([len(term) == 1 for term in terms], alone, bar + n_steps)
-        columns = self._columns(terms)
+        columns = self.columns(terms)
         chosen = self.ridge.select(columns, bars)
         groups = self.ridge.next_group + np.arange(len(chosen))
         self._add([terms[i] for i in chosen], groups, values=columns[chosen])
@@ -265,7 +264,7 @@ class Growth(CurveFit):
             terms = {term: x for term, x in terms.items() if self.table.allows(term)}
             bar = special.chdtri(len(terms), level)
             if 2 * len(terms) > max(len(pairs), 6) and sum(terms.values()) > bar:
-                values = self._columns(list(terms))
+                values = self.columns(list(terms))
                 # The screening ignored clusters.
                 if np.minimum(self.ridge.tests(values), 7).sum() > bar:
                     self._add(list(terms), self.ridge.next_group, values=values)

@@ -36,20 +36,23 @@ class FoundNetwork(NamedTuple):
 def find_network(
     fit: TermFit,
     surface: FoundSurface | None,
+    faint: float,
     detail: bool,
     equation: Floats | None,
     n_controls: int,
 ) -> FoundNetwork | None:
     """Give a network, if it beats the terms and any `surface` by more than it costs.
 
-    They are tried if the terms leave `detail`, or may stand in for a border; those in
-    indices, also if the terms have found nothing. A treatment comes with its
+    The surface was fitted beside terms that gain a χ² of `faint`, which counts too.
+    Networks are tried if the terms leave `detail`, or may stand in for a border; those
+    in indices, also if the terms have found nothing. A treatment comes with its
     `equation`, the outcome and then all treatments. Those terms must then show in the
     outcome too, but less clearly. The fit's controls were picked among `n_controls`.
     """
     if fit.ridge.exact:
         return None
-    parts, rival = TermParts.of(fit), max(surface.gain, 0.0) if surface else 0.0
+    parts = TermParts.of(fit)
+    rival = faint + (max(surface.gain, 0.0) if surface else 0.0)
     suspects = _suspects(parts, surface)
     stake = parts.sizes(suspects[None])[0] + rival
     if equation is not None:

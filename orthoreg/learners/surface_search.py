@@ -109,6 +109,9 @@ def find_surface(
     variance, scales = float(np.exp(best[0])), scales_of(best[2:])
     points = _blurred(scales @ x[:, order[: min(round(most), budget.centres)]])
     centres = points[:, _enough_centres(points, _GAP / (variance * np.sqrt(nobs)))]
+    # A product that holds any other control is no stand-in.
+    others = set(range(fit.n_columns)).difference(features.tolist())
+    kept |= [not others.isdisjoint(atom[0] for atom in x) for x in fit.terms]
     raised = np.where(kept, np.exp(max(best[1], 0) * curves), 100.0)
     surface = Surface(features, scales / spread, centres)
     return FoundSurface(surface, variance, (ridge.penalty * raised)[own], gain), detail

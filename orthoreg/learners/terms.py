@@ -83,13 +83,21 @@ class TermFit:
 
     def copy(self) -> "TermFit":
         """Give the fit as it stands, which further terms will not change."""
-        fit, ridge = copy(self), copy(self.ridge)
-        fit.terms, fit.ridge, ridge.values = (
-            list(self.terms),
-            ridge,
-            ridge.values.copy(),
-        )
+        fit = copy(self)
+        fit.terms, fit.ridge = list(self.terms), self.ridge.copy()
         return fit
+
+    def with_group(self, terms: Sequence[Term], values: Floats) -> "TermFit":
+        """Give a new fit that also has some terms, under one penalty."""
+        fit = self.copy()
+        fit._add(terms, fit.ridge.next_group, values=values)
+        fit._fit()
+        return fit
+
+    @property
+    def basis(self) -> TermBasis:
+        """The basis of its terms."""
+        return replace(self.table.basis, terms=tuple(self.terms[self.n_given :]))
 
     def raw(self) -> Floats:
         """Give the terms' values, with any fixed effects put back."""
@@ -100,7 +108,8 @@ class TermFit:
         tests = (self.table.dictionary(j)[0] for j in features)
         return max(map(self.ridge.design_effect, tests))
 
-    def _columns(self, terms: Sequence[Term]) -> Floats:
+    def columns(self, terms: Sequence[Term]) -> Floats:
+        """Give some terms' values, net of any fixed effects."""
         if self.within is None or not terms:
             return self.table.at(terms)
         return self.within(replace(self.table.basis, terms=tuple(terms)))
@@ -113,7 +122,7 @@ class TermFit:
         values: Floats | None = None,
     ) -> None:
         self.terms += terms
-        self.ridge.add(self._columns(terms) if values is None else values, group, size)
+        self.ridge.add(self.columns(terms) if values is None else values, group, size)
 
     def _fit(self) -> None:
         ridge = self.ridge
@@ -153,7 +162,7 @@ class TermFit:
         moved = terms(float(one.cuts[near][first_argmax(-total)]))
         for i, term in zip(own, moved, strict=True):
             self.terms[i] = term
-        ridge.put(np.array(own), self._columns(moved))
+        ridge.put(np.array(own), self.columns(moved))
         return True
 
     def _directions(self) -> list[Floats]:
