@@ -14,7 +14,7 @@ from orthoreg.learners.basis import Features, Term, TermBasis
 from orthoreg.learners.basis_regression import BasisRegression, chunks, link
 from orthoreg.learners.boosting import Ensemble, boost
 from orthoreg.learners.evidence import FIXED, GroupRidge, working
-from orthoreg.learners.faint_terms import with_faint_terms
+from orthoreg.learners.faint_terms import unseen, with_faint_terms
 from orthoreg.learners.fold_fits import (
     Prior,
     Scaled,
@@ -86,6 +86,7 @@ class Fitted(NamedTuple):
     span: Span
     metric: Metric | None  # if any features act jointly
     df: float  # of any network
+    unseen: float  # the χ² of the terms that it may lack
 
 
 class Fitter:
@@ -241,7 +242,8 @@ class Fitter:
         wrong = np.sum((ridge.score > 0) != (target > 0.5))
         self.separated = rare if wrong < 0.02 * rare else 0
         slopes = slopes * scale[0] / scale[len(scale) - k :]
-        return Fitted(model, slopes, span, _joint(fit, basis), net.df if net else 0.0)
+        sizes = net.df if net else 0.0, unseen(fit, basis)
+        return Fitted(model, slopes, span, _joint(fit, basis), *sizes)
 
     def _beyond_terms(
         self, growth: Growth, steady: TermFit, budget: Budget | None, enough: float

@@ -194,7 +194,8 @@ def _fit_flexibly(
     lines = _baseline(lasso, wide)
     in_sample = mixed(lines, [one.in_sample for one in members])
     net, first = np.eye(t)[0] - slopes, kept.get(0)
-    refit = flexible_refit(task, len(fitter.weights), net, lines, held_out, in_sample)
+    searched, unseen = len(fitter.weights), first.fitted.unseen if first else 0.0
+    refit = flexible_refit(task, searched, unseen, net, lines, held_out, in_sample)
     if first is not None:
         refit = with_span(refit, fitter, first.fitted, first.in_sample, in_sample, net)
     refit = replace(refit, steady=not wide)

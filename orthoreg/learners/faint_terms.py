@@ -10,12 +10,13 @@ import numpy as np
 from scipy import special
 
 from orthoreg._typing import Floats
-from orthoreg.learners.basis import Term
+from orthoreg.learners.basis import Term, TermBasis
 from orthoreg.learners.terms import TermFit, descending, line
 
 _LEVEL = 0.05
 _CAP = 7.0  # on each χ², so that no few terms pass for many
 _WAVES = 4  # of each spline's functions
+_JUST, _PER_SEEN = 100.0, 1.5  # a χ², and how much is missed for what is seen below it
 _MOST_TERMS, _MOST_VALUES = 1000, 3e7
 
 
@@ -50,6 +51,30 @@ def with_faint_terms(fit: TermFit) -> tuple[TermFit, float]:
                 new = new.with_group(pool.terms, values)
     before, after = (x.ridge.loss + x.ridge.cost.sum() for x in (fit, new))
     return new, max(before - after, 0.0)
+
+
+def unseen(fit: TermFit, basis: TermBasis) -> float:
+    """Give the χ² of the terms that fell short of the search's bar.
+
+    The more have only just passed it, the more lie beneath (after Good 1953). Terms in
+    the same controls count as one. Those within the controls of a larger term, or of
+    the `basis`'s network or surface, are only parts of it.
+    """
+    read = [line(j) for one in basis.patches.values() for j in one.features]
+    ridge, controls = fit.ridge, set(range(fit.n_columns))
+    sets: dict[frozenset[int], list[int]] = {}
+    for i in np.flatnonzero(ridge.alone).tolist():
+        if fit.terms[i] not in fit.lines:
+            own = frozenset(basis.columns(fit.terms[i]) & controls)
+            sets.setdefault(own, []).append(i)
+    covered, total = basis.columns(tuple(read)), 0.0
+    for own, terms in sets.items():
+        if not own <= covered and not any(own < other for other in sets):
+            values = ridge.coef[terms] @ ridge.values[terms]
+            values -= np.average(values, weights=ridge.curvature)
+            size = values**2 @ ridge.curvature / ridge.noise
+            total += size * np.exp(-((size / _JUST) ** 2))
+    return _PER_SEEN * total
 
 
 def _lacking(fit: TermFit, found: dict[Term, float], overlap: float) -> Pool:

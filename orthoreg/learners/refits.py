@@ -21,6 +21,7 @@ _OVERLAP = 0.55  # networks' slopes overlap, and so overfit by more than they mi
 def flexible_refit(
     task: Task,
     searched: int,
+    unseen: float,
     net: Floats,
     lines: Blocks[Floats],
     held_out: Blocks[Floats],
@@ -45,7 +46,7 @@ def flexible_refit(
     missed, gained, noise = task.blocks.map(sums, errors, change, gain).total()
     missed /= 5 if task.n_arms == 1 else 2.5
     # At the least, a few real terms fall short of the search's bar.
-    least = _UNSEEN * net @ noise @ net / searched
+    least = max(unseen, _UNSEEN) * net @ noise @ net / searched
     missed[0, 0] += max(least - net @ missed @ net, 0.0)
     return Refit(change, False, None, gain, np.array([missed, gained, noise]))
 
