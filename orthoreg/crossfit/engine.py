@@ -54,7 +54,8 @@ class Nuisance:
     partially_linear: bool = False  # the targets are y, treatments and instruments
     # Dummies of absorbed levels, which the learners see for their products.
     shown: tuple[int, ...] = ()
-    refits: bool = True  # see `Task.refits`
+    refits: bool = True  # see `Task`, for both
+    balances_lines: bool = True
 
     @classmethod
     def variables(cls, names: Names, **changes: Any) -> "Nuisance":
@@ -285,6 +286,7 @@ class CrossFit:
                 caution=partial(caution, self.data),
                 picked=partial(picked_treatments, self.data),
                 refits=nuisance.refits,
+                balances_lines=nuisance.balances_lines,
                 n_jobs=self.n_jobs,
                 track=self.track,
             ),

@@ -128,6 +128,7 @@ class Task:
     # Whether a flexible fit is to be corrected; see `Refit`. Only then may it hold a
     # network, which has seen every fold.
     refits: bool = True
+    balances_lines: bool = True  # whether that extends to many controls' own lines
     n_jobs: int | None = None
     # Wrap a slow loop of known length in it, to show progress.
     track: Callable[[Iterable[Any], int], Iterable[Any]] = lambda items, total: items

@@ -16,7 +16,7 @@ from orthoreg.learners.terms import TermFit, descending, line
 _LEVEL = 0.05
 _CAP = 7.0  # on each χ², so that no few terms pass for many
 _WAVES = 4  # of each spline's functions
-_JUST, _PER_SEEN = 100.0, 1.5  # a χ², and how much is missed for what is seen below it
+_JUST, _PER_SEEN = 100.0, 2.0  # a χ², and how much is missed for what is seen below it
 _MOST_TERMS, _MOST_VALUES = 1000, 3e7
 
 
@@ -67,14 +67,13 @@ def unseen(fit: TermFit, basis: TermBasis) -> float:
         if fit.terms[i] not in fit.lines:
             own = frozenset(basis.columns(fit.terms[i]) & controls)
             sets.setdefault(own, []).append(i)
-    covered, total = basis.columns(tuple(read)), 0.0
+    covered, sizes = basis.columns(tuple(read)), []
     for own, terms in sets.items():
         if not own <= covered and not any(own < other for other in sets):
             values = ridge.coef[terms] @ ridge.values[terms]
             values -= np.average(values, weights=ridge.curvature)
-            size = values**2 @ ridge.curvature / ridge.noise
-            total += size * np.exp(-((size / _JUST) ** 2))
-    return _PER_SEEN * total
+            sizes.append(values**2 @ ridge.curvature / ridge.noise)
+    return _PER_SEEN * float(sizes @ np.exp(-np.square(sizes) / _JUST**2))
 
 
 def _lacking(fit: TermFit, found: dict[Term, float], overlap: float) -> Pool:

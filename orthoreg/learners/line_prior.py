@@ -69,8 +69,9 @@ def line_prior(
 
 
 def _shared(sizes: Floats) -> float:
-    """Give the most that the first target can share with any other, as a bias needs."""
-    return float(np.sqrt(sizes[0] * sizes[min(len(sizes) - 1, 1) :].max()))
+    """Give the most that the outcome, which is first, can share with another target."""
+    others = sizes[1:] if len(sizes) > 1 else sizes
+    return float(np.sqrt(sizes[0] * others.max()))
 
 
 def _faint(

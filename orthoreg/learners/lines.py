@@ -40,7 +40,8 @@ def fit_lines(task: Task, wanted: Sequence[int]) -> Learned:
     few = p <= NARROW and _ROWS_PER_LINE * p <= task.nobs - task.n_levels
     # Arms get no least squares, so their lines need balancing sooner.
     many = not few or (task.n_arms > 1 and p**2 > task.nobs)
-    if p and many and task.refits and list(wanted) == list(range(t)):
+    corrected = task.refits and task.balances_lines and list(wanted) == list(range(t))
+    if p and many and corrected:
         return fit_many(task, task.n_treatments > 0 or task.n_arms > 1, steady=few)
     lasso = _kept(_LASSO.fit(task, wanted))
     if not (p and few):
@@ -77,7 +78,8 @@ def fit_many(task: Task, balanced: bool, steady: bool = False) -> Learned:
             replace(lasso, predictions=held_out, models=models.combine(unmix))
         )
     refit = Refit(_change(task, lasso, lasso.models), steady, lines=lines)
-    return replace(lasso, refit=refit, notes=(*lasso.notes, *_too_many(task, lines)))
+    notes = _too_many(task, lines) if balanced else []
+    return replace(lasso, refit=refit, notes=(*lasso.notes, *notes))
 
 
 def _arm_lines(task: Task) -> ArmLines | None:
@@ -100,13 +102,17 @@ def _change(task: Task, lasso: Learned, models: FoldModels) -> Blocks[Floats]:
 
 
 def _too_many(task: Task, lines: LineSpan | None) -> list[Note]:
-    if lines is None or lines.reach == 1:
-        return []
-    text = (
-        f"{task.nobs:,} rows are too few to balance all {len(task.controls):,} "
-        "controls, so the interval holds only if most of those matter little."
-    )
-    return [Note(text)]
+    """Say so, if the lines are not all balanced and could leave a bias."""
+    p = len(task.controls)
+    result = "so the interval holds only if most of those matter little."
+    if lines is None:
+        text = (
+            f"The arms' design is too large to balance all {p:,} controls, {result} "
+            "Use fewer controls or arms, or a pandas frame in place of a Dask one."
+        )
+        return [Note(text, warning=True)] * (p**2 > task.nobs)
+    text = f"{task.nobs:,} rows are too few to balance all {p:,} controls, {result}"
+    return [Note(text)] * (lines.reach < 1)
 
 
 def _least_squares(task: Task, centre: Floats) -> LinearFolds:

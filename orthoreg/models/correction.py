@@ -188,12 +188,16 @@ def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
 
 
 def describe(
-    effects: Effects, moved: Floats, bias: Floats | None, functions: int
+    effects: Effects,
+    moved: Floats,
+    bias: Floats | None,
+    functions: int,
+    curved: bool = True,
 ) -> Note:
     """Say how far the effects `moved`, and how much of their errors is for `bias`.
 
     It names the effect for which that is most. So many `functions` were balanced.
-    `bias` is None if a linear fit has left none.
+    `bias` is None if a linear fit has left none; else that fit may be `curved`.
     """
     with np.errstate(divide="ignore", invalid="ignore"):
         ratios = np.nan_to_num((0 if bias is None else bias) / effects.std_err)
@@ -207,7 +211,7 @@ def describe(
     if bias is None:
         text = (
             "The outcome showed nothing but lines in the controls. Correcting the "
-            f"first stage, by {how}, {change}; the interval allows for no bias."
+            f"first stage, by {how}, {change}; none of the interval is for bias."
         )
         return Note(text, kind="correction")
     most = ", the most of any effect," if len(moved) > 1 else ""
@@ -215,7 +219,7 @@ def describe(
         f"Correcting the first stage, by {how}, {change}; {shares[j]:.0%} of its "
         f"interval{most} is for bias that may remain."
     )
-    if shares[j] >= _TELLING:
+    if curved and shares[j] >= _TELLING:
         text += (
             " The confounding may have finer detail than these rows can show. If you "
             "know its shape, add that as a control."

@@ -59,7 +59,8 @@ def _allowing_for_bias(
     moved = solution.estimate.params - before.params
     # Those warnings are of the bias that has now been removed.
     notes = [x for x in solution.notes if not (functions and x.kind == "underfitted")]
-    note = describe(solution.effects, moved, bias, functions)
+    curved = not correction.unfitted  # or else the learner's note gives the cause
+    note = describe(solution.effects, moved, bias, functions, curved)
     return replace(solution, notes=(note, *notes))
 
 

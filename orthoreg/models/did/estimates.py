@@ -7,7 +7,7 @@ import numpy as np
 from orthoreg.models.did.counts import proportional
 from orthoreg.models.did.cross_sections import cross_sections
 from orthoreg.models.did.nuisances import FirstStage
-from orthoreg.models.did.regression import GroupRegression, regressors
+from orthoreg.models.did.regression import GroupRegression, is_crowded, regressors
 from orthoreg.models.did.score import Estimated, doubly_robust
 from orthoreg.models.did.survey_nuisances import SurveyStage
 
@@ -31,12 +31,15 @@ def _panel(first: FirstStage) -> Iterator[Estimated]:
             change -= (learnt := trend.path[one.periods] - trend.path[one.base])
             x = np.vstack([x, trend.shapes[:, units]])
 
-        # A learner leaves a bias along many faint lines. But beyond a third of the
-        # units, balancing them all would add more noise than that.
+        # A learner leaves a bias along many faint lines, so they are all balanced, as
+        # long as the untreated units' part of the variance grows at most 2.5 times.
         counts = cohorts.counts[units]
         n, n0 = int(counts.sum()), int(counts @ ~d)
-        most = dummies + max(5 + n0 // 10, n0 // 3)
+        most = dummies + max(5 + n0 // 10, 3 * n0 // 5)
         most = most if trend and odds is not None else n0
+        first.crowded |= bool(trend) and is_crowded(
+            first.controls(one.cohort), most - dummies
+        )
         outcome = GroupRegression.of(groups, x, w * ~d / (w @ ~d), n0, most)
         relative = None if odds is None else odds * (w @ ~d) / (w @ d)
         tilt, biases = 1.0 if odds is None else odds, np.zeros((2, len(change)))

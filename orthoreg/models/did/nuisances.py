@@ -47,6 +47,7 @@ class FirstStage:
     fit: CrossFit  # on `Cohorts.units`; it gathers the fitted learners
     cells: Cells
     balanced: int = 0  # the most functions of the controls that a cohort balances
+    crowded: bool = False  # whether some comparison cannot balance all the controls
     _controls: dict[int, Design] = field(default_factory=dict)
     _trends: dict[int, Trend] = field(default_factory=dict)
     _tilts: dict[int, Floats] = field(default_factory=dict)

@@ -28,17 +28,27 @@ def without(design: Design, labels: Sequence[Factor]) -> Design:
     return replace(design, names=left, absorbed=absorbed)
 
 
+def _plain(design: Design) -> Ints:
+    """List the controls that are no label's dummies."""
+    plain = np.ones(len(design.names.controls), dtype=bool)
+    for term in design.names.control_terms:
+        if term.name in design.absorbable:
+            plain[term.start : term.stop] = False
+    return np.flatnonzero(plain)
+
+
+def is_crowded(design: Design, most: int) -> bool:
+    """Tell whether a learner is left some controls, if the `most` can be balanced."""
+    return len(_plain(design)) > min(most, _BALANCED)
+
+
 def regressors(design: Design, units: Ints, learnt: bool) -> tuple[Ints, Floats, int]:
     """Give some units' groups and (p, n) controls, and how many of those are dummies.
 
     The groups are the levels of the label that has most. The others have dummies.
     """
     labels = sorted(labels_of(design), key=lambda label: -len(label.levels))
-    plain = np.ones(len(design.names.controls), dtype=bool)
-    for term in design.names.control_terms:
-        if term.name in design.absorbable:
-            plain[term.start : term.stop] = False
-    columns = np.flatnonzero(plain)[: _BALANCED if learnt else None]
+    columns = _plain(design)[: _BALANCED if learnt else None]
     dummies = [
         (x.codes[units] == np.unique(x.codes[units])[x.slope is None :, None])
         * (1.0 if x.slope is None else x.slope[units])

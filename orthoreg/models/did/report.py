@@ -221,9 +221,14 @@ def _zero_notes(used: Aggregates) -> list[Note]:
 
 def _corrected(used: Aggregates, overall: Effects) -> list[Note]:
     moved, bias = used.biases(used.rows("overall"))
-    if not (moved.any() or bias.any()):
-        return []
-    return [describe(overall, moved, bias, used.first_stage.balanced)]
+    text = (
+        "The controls are too many to balance them all in some comparisons, so the "
+        "intervals hold only if most of them matter little."
+    )
+    notes = [Note(text)] * used.first_stage.crowded
+    if moved.any() or bias.any():
+        notes.append(describe(overall, moved, bias, used.first_stage.balanced))
+    return notes
 
 
 def _borrowing(used: Aggregates) -> list[Note]:

@@ -64,7 +64,7 @@ def scores(state: IndexFit) -> tuple[Blocks[Design], tuple[Note, ...]]:
         return _with_score(block, (u @ params + r, u, w))
 
     blocks, factors = state.blocks.map(plain), list(range(len(data.template.absorbed)))
-    if not factors or (isinstance(family, Poisson) and type(family.link) is links.Log):
+    if not state.inflated:
         return blocks, ()
     yes_no = isinstance(family, Binomial) and data.blocks.reduce(_is_yes_no, min)
     terms = _bias_terms(state, yes_no)

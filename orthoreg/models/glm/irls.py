@@ -11,7 +11,7 @@ from functools import partial
 from typing import Self
 
 import numpy as np
-from statsmodels.genmod.families import Family
+from statsmodels.genmod.families import Family, Poisson, links
 
 from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
@@ -103,6 +103,15 @@ class IndexFit:
         """The family whose equations are solved."""
         return self.bounds.family
 
+    @property
+    def inflated(self) -> bool:
+        """Whether absorbed effects may inflate the index; see `incidental`.
+
+        A closer fit of the controls would then only hasten it towards separation.
+        """
+        exact = isinstance(self.family, Poisson) and type(self.family.link) is links.Log
+        return bool(self.fit.data.template.absorbed) and not exact
+
     def learn(self, learner: Learner | None = None) -> Self:
         """Take a Newton step in θ and g, by default with the user's learner."""
         nuisance = Nuisance.variables(
@@ -110,6 +119,7 @@ class IndexFit:
             target=_working_targets,
             weight=lambda block: block.columns[WEIGHT],
             learner=learner,
+            balances_lines=not self.inflated,
         )
         state = replace(self, fit=self.fit.learn(nuisance))
         left = state.blocks.map(lambda b: _working_targets(b) - b.columns[VARIABLES])
@@ -155,7 +165,11 @@ class IndexFit:
         """Restate the last step's `Refit.change` for the score's own v and u.
 
         The index mixes several steps, and so keeps noise from the folds of all of them.
+        An inflated index must stay, as it does if v changes by θ times the change in u.
         """
+        if self.inflated:
+            both = np.c_[self.params, np.eye(len(self.params))]
+            return change.map(lambda x: x[:, 1:] @ both)
 
         def whole(block: Design, change: Floats) -> Floats:
             columns = block.columns

@@ -130,6 +130,8 @@ class Generalised(Estimand):
             fit = observed.with_information(fit, state.family)
         last = fit.fitted[VARIABLES]
         refit = last.refit and replace(last.refit, steady=False)
+        if refit and state.inflated and not (refit.span or refit.gain):
+            refit = None
         if refit and refit.change:
             refit = replace(refit, change=state.in_sample(refit.change))
         whole = FittedIndex(
