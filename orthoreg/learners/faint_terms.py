@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from orthoreg._typing import Floats
-from orthoreg.learners.basis import Term, TermBasis
+from orthoreg.learners.basis import LINE, Term, TermBasis
 from orthoreg.learners.terms import TermFit, descending, line
 
 _LEVEL = 0.05
@@ -64,7 +64,8 @@ def unseen(fit: TermFit, basis: TermBasis) -> float:
     ridge, controls = fit.ridge, set(range(fit.n_columns))
     sets: dict[frozenset[int], list[int]] = {}
     for i in np.flatnonzero(ridge.alone).tolist():
-        if fit.terms[i] not in fit.lines:
+        # Lines and their products are few enough to be pooled, and none is left out.
+        if any(kind != LINE for _, kind, _ in fit.terms[i]):
             own = frozenset(basis.columns(fit.terms[i]) & controls)
             sets.setdefault(own, []).append(i)
     covered, sizes = basis.columns(tuple(read)), []

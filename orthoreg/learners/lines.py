@@ -37,6 +37,8 @@ _LASSO = Linear("lasso")
 def fit_lines(task: Task, wanted: Sequence[int]) -> Learned:
     """Cross-fit the `wanted` targets by the lasso, with any `Refit`."""
     p, t = len(task.controls), len(task.targets)
+    if task.demean is not None:  # some controls are there only for their products
+        p = int(np.count_nonzero(whole_covariances(task).scale[0, :p]))
     few = p <= NARROW and _ROWS_PER_LINE * p <= task.nobs - task.n_levels
     # Arms get no least squares, so their lines need balancing sooner.
     many = not few or (task.n_arms > 1 and p**2 > task.nobs)
@@ -44,7 +46,7 @@ def fit_lines(task: Task, wanted: Sequence[int]) -> Learned:
     if p and many and corrected:
         return fit_many(task, task.n_treatments > 0 or task.n_arms > 1, steady=few)
     lasso = _kept(_LASSO.fit(task, wanted))
-    if not (p and few):
+    if not (task.controls and few):
         return lasso
     models = lasso.models
     if task.n_treatments:
@@ -112,7 +114,7 @@ def _too_many(task: Task, lines: LineSpan | None) -> list[Note]:
         )
         return [Note(text, warning=True)] * (p**2 > task.nobs)
     text = f"{task.nobs:,} rows are too few to balance all {p:,} controls, {result}"
-    return [Note(text)] * (lines.reach < 1)
+    return [Note(text)] * bool(lines.reach < 1)
 
 
 def _least_squares(task: Task, centre: Floats) -> LinearFolds:
