@@ -13,11 +13,11 @@ from orthoreg._typing import Floats, Ints
 from orthoreg.blocks import Blocks
 from orthoreg.crossfit import categories, contrasts, level_columns
 from orthoreg.crossfit.absorb import Absorber
+from orthoreg.crossfit.beside import beside_effects, label_dummies
 from orthoreg.crossfit.cautions import caution
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.fixed_effects import FixedEffects
 from orthoreg.crossfit.folds import Split
-from orthoreg.crossfit.groups import GroupFactor, most_levels
 from orthoreg.crossfit.level_columns import LevelColumns
 from orthoreg.crossfit.picked import picked_treatments
 from orthoreg.crossfit.predictor import Part, Predictor, View, in_raw_terms
@@ -29,7 +29,6 @@ from orthoreg.learners.least_squares import least_squares_slopes
 from orthoreg.notes import Note, listing
 
 _DENSE_BYTES = 1e9
-_SLOPED_LEVELS, _SLOPED_ROWS, _SLOPED_VALUES = 64, 20, 5e6  # at most, least and most
 VARIABLES = "variables"
 
 
@@ -262,9 +261,8 @@ class CrossFit:
         least_squares = nuisance.family is None and nuisance.arm is None
         absorbs = least_squares and bool(data.template.absorbed or len(self.projected))
         controls = data.names.controls
-        products = all(one.traits.repeated for one in self.learners.values())
         if data.template.absorbed and not absorbs:  # the model fits the effects itself
-            beside = _beside_effects(data, products and nuisance.arm is not None)
+            beside = beside_effects(data, nuisance.shown)
             view = replace(view, columns=beside)
             controls = tuple(controls[j] for j in beside)
 
@@ -297,9 +295,9 @@ class CrossFit:
         )
         if absorbs:
             linear = joint_traits(self.learners.values()).linear
-            columns = np.union1d(
-                _beside_effects(data, products), nuisance.shown
-            ).astype(int)
+            default = all(one.traits.repeated for one in self.learners.values())
+            shown = nuisance.shown + label_dummies(data) * default
+            columns = beside_effects(data, shown)
             problem = _demeaned(problem, data, columns, self.projected, not linear)
         blocks = problem.task.blocks.map(marked, self.data.blocks)
         return replace(problem, task=replace(problem.task, blocks=blocks))
@@ -315,33 +313,6 @@ def _for_nuisance(nuisance: Nuisance, block: Design) -> Design:
     if nuisance.weight is not None:
         weights = nuisance.weight(block) * (1.0 if weights is None else weights)
     return replace(block, targets=targets, weights=weights)
-
-
-def _beside_effects(data: Dataset, products: bool) -> Ints:
-    """List the controls, less those that only name absorbed groups.
-
-    A number of few values stays, for its products with the other controls. So do the
-    `_label_dummies`, if the learner finds such `products`.
-    """
-    names, keep = data.names, np.ones(len(data.names.controls), dtype=bool)
-    most, found = most_levels(data.nobs), data.template.absorbed
-    codes = {
-        f.name for f in found if isinstance(f, GroupFactor) and len(f.levels) > most
-    }
-    labels = data.template.absorbable.intersection(names.absorbed)
-    for term in names.control_terms:
-        if term.name in labels or (term.name in codes and not term.modifier):
-            keep[term.start : term.stop] = False
-    keep[_label_dummies(data) if products else []] = True
-    return np.flatnonzero(keep)
-
-
-def _label_dummies(data: Dataset) -> list[int]:
-    """List the absorbed labels' dummies, if each level could have its own slopes."""
-    labels = data.template.absorbable.intersection(data.names.absorbed)
-    most = min(_SLOPED_LEVELS, data.nobs / _SLOPED_ROWS, _SLOPED_VALUES / data.nobs)
-    terms = [x for x in data.names.control_terms if x.name in labels and not x.modifier]
-    return [j for x in terms if x.stop - x.start < most for j in range(x.start, x.stop)]
 
 
 def _demeaned(
@@ -386,6 +357,7 @@ def _demeaned(
     codes = [
         x.source for x in keys if isinstance(x.source, int) and any(names.discrete)
     ]
+    codes += label_dummies(data)
     task = replace(
         problem.task,
         blocks=z.map(block, data.blocks),
@@ -393,9 +365,7 @@ def _demeaned(
         demean=absorber.demean,
         n_levels=absorber.n_levels,
         # Unit times period would reproduce a treatment that units adopt.
-        apart=tuple(
-            np.flatnonzero(np.isin(columns, codes + _label_dummies(data))).tolist()
-        ),
+        apart=tuple(np.flatnonzero(np.isin(columns, codes)).tolist()),
     )
     variance = np.where(effects.explains(before, 0 * before), 0.0, before)[p:]
     return Problem(

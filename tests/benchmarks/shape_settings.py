@@ -30,10 +30,39 @@ SLOPES = {
 }
 
 
+def _sum_of(count, term):
+    """Give a sum of so many terms, each in two controls that are shifted at random."""
+
+    def shape(rng, x):
+        both = x[rng.integers(len(x), size=(2, count))]
+        return rng.standard_normal(count) @ term(
+            *both + rng.normal(0, 0.7, (2, count, 1))
+        )
+
+    return shape
+
+
+# Many small terms. The last four had no part in the design of the default.
+FAINT = {
+    "curves": _sum_of(60, lambda a, b: np.sin(2 * a)),
+    "products": _sum_of(400, np.multiply),
+    "corners": _sum_of(60, lambda a, b: (a > 0) & (b > 0)),
+    "neurons": lambda rng, x: (
+        rng.standard_normal(30) @ (rng.standard_normal((30, len(x))) @ x).clip(0)
+    ),
+    "kinks": _sum_of(40, lambda a, b: abs(a)),
+    "gates": _sum_of(40, lambda a, b: a * (b > 0)),
+    "ratios": _sum_of(40, lambda a, b: a / (1 + b**2)),
+    "hills": _sum_of(40, lambda a, b: np.exp(-(a**2 + b**2) / 2)),
+}
+
+
 def _many(name, controls, rng, n):
-    """Give many controls, each correlated with the next, and a sum of their lines."""
+    """Give many controls, each correlated with the next, and a sum of many terms."""
     x = rng.standard_normal((controls + 1, n))
     x = (x[1:] + x[:-1] / 2) / 1.25**0.5
+    if name in FAINT:
+        return x, (h := FAINT[name](rng, x)) / h.std()
     h = SLOPES[name](rng, np.arange(1, controls + 1)) @ x
     return x, h / h.std() + 0.4 * x[0] ** 2 * (name == "curved")
 
@@ -158,8 +187,10 @@ def trial(seed, setting, shape, rows, controls):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--shapes", nargs="+", choices=EVERY | SLOPES)
-    parser.add_argument("--controls", type=int, default=0, help=f"for {list(SLOPES)}")
+    parser.add_argument("--shapes", nargs="+", choices=EVERY | SLOPES | FAINT)
+    parser.add_argument(
+        "--controls", type=int, default=0, help=f"for {[*SLOPES, *FAINT]}"
+    )
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=SETTINGS)
     parser.add_argument("--rows", type=int, default=1500)
     parser.add_argument("--runs", type=int, default=100)
