@@ -1,5 +1,7 @@
 """The controls that a learner sees beside absorbed effects."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from orthoreg._typing import Ints
@@ -28,10 +30,10 @@ def beside_effects(data: Dataset, shown: tuple[int, ...]) -> Ints:
     return np.flatnonzero(keep)
 
 
-def label_dummies(data: Dataset) -> tuple[int, ...]:
-    """List the absorbed labels' dummies, where each level could have its own slopes."""
-    labels = data.template.absorbable.intersection(data.names.absorbed)
+def label_dummies(data: Dataset, labels: Collection[str]) -> tuple[int, ...]:
+    """List the dummies of some absorbed `labels`, if each level has rows for slopes."""
     most = min(_MOST_LEVELS, data.nobs / _ROWS_PER_LEVEL, _MOST_VALUES / data.nobs)
-    terms = [x for x in data.names.control_terms if x.name in labels and not x.modifier]
+    named = data.template.absorbable.intersection(labels)
+    terms = [x for x in data.names.control_terms if x.name in named and not x.modifier]
     few = [x for x in terms if x.stop - x.start < most]
     return tuple(j for x in few for j in range(x.start, x.stop))

@@ -117,6 +117,7 @@ class CrossFit:
     n_jobs: int | None
     track: Callable[[Iterable[Any], int], Iterable[Any]]
     net_outcome: bool = False  # see `contrasts.choose`
+    sloped: tuple[str, ...] = ()  # see `Options`
     # The controls that are fitted on all rows, and the range to which raw values are
     # clipped; see `safeguard`.
     projected: Ints = field(default_factory=lambda: np.empty(0, dtype=int))
@@ -260,9 +261,9 @@ class CrossFit:
         targets = data.blocks.map(lambda block: block.targets)
         least_squares = nuisance.family is None and nuisance.arm is None
         absorbs = least_squares and bool(data.template.absorbed or len(self.projected))
-        controls = data.names.controls
+        controls, dummies = data.names.controls, label_dummies(data, self.sloped)
         if data.template.absorbed and not absorbs:  # the model fits the effects itself
-            beside = beside_effects(data, nuisance.shown)
+            beside = beside_effects(data, dummies * (n_arms > 1))
             view = replace(view, columns=beside)
             controls = tuple(controls[j] for j in beside)
 
@@ -295,10 +296,9 @@ class CrossFit:
         )
         if absorbs:
             linear = joint_traits(self.learners.values()).linear
-            default = all(one.traits.repeated for one in self.learners.values())
-            shown = nuisance.shown + label_dummies(data) * default
-            columns = beside_effects(data, shown)
+            columns = beside_effects(data, nuisance.shown + dummies)
             problem = _demeaned(problem, data, columns, self.projected, not linear)
+            problem = _keeping_apart(problem, dummies)
         blocks = problem.task.blocks.map(marked, self.data.blocks)
         return replace(problem, task=replace(problem.task, blocks=blocks))
 
@@ -357,7 +357,6 @@ def _demeaned(
     codes = [
         x.source for x in keys if isinstance(x.source, int) and any(names.discrete)
     ]
-    codes += label_dummies(data)
     task = replace(
         problem.task,
         blocks=z.map(block, data.blocks),
@@ -371,6 +370,13 @@ def _demeaned(
     return Problem(
         task, view, problem.targets, absorber, effects.combine(rows[p:]), variance
     )
+
+
+def _keeping_apart(problem: Problem, dummies: tuple[int, ...]) -> Problem:
+    """Let no product hold two absorbed groups, as it could reproduce a treatment."""
+    places = np.flatnonzero(np.isin(problem.columns, dummies)).tolist()
+    task = replace(problem.task, apart=(*problem.task.apart, *places))
+    return replace(problem, task=task)
 
 
 def _finish(

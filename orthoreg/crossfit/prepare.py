@@ -47,6 +47,8 @@ class Options:
     rivals: tuple[Learner, ...] = ()
     # A treatment is set for whole groups, so the learner could memorise it.
     assigned_by_group: bool = False
+    # Absorbed labels whose dummies the learner sees, since slopes differ by level.
+    sloped: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         n_rep, seed, n_jobs = self.n_rep, self.seed, self.n_jobs
@@ -171,6 +173,7 @@ class Prepared:
             options.n_jobs,
             progress.track,
             options.assigned_by_group,
+            options.sloped,
         )
         task, columns, notes = fit.variables.task, fit.variables.columns, []
         total = fit.variables.total_variance

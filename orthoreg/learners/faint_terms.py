@@ -64,13 +64,14 @@ def unseen(fit: TermFit, basis: TermBasis) -> float:
     ridge, controls = fit.ridge, set(range(fit.n_columns))
     sets: dict[frozenset[int], list[int]] = {}
     for i in np.flatnonzero(ridge.alone).tolist():
-        # Lines and their products are few enough to be pooled, and none is left out.
+        # Curves and products of lines are pooled, so none of them is left out.
         if any(kind != LINE for _, kind, _ in fit.terms[i]):
             own = frozenset(basis.columns(fit.terms[i]) & controls)
             sets.setdefault(own, []).append(i)
     covered, sizes = basis.columns(tuple(read)), []
     for own, terms in sets.items():
-        if not own <= covered and not any(own < other for other in sets):
+        whole = not own <= covered and not any(own < other for other in sets)
+        if whole and len(own) > 1:
             values = ridge.coef[terms] @ ridge.values[terms]
             values -= np.average(values, weights=ridge.curvature)
             sizes.append(values**2 @ ridge.curvature / ridge.noise)
@@ -80,6 +81,8 @@ def unseen(fit: TermFit, basis: TermBasis) -> float:
 def _lacking(fit: TermFit, found: dict[Term, float], overlap: float) -> Pool:
     present = set(fit.terms)
     terms = [x for x in found if x not in present and fit.table.allows(x)]
+    if fit.within is not None:  # a term that the effects absorb has no score
+        terms = [x for x in terms if found[x] > 1e-6]
     return Pool(terms, np.array([found[x] for x in terms]), max(overlap, 1.0))
 
 

@@ -13,7 +13,7 @@ REPRODUCED = 1e-3  # the share of the lasso's error, under which a fit is exact
 def keep_known_apart(fitter: Fitter, alone: bool) -> list[Note]:
     """Keep a label apart from the controls among which it picks a treatment.
 
-    If the label is absorbed, the learner cannot multiply by it, and nothing need be.
+    If the learner does not see the label, as when it is absorbed, nothing need be.
     """
     task, notes = fitter.task, []
     own = np.array(task.controls)[fitter.table.basis.features.columns]

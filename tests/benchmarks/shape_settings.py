@@ -42,7 +42,7 @@ def _sum_of(count, term):
     return shape
 
 
-# Many small terms. The last four had no part in the design of the default.
+# Many small terms.
 FAINT = {
     "curves": _sum_of(60, lambda a, b: np.sin(2 * a)),
     "products": _sum_of(400, np.multiply),

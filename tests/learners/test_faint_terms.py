@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special
+from scipy import signal, special
 
 import orthoreg
 from orthoreg.learners import adaptive
@@ -64,3 +64,19 @@ def test_an_absorbed_labels_levels_keep_their_own_slopes(model):
     results = fit(frame, (x * rng.normal(size=(20, 4))[level]).sum(axis=1), rng, model)
     assert "Absorbed: region" in str(results.summary())
     assert abs(results.params.item() - 1) < 2 * results.bse.item() < 0.3
+
+
+def test_a_panels_units_get_no_trends_that_would_hide_their_clusters():
+    rng, (state, year) = np.random.default_rng(0), np.divmod(np.arange(960), 24)
+    d = 1.0 * (year >= rng.integers(5, 32, 40)[state])
+    e = signal.lfilter([0.3], [1, -0.8], rng.normal(size=(40, 24))).ravel()
+    income = year / 8 + rng.normal(size=40)[state] + rng.normal(0, 0.1, 960)
+    x, names = rng.normal(size=960), [f"s{j}" for j in state]
+    y = d + np.sin(2 * x) + income / 2 + rng.normal(size=24)[year] + e
+    frame = pd.DataFrame({"y": y, "d": d, "x": x, "income": income, "state": names})
+    results = orthoreg.plr(
+        "y ~ treat(d) + nuisance(...)", frame.assign(year=year)
+    ).fit()
+    text = " ".join(str(results.summary()).split())
+    assert "clustered by state" in text
+    assert "learnt by level" not in text

@@ -1,12 +1,13 @@
 """Find the groups to absorb: a control's values, pairs of them, and slopes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from orthoreg._typing import Floats
 from orthoreg.crossfit.absorb import Absorber
+from orthoreg.crossfit.beside import label_dummies
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.dynamics import find_lags
 from orthoreg.crossfit.fixed_effects import Regressors
@@ -121,21 +122,44 @@ def _confounded_pairs(analysis: ResidualAnalysis) -> Iterator[Confounder]:
             yield Confounder.sharing(pair, "a confounder")
 
 
-def _slopes(analysis: ResidualAnalysis) -> Iterator[Confounder]:
-    """Yield the controls whose slopes differ by absorbed level, the clearest first."""
-    rows, found = analysis.rows, []
+def _numbers(analysis: ResidualAnalysis) -> dict[int, str]:
+    """Name the columns of the controls that could have a slope for each level."""
+    rows = analysis.rows
     labelled = {factor.name for factor in rows.categories}
     # Each unit's own trend would stand in for a treatment that it adopts.
     times = {
         x.name for x in analysis.candidates if x.periods and any(rows.names.discrete)
     }
-    terms = {
+    return {
         term.start: term.name
         for term in rows.names.control_terms
         if term.stop - term.start == 1
         and term.start < rows.dense.shape[1]
         and term.name not in labelled | times
     }
+
+
+def sloped_label(analysis: ResidualAnalysis, known: Collection[str]) -> str | None:
+    """Find a further absorbed label by which many slopes differ, each a little.
+
+    It is no cluster. The folds hold those out whole, and a unit's own trend would hide
+    that its rows depend on each other.
+    """
+    data, columns = analysis.data, np.array(list(_numbers(analysis)), dtype=int)
+    for factor in analysis.effects if len(columns) else ():
+        if factor.name in known or not label_dummies(data, [factor.name]):
+            continue
+        if any(is_nested(factor.codes, way.codes) for way in analysis.rows.clusters):
+            continue
+        of_treatment, of_outcome = analysis.all_slopes(factor, columns)
+        if of_outcome > critical_score(len(analysis.effects)) and of_treatment > 1:
+            return factor.name
+    return None
+
+
+def _slopes(analysis: ResidualAnalysis) -> Iterator[Confounder]:
+    """Yield the controls whose slopes differ by absorbed level, the clearest first."""
+    rows, terms, found = analysis.rows, _numbers(analysis), []
     factors = [
         factor
         for factor in analysis.effects

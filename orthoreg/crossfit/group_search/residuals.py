@@ -236,6 +236,24 @@ class ResidualAnalysis:
             # Taking out a level's mean moves its rows' products by up to this much.
             yield int(columns[j]), SlopeAnova(table, 1 + 3 / counts.mean())
 
+    def all_slopes(self, factor: Factor, columns: Ints) -> Floats:
+        """Test all the controls' slopes by level together; z statistics for u and e."""
+        codes, counts = pd.factorize(factor.codes)[0], self.rows.counts[:, None]
+        x = self.rows.dense[:, columns]
+        x = x - (sum_by(codes, x * counts)[1] / sum_by(codes, counts)[1])[codes]
+        x /= np.linalg.norm(x, axis=0) + 1e-300
+        # Correlated controls repeat each other's evidence.
+        overlap, found = max(np.sum((x.T @ x) ** 2) / len(columns), 1.0), []
+        for parts in (x * r[:, None] for r in self.scores.T):
+            variances = sum_by(codes, parts**2 / counts)[1]
+            varies = variances > 1e-12 * variances.max()
+            squares = sum_by(codes, parts)[1] ** 2
+            # Slopes that are already absorbed leave no score, and tell nothing.
+            varies &= squares.sum(axis=0) > 0.05 * variances.sum(axis=0)
+            each = squares[varies] / variances[varies]
+            found.append(np.sum(each - 1) / np.sqrt(2 * max(len(each), 1) * overlap))
+        return np.array(found)
+
     @cached_property
     def largest_error(self) -> float:
         """The standard error of e's slope on u, under the widest clustering."""

@@ -23,6 +23,7 @@ from orthoreg.crossfit.group_search.confounding import (
     Confounder,
     can_absorb,
     confounders,
+    sloped_label,
 )
 from orthoreg.crossfit.group_search.dependence import (
     SHARE_BOTH,
@@ -129,7 +130,7 @@ class GroupSearch:
                 rows, self.candidates, self._promising, of_sample
             )
             if not (found := find(analysis, self._allowed)):
-                return changed
+                return changed or (fitted and self._show_label(analysis))
             if isinstance(found, list):
                 for confounder in found:
                     self._absorb(confounder)
@@ -140,6 +141,18 @@ class GroupSearch:
                     return True
                 # A second way of clustering shows in the same residuals.
                 rows, changed = groups.clustering(found.group, rows, alone), True
+
+    def _show_label(self, analysis: ResidualAnalysis) -> bool:
+        """Give the default learner a label's dummies, once all else is settled."""
+        options = self.options
+        if not all(one.traits.repeated for one in options.learners.values()):
+            return False
+        if (name := sloped_label(analysis, options.sloped)) is None:
+            return False
+        self.options = replace(options, sloped=(*options.sloped, name))
+        text = f"The controls' slopes differed by {name}, so they were learnt by level."
+        self.notes += (Note(text),)
+        return True
 
     def _absorb(self, found: Confounder) -> None:
         group = found.group

@@ -19,7 +19,6 @@ from statsmodels.genmod.families import Binomial
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks, add_each
 from orthoreg.crossfit.absorb import Absorber
-from orthoreg.crossfit.beside import label_dummies
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import VARIABLES, CrossFit, FittedNuisance, Nuisance
 from orthoreg.design import Design
@@ -76,9 +75,6 @@ def cross_fit(fit: CrossFit, propensity: Nuisance, outcome: Nuisance) -> CrossFi
     data = replace(within.data, blocks=within.data.blocks.map(started))
     fit = replace(fit, fitted={propensity.key: linear})
     fit = fit.with_data(_marking_compared(data, size))
-    # If the outcome has more than lines, its slopes may differ by block.
-    if outcome.refits and found.refit and found.refit.gain:
-        outcome = replace(outcome, shown=label_dummies(fit.data))
     fit = fit.learn(replace(outcome, target=_less_constants, family=None))
     return _with_constants(fit, outcome.key, size)
 
