@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -319,11 +320,11 @@ class Fitter:
         )
 
     def predict(
-        self, model: BasisRegression, offset: Blocks[Floats] | None
-    ) -> tuple[Blocks[Floats], Blocks[Floats]]:
+        self, model: BasisRegression, *offsets: Blocks[Floats]
+    ) -> list[Blocks[Floats]]:
         """Predict every row by its own fold, and by the mean of all; a column per arm.
 
-        Both add the same `offset`.
+        With `offsets`, it gives those two on top of each in turn.
         """
         task, fold_of = self.task, self.task.layout.fold_of
 
@@ -341,11 +342,12 @@ class Fitter:
         else:
             raw = task.blocks.map(lambda block: model.scores(block)[:, 0]).keep()
             scores = task.blocks.map(within, raw, task.demean(raw))
-        if offset is None:
-            means = scores.map(partial(model.mean, offset=None)).keep()
-        else:
-            means = scores.map(model.mean, offset).keep()
-        return means.map(lambda x: x[0]), means.map(lambda x: x[1])
+        scores = scores.keep() if offsets[1:] else scores
+        each = [scores.map(model.mean, offset) for offset in offsets]
+        each = [
+            x.keep() for x in each or [scores.map(partial(model.mean, offset=None))]
+        ]
+        return [means.map(itemgetter(i)) for means in each for i in (0, 1)]
 
 
 def _joint(fit: TermFit, basis: TermBasis) -> Metric | None:

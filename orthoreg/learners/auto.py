@@ -253,14 +253,14 @@ def _fit_target(
 ) -> _Member:
     """Fit target j net of the `given` ones.
 
-    With a `lasso`, there are too many controls for the basis to hold
-    their lines. A lasso then does, and the two are fitted in turn.
+    With a `lasso`, there are too many controls for the basis to hold their lines. A
+    lasso then does, and the two are fitted in turn.
     """
     task = fitter.task
     target = task.blocks.map(lambda block: block.targets[:, [j, *given]])
     if lasso is None:
         found = fitter.fit(target, ends, False, budget)
-        held_out, in_sample = fitter.predict(found.model, None)
+        held_out, in_sample = fitter.predict(found.model)
         return _Member(found, held_out, in_sample, in_sample)
     family, slopes = None, np.empty(0)
     if ends is not None:
@@ -270,7 +270,7 @@ def _fit_target(
         linear = linear.map(lambda x: x[:, [j, *given]])
         left = target.map(np.subtract, linear)
         model, slopes, *_ = fitter.fit(left, None, False, None)
-        curved = task.blocks.map(first_of_own_arm, fitter.predict(model, None)[0])
+        curved = task.blocks.map(first_of_own_arm, fitter.predict(model)[0])
         target = target.map(lambda y: y @ np.r_[1, -slopes][:, None])
         rest = target.map(np.subtract, curved)
         rest = rest if task.demean is None else task.demean(rest)
@@ -286,10 +286,12 @@ def _fit_target(
         lambda *x: np.hstack(x), task.blocks.map(first_of_own_arm, offset)
     )
     found = fitter.fit(columns, ends, True, budget)
-    both = fitter.predict(found.model, base.predictions)
-    whole = fitter.predict(found.model, offset)[1]
+    held_out, in_sample, _, whole = fitter.predict(
+        found.model, base.predictions, offset
+    )
     model = replace(found.model, offset=base.models)
-    return _Member(found._replace(model=model, slopes=slopes), *both, whole, lines)
+    found = found._replace(model=model, slopes=slopes)
+    return _Member(found, held_out, in_sample, whole, lines)
 
 
 def _share(errors: Floats, nobs: int) -> float:

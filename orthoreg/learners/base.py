@@ -237,6 +237,11 @@ class Refit:
     lines: LineBalancer | None = None  # if they are too many for the span
 
     @property
+    def balancers(self) -> list[Balancer]:
+        """What is to be balanced, in turn."""
+        return [x for x in (self.lines, self.span) if x]
+
+    @property
     def unfitted(self) -> float:
         """See `LineBalancer`."""
         return self.lines.unfitted if self.lines else 0.0

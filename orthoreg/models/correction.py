@@ -165,8 +165,8 @@ def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
     # The treatment's own fit leaves so little of a few functions, among many rows, that
     # balancing them could move the estimate by at most width / √n of its error.
     if span and span.width < 0.3 * np.sqrt(sample.nobs):
-        span = None
-    spans = [x for x in (refit.lines, span) if x]
+        refit = replace(refit, span=None)
+    spans = refit.balancers
     for one in spans:
         loads = sample.blocks.map(lambda rows, g: -rows.weighted(g)[:, None], gamma)
         squares = loads.map(lambda x, g: -(x[:, 0] * g).sum(axis=0), gamma).total()

@@ -34,7 +34,7 @@ def balanced(
         partial(_representer, signs.shape[1], conditions)
     ).keep()
     plug_in = in_sample.map(partial(_plug_in, signs, conditions))
-    spans = [x for x in (refit.lines, refit.span) if x]
+    spans = refit.balancers
     if functions := sum(x.width for x in spans):
         squares = in_sample.map(lambda x, a: x.weighted(a * a).sum(axis=0), alpha)
         most = _MOST_ADDED * squares.total()
