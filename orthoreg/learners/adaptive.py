@@ -94,17 +94,17 @@ class Fitter:
     """Fits targets on a task's subsample, with some of its controls."""
 
     def __init__(
-        self, task: Task, pick: Subsample, sample: Block, columns: Ints
+        self, task: Task, pick: Subsample, sample: Block, features: Features
     ) -> None:
         self.task, self.pick, self.sample = task, pick, sample
-        self.table = SearchRows.of(Features.of(sample, columns, task.n_arms), sample)
+        self.table = SearchRows.of(features, sample)
         self._weights, self.subfolds = sample.row_weights, sample.subfolds
         self.unit, self.clusters = float(self._weights.mean()), sample.clusters
         # The rows in the last target's rarer class, if its fit separates the classes.
         self.separated = 0
         self._last: Growth | None = None
         self._demeaned: dict[tuple[Term, bytes], Floats] = {}
-        self.keep_apart(np.flatnonzero(np.isin(columns, task.apart)).tolist())
+        self.keep_apart(np.flatnonzero(np.isin(features.owners, task.apart)).tolist())
 
     @property
     def weights(self) -> Floats:
@@ -154,7 +154,7 @@ class Fitter:
         for direction in np.abs(basis.indices[[j - p for j in used if j >= p]]):
             used |= set(np.flatnonzero(direction > 0.1 * direction.max()).tolist())
         used |= basis.parts(tuple(map(line, used)))
-        return sorted(j for j in used if j < len(basis.features.columns))
+        return sorted(j for j in used if j < len(basis.features.owners))
 
     def _within(self, basis: TermBasis) -> Floats:
         """Give terms net of the fixed effects, which takes all the rows."""
@@ -256,7 +256,7 @@ class Fitter:
         found, detail = find_surface(pooled, self.task.nobs, budget, enough)
         # A propensity varies a little with the folds; training would magnify that.
         if budget.networks:
-            count = len(self.task.controls)
+            count = max(len(self.task.controls), growth.n_columns)
             if net := find_network(steady, found, gain, detail, budget.equation, count):
                 return growth, None, net
         return pooled, found, None

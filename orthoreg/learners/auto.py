@@ -26,9 +26,10 @@ from orthoreg.learners.base import (
     Task,
     Traits,
 )
-from orthoreg.learners.basis import LINE
+from orthoreg.learners.basis import LINE, Features
 from orthoreg.learners.basis_regression import BasisRegression
 from orthoreg.learners.blend import Blend, best_share
+from orthoreg.learners.departures import Departures
 from orthoreg.learners.errors import error_products, first_of_own_arm, own_arm
 from orthoreg.learners.lines import NARROW, fit_lines, fit_many
 from orthoreg.learners.refits import flexible_refit, with_span
@@ -67,12 +68,15 @@ class Auto:
         fitted = own_arm(sample, pick.columns(task, _baseline(lasso, wide)))
         most = min(_LEADING, sample.nobs // 10) if wide else None
         missed, leading = screen(sample, fitted, k, most)
+        if gaps := Departures.of(sample, leading):
+            missed = missed or screen(gaps.alone(sample), fitted, k)[0]
         limits = _limits(task, sample)
         out_of_range = _out_of_range(task, lasso.predictions, limits)
         if not len(leading) or not (missed or out_of_range):
             return lasso
         with one_thread():
-            fitter = Fitter(task, pick, sample, np.sort(leading))
+            features = Features.of(sample, np.sort(leading), task.n_arms, gaps)
+            fitter = Fitter(task, pick, sample, features)
             notes = keep_known_apart(fitter, alone=any(inputs))
             found = _fit_flexibly(fitter, lasso, limits, wide, inputs, out_of_range)
         return replace(found, notes=(*found.notes, *notes))

@@ -11,6 +11,7 @@ from scipy import linalg, special
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.base import Block
+from orthoreg.learners.departures import Departures
 from orthoreg.learners.network import Network
 from orthoreg.learners.surface import Surface
 from orthoreg.saved import record
@@ -59,7 +60,7 @@ def fences(ordered: Floats) -> tuple[Floats, Floats]:
 
 @dataclass(frozen=True)
 class Features:
-    """Bounded, standardised controls and earlier predictions; then the arms."""
+    """Bounded, standardised controls, departures and earlier predictions; then arms."""
 
     columns: Ints
     low: Floats
@@ -67,19 +68,33 @@ class Features:
     centre: Floats
     scale: Floats
     n_arms: int
+    departures: Departures | None = None
 
     @classmethod
-    def of(cls, block: Block, columns: Ints, n_arms: int) -> "Features":
+    def of(
+        cls,
+        block: Block,
+        columns: Ints,
+        n_arms: int,
+        departures: Departures | None = None,
+    ) -> "Features":
         """Take the bounds and units from some rows."""
-        x = np.sort(_inputs(block, columns))
+        x = np.sort(_inputs(block, columns, departures))
         low, high = fences(x)
         x = np.clip(x, low[:, None], high[:, None])
         scale = np.where(x[:, 0] < x[:, -1], x.std(axis=1), np.inf)
-        return cls(columns, low, high, x.mean(axis=1), scale, n_arms)
+        return cls(columns, low, high, x.mean(axis=1), scale, n_arms, departures)
+
+    @property
+    def owners(self) -> Ints:
+        """The control that each feature is, or is the departure of."""
+        if self.departures is None:
+            return self.columns
+        return np.r_[self.columns, self.departures.owners]
 
     def read(self, block: Block, arm: int | None = None) -> Floats:
         """Give a row per feature, under one arm or under each row's own."""
-        z = _inputs(block, self.columns)
+        z = _inputs(block, self.columns, self.departures)
         if len(z) < len(self.centre):  # new rows that lack the earlier predictions
             z = np.vstack([z, np.outer(self.centre[len(z) :], np.ones(block.nobs))])
         np.clip(z, self.low[:, None], self.high[:, None], out=z)
@@ -91,8 +106,9 @@ class Features:
         return np.vstack([z, np.arange(1, self.n_arms)[:, None] == arms])
 
 
-def _inputs(block: Block, columns: Ints) -> Floats:
+def _inputs(block: Block, columns: Ints, departures: Departures | None) -> Floats:
     x = controls(block, columns)
+    x = x if departures is None else np.vstack([x, departures.values(block)])
     return x if block.extra is None else np.vstack([x, block.extra.T])
 
 
@@ -288,6 +304,7 @@ class TermBasis:
         splines = tuple(one and astuple(one) for one in self.splines)
         own = {"indices": self.indices, "splines": splines, "terms": self.terms}
         more = {"surface": self.surface, "bends": self.bends, "network": self.network}
+        more["departures"] = (x := self.features.departures) and tuple(x)
         return vars(self.features) | own | more
 
     @classmethod
@@ -305,8 +322,10 @@ class TermBasis:
         surface: Surface | None = None,
         bends: tuple[tuple[int, Term, float], ...] = (),
         network: Network | None = None,
+        departures: tuple[Any, ...] | None = None,
     ) -> "TermBasis":
-        features = Features(columns, low, high, centre, scale, n_arms)
+        gaps = None if departures is None else Departures(*departures)
+        features = Features(columns, low, high, centre, scale, n_arms, gaps)
         splines = tuple(one and SmoothingSpline(*one) for one in splines)
         return cls(features, indices, splines, terms, surface, bends, network)
 

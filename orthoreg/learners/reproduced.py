@@ -16,7 +16,7 @@ def keep_known_apart(fitter: Fitter, alone: bool) -> list[Note]:
     If the learner does not see the label, as when it is absorbed, nothing need be.
     """
     task, notes = fitter.task, []
-    own = np.array(task.controls)[fitter.table.basis.features.columns]
+    own = np.array(task.controls)[fitter.table.basis.features.owners]
     for one in task.picked():
         marks, sources = (
             np.flatnonzero(np.isin(own, x)).tolist() for x in (one.marks, one.sources)
@@ -41,7 +41,8 @@ def keep_found_apart(
     The model leaves that share of the lasso's error.
     """
     table, features = fitter.table, fitter.curved(model)
-    controls = [fitter.task.controls[j] for j in table.basis.features.columns[features]]
+    owners = dict.fromkeys(table.basis.features.owners[features])
+    controls = [fitter.task.controls[j] for j in owners]
     distinct = [len(table.sorted[j].ends) / table.z.shape[1] for j in features]
     # Measurements alone leave no groups that could be compared with each other.
     hopeless = len(features) < 2 or min(distinct) > 0.1

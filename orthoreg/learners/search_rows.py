@@ -131,7 +131,7 @@ class SearchRows:
         """
         features, own = {atom[0] for atom in term}, self.basis.features
         arms = range(len(own.scale), len(own.scale) + own.n_arms - 1)
-        earlier = features.intersection(range(len(own.columns), len(own.scale)))
+        earlier = features.intersection(range(len(own.owners), len(own.scale)))
         if earlier and (not self.earlier or len(features.difference(arms)) > 1):
             return False
         held = len(self.barred & features) + bool(self.together & features)

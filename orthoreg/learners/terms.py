@@ -69,7 +69,7 @@ class TermFit:
         self.terms: list[Term] = [()] * self.n_given
         self.n_features = table.basis.indices.shape[1]
         # The controls come first, then any earlier predictions, then the arms.
-        self.n_columns = len(table.basis.features.columns)
+        self.n_columns = len(table.basis.features.owners)
         self.n_controls = len(table.basis.features.scale)
         self.lines: list[Term] = [(line(j),) for j in range(self.n_features)]
         self._add([(), *self.lines[self.n_controls :]], FIXED)

@@ -94,7 +94,7 @@ _PREDICTORS = {
     # (feature, kind, cut).
     "term_basis": (
         "columns low high centre scale n_arms indices splines terms surface bends "
-        "network"
+        "network departures"
     ),
     "network": "features centre scale layers places",
     "surface": "features scales centres",

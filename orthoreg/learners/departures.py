@@ -1,0 +1,75 @@
+"""How controls that move together depart from each other.
+
+Rivals' prices, or one outcome in several years, differ little. Yet it is often the gaps
+that confound, and a curve in a gap shows in no function of any one control.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from orthoreg._typing import Floats, Ints
+from orthoreg.learners.base import Block
+
+_OWN = 0.25  # at most, the share of a control's variance that the others leave
+_MOST, _ROWS_EACH = 20, 15  # departures
+_ROUNDING = 1e-8  # an eigenvalue
+_ALIKE = 0.95  # a correlation
+
+
+class Departures(NamedTuple):
+    """Sums of some dense controls, each of which belongs to one of them."""
+
+    owners: Ints
+    columns: Ints
+    weights: Floats  # (owners, columns)
+
+    @classmethod
+    def of(cls, block: Block, ranked: Ints) -> "Departures | None":
+        """Find those of the first `ranked` controls that the others all but fix."""
+        x = block.dense if block.raw is None else block.raw
+        columns = ranked[ranked < x.shape[1]]
+        columns = columns[[_is_graded(x[:, j]) for j in columns]]
+        if len(columns) < 2:
+            return None
+        cov = np.cov(x.T[columns])
+        scale = np.sqrt(cov.diagonal())
+        alike = cov / np.outer(scale, scale)
+        own = 1 / np.linalg.inv(alike + _ROUNDING * np.eye(len(alike))).diagonal()
+        some = np.flatnonzero(own < _OWN)[: min(_MOST, block.nobs // _ROWS_EACH)]
+        some = some[np.argsort(columns[some])]
+        weights = _whitened(alike[np.ix_(some, some)])
+        kept = _distinct(weights @ alike[np.ix_(some, some)] @ weights.T)
+        found = cls(columns[some][kept], columns[some], weights[kept] / scale[some])
+        return found if len(kept) else None
+
+    def values(self, block: Block) -> Floats:
+        """Give a row per departure, as it was before any absorbing."""
+        x = block.dense if block.raw is None else block.raw
+        return self.weights @ x.T[self.columns]
+
+    def alone(self, block: Block) -> Block:
+        """Give the same rows with these for their only controls."""
+        dense = self.values(replace(block, raw=None)).T
+        raw = None if block.raw is None else self.values(block).T
+        return replace(block, dense=dense, sparse=None, raw=raw)
+
+
+def _is_graded(x: Floats) -> bool:
+    return bool(((x.min() < x) & (x < x.max())).any())
+
+
+def _whitened(alike: Floats) -> Floats:
+    """Give the symmetric whitening of correlations, less what the controls share."""
+    values, vectors = np.linalg.eigh(alike)
+    sizes = np.where(values > _ROUNDING, (1 - values).clip(0), 0.0)
+    return vectors * sizes / np.sqrt(values.clip(_ROUNDING)) @ vectors.T
+
+
+def _distinct(cov: Floats) -> Ints:
+    """List the variables that vary, but for any that repeats an earlier one."""
+    variances = cov.diagonal()
+    repeats = np.triu(cov**2 > _ALIKE**2 * np.outer(variances, variances), 1)
+    varies = variances > _OWN**2
+    return np.flatnonzero(varies & ~repeats[varies].any(axis=0))
