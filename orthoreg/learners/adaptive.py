@@ -111,13 +111,6 @@ class Fitter:
         """The subsample's weights, in which one observation has the weight one."""
         return self._weights / self.unit
 
-    def _copies(self, target: Floats) -> float:
-        """Give how many rows tell of one draw: a cluster's, if it is set for those."""
-        if self.clusters is None:
-            return 1.0
-        _, first, own, sizes = np.unique(self.clusters, True, True, True)
-        return float(sizes[own].mean()) if (target == target[first][own]).all() else 1.0
-
     def keep_apart(
         self,
         features: Sequence[int],
@@ -201,8 +194,6 @@ class Fitter:
         """
         task, logit = self.task, limits is not None
         values = self.pick.columns(task, columns).T
-        # A logit has no variance to estimate, and would count each row as a draw.
-        self.unit = self._weights.mean() * (self._copies(values[0]) if logit else 1.0)
         weights = self.weights
         arms = self.table.z[len(self.table.basis.features.scale) :][: task.n_arms - 1]
         centre, scale = _units(values, weights, offset, arms)
@@ -313,7 +304,7 @@ class Fitter:
             start,
             layout.training[:, self.subfolds],
             layout.fold_of[self.subfolds],
-            ridge.clusters,
+            self.clusters,
             ridge.logit,
             np.isin(np.arange(len(fit.table.z)), used),
             self.task.seed,

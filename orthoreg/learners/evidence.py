@@ -11,6 +11,7 @@ from scipy import linalg, special
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.learners.basis import first_argmax
+from orthoreg.learners.design_effects import Clustering, design_effects
 from orthoreg.linalg import cholesky, solve_factored
 from orthoreg.newton import NewtonStep, newton
 
@@ -59,7 +60,7 @@ def evidence_penalty(
     penalty: Floats,
     group: Ints,
     size: Floats,
-    noise: float,
+    noise: Floats | float,
 ) -> Floats:
     """Give each column's penalty after one of MacKay's fixed-point updates.
 
@@ -67,7 +68,7 @@ def evidence_penalty(
     `variance` is that of `posterior`, under the present `penalty`.
     """
     squares = np.bincount(group, (coef / size) ** 2) + 1e-30
-    return (noise * effective_df(variance, penalty, group) / squares)[group] / size**2
+    return noise * (effective_df(variance, penalty, group) / squares)[group] / size**2
 
 
 class GroupRidge:
@@ -90,9 +91,9 @@ class GroupRidge:
         self.gram, self.group = np.empty((0, 0)), np.empty(0, dtype=int)
         self.size, self.penalty, self.coef, self._variance = np.empty((4, 0))
         self.noise, self.negligible = 1.0, 0.0  # the residuals' variance
-        self.clusters = None
-        if clusters is not None:
-            self.clusters = np.unique(clusters, return_inverse=True)[1]
+        self.clusters = None if clusters is None else Clustering.of(clusters, weights)
+        # The noise's correlation within clusters, and how far each column repeats there.
+        self.correlation, self._repeats = 0.0, np.empty(0)
         self._room, self.curvature = self.values, weights
 
     @property
@@ -106,6 +107,11 @@ class GroupRidge:
     def alone(self) -> Bools:
         """Whether each column has a penalty of its own."""
         return np.bincount(self.group)[self.group] == 1
+
+    @property
+    def shared(self) -> Floats:
+        """How many rows tell as much of each column as an independent one."""
+        return design_effects(self.correlation, self._repeats)
 
     @property
     def loss(self) -> float:
@@ -135,6 +141,7 @@ class GroupRidge:
         """Give the same regression, so that columns can be added to either."""
         other = copy(self)
         other.values = other._room = self.values.copy()
+        other._repeats = self._repeats.copy()
         return other
 
     def add(self, values: Floats, group: Ints | int, size: Floats | float) -> None:
@@ -148,12 +155,15 @@ class GroupRidge:
         self.size = np.r_[self.size, size * ones]
         self.penalty = np.r_[self.penalty, ones / np.square(size)]
         self.coef = np.r_[self.coef, 0 * ones]
+        self._repeats = np.r_[self._repeats, 1.0 * ones]
         self.gram = np.pad(self.gram, (0, len(values)))
         self.put(np.arange(old, len(self.coef)), values)
 
     def put(self, columns: Ints, values: Floats) -> None:
         """Change the values of some columns."""
         self.values[columns] = values
+        if self.clusters:
+            self._repeats[columns] = self.clusters.repeats(values)
         if not self.logit:
             self.gram[columns] = self._weighted(values) @ self.values.T
             self.gram[:, columns] = self.gram[columns].T
@@ -170,11 +180,13 @@ class GroupRidge:
         """Update the coefficients and penalties; give the columns that stay."""
         steps, loss = (3, self._penalised_deviance) if self.logit else (1, None)
         self.coef = newton(self.coef, self._step, steps, loss)[0]
-        self.strength = self.coef**2 / (self._variance * self.noise)  # t², per column
+        # t², per column
+        self.strength = self.coef**2 / (self._variance * self.noise * self.shared)
         # What each column takes from the evidence, in χ², beside what it explains.
         shrunk = self.penalty * self._variance
         self.cost = 1 - shrunk - np.log(shrunk)
         df = effective_df(self._variance, self.penalty, self.group)
+        self._correlate(self.coef)
         keep = np.flatnonzero((df[self.group] > 0.1) | (self.group <= LINEAR))
         if len(keep) < len(self.coef):
             self.gram = self.gram[np.ix_(keep, keep)]
@@ -182,6 +194,7 @@ class GroupRidge:
                 if new < old:
                     self.values[new] = self.values[old]
             self.values = self.values[: len(keep)]
+            self._repeats = self._repeats[keep]
             for name in ("group", "size", "penalty", "coef", "strength", "cost"):
                 setattr(self, name, getattr(self, name)[keep])
         self._linearise(self.coef)
@@ -203,14 +216,28 @@ class GroupRidge:
             )
             present = self._variance, self.penalty, self.group
             left = error - step @ (2 * gradient - self.gram @ step)
-            residual_df = n - effective_df(*present).sum()
+            if not coef.any():  # it is the first fit
+                self._correlate(step)
+            shared = self.shared
+            used = (1 - self.penalty * self._variance) @ shared
+            residual_df = max(n - used, shared.max())
             self.noise = 1.0 if self.logit else max(left / residual_df, _ROUNDING)
             if updates_left:
-                penalty = evidence_penalty(coef + step, *present, self.size, self.noise)
+                noise = self.noise * shared
+                penalty = evidence_penalty(coef + step, *present, self.size, noise)
                 self.penalty = penalty.clip(floor, 1e6 * n)
         if self.logit:  # far from the optimum, Newton's method overshoots
             step /= max(1.0, np.std(step @ self.values) / 1.5)
         return NewtonStep(lambda length: coef + length * step)
+
+    def _correlate(self, coef: Floats) -> None:
+        """Estimate the noise's `correlation`, from the residuals at `coef`."""
+        if self.clusters:
+            score = self.offset + coef @ self.values
+            residual, curvature = working(self.target, score, self.weights, self.logit)
+            df = 1 - self.penalty * self._variance
+            standard = residual / np.sqrt(curvature)
+            self.correlation = self.clusters.correlation(standard, df, self._repeats)
 
     def _linearise(self, coef: Floats) -> None:
         score = self.offset + coef @ self.values
@@ -228,11 +255,18 @@ class GroupRidge:
         variances = np.square(values) @ self.residual**2
         if self.clusters is None or not len(values):
             return variances
-        shares = np.bincount(self.clusters, self.curvature) / self.curvature.sum()
-        sums = np.array([np.bincount(self.clusters, x * self.residual) for x in values])
+        shares = self.clusters.sums(self.curvature) / self.curvature.sum()
+        sums = self.clusters.sums(values * self.residual)
+        variances *= self.sharing(values)
         # Uncentred, no statistic could exceed the number of clusters.
         sums -= sums.sum(axis=1, keepdims=True) * shares
         return np.maximum(variances, (sums**2).sum(axis=1))
+
+    def sharing(self, values: Floats) -> Floats:
+        """Give what `shared` would be for new columns."""
+        if self.clusters is None or not self.correlation:
+            return np.ones(len(values))
+        return design_effects(self.correlation, self.clusters.repeats(values))
 
     def design_effect(self, values: Floats) -> float:
         """Give the factor by which clusters raise the variance of columns' scores."""
@@ -261,7 +295,7 @@ class GroupRidge:
         score, gram, bars = score[some], gram[np.ix_(some, some)], bars[some]
         rest = values[some] - coef.T[some] @ self.values
         usual = self.noise * (np.square(rest) @ self.curvature)
-        raised = bars * np.maximum(self._variances(rest) / usual, 1.0)
+        raised = bars * np.maximum(self._variances(rest) / usual, self.sharing(rest))
         chosen = []
         while (gain := np.where(gains() > raised, gains() - bars, 0.0)).any():
             chosen.append(some[i := first_argmax(gain)])

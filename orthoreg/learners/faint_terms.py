@@ -72,7 +72,7 @@ def unseen(fit: TermFit, basis: TermBasis) -> float:
     for own, terms in sets.items():
         whole = not own <= covered and not any(own < other for other in sets)
         if whole and len(own) > 1:
-            values = ridge.coef[terms] @ ridge.values[terms]
+            values = (ridge.coef / np.sqrt(ridge.shared))[terms] @ ridge.values[terms]
             values -= np.average(values, weights=ridge.curvature)
             sizes.append(values**2 @ ridge.curvature / ridge.noise)
     return _PER_SEEN * float(sizes @ np.exp(-np.square(sizes) / _JUST**2))

@@ -75,6 +75,7 @@ class Prior(NamedTuple):
     penalty: Floats
     group: Ints
     size: Floats
+    shared: Floats  # see `GroupRidge`
     surface: FoundSurface | None
 
     @classmethod
@@ -91,6 +92,7 @@ class Prior(NamedTuple):
             np.r_[surface.penalty if surface else ridge.penalty[own], fixed],
             np.r_[ridge.group[own], np.full(len(fixed), FIXED)],
             np.r_[ridge.size[own], np.ones(len(fixed))],
+            np.r_[ridge.shared[own], np.ones(len(fixed))],
             surface,
         )
 
@@ -105,9 +107,10 @@ class Prior(NamedTuple):
 
         `nobs` is None for a logit, whose noise is known.
         """
-        penalty, group, size, found = self
+        penalty, group, size, shared, found = self
         precision = found.surface.precision() if found else np.empty((0, 0))
-        variance, q = found.variance if found else 1.0, len(penalty)
+        variance, alike = (found.variance, found.shared) if found else (1.0, 1.0)
+        q = len(penalty)
         inner, gradient, free = gram[:-1, :-1], gram[-1, :-1], group != FIXED
         for _ in range(3):
             prior = linalg.block_diag(np.diag(penalty), precision / variance)
@@ -115,14 +118,13 @@ class Prior(NamedTuple):
             step = inverse @ (gradient - prior @ coef)
             left, new = gram[-1, -1] - step @ (2 * gradient - inner @ step), coef + step
             df = len(precision) - np.vdot(inverse[q:, q:], prior[q:, q:])
-            noise = (
-                1.0 if nobs is None else max(left / max(nobs - df - q / 2, 1), 1e-10)
-            )
+            used = df * alike + shared.sum() / 2
+            noise = 1.0 if nobs is None else max(left / max(nobs - used, 1), 1e-10)
             wanted = evidence_penalty(
-                new[:q], inverse.diagonal()[:q], penalty, group, size, noise
+                new[:q], inverse.diagonal()[:q], penalty, group, size, noise * shared
             )
             penalty = np.where(free, wanted.clip(penalty / 1e3, penalty * 1e3), penalty)
-            wanted = new[q:] @ precision @ new[q:] / (noise * max(df, 1e-6))
+            wanted = new[q:] @ precision @ new[q:] / (noise * alike * max(df, 1e-6))
             variance = float(np.clip(wanted, variance / 30, variance * 30))
         return linalg.block_diag(np.diag(penalty), precision / variance)
 

@@ -177,7 +177,7 @@ def _ranked(parts: TermParts, surface: FoundSurface | None) -> Ints:
         sizes[some[some < fit.n_columns]] += sizes.max()
     ranked = descending(sizes[: fit.n_columns])
     varies = np.ptp(fit.table.z[ranked], axis=1) > 0
-    return ranked[varies & ~np.isin(ranked, list(fit.table.barred))]
+    return fit.alike(ranked[varies & ~np.isin(ranked, list(fit.table.barred))], sizes)
 
 
 def _needed(parts: TermParts, leading: Ints, arms: Ints) -> Ints:

@@ -26,6 +26,7 @@ class SurfaceEvidence:
     terms: Floats
     penalty: Floats
     curves: Bools  # the terms whose penalty may change
+    count: float  # of independent rows that would tell as much
 
     def __post_init__(self) -> None:
         self.gram, self.cross = self.terms @ self.terms.T, self.terms @ self.target
@@ -51,7 +52,7 @@ class SurfaceEvidence:
         ratios = 1 + variances[:, None] * sizes.clip(0)
         explained = variances * (squares / ratios).sum(axis=1)
         left = 1 - explained / max(y @ y - coef @ self.cross, 1e-12)
-        gains = -len(y) * np.log(left.clip(1e-12)) - np.log(ratios).sum(axis=1)
+        gains = -self.count * np.log(left.clip(1e-12)) - np.log(ratios).sum(axis=1)
         gain, best = float(gains.max()), int(gains.argmax())
         if gain > 1:
             leading = turn.T[-12:] @ whiten
@@ -61,7 +62,7 @@ class SurfaceEvidence:
                 (y - coef @ self.terms) ** 2,
             )
             noisier = max(np.average(squares, weights=leverage) / squares.mean(), 1)
-            gain += len(y) * np.log(left[best].clip(1e-12)) * (1 - 1 / noisier)
+            gain += self.count * np.log(left[best].clip(1e-12)) * (1 - 1 / noisier)
         return gain, float(variances[best])
 
     def loss(self, logs: Floats, count: int) -> tuple[float, Floats]:
@@ -83,9 +84,10 @@ class SurfaceEvidence:
         inverse, log_det = inverted(np.block([upper, lower]))
         own_inverse, own_log_det = inverted(own)
         coef = inverse @ cross
-        noise = max((y @ y - coef @ cross) / len(y), 1e-12)
+        noise = max((y @ y - coef @ cross) / self.count, 1e-12)
         # The constant keeps it far from zero, as the optimiser's tolerance is relative.
-        loss = len(y) * (np.log(noise / (y.var() + 1e-12)) + 5) + log_det
+        relative = noise * self.count / (len(y) * (y.var() + 1e-12))
+        loss = self.count * (np.log(relative) + 5) + log_det
         loss -= np.log(penalty).sum() + own_log_det - m * logs[0]
 
         # Its slopes in the prior's precision, in each covariance, and in each point.

@@ -45,6 +45,7 @@ class FoundSurface(NamedTuple):
     variance: float
     penalty: Floats
     gain: float  # in χ², on its first centres
+    shared: float  # so many rows tell as much of it as an independent one
 
 
 def find_surface(
@@ -64,7 +65,7 @@ def find_surface(
         return None, False
     x = table.basis.coordinates(features, table.z)
     x /= (spread := x.std(axis=1))[:, None]
-    order = fair_order(x, ridge.target)
+    order, shared = fair_order(x, ridge.target), fit.shared(features)
     detail = budget.networks and _has_detail(fit, first, x, order[:_ROWS])
 
     # Products that are not beyond doubt may be standing in for the surface, and as they
@@ -80,7 +81,8 @@ def find_surface(
     def evidence(rows: Ints | slice, some: Bools) -> SurfaceEvidence:
         weighted = root[rows] * target[rows], terms[:, rows][some] * root[rows]
         prior = ridge.penalty[some], curves[some]
-        return SurfaceEvidence(x[:, rows], root[rows], *weighted, *prior)
+        count = len(root[rows]) / (1 + (shared - 1) * len(root[rows]) / len(root))
+        return SurfaceEvidence(x[:, rows], root[rows], *weighted, *prior, count)
 
     every, starts = evidence(slice(None), kept), _starts(first, x, target, root)
     tried = [every.gain(start, order[: _CENTRES // 2]) for start in starts]
@@ -114,7 +116,8 @@ def find_surface(
     kept |= [not others.isdisjoint(atom[0] for atom in x) for x in fit.terms]
     raised = np.where(kept, np.exp(max(best[1], 0) * curves), 100.0)
     surface = Surface(features, scales / spread, centres)
-    return FoundSurface(surface, variance, (ridge.penalty * raised)[own], gain), detail
+    penalty = (ridge.penalty * raised)[own]
+    return FoundSurface(surface, variance, penalty, gain, shared), detail
 
 
 def _has_detail(fit: TermFit, scales: Floats, x: Floats, rows: Ints) -> bool:
@@ -142,7 +145,7 @@ def _first_scales(fit: TermFit, bent: Bools) -> tuple[Ints, Floats]:
     holds = np.zeros((len(table.z), len(fit.terms)), dtype=bool)
     for i, term in enumerate(fit.terms):
         holds[list(table.basis.parts(term)), i] = True
-    parts = np.array([holds & bent, holds]) * ridge.coef
+    parts = np.array([holds & bent, holds]) * ridge.coef / np.sqrt(ridge.shared)
     sizes = (parts @ ridge.gram * parts).sum(axis=2) / ridge.noise  # in χ²
     shares = sizes / (sizes + 15 + 0.03 * sizes.max(axis=1, keepdims=True))
     shares = shares[0] + 0.05 * shares[1] + 0.002
@@ -154,7 +157,7 @@ def _first_scales(fit: TermFit, bent: Bools) -> tuple[Ints, Floats]:
     usable = [
         j for j in descending(100 * shares) if varies[j] and j not in table.barred
     ]
-    features = np.sort(np.array(usable[:_FEATURES], dtype=int))
+    features = np.sort(fit.alike(np.array(usable[:_FEATURES], dtype=int), shares))
     shares = shares[features]
     # The more features matter, the less detail can be seen in each.
     return features, 1.3 * np.sqrt(shares) / max(1, shares.sum()) ** 0.7

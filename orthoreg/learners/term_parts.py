@@ -45,7 +45,8 @@ class TermParts:
 
     def sizes(self, sets: Bools) -> Floats:
         """Give the χ² of the sum of each of some `sets` of the terms."""
-        return self.squares(sets * self.fit.ridge.coef) / self.fit.ridge.noise
+        ridge = self.fit.ridge
+        return self.squares(sets * ridge.coef / np.sqrt(ridge.shared)) / ridge.noise
 
     def squares(self, coef: Floats) -> Floats:
         """Give the weighted squares about its mean, of each row of `coef` × terms."""

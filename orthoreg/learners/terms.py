@@ -108,6 +108,17 @@ class TermFit:
         tests = (self.table.dictionary(j)[0] for j in features)
         return max(map(self.ridge.design_effect, tests))
 
+    def alike(self, features: Ints, sizes: Floats) -> Ints:
+        """Drop those features whose rows tell far less than the larger ones' do.
+
+        A fit in several features is judged as if all were like the least telling one.
+        """
+        if not self.ridge.correlation or not len(features):
+            return features
+        each = np.array([self.shared([j]) for j in features])
+        usual = np.exp(np.average(np.log(each), weights=sizes[features] + 1e-9))
+        return features[each <= 2 * usual]
+
     def columns(self, terms: Sequence[Term]) -> Floats:
         """Give some terms' values, net of any fixed effects."""
         if self.within is None or not terms:
@@ -157,7 +168,7 @@ class TermFit:
         loss = jump * (2 * ridge.residual[rows] + side * jump * ridge.curvature[rows])
         total = loss.cumsum()[ends - ends[0]]
         now = total[min(here - near.start, len(total) - 1)]
-        if now - total.min() <= 3 * ridge.noise:
+        if now - total.min() <= 3 * ridge.noise * ridge.shared[own].max():
             return False
         moved = terms(float(one.cuts[near][first_argmax(-total)]))
         for i, term in zip(own, moved, strict=True):
@@ -174,6 +185,8 @@ class TermFit:
                 found[0][self.terms[i][0][0]] = ridge.coef[i]
         parts = z * ridge.residual
         statistics = parts @ z.T / np.sqrt(parts**2 @ z.T**2 + 1e-9)
+        shared = ridge.sharing(z)
+        statistics /= np.sqrt(np.minimum.outer(shared, shared))
         values, vectors = np.linalg.eigh(statistics * (np.abs(statistics) > 2.5))
         for i in descending(np.abs(values))[:4]:
             if abs(values[i]) > 4 + np.sqrt(len(z)):
@@ -207,8 +220,9 @@ class TermFit:
             free = np.flatnonzero(used | (ridge.tests(values) > 8))
             free = np.setdiff1d(free, list(self.table.apart))
             gram, score = ridge.beyond(values[free])[1], values[free] @ ridge.residual
-            step = np.linalg.solve(gram + 20 * ridge.noise * np.eye(len(free)), score)
-            if step @ score > (len(free) + 6) * ridge.noise:
+            noise = ridge.noise * ridge.sharing(values[free])
+            step = np.linalg.solve(gram + 20 * np.diag(noise), score)
+            if step @ (score / noise) > len(free) + 6:
                 direction = direction + np.bincount(free, step, p)
                 self.table = self.table.with_index(direction, j)
                 ridge.put(np.array(own), self.table.at(terms))

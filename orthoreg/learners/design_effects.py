@@ -1,0 +1,62 @@
+"""How many rows of a cluster tell as much of a function as one independent row would.
+
+A search that counted them all would fit the clusters' own shocks by the controls that
+are set for clusters. Sums by cluster cannot warn of that, since the fit shrinks those
+very sums. So the noise gets one correlation within clusters (Moulton 1986).
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from orthoreg._typing import Floats, Ints
+
+
+@dataclass(frozen=True)
+class Clustering:
+    """The clusters of some weighted rows."""
+
+    codes: Ints
+    members: sparse.csr_array  # (clusters, rows)
+    weights: Floats
+    size: float  # of a row's own cluster, on average
+
+    @classmethod
+    def of(cls, clusters: Ints, weights: Floats) -> "Clustering":
+        """Number the clusters from zero."""
+        _, codes, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+        rows = np.arange(len(codes))
+        members = sparse.csr_array((np.ones(len(codes)), (codes, rows)))
+        return cls(codes, members, weights, float(sizes[codes].mean()))
+
+    def sums(self, values: Floats) -> Floats:
+        """Add up each row of `values` by cluster."""
+        return (self.members @ values.T).T
+
+    def repeats(self, values: Floats) -> Floats:
+        """Count how often each row of `values` repeats: 1, or up to a cluster's size."""
+        centre = values @ self.weights / self.weights.sum()
+        return self._repeats((values - centre[:, None]) * np.sqrt(self.weights))
+
+    def _repeats(self, values: Floats) -> Floats:
+        squares = np.einsum("ij,ij->i", values, values)
+        return np.square(self.sums(values)).sum(axis=1) / (squares + 1e-300)
+
+    def correlation(self, residuals: Floats, df: Floats, repeats: Floats) -> float:
+        """Estimate the noise's, from standardised residuals of a fit to some columns.
+
+        Each column has used its `df` on the clusters' means, as far as it `repeats`.
+        """
+        if self.size == 1:
+            return 0.0
+        count = len(self.codes) / self.size
+        left = max(count - 1 - df @ repeats / self.size, 1.0) / count
+        seen = float(self._repeats(residuals[None])[0])
+        whole = seen / left / (1 + (seen / left - seen) / self.size)
+        return float(np.clip((whole - 1) / (self.size - 1), 0, 1))
+
+
+def design_effects(correlation: float, repeats: Floats) -> Floats:
+    """Give the factor by which that noise raises the variance of columns' scores."""
+    return 1 + correlation * (repeats - 1).clip(0)
