@@ -221,7 +221,8 @@ class Fitter:
             ridge.move(net.moved)
         elif found:
             basis = replace(basis, surface=found.surface)
-        slopes, prior = ridge.coef[:k], Prior.of(fit, net, found)
+        share = min(self.pick.share, 1.0) if task.demean is None else 1.0
+        slopes, prior = ridge.coef[:k], Prior.of(fit, net, found, share)
         by_fold, fitted, span = self._solve(fit, basis, prior, columns, scaled)
         trees = self._boost(fit, start + slopes @ given + fitted)
         raw = fitted if task.demean is None else _sums(basis, by_fold, growth.table.z)

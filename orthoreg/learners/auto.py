@@ -30,6 +30,7 @@ from orthoreg.learners.basis import LINE, Features
 from orthoreg.learners.basis_regression import BasisRegression
 from orthoreg.learners.blend import Blend, best_share
 from orthoreg.learners.departures import Departures
+from orthoreg.learners.design_effects import control_repeats
 from orthoreg.learners.errors import error_products, first_of_own_arm, own_arm
 from orthoreg.learners.lines import NARROW, fit_lines, fit_many
 from orthoreg.learners.refits import flexible_refit, with_span
@@ -39,7 +40,7 @@ from orthoreg.learners.surface_search import Budget
 from orthoreg.linalg import one_thread
 from orthoreg.notes import Note, listing, uncorrected
 
-_MIN_ROWS = 50
+_MIN_ROWS = 25
 _LEADING = 50  # the controls that the basis takes, if they are many
 _FEW_CENTRES, _MOST_CENTRES = 128, 1200
 
@@ -64,9 +65,10 @@ class Auto:
         sample = pick.gather(blocks)
         if sample.nobs < _MIN_ROWS or not task.controls:
             return lasso
-        wide = sample.n_controls > min(NARROW, sample.nobs // 4)
+        rows = min(sample.nobs, round(task.nobs / control_repeats(task)))
+        wide = sample.n_controls > min(NARROW, rows // 4)
         fitted = own_arm(sample, pick.columns(task, _baseline(lasso, wide)))
-        most = min(_LEADING, sample.nobs // 10) if wide else None
+        most = min(_LEADING, rows // 10) if wide else None
         missed, leading = screen(sample, fitted, k, most)
         if gaps := Departures.of(sample, leading):
             missed = missed or screen(gaps.alone(sample), fitted, k)[0]

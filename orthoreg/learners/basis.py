@@ -304,8 +304,8 @@ class TermBasis:
         splines = tuple(one and astuple(one) for one in self.splines)
         own = {"indices": self.indices, "splines": splines, "terms": self.terms}
         more = {"surface": self.surface, "bends": self.bends, "network": self.network}
-        more["departures"] = (x := self.features.departures) and tuple(x)
-        return vars(self.features) | own | more
+        gaps = self.features.departures
+        return vars(self.features) | own | more | {"departures": gaps and tuple(gaps)}
 
     @classmethod
     def _from_state(

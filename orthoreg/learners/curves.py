@@ -9,6 +9,7 @@ from scipy import special
 
 from orthoreg._typing import Floats
 from orthoreg.learners.basis import LINE, TAILS, Term
+from orthoreg.learners.evidence import quick_tests
 from orthoreg.learners.jumps import JumpFit
 from orthoreg.learners.search_rows import PROBED
 from orthoreg.learners.terms import bonferroni, descending, line, times
@@ -103,7 +104,7 @@ class CurveFit(JumpFit):
         if self.within is not None or self.table.sorted[j].spline is None:
             return True
         (values, squares), left = self.table.probes(j), self.ridge.residual.astype("f4")
-        sums = ((values @ left) ** 2 / (squares @ left**2 + 1e-9)).cumsum()
+        sums = quick_tests(left[None], values, squares)[0].cumsum()
         return bool(special.chdtrc(np.arange(1, len(sums) + 1), sums).min() < 0.02)
 
     def _add_scaled_curves(self) -> None:

@@ -11,6 +11,9 @@ import numpy as np
 from scipy import sparse
 
 from orthoreg._typing import Floats, Ints
+from orthoreg.learners.base import Task
+
+_JUDGED_ON = 5000  # rows
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Clustering:
         return (self.members @ values.T).T
 
     def repeats(self, values: Floats) -> Floats:
-        """Count how often each row of `values` repeats: 1, or up to a cluster's size."""
+        """Count how often each row of `values` repeats, up to a cluster's size."""
         centre = values @ self.weights / self.weights.sum()
         return self._repeats((values - centre[:, None]) * np.sqrt(self.weights))
 
@@ -60,3 +63,21 @@ class Clustering:
 def design_effects(correlation: float, repeats: Floats) -> Floats:
     """Give the factor by which that noise raises the variance of columns' scores."""
     return 1 + correlation * (repeats - 1).clip(0)
+
+
+def control_repeats(task: Task) -> float:
+    """Give how often a control repeats within a cluster, on average."""
+    if "repeats" not in task.shared:
+        task.shared["repeats"] = 1.0
+        if task.blocks.reduce(lambda x: x.clusters is not None and x.dense.size, max):
+            rows = task.subsample(_JUDGED_ON)
+            assert rows.clusters is not None
+            seen = Clustering.of(rows.clusters, rows.row_weights).repeats(rows.dense.T)
+            extra = max(np.sum(seen - 1), 0) / len(task.controls)
+            task.shared["repeats"] = 1 + extra * task.nobs / rows.nobs
+    return task.shared["repeats"]
+
+
+def rows_for_lines(task: Task) -> float:
+    """Count the independent rows from which the controls' slopes can be learnt."""
+    return (task.nobs - task.n_levels) / control_repeats(task)

@@ -18,6 +18,7 @@ from orthoreg.newton import NewtonStep, newton
 FIXED, LINEAR = 0, 1  # groups that always stay: the unpenalised, and the weak lines
 _FURTHEST = 15.0  # log odds, by which one row may ask a step to move it
 _ROUNDING = 1e-10  # the least variance that a Gram matrix can tell from none
+_KURTOSIS = 10.0  # of a square or a product, roughly
 WILD = 5.0  # mean absolute residuals, beyond which one row would speak for all
 
 
@@ -71,6 +72,23 @@ def evidence_penalty(
     return noise * (effective_df(variance, penalty, group) / squares)[group] / size**2
 
 
+def net_of_signal(robust: Floats, usual: Floats, squares: Floats, n: float) -> Floats:
+    """Take from `robust` variances what the terms themselves add, down to `usual` ones.
+
+    Their scores, each from `n` rows, have these `squares`. In a few rows even a strong
+    curve would otherwise pass for unequal noise.
+    """
+    net = robust - _KURTOSIS * squares / n
+    return np.maximum(net, np.minimum(usual, robust)) + 1e-9
+
+
+def quick_tests(parts: Floats, values: Floats, squares: Floats) -> Floats:
+    """Give the χ² of some `values`, with these `squares`, in each row of residuals."""
+    scores, noise = (parts @ values.T) ** 2, parts**2
+    usual = np.outer(noise.mean(axis=1), squares.sum(axis=1))
+    return scores / net_of_signal(noise @ squares.T, usual, scores, parts.shape[1])
+
+
 class GroupRidge:
     """A ridge regression to which columns can be added, with a prior for each group.
 
@@ -92,7 +110,7 @@ class GroupRidge:
         self.size, self.penalty, self.coef, self._variance = np.empty((4, 0))
         self.noise, self.negligible = 1.0, 0.0  # the residuals' variance
         self.clusters = None if clusters is None else Clustering.of(clusters, weights)
-        # The noise's correlation within clusters, and how far each column repeats there.
+        # The noise's correlation within clusters, and each column's repeats there.
         self.correlation, self._repeats = 0.0, np.empty(0)
         self._room, self.curvature = self.values, weights
 
@@ -220,7 +238,7 @@ class GroupRidge:
                 self._correlate(step)
             shared = self.shared
             used = (1 - self.penalty * self._variance) @ shared
-            residual_df = max(n - used, shared.max())
+            residual_df = float(max(n - used, shared.max()))
             self.noise = 1.0 if self.logit else max(left / residual_df, _ROUNDING)
             if updates_left:
                 noise = self.noise * shared
@@ -252,15 +270,21 @@ class GroupRidge:
 
     def _variances(self, values: Floats) -> Floats:
         """Give the scores' variances, robust to unequal variances and to clusters."""
-        variances = np.square(values) @ self.residual**2
+        squares, scores = np.square(values), (values @ self.residual) ** 2
+        robust, usual = (
+            squares @ self.residual**2,
+            self.noise * (squares @ self.curvature),
+        )
+        variances = net_of_signal(robust, usual, scores, len(self.target))
         if self.clusters is None or not len(values):
             return variances
+        variances *= self.sharing(values)
         shares = self.clusters.sums(self.curvature) / self.curvature.sum()
         sums = self.clusters.sums(values * self.residual)
-        variances *= self.sharing(values)
         # Uncentred, no statistic could exceed the number of clusters.
         sums -= sums.sum(axis=1, keepdims=True) * shares
-        return np.maximum(variances, (sums**2).sum(axis=1))
+        robust = net_of_signal((sums**2).sum(axis=1), variances, scores, len(shares))
+        return np.maximum(variances, robust)
 
     def sharing(self, values: Floats) -> Floats:
         """Give what `shared` would be for new columns."""

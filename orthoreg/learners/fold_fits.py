@@ -80,19 +80,27 @@ class Prior(NamedTuple):
 
     @classmethod
     def of(
-        cls, fit: TermFit, network: FoundNetwork | None, surface: FoundSurface | None
+        cls,
+        fit: TermFit,
+        network: FoundNetwork | None,
+        surface: FoundSurface | None,
+        share: float,
     ) -> "Prior":
-        """Take them from the searches.
+        """Take them from the searches, which read a `share` of each cluster's rows.
 
         A network was trained on every fold, so no later test could judge its penalties.
         """
         ridge, own = fit.ridge, slice(fit.n_given, None)
         fixed = network.penalty if network else np.empty(0)
+        shared = 1 + (ridge.shared[own] - 1) / share
+        penalty = surface.penalty if surface else ridge.penalty[own]
+        if surface:
+            surface = surface._replace(shared=1 + (surface.shared - 1) / share)
         return cls(
-            np.r_[surface.penalty if surface else ridge.penalty[own], fixed],
+            np.r_[penalty * shared / ridge.shared[own], fixed],
             np.r_[ridge.group[own], np.full(len(fixed), FIXED)],
             np.r_[ridge.size[own], np.ones(len(fixed))],
-            np.r_[ridge.shared[own], np.ones(len(fixed))],
+            np.r_[shared, np.ones(len(fixed))],
             surface,
         )
 

@@ -15,7 +15,7 @@ from scipy import special
 from orthoreg._typing import Floats
 from orthoreg.learners.basis import ABOVE, BELOW, LINE, Term
 from orthoreg.learners.curves import CurveFit
-from orthoreg.learners.evidence import LINEAR
+from orthoreg.learners.evidence import LINEAR, quick_tests
 from orthoreg.learners.screening import (
     IN_PAIRS,
     curve_statistics,
@@ -165,7 +165,10 @@ class Growth(CurveFit):
         values = ridge.coef[own] @ ridge.values[own]
         size = values.std() + 1e-12
         z = (values - values.mean())[None] / size
-        if curve_statistics(z, ridge.residual[None]).max() > _BENDS * ridge.sharing(z)[0]:
+        if (
+            curve_statistics(z, ridge.residual[None]).max()
+            > _BENDS * ridge.sharing(z)[0]
+        ):
             terms = [self.terms[i] for i in own]
             self.table = table.with_sum(terms, ridge.coef[own] / size)
             self._add_curves()
@@ -201,9 +204,7 @@ class Growth(CurveFit):
         own = np.where([not x for x in parents], np.inf, ridge.sharing(parts))
         shared = np.minimum.outer(own, ridge.sharing(values))
         parts *= ridge.residual
-        single = parts.astype(np.float32)
-        scores = (single @ values.T) ** 2 / (single**2 @ squares.T + 1e-9)
-        scores /= shared
+        scores = quick_tests(parts.astype(np.float32), values, squares) / shared
         best = np.maximum.reduceat(scores, starts, axis=1)
         proposed: list[Term] = []
         for place in descending(best)[: min(_PROPOSALS, np.sum(best > 8))]:

@@ -19,6 +19,7 @@ from orthoreg.learners.covariances import (
     cross_products,
     whole_covariances,
 )
+from orthoreg.learners.design_effects import control_repeats
 from orthoreg.learners.line_prior import line_prior
 from orthoreg.learners.linear import LinearFolds
 from orthoreg.learners.span import LOOSER, loosest
@@ -45,7 +46,7 @@ class LineSpan:
         """Read the prior from a `lasso`, which was `fitted` on the task's design."""
         whole, p = whole_covariances(fitted), len(fitted.controls)
         groups = np.arange(p)[None] if arms is None else arms.places[:, 1:]
-        rows = whole.count[0] - task.n_levels
+        rows = (whole.count[0] - task.n_levels) / control_repeats(task)
         centre = (whole.mean[0] + cross_products(fitted).centre)[:p]
         prior = line_prior(whole, _found(fitted, lasso), groups, rows)
         return cls(task, arms, whole, centre, *prior)
@@ -53,6 +54,11 @@ class LineSpan:
     def widened(self, prior: Floats) -> "LineSpan":
         """Give the same lines, each with at least this `prior`."""
         return replace(self, prior=np.maximum(self.prior, prior))
+
+    @property
+    def repeats(self) -> float:
+        """How many rows tell as much of a line as an independent one."""
+        return control_repeats(self.task)
 
     @property
     def width(self) -> int:
@@ -90,7 +96,7 @@ class LineSpan:
 
     def _solver(self, looser: float) -> Callable[[Floats], Floats]:
         """Give the ridge regression whose prior is so many times wider."""
-        spread = looser * self.whole.count * self.prior
+        spread = looser * self.whole.count / self.repeats * self.prior
         if self.arms is not None:  # where it costs too much, their own lines go first
             spread[self.arms.places[1:]] *= (looser / LOOSER) ** 3
         root = np.sqrt(np.r_[1.0, spread / (1 + spread)])  # gives a unit diagonal

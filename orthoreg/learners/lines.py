@@ -22,6 +22,7 @@ from orthoreg.learners.covariances import (
     whole_covariances,
     with_new_targets,
 )
+from orthoreg.learners.design_effects import rows_for_lines
 from orthoreg.learners.least_squares import least_squares_slopes
 from orthoreg.learners.line_span import LineSpan
 from orthoreg.learners.linear import Linear, LinearFolds
@@ -39,9 +40,10 @@ def fit_lines(task: Task, wanted: Sequence[int]) -> Learned:
     p, t = len(task.controls), len(task.targets)
     if task.demean is not None:  # some controls are there only for their products
         p = int(np.count_nonzero(whole_covariances(task).scale[0, :p]))
-    few = p <= NARROW and _ROWS_PER_LINE * p <= task.nobs - task.n_levels
+    rows = rows_for_lines(task)
+    few = p <= NARROW and _ROWS_PER_LINE * p <= rows
     # Arms get no least squares, so their lines need balancing sooner.
-    many = not few or (task.n_arms > 1 and p**2 > task.nobs)
+    many = not few or (task.n_arms > 1 and p**2 > rows)
     corrected = task.refits and task.balances_lines and list(wanted) == list(range(t))
     if p and many and corrected:
         return fit_many(task, task.n_treatments > 0 or task.n_arms > 1, steady=few)
@@ -113,7 +115,8 @@ def _too_many(task: Task, lines: LineSpan | None) -> list[Note]:
             "Use fewer controls or arms, or a pandas frame in place of a Dask one."
         )
         return [Note(text, warning=True)] * (p**2 > task.nobs)
-    text = f"{task.nobs:,} rows are too few to balance all {p:,} controls, {result}"
+    rows = f"{task.nobs:,} rows" if lines.repeats < 2 else "The clusters"
+    text = f"{rows} are too few to balance all {p:,} controls, {result}"
     return [Note(text)] * bool(lines.reach < 1)
 
 
@@ -134,7 +137,7 @@ def _net_of_treatments(task: Task) -> tuple[Task, Floats]:
     """
     p, t, d = len(task.controls), len(task.targets), slice(1, 1 + task.n_treatments)
     mix = np.eye(t)
-    if whole_covariances(task).rows is None and 2 * p < task.nobs - task.n_levels:
+    if whole_covariances(task).rows is None and 2 * p < rows_for_lines(task):
         mix[0, d] = -least_squares_slopes(task)
     else:
         first = _LASSO.fit(task, range(t)).predictions

@@ -252,7 +252,7 @@ def test_the_gradient_of_the_evidence():
         rng.normal(size=(4, 80)),
         rng.random((2, 80)),
     )
-    evidence = SurfaceEvidence(x, root, y, terms, np.ones(4), np.arange(4) > 1)
+    evidence = SurfaceEvidence(x, root, y, terms, np.ones(4), np.arange(4) > 1, 20)
     at = rng.normal(size=8) / 3
     numeric = optimize.approx_fprime(at, lambda logs: evidence.loss(logs, 20)[0], 1e-6)
     np.testing.assert_allclose(evidence.loss(at, 20)[1], numeric, rtol=1e-3, atol=1e-3)

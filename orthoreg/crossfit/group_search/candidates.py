@@ -45,6 +45,7 @@ class SearchOptions:
     flexible: bool  # the learner could memorise a group's treatment
     memorises: bool  # and also one that varies a little within the groups
     passed_over: tuple[str, ...]  # by ``...``, which without options would take them
+    smooth: tuple[str, ...] = ()  # numbers that are not to be taken for codes
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,7 @@ class GroupSearch:
             if not (one.variable.part and one.variable.source in sources)
         ]
         other._ways = max(len(self.data.template.clusters), 1)
+        other._allowed = replace(self._allowed, smooth=tuple(names))
         return other
 
     def outcome_shares(
@@ -225,7 +226,7 @@ def _code(analysis: ResidualAnalysis, allowed: SearchOptions) -> _Found:
         one: analysis.roughness(one)
         for one in analysis.candidates
         if one.group.columns
-        and one.name not in analysis.rows.names.absorbed
+        and one.name not in (*analysis.rows.names.absorbed, *allowed.smooth)
         and analysis.n_groups(one.group) >= groups.most_levels(analysis.data.nobs) + 1
     }
     bar = critical_score(4 * len(scores))  # u and e, each at half the level
