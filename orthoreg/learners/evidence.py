@@ -93,7 +93,8 @@ class GroupRidge:
     """A ridge regression to which columns can be added, with a prior for each group.
 
     A coefficient is N(0, size²·τ²), with one τ for its group. The target is
-    standardised, or is a probability, and the weights' mean is one.
+    standardised, or is a probability, and the weights' mean is one. Where effects are
+    absorbed, the rows count as so many `copies` of fewer.
     """
 
     def __init__(
@@ -103,6 +104,7 @@ class GroupRidge:
         weights: Floats,
         clusters: Ints | None,
         logit: bool,
+        copies: float = 1.0,
     ) -> None:
         self.target, self.offset, self.weights = target, offset, weights
         self.logit, self.values = logit, np.empty((0, len(target)))  # a row per column
@@ -111,7 +113,7 @@ class GroupRidge:
         self.noise, self.negligible = 1.0, 0.0  # the residuals' variance
         self.clusters = None if clusters is None else Clustering.of(clusters, weights)
         # The noise's correlation within clusters, and each column's repeats there.
-        self.correlation, self._repeats = 0.0, np.empty(0)
+        self.correlation, self._repeats, self.copies = 0.0, np.empty(0), copies
         self._room, self.curvature = self.values, weights
 
     @property
@@ -129,7 +131,7 @@ class GroupRidge:
     @property
     def shared(self) -> Floats:
         """How many rows tell as much of each column as an independent one."""
-        return design_effects(self.correlation, self._repeats)
+        return self.copies * design_effects(self.correlation, self._repeats)
 
     @property
     def loss(self) -> float:
@@ -276,9 +278,9 @@ class GroupRidge:
             self.noise * (squares @ self.curvature),
         )
         variances = net_of_signal(robust, usual, scores, len(self.target))
+        variances *= self.sharing(values)
         if self.clusters is None or not len(values):
             return variances
-        variances *= self.sharing(values)
         shares = self.clusters.sums(self.curvature) / self.curvature.sum()
         sums = self.clusters.sums(values * self.residual)
         # Uncentred, no statistic could exceed the number of clusters.
@@ -289,13 +291,14 @@ class GroupRidge:
     def sharing(self, values: Floats) -> Floats:
         """Give what `shared` would be for new columns."""
         if self.clusters is None or not self.correlation:
-            return np.ones(len(values))
-        return design_effects(self.correlation, self.clusters.repeats(values))
+            return np.full(len(values), self.copies)
+        repeats = self.clusters.repeats(values)
+        return self.copies * design_effects(self.correlation, repeats)
 
     def design_effect(self, values: Floats) -> float:
         """Give the factor by which clusters raise the variance of columns' scores."""
         if self.clusters is None:
-            return 1.0
+            return self.copies
         apart = np.square(values).sum(axis=0) @ self.residual**2
         return max(float(self._variances(values).sum() / (apart + 1e-300)), 1.0)
 

@@ -124,6 +124,7 @@ class Estimand:
     markers: ClassVar[frozenset[str]] = frozenset()
     results: type[EffectResults] = ScoreResults
     ways: ClassVar[int] = 2  # of clustering, at most
+    slopes: ClassVar[bool] = True  # whether it can absorb a slope for each level
     # With several folds, errors that no option names allow for leverage (HC3, CR3).
     jackknifed: ClassVar[bool] = False
     moment: Moment = Projection()  # the equations that the effects solve

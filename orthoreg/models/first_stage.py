@@ -36,8 +36,9 @@ def cross_fit(
     data = estimand.prepare(data)
     if options.adapts and data.nobs:
         check_cutoffs(data)
-    slopes = "absorb" in estimand.markers
-    search = GroupSearch(data, options, estimand.encoder, estimand.ways, slopes)
+    search = GroupSearch(
+        data, options, estimand.encoder, estimand.ways, estimand.slopes
+    )
     with closing(Progress(options.progress)) as progress:
         stage = _FirstStage(estimand, folds, progress)
         prepared, first = stage.choose(search)

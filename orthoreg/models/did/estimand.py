@@ -33,6 +33,7 @@ class Staggered(Estimand):
     title = "Difference in Differences Results"
     clustered = True
     ways = 1  # that are found unasked
+    slopes = False
     # Set for each fit.
     cells: Cells
     correction: str | None  # of the clusters' residuals: "CR2" or "CR3"
