@@ -207,7 +207,8 @@ class Fitter:
             lines = np.vstack([given, self.table.z])
             weights = precisions(weights, target - start, lines)
         copies, k = task.nobs / max(task.nobs - task.n_levels, 1), len(given)
-        ridge = GroupRidge(target, start, weights, self.clusters, logit, copies)
+        cells = self.sample.cells
+        ridge = GroupRidge(target, start, weights, self.clusters, logit, copies, cells)
         ridge.add(given, FIXED, 1.0)
         growth = Growth(self.table, ridge, task.demean and self._within)
         # A misfit of so much χ² can move an estimate by a fraction of its error.

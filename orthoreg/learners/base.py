@@ -35,6 +35,9 @@ class Block:
     # may use them as further controls.
     extra: Floats | None = None
     clusters: Ints | None = None  # each row's cluster, of the last way
+    # The rows that may share a shock: a cluster's or, if its mean is absorbed, those
+    # of its rows that share their other effects too.
+    cells: Ints | None = None
 
     @classmethod
     def of(cls, controls: Floats, targets: Floats | None = None) -> "Block":

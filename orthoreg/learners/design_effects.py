@@ -69,10 +69,10 @@ def control_repeats(task: Task) -> float:
     """Give how often a control repeats within a cluster, on average."""
     if "repeats" not in task.shared:
         task.shared["repeats"] = 1.0
-        if task.blocks.reduce(lambda x: x.clusters is not None and x.dense.size, max):
+        if task.blocks.reduce(lambda x: x.cells is not None and x.dense.size, max):
             rows = task.subsample(_JUDGED_ON)
-            assert rows.clusters is not None
-            seen = Clustering.of(rows.clusters, rows.row_weights).repeats(rows.dense.T)
+            assert rows.cells is not None
+            seen = Clustering.of(rows.cells, rows.row_weights).repeats(rows.dense.T)
             extra = max(np.sum(seen - 1), 0) / len(task.controls)
             task.shared["repeats"] = 1 + extra * task.nobs / rows.nobs
     return task.shared["repeats"]

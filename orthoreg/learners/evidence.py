@@ -105,6 +105,7 @@ class GroupRidge:
         clusters: Ints | None,
         logit: bool,
         copies: float = 1.0,
+        cells: Ints | None = None,
     ) -> None:
         self.target, self.offset, self.weights = target, offset, weights
         self.logit, self.values = logit, np.empty((0, len(target)))  # a row per column
@@ -112,7 +113,8 @@ class GroupRidge:
         self.size, self.penalty, self.coef, self._variance = np.empty((4, 0))
         self.noise, self.negligible = 1.0, 0.0  # the residuals' variance
         self.clusters = None if clusters is None else Clustering.of(clusters, weights)
-        # The noise's correlation within clusters, and each column's repeats there.
+        self.cells = self.clusters if cells is None else Clustering.of(cells, weights)
+        # The noise's correlation within cells, and each column's repeats there.
         self.correlation, self._repeats, self.copies = 0.0, np.empty(0), copies
         self._room, self.curvature = self.values, weights
 
@@ -182,8 +184,8 @@ class GroupRidge:
     def put(self, columns: Ints, values: Floats) -> None:
         """Change the values of some columns."""
         self.values[columns] = values
-        if self.clusters:
-            self._repeats[columns] = self.clusters.repeats(values)
+        if self.cells:
+            self._repeats[columns] = self.cells.repeats(values)
         if not self.logit:
             self.gram[columns] = self._weighted(values) @ self.values.T
             self.gram[:, columns] = self.gram[columns].T
@@ -240,7 +242,7 @@ class GroupRidge:
                 self._correlate(step)
             shared = self.shared
             used = (1 - self.penalty * self._variance) @ shared
-            residual_df = float(max(n - used, shared.max()))
+            residual_df = np.maximum(n - used, shared.max())
             self.noise = 1.0 if self.logit else max(left / residual_df, _ROUNDING)
             if updates_left:
                 noise = self.noise * shared
@@ -252,12 +254,12 @@ class GroupRidge:
 
     def _correlate(self, coef: Floats) -> None:
         """Estimate the noise's `correlation`, from the residuals at `coef`."""
-        if self.clusters:
+        if self.cells:
             score = self.offset + coef @ self.values
             residual, curvature = working(self.target, score, self.weights, self.logit)
             df = 1 - self.penalty * self._variance
             standard = residual / np.sqrt(curvature)
-            self.correlation = self.clusters.correlation(standard, df, self._repeats)
+            self.correlation = self.cells.correlation(standard, df, self._repeats)
 
     def _linearise(self, coef: Floats) -> None:
         score = self.offset + coef @ self.values
@@ -290,9 +292,9 @@ class GroupRidge:
 
     def sharing(self, values: Floats) -> Floats:
         """Give what `shared` would be for new columns."""
-        if self.clusters is None or not self.correlation:
+        if self.cells is None or not self.correlation:
             return np.full(len(values), self.copies)
-        repeats = self.clusters.repeats(values)
+        repeats = self.cells.repeats(values)
         return self.copies * design_effects(self.correlation, repeats)
 
     def design_effect(self, values: Floats) -> float:

@@ -76,7 +76,8 @@ class _FirstStage:
             promising = _mean_square(self.estimand.residuals(smooth)[0]) < enough
             # One at a time, or a code would be released by a measurement's gain.
             for name in names if promising else ():
-                others, rival = self.settle(search := start.keeping_smooth([name]))
+                search = start.keeping_smooth([name], rival=True)
+                others, rival = self.settle(search)
                 left = self.estimand.residuals(rival)[0]
                 shared = start.outcome_shares(name, rival.fit.data, left)
                 if _mean_square(left) < enough and not shared:

@@ -202,7 +202,7 @@ def test_faint_products_lead_to_a_network_in_many_rows():
 
 def test_an_effect_that_jumps_along_a_border_is_fitted():
     errors = []
-    for seed in range(3):
+    for seed in range(7):
         frame = draw("rule", 1500, seed).eval("d = u + h / 2 > 0.8")
         fit = orthoreg.irm(FORMULA, frame.eval("y = 3 * d * h + e")).fit()
         errors.append(fit.params.iloc[0] - 3 * frame.h.mean())

@@ -52,7 +52,7 @@ def confounders(analysis: ResidualAnalysis, allowed: SearchOptions) -> list[Conf
         return [Confounder.sharing(group) for group in groups]
     for found in (
         *_passed_over(analysis, allowed),
-        *_confounded_pairs(analysis),
+        *_confounded_cells(analysis),
         *(_slopes(analysis) if allowed.slopes else ()),
     ):
         if can_absorb(found.group, analysis.data, needed=not found.group.slope):
@@ -107,11 +107,11 @@ def _passed_over(
             yield Confounder.sharing(group, "a confounder")
 
 
-def _confounded_pairs(analysis: ResidualAnalysis) -> Iterator[Confounder]:
-    """Yield the pairs of controls within which the effect is not what it is across."""
+def _confounded_cells(analysis: ResidualAnalysis) -> Iterator[Confounder]:
+    """Yield the cells of controls within which the effect is not what it is across."""
     pairs = [
         crossed(both)
-        for both in analysis.pairs()
+        for both in (*analysis.pairs(), *analysis.cells())
         # C(x) asks for fixed effects, which add up.
         if all(x.control and not x.name.startswith("C(") for x in both)
     ]

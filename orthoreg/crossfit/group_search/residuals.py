@@ -25,6 +25,7 @@ _PROMISING = 2.3  # a normal score
 _PAIRED = 5  # candidates, of which every pair is tried
 _SHORT_RUN = 4  # periods
 _WITHIN_DF = 20  # the fewest degrees of freedom that show a variance within groups
+_CELL_ROWS = 4  # on average
 # The share of its variance within groups below which a treatment is set for them.
 _AMOUNT_LEFT, _TWO_VALUED_LEFT = 1e-4, 0.02
 
@@ -92,7 +93,8 @@ class ResidualAnalysis:
             if len(group.variables) == 1:
                 values = group.values(self.rows)
             else:
-                values = pair(*(self.codes(Group((x,))) for x in group.variables))
+                parts = group.variables[:-1], group.variables[-1:]
+                values = pair(*(self.codes(Group(x)) for x in parts))
             self._codes[group] = pd.factorize(values)[0]
         return self._codes[group]
 
@@ -313,6 +315,22 @@ class ResidualAnalysis:
                 finest = max(self.n_groups(one.group) for one in both)
                 if self.n_groups(crossed(both)) > finest:
                     yield both
+
+    def cells(self) -> Iterator[tuple[Candidate, ...]]:
+        """Yield three or more controls whose values make cells of a few rows each.
+
+        The learner multiplies few dummies at a time, so labels are taken first.
+        """
+        own = [x for x in self.candidates if x.control and x.nominal]
+        counts = {x: self.n_groups(x.group) for x in own if not x.variable.part}
+        taken: tuple[Candidate, ...] = ()
+        for one in sorted(counts, key=lambda x: (counts[x] <= 2, counts[x])):
+            count = self.n_groups(crossed((*taken, one)))
+            if _CELL_ROWS * count <= self.rows.nobs and (counts[one] > 2 or taken[1:]):
+                taken += (one,)
+                yield from [taken] * (len(taken) > 2)
+            if len(taken) == _PAIRED:
+                break
 
     def singles_and_pairs(self) -> list[tuple[Candidate, ...]]:
         """List each candidate alone, and then the `pairs`."""

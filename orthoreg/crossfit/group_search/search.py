@@ -85,8 +85,13 @@ class GroupSearch:
             return []
         return find_candidates(self.data, self._drawn, self._allowed.passed_over)
 
-    def keeping_smooth(self, names: Sequence[str]) -> "GroupSearch":
-        """Give a search that takes some numbers as measurements, as I() asks."""
+    def keeping_smooth(
+        self, names: Sequence[str], rival: bool = False
+    ) -> "GroupSearch":
+        """Give a search that takes some numbers as measurements, as I() asks.
+
+        A `rival` to absorbing them does not start by holding their values out whole.
+        """
         other = copy.copy(self)
         sources = {one.variable.source for one in self.candidates if one.name in names}
         other.candidates = [
@@ -95,7 +100,7 @@ class GroupSearch:
             if not (one.variable.part and one.variable.source in sources)
         ]
         other._ways = max(len(self.data.template.clusters), 1)
-        other._allowed = replace(self._allowed, smooth=tuple(names))
+        other._allowed = replace(self._allowed, smooth=tuple(names) * rival)
         return other
 
     def outcome_shares(
