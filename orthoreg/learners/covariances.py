@@ -143,7 +143,10 @@ def with_new_targets(source: RowSummary, t: int, weights: Floats) -> RowSummary:
     def combined(values: Floats) -> Floats:
         return np.concatenate([values[..., :-t], values @ weights.T], axis=-1)
 
-    products = combined(combined(source.products).swapaxes(1, 2))
+    p, edge = len(source.centre) - t, combined(weights @ source.products)
+    products = np.empty((len(edge), len(centre), len(centre)))
+    products[:, :p, :p] = source.products[:, :p, :p]
+    products[:, p:], products[:, :, p:] = edge, edge.swapaxes(1, 2)
     return replace(source, centre=centre, sums=combined(source.sums), products=products)
 
 

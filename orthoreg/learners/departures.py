@@ -14,6 +14,7 @@ from orthoreg.learners.base import Block
 
 _OWN = 0.25  # at most, the share of a control's variance that the others leave
 _MOST, _ROWS_EACH = 20, 15  # departures
+_GLANCE = 1500  # rows
 _ROUNDING = 1e-8  # an eigenvalue
 _ALIKE = 0.95  # a correlation
 
@@ -30,13 +31,13 @@ class Departures(NamedTuple):
         """Find those of the first `ranked` controls that the others all but fix."""
         x = block.dense if block.raw is None else block.raw
         columns = ranked[ranked < x.shape[1]]
+        glance = x[:: block.nobs // _GLANCE + 1].T[columns]  # most data need no more
+        if len(columns) < 2 or _correlations(glance)[1].min() > 1.5 * _OWN:
+            return None
         columns = columns[[_is_graded(x[:, j]) for j in columns]]
         if len(columns) < 2:
             return None
-        cov = np.cov(x.T[columns])
-        scale = np.sqrt(cov.diagonal())
-        alike = cov / np.outer(scale, scale)
-        own = 1 / np.linalg.inv(alike + _ROUNDING * np.eye(len(alike))).diagonal()
+        alike, own, scale = _correlations(x.T[columns])
         some = np.flatnonzero(own < _OWN)[: min(_MOST, block.nobs // _ROWS_EACH)]
         some = some[np.argsort(columns[some])]
         weights = _whitened(alike[np.ix_(some, some)])
@@ -56,6 +57,15 @@ class Departures(NamedTuple):
         return replace(block, dense=dense, sparse=None, raw=raw)
 
 
+def _correlations(x: Floats) -> tuple[Floats, Floats, Floats]:
+    """Give those of some rows, the share that the others leave of each, and scales."""
+    cov = np.cov(x)
+    scale = np.sqrt(np.where(cov.diagonal() > 0, cov.diagonal(), np.inf))
+    alike = cov / np.outer(scale, scale)
+    np.fill_diagonal(alike, 1 + _ROUNDING)
+    return alike, 1 / np.linalg.inv(alike).diagonal(), scale
+
+
 def _is_graded(x: Floats) -> bool:
     return bool(((x.min() < x) & (x < x.max())).any())
 
@@ -63,7 +73,7 @@ def _is_graded(x: Floats) -> bool:
 def _whitened(alike: Floats) -> Floats:
     """Give the symmetric whitening of correlations, less what the controls share."""
     values, vectors = np.linalg.eigh(alike)
-    sizes = np.where(values > _ROUNDING, (1 - values).clip(0), 0.0)
+    sizes = np.where(values > 2 * _ROUNDING, (1 - values).clip(0), 0.0)
     return vectors * sizes / np.sqrt(values.clip(_ROUNDING)) @ vectors.T
 
 
