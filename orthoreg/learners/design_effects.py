@@ -8,7 +8,6 @@ very sums. So the noise gets one correlation within clusters (Moulton 1986).
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.base import Task
@@ -21,7 +20,6 @@ class Clustering:
     """The clusters of some weighted rows."""
 
     codes: Ints
-    members: sparse.csr_array  # (clusters, rows)
     weights: Floats
     size: float  # of a row's own cluster, on average
 
@@ -29,22 +27,26 @@ class Clustering:
     def of(cls, clusters: Ints, weights: Floats) -> "Clustering":
         """Number the clusters from zero."""
         _, codes, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
-        rows = np.arange(len(codes))
-        members = sparse.csr_array((np.ones(len(codes)), (codes, rows)))
-        return cls(codes, members, weights, float(sizes[codes].mean()))
+        return cls(codes, weights, float(sizes[codes].mean()))
 
     def sums(self, values: Floats) -> Floats:
         """Add up each row of `values` by cluster."""
-        return (self.members @ values.T).T
+        return np.array([np.bincount(self.codes, x) for x in values])
 
     def repeats(self, values: Floats) -> Floats:
         """Count how often each row of `values` repeats, up to a cluster's size."""
-        centre = values @ self.weights / self.weights.sum()
-        return self._repeats((values - centre[:, None]) * np.sqrt(self.weights))
+        if self.size == 1:
+            return np.ones(len(values))
+        root, centres = (
+            np.sqrt(self.weights),
+            values @ self.weights / self.weights.sum(),
+        )
+        each = zip(values, centres, strict=True)
+        return np.array([self._repeats((x - centre) * root) for x, centre in each])
 
-    def _repeats(self, values: Floats) -> Floats:
-        squares = np.einsum("ij,ij->i", values, values)
-        return np.square(self.sums(values)).sum(axis=1) / (squares + 1e-300)
+    def _repeats(self, x: Floats) -> float:
+        sums = np.bincount(self.codes, x)
+        return float(sums @ sums / (x @ x + 1e-300))
 
     def correlation(self, residuals: Floats, df: Floats, repeats: Floats) -> float:
         """Estimate the noise's, from standardised residuals of a fit to some columns.
@@ -55,7 +57,7 @@ class Clustering:
             return 0.0
         count = len(self.codes) / self.size
         left = max(count - 1 - df @ repeats / self.size, 1.0) / count
-        seen = float(self._repeats(residuals[None])[0])
+        seen = self._repeats(residuals)
         whole = seen / left / (1 + (seen / left - seen) / self.size)
         return float(np.clip((whole - 1) / (self.size - 1), 0, 1))
 

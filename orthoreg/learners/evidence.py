@@ -283,7 +283,7 @@ class GroupRidge:
         variances *= self.sharing(values)
         if self.clusters is None or not len(values):
             return variances
-        shares = self.clusters.sums(self.curvature) / self.curvature.sum()
+        shares = self.clusters.sums(self.curvature[None])[0] / self.curvature.sum()
         sums = self.clusters.sums(values * self.residual)
         # Uncentred, no statistic could exceed the number of clusters.
         sums -= sums.sum(axis=1, keepdims=True) * shares

@@ -202,7 +202,8 @@ class Growth(CurveFit):
         starts, values, squares = table.dictionaries
         parts = table.at(parents)
         own = np.where([not x for x in parents], np.inf, ridge.sharing(parts))
-        shared = np.minimum.outer(own, ridge.sharing(values))
+        counts = np.diff(np.r_[starts, len(values)])
+        shared = np.minimum.outer(own, ridge.sharing(table.z).repeat(counts))
         parts *= ridge.residual
         scores = quick_tests(parts.astype(np.float32), values, squares) / shared
         best = np.maximum.reduceat(scores, starts, axis=1)
