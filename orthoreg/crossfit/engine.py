@@ -18,16 +18,15 @@ from orthoreg.crossfit.cautions import caution
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.fixed_effects import FixedEffects
 from orthoreg.crossfit.folds import Split
+from orthoreg.crossfit.groups import cells
 from orthoreg.crossfit.level_columns import LevelColumns
 from orthoreg.crossfit.picked import picked_treatments
 from orthoreg.crossfit.predictor import Part, Predictor, View, in_raw_terms
 from orthoreg.design import Design, Names
 from orthoreg.errors import DataError
-from orthoreg.inference.covariance import pair
 from orthoreg.learners import joint_traits
 from orthoreg.learners.base import Block, Learner, Refit, Task
 from orthoreg.learners.least_squares import least_squares_slopes
-from orthoreg.learners.shuffle import mix
 from orthoreg.notes import Note, listing
 
 _DENSE_BYTES = 1e9
@@ -273,7 +272,7 @@ class CrossFit:
             arms = None if nuisance.arm is None else nuisance.arm(design)
             extra = None if nuisance.extra is None else nuisance.extra(design)
             clusters = design.clusters[-1].codes if design.clusters else None
-            block = replace(block, clusters=clusters, cells=_cells(design))
+            block = replace(block, clusters=clusters, cells=cells(design))
             return replace(block, arms=arms, extra=extra)
 
         problem = Problem(
@@ -304,17 +303,6 @@ class CrossFit:
             problem = _keeping_apart(problem, dummies)
         blocks = problem.task.blocks.map(marked, self.data.blocks)
         return replace(problem, task=replace(problem.task, blocks=blocks))
-
-
-def _cells(block: Design) -> Ints | None:
-    """Give `Block.cells`."""
-    if not block.clusters:
-        return None
-    codes = block.clusters[-1].codes
-    if block.clusters[-1].name in block.names.absorbed:
-        for factor in block.absorbed:
-            codes = mix(pair(codes, factor.codes).view(np.uint64)).view(np.int64)
-    return codes
 
 
 def _for_nuisance(nuisance: Nuisance, block: Design) -> Design:

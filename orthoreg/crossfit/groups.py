@@ -179,6 +179,17 @@ def clustering(group: Group, data: Dataset, alone: bool) -> Dataset:
     return data.map(added)
 
 
+def cells(block: Design) -> Ints | None:
+    """Give `Block.cells`, whose codes are the same in any block."""
+    ways = []
+    for way in block.clusters:
+        codes = way.codes.astype(np.uint64)
+        for factor in block.absorbed if way.name in block.names.absorbed else ():
+            codes = mix(codes) + factor.codes.astype(np.uint64)
+        ways.append(codes)
+    return np.column_stack(ways) if ways else None
+
+
 def level_values(codes: Ints, values: Any) -> Any:
     """Give for each code the value of one of its rows."""
     found = np.zeros(codes.max() + 1, dtype=values.dtype)

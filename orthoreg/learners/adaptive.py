@@ -14,6 +14,7 @@ from orthoreg.learners.base import Block, Task, in_subsample
 from orthoreg.learners.basis import Features, Term, TermBasis
 from orthoreg.learners.basis_regression import BasisRegression, chunks, link
 from orthoreg.learners.boosting import Ensemble, boost
+from orthoreg.learners.design_effects import SharedNoise
 from orthoreg.learners.evidence import FIXED, GroupRidge, working
 from orthoreg.learners.faint_terms import unseen, with_faint_terms
 from orthoreg.learners.fold_fits import (
@@ -207,8 +208,8 @@ class Fitter:
             lines = np.vstack([given, self.table.z])
             weights = precisions(weights, target - start, lines)
         copies, k = task.nobs / max(task.nobs - task.n_levels, 1), len(given)
-        cells = self.sample.cells
-        ridge = GroupRidge(target, start, weights, self.clusters, logit, copies, cells)
+        sharing = SharedNoise.of(self.sample.cells, weights, copies)
+        ridge = GroupRidge(target, start, weights, self.clusters, logit, sharing)
         ridge.add(given, FIXED, 1.0)
         growth = Growth(self.table, ridge, task.demean and self._within)
         # A misfit of so much χ² can move an estimate by a fraction of its error.

@@ -1,6 +1,7 @@
 """The default learner: the lasso, then splines, products and trees where they gain.
 
-1. Score tests on a subsample ask whether the lasso has missed anything (`screening`).
+1. Score tests on a subsample ask whether the lasso has missed anything (`screening`),
+   in the controls or in the gaps between those that move together (`departures`).
 2. If so, each target gets a basis grown for it, a surface and a network if they
    gain, and trees on the rest (`adaptive`).
 3. That fit and the lasso's are mixed in the shares of least out-of-fold error.
@@ -42,6 +43,7 @@ from orthoreg.notes import Note, listing, uncorrected
 
 _MIN_ROWS = 25
 _LEADING = 50  # the controls that the basis takes, if they are many
+_DEPARTURES = 20  # at most
 _FEW_CENTRES, _MOST_CENTRES = 128, 1200
 
 
@@ -70,11 +72,10 @@ class Auto:
         fitted = own_arm(sample, pick.columns(task, _baseline(lasso, wide)))
         most = min(_LEADING, rows // 10) if wide else None
         missed, leading = screen(sample, fitted, k, most)
-        if gaps := Departures.of(sample, leading):
-            missed = missed or screen(gaps.alone(sample), fitted, k)[0]
+        in_gaps, gaps = _screen_departures(sample, leading, fitted, k, rows)
         limits = _limits(task, sample)
         out_of_range = _out_of_range(task, lasso.predictions, limits)
-        if not len(leading) or not (missed or out_of_range):
+        if not len(leading) or not (missed or in_gaps or out_of_range):
             return lasso
         with one_thread():
             features = Features.of(sample, np.sort(leading), task.n_arms, gaps)
@@ -82,6 +83,17 @@ class Auto:
             notes = keep_known_apart(fitter, alone=any(inputs))
             found = _fit_flexibly(fitter, lasso, limits, wide, inputs, out_of_range)
         return replace(found, notes=(*found.notes, *notes))
+
+
+def _screen_departures(
+    sample: Block, leading: Ints, fitted: Floats, n_treatments: int, rows: int
+) -> tuple[bool, Departures | None]:
+    """Tell whether a fit missed something in any departures, and give the best."""
+    if (gaps := Departures.of(sample, leading)) is None:
+        return False, None
+    most = min(_DEPARTURES, len(gaps.columns) + 2, max(rows // 15, 1))
+    missed, first = screen(gaps.alone(sample), fitted, n_treatments, most)
+    return missed, gaps.take(np.sort(first))
 
 
 def _baseline(lasso: Learned, wide: bool) -> Blocks[Floats]:

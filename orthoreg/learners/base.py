@@ -35,8 +35,8 @@ class Block:
     # may use them as further controls.
     extra: Floats | None = None
     clusters: Ints | None = None  # each row's cluster, of the last way
-    # The rows that may share a shock: a cluster's or, if its mean is absorbed, those
-    # of its rows that share their other effects too.
+    # (n, ways): the rows that may share a shock. They are a cluster's or, if its mean
+    # is absorbed, those of its rows that share their other effects too.
     cells: Ints | None = None
 
     @classmethod

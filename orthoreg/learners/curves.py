@@ -118,7 +118,9 @@ class CurveFit(JumpFit):
         if not curves or self.within is not None:
             return
         parts = np.array([ridge.coef[x] @ ridge.values[x] for x in curves.values()])
-        shared = np.minimum.outer(ridge.sharing(parts), ridge.sharing(lines))
+        shared = np.minimum.outer(
+            ridge.sharing.of_values(parts), ridge.sharing.of_values(lines)
+        )
         parts *= ridge.residual
         scores = (parts @ lines.T) ** 2 / (shared * (parts**2 @ lines.T**2) + 1e-9)
         count, bar = len(self.terms), bonferroni(10 * scores.size)

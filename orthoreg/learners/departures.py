@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csgraph
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.base import Block
 
 _OWN = 0.25  # at most, the share of a control's variance that the others leave
-_MOST, _ROWS_EACH = 20, 15  # departures
+_AMONG = 400  # controls
 _GLANCE = 1500  # rows
 _ROUNDING = 1e-8  # an eigenvalue
 _ALIKE = 0.95  # a correlation
@@ -27,10 +28,15 @@ class Departures(NamedTuple):
     weights: Floats  # (owners, columns)
 
     @classmethod
-    def of(cls, block: Block, ranked: Ints) -> "Departures | None":
-        """Find those of the first `ranked` controls that the others all but fix."""
+    def of(cls, block: Block, leading: Ints) -> "Departures | None":
+        """Find those of the controls that the others all but fix.
+
+        If there are too many controls to tell, only the `leading` ones are tried.
+        """
         x = block.dense if block.raw is None else block.raw
-        columns = ranked[ranked < x.shape[1]]
+        most, columns = min(_AMONG, block.nobs // 2), np.arange(x.shape[1])
+        if len(columns) > most:
+            columns = np.sort(leading[leading < len(columns)][:most])
         glance = x[:: block.nobs // _GLANCE + 1].T[columns]  # most data need no more
         if len(columns) < 2 or _correlations(glance)[1].min() > 1.5 * _OWN:
             return None
@@ -38,12 +44,18 @@ class Departures(NamedTuple):
         if len(columns) < 2:
             return None
         alike, own, scale = _correlations(x.T[columns])
-        some = np.flatnonzero(own < _OWN)[: min(_MOST, block.nobs // _ROWS_EACH)]
-        some = some[np.argsort(columns[some])]
-        weights = _whitened(alike[np.ix_(some, some)])
-        kept = _distinct(weights @ alike[np.ix_(some, some)] @ weights.T)
-        found = cls(columns[some][kept], columns[some], weights[kept] / scale[some])
-        return found if len(kept) else None
+        some = np.flatnonzero(own < _OWN)
+        if len(some) < 2:
+            return None
+        columns, alike = columns[some], alike[np.ix_(some, some)]
+        weights = np.vstack([_gaps(alike), _whitened(alike)])
+        weights = weights[_distinct(weights @ alike @ weights.T)]
+        owners = columns[abs(weights).round(6).argmax(axis=1)]
+        return cls(owners, columns, weights / scale[some]) if len(weights) else None
+
+    def take(self, some: Ints) -> "Departures":
+        """Keep some of them."""
+        return self._replace(owners=self.owners[some], weights=self.weights[some])
 
     def values(self, block: Block) -> Floats:
         """Give a row per departure, as it was before any absorbing."""
@@ -68,6 +80,15 @@ def _correlations(x: Floats) -> tuple[Floats, Floats, Floats]:
 
 def _is_graded(x: Floats) -> bool:
     return bool(((x.min() < x) & (x < x.max())).any())
+
+
+def _gaps(alike: Floats) -> Floats:
+    """Give the differences along a tree of the closest pairs, as from year to year."""
+    apart = np.triu(2 - abs(alike), 1) * (alike**2 > 1 - _OWN)
+    first, second = csgraph.minimum_spanning_tree(apart).nonzero()
+    r, each = alike[first, second, None], np.eye(len(alike))
+    gaps = (each[first] - np.sign(r) * each[second]) * (1 - abs(r) > _ROUNDING)
+    return gaps / np.sqrt(2 * (1 - abs(r)).clip(_ROUNDING))
 
 
 def _whitened(alike: Floats) -> Floats:

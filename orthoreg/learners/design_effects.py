@@ -2,10 +2,10 @@
 
 A search that counted them all would fit the clusters' own shocks by the controls that
 are set for clusters. Sums by cluster cannot warn of that, since the fit shrinks those
-very sums. So the noise gets one correlation within clusters (Moulton 1986).
+very sums. So the noise gets a correlation within each way of cells (Moulton 1986).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,66 +16,70 @@ _JUDGED_ON = 5000  # rows
 
 
 @dataclass(frozen=True)
-class Clustering:
-    """The clusters of some weighted rows."""
+class SharedNoise:
+    """The cells in which some weighted rows share their noise, and how far they do."""
 
-    codes: Ints
+    ways: tuple[Ints, ...]
     weights: Floats
-    size: float  # of a row's own cluster, on average
+    correlations: Floats  # by way
+    copies: float  # where effects are absorbed, the rows count as copies of fewer
 
     @classmethod
-    def of(cls, clusters: Ints, weights: Floats) -> "Clustering":
-        """Number the clusters from zero."""
-        _, codes, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
-        return cls(codes, weights, float(sizes[codes].mean()))
-
-    def sums(self, values: Floats) -> Floats:
-        """Add up each row of `values` by cluster."""
-        return np.array([np.bincount(self.codes, x) for x in values])
+    def of(
+        cls, cells: Ints | None, weights: Floats, copies: float = 1.0
+    ) -> "SharedNoise":
+        """Take `Block.cells`, with no correlation yet."""
+        each = () if cells is None else cells.T
+        codes = (np.unique(x, return_inverse=True)[1] for x in each)
+        ways = tuple(x for x in codes if x.max() + 1 < len(x))
+        return cls(ways, weights, np.zeros(len(ways)), copies)
 
     def repeats(self, values: Floats) -> Floats:
-        """Count how often each row of `values` repeats, up to a cluster's size."""
-        if self.size == 1:
-            return np.ones(len(values))
-        root, centres = (
-            np.sqrt(self.weights),
-            values @ self.weights / self.weights.sum(),
-        )
-        each = zip(values, centres, strict=True)
-        return np.array([self._repeats((x - centre) * root) for x, centre in each])
+        """Count how often each row of `values` repeats in a cell; (rows, ways)."""
+        found = np.empty((len(values), len(self.ways)))
+        if self.ways:
+            root, shares = np.sqrt(self.weights), self.weights / self.weights.sum()
+            for i, centre in enumerate(values @ shares):
+                found[i] = self._repeats((values[i] - centre) * root)
+        return found
 
-    def _repeats(self, x: Floats) -> float:
-        sums = np.bincount(self.codes, x)
-        return float(sums @ sums / (x @ x + 1e-300))
+    def _repeats(self, x: Floats) -> Floats:
+        sums = (np.bincount(codes, x) for codes in self.ways)
+        return np.array([one @ one for one in sums]) / (x @ x + 1e-300)
 
-    def correlation(self, residuals: Floats, df: Floats, repeats: Floats) -> float:
-        """Estimate the noise's, from standardised residuals of a fit to some columns.
+    def effects(self, repeats: Floats) -> Floats:
+        """Give the factors by which it raises the variances of columns' scores."""
+        return self.copies * (1 + (repeats - 1).clip(0) @ self.correlations)
 
-        Each column has used its `df` on the clusters' means, as far as it `repeats`.
+    def of_values(self, values: Floats) -> Floats:
+        """Give those `effects` for each row of `values`."""
+        if not self.correlations.any():
+            return np.full(len(values), self.copies)
+        return self.effects(self.repeats(values))
+
+    def estimated(
+        self, residuals: Floats, df: Floats, repeats: Floats
+    ) -> "SharedNoise":
+        """Find the correlations, from standardised residuals of a fit to some columns.
+
+        Each column has used its `df` on the cells' means, as far as it `repeats`.
         """
-        if self.size == 1:
-            return 0.0
-        count = len(self.codes) / self.size
-        left = max(count - 1 - df @ repeats / self.size, 1.0) / count
+        n = len(residuals)
+        sizes = np.array([np.bincount(codes)[codes].mean() for codes in self.ways])
+        left = np.maximum(n - sizes - df @ repeats, sizes) / n
         seen = self._repeats(residuals)
-        whole = seen / left / (1 + (seen / left - seen) / self.size)
-        return float(np.clip((whole - 1) / (self.size - 1), 0, 1))
-
-
-def design_effects(correlation: float, repeats: Floats) -> Floats:
-    """Give the factor by which that noise raises the variance of columns' scores."""
-    return 1 + correlation * (repeats - 1).clip(0)
+        whole = seen / left / (1 + (seen / left - seen) / sizes)
+        return replace(self, correlations=np.clip((whole - 1) / (sizes - 1), 0, 1))
 
 
 def control_repeats(task: Task) -> float:
-    """Give how often a control repeats within a cluster, on average."""
+    """Give how often a control repeats within a cell, on average."""
     if "repeats" not in task.shared:
         task.shared["repeats"] = 1.0
         if task.blocks.reduce(lambda x: x.cells is not None and x.dense.size, max):
             rows = task.subsample(_JUDGED_ON)
-            assert rows.cells is not None
-            seen = Clustering.of(rows.cells, rows.row_weights).repeats(rows.dense.T)
-            extra = max(np.sum(seen - 1), 0) / len(task.controls)
+            seen = SharedNoise.of(rows.cells, rows.row_weights).repeats(rows.dense.T)
+            extra = np.sum(seen - 1, axis=0).max(initial=0) / len(task.controls)
             task.shared["repeats"] = 1 + extra * task.nobs / rows.nobs
     return task.shared["repeats"]
 

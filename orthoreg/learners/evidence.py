@@ -11,7 +11,7 @@ from scipy import linalg, special
 
 from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.learners.basis import first_argmax
-from orthoreg.learners.design_effects import Clustering, design_effects
+from orthoreg.learners.design_effects import SharedNoise
 from orthoreg.linalg import cholesky, solve_factored
 from orthoreg.newton import NewtonStep, newton
 
@@ -93,8 +93,7 @@ class GroupRidge:
     """A ridge regression to which columns can be added, with a prior for each group.
 
     A coefficient is N(0, size²·τ²), with one τ for its group. The target is
-    standardised, or is a probability, and the weights' mean is one. Where effects are
-    absorbed, the rows count as so many `copies` of fewer.
+    standardised, or is a probability, and the weights' mean is one.
     """
 
     def __init__(
@@ -104,18 +103,18 @@ class GroupRidge:
         weights: Floats,
         clusters: Ints | None,
         logit: bool,
-        copies: float = 1.0,
-        cells: Ints | None = None,
+        sharing: SharedNoise | None = None,
     ) -> None:
         self.target, self.offset, self.weights = target, offset, weights
         self.logit, self.values = logit, np.empty((0, len(target)))  # a row per column
         self.gram, self.group = np.empty((0, 0)), np.empty(0, dtype=int)
         self.size, self.penalty, self.coef, self._variance = np.empty((4, 0))
         self.noise, self.negligible = 1.0, 0.0  # the residuals' variance
-        self.clusters = None if clusters is None else Clustering.of(clusters, weights)
-        self.cells = self.clusters if cells is None else Clustering.of(cells, weights)
-        # The noise's correlation within cells, and each column's repeats there.
-        self.correlation, self._repeats, self.copies = 0.0, np.empty(0), copies
+        self.clusters = None
+        if clusters is not None:
+            self.clusters = np.unique(clusters, return_inverse=True)[1]
+        self.sharing = sharing or SharedNoise.of(None, weights)
+        self._repeats = self.sharing.repeats(self.values)
         self._room, self.curvature = self.values, weights
 
     @property
@@ -133,7 +132,7 @@ class GroupRidge:
     @property
     def shared(self) -> Floats:
         """How many rows tell as much of each column as an independent one."""
-        return self.copies * design_effects(self.correlation, self._repeats)
+        return self.sharing.effects(self._repeats)
 
     @property
     def loss(self) -> float:
@@ -177,15 +176,14 @@ class GroupRidge:
         self.size = np.r_[self.size, size * ones]
         self.penalty = np.r_[self.penalty, ones / np.square(size)]
         self.coef = np.r_[self.coef, 0 * ones]
-        self._repeats = np.r_[self._repeats, 1.0 * ones]
+        self._repeats = np.pad(self._repeats, [(0, len(values)), (0, 0)])
         self.gram = np.pad(self.gram, (0, len(values)))
         self.put(np.arange(old, len(self.coef)), values)
 
     def put(self, columns: Ints, values: Floats) -> None:
         """Change the values of some columns."""
         self.values[columns] = values
-        if self.cells:
-            self._repeats[columns] = self.cells.repeats(values)
+        self._repeats[columns] = self.sharing.repeats(values)
         if not self.logit:
             self.gram[columns] = self._weighted(values) @ self.values.T
             self.gram[:, columns] = self.gram[columns].T
@@ -253,13 +251,12 @@ class GroupRidge:
         return NewtonStep(lambda length: coef + length * step)
 
     def _correlate(self, coef: Floats) -> None:
-        """Estimate the noise's `correlation`, from the residuals at `coef`."""
-        if self.cells:
+        """Estimate how far the noise is shared, from the residuals at `coef`."""
+        if self.sharing.ways:
             score = self.offset + coef @ self.values
             residual, curvature = working(self.target, score, self.weights, self.logit)
-            df = 1 - self.penalty * self._variance
-            standard = residual / np.sqrt(curvature)
-            self.correlation = self.cells.correlation(standard, df, self._repeats)
+            df, standard = 1 - self.penalty * self._variance, residual / curvature**0.5
+            self.sharing = self.sharing.estimated(standard, df, self._repeats)
 
     def _linearise(self, coef: Floats) -> None:
         score = self.offset + coef @ self.values
@@ -280,27 +277,20 @@ class GroupRidge:
             self.noise * (squares @ self.curvature),
         )
         variances = net_of_signal(robust, usual, scores, len(self.target))
-        variances *= self.sharing(values)
+        variances *= self.sharing.of_values(values)
         if self.clusters is None or not len(values):
             return variances
-        shares = self.clusters.sums(self.curvature[None])[0] / self.curvature.sum()
-        sums = self.clusters.sums(values * self.residual)
+        shares = np.bincount(self.clusters, self.curvature) / self.curvature.sum()
+        sums = np.array([np.bincount(self.clusters, x * self.residual) for x in values])
         # Uncentred, no statistic could exceed the number of clusters.
         sums -= sums.sum(axis=1, keepdims=True) * shares
         robust = net_of_signal((sums**2).sum(axis=1), variances, scores, len(shares))
         return np.maximum(variances, robust)
 
-    def sharing(self, values: Floats) -> Floats:
-        """Give what `shared` would be for new columns."""
-        if self.cells is None or not self.correlation:
-            return np.full(len(values), self.copies)
-        repeats = self.cells.repeats(values)
-        return self.copies * design_effects(self.correlation, repeats)
-
     def design_effect(self, values: Floats) -> float:
         """Give the factor by which clusters raise the variance of columns' scores."""
         if self.clusters is None:
-            return self.copies
+            return self.sharing.copies
         apart = np.square(values).sum(axis=0) @ self.residual**2
         return max(float(self._variances(values).sum() / (apart + 1e-300)), 1.0)
 
@@ -324,7 +314,9 @@ class GroupRidge:
         score, gram, bars = score[some], gram[np.ix_(some, some)], bars[some]
         rest = values[some] - coef.T[some] @ self.values
         usual = self.noise * (np.square(rest) @ self.curvature)
-        raised = bars * np.maximum(self._variances(rest) / usual, self.sharing(rest))
+        raised = bars * np.maximum(
+            self._variances(rest) / usual, self.sharing.of_values(rest)
+        )
         chosen = []
         while (gain := np.where(gains() > raised, gains() - bars, 0.0)).any():
             chosen.append(some[i := first_argmax(gain)])

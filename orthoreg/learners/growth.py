@@ -167,7 +167,7 @@ class Growth(CurveFit):
         z = (values - values.mean())[None] / size
         if (
             curve_statistics(z, ridge.residual[None]).max()
-            > _BENDS * ridge.sharing(z)[0]
+            > _BENDS * ridge.sharing.of_values(z)[0]
         ):
             terms = [self.terms[i] for i in own]
             self.table = table.with_sum(terms, ridge.coef[own] / size)
@@ -201,9 +201,9 @@ class Growth(CurveFit):
         table, ridge, parents = self.table, self.ridge, self._parents()
         starts, values, squares = table.dictionaries
         parts = table.at(parents)
-        own = np.where([not x for x in parents], np.inf, ridge.sharing(parts))
+        own = np.where([not x for x in parents], np.inf, ridge.sharing.of_values(parts))
         counts = np.diff(np.r_[starts, len(values)])
-        shared = np.minimum.outer(own, ridge.sharing(table.z).repeat(counts))
+        shared = np.minimum.outer(own, ridge.sharing.of_values(table.z).repeat(counts))
         parts *= ridge.residual
         scores = quick_tests(parts.astype(np.float32), values, squares) / shared
         best = np.maximum.reduceat(scores, starts, axis=1)

@@ -113,7 +113,7 @@ class TermFit:
 
         A fit in several features is judged as if all were like the least telling one.
         """
-        if not self.ridge.correlation or not len(features):
+        if not self.ridge.sharing.correlations.any() or not len(features):
             return features
         each = np.array([self.shared([j]) for j in features])
         usual = np.exp(np.average(np.log(each), weights=sizes[features] + 1e-9))
@@ -185,7 +185,7 @@ class TermFit:
                 found[0][self.terms[i][0][0]] = ridge.coef[i]
         parts = z * ridge.residual
         statistics = parts @ z.T / np.sqrt(parts**2 @ z.T**2 + 1e-9)
-        shared = ridge.sharing(z)
+        shared = ridge.sharing.of_values(z)
         statistics /= np.sqrt(np.minimum.outer(shared, shared))
         values, vectors = np.linalg.eigh(statistics * (np.abs(statistics) > 2.5))
         for i in descending(np.abs(values))[:4]:
@@ -220,7 +220,7 @@ class TermFit:
             free = np.flatnonzero(used | (ridge.tests(values) > 8))
             free = np.setdiff1d(free, list(self.table.apart))
             gram, score = ridge.beyond(values[free])[1], values[free] @ ridge.residual
-            noise = ridge.noise * ridge.sharing(values[free])
+            noise = ridge.noise * ridge.sharing.of_values(values[free])
             step = np.linalg.solve(gram + 20 * np.diag(noise), score)
             if step @ (score / noise) > len(free) + 6:
                 direction = direction + np.bincount(free, step, p)
