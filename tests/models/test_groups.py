@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+import structures
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layouts import EFFECT, LAYOUTS, STORAGES, grid, model, stored
@@ -377,3 +378,21 @@ def test_a_count_stays_a_measurement_if_absorbing_it_spoils_the_fit(of_store):
     assert ("300 groups were absorbed" in said(res)) == bool(of_store)
     assert res.bse["d"] < 1.3 / np.sqrt(3000)
     assert res.params["d"] == pytest.approx(EFFECT, abs=2.5 * res.bse["d"])
+
+
+@pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+def test_irm_absorbs_slopes_and_predicts_with_them(tmp_path):
+    frame, _ = structures.slopes(np.random.default_rng(0), "irm")
+    res = irm(ALL, frame).fit()
+    assert "The slope in x0 differed by store" in said(res)
+    assert res.params["d"] == pytest.approx(1, abs=0.15)
+    res.save(tmp_path / "fit")
+    assert np.std(frame.y - type(res).load(tmp_path / "fit").predict(frame)) < 1.1
+
+
+def test_the_cells_of_three_labels_are_absorbed():
+    frame, _ = structures.cells(np.random.default_rng(0), "plr", 1000)
+    res = plr(ALL, frame).fit()
+    assert "x2:x1:x0 shared a confounder" in said(res)
+    assert res.params["d"] == pytest.approx(1, abs=0.08)
+    assert np.std(frame.y - res.predict(frame)) < 1.1

@@ -11,6 +11,7 @@ from scipy import sparse, special
 
 import orthoreg
 from orthoreg.blocks import InMemory
+from orthoreg.learners import lines as lines_module
 from orthoreg.learners.arm_lines import ArmLines
 from orthoreg.learners.base import Block, Task
 from orthoreg.learners.layout import Layout
@@ -122,3 +123,9 @@ def test_the_design_for_all_arms_holds_each_arms_own_regression():
     for arm, model in enumerate(each):
         own = np.linalg.lstsq(x[arms == arm], y[arms == arm], rcond=None)[0]
         np.testing.assert_allclose(model.predict(block), x @ own, atol=1e-8)
+
+
+def test_a_design_for_all_arms_that_is_too_large_warns(monkeypatch):
+    monkeypatch.setattr(lines_module, "_MOST_COPIED", 1000)
+    with pytest.warns(orthoreg.OrthoregWarning, match="too large to balance all 45"):
+        fit(draw(400, 45, arms=True)[0], orthoreg.irm)
