@@ -97,7 +97,7 @@ def date_part(values: Floats, zone: str, part: str) -> Floats:
 @record("group")
 @dataclass(frozen=True)
 class Group:
-    """The rows that agree on one variable, or on two. Each level may have a slope."""
+    """The rows that agree on some variables. Each level may have a slope."""
 
     variables: tuple[GroupingVariable, ...]
     slope: GroupingVariable | None = None
@@ -115,7 +115,7 @@ class Group:
         return [source for source in whole if isinstance(source, int)]
 
     def values(self, block: Design) -> Floats:
-        """Give the variable's value or, for a pair, a hash of both."""
+        """Give the variable's value or, for several, a hash of all."""
         first, *rest = (variable.values(block) for variable in self.variables)
         for other in rest:
             hashed = mix(mix(first.view(np.uint64)) + other.view(np.uint64))

@@ -31,7 +31,6 @@ from orthoreg.learners.basis import LINE, Features
 from orthoreg.learners.basis_regression import BasisRegression
 from orthoreg.learners.blend import Blend, best_share
 from orthoreg.learners.departures import Departures
-from orthoreg.learners.design_effects import control_repeats
 from orthoreg.learners.errors import error_products, first_of_own_arm, own_arm
 from orthoreg.learners.lines import NARROW, fit_lines, fit_many
 from orthoreg.learners.refits import flexible_refit, with_span
@@ -67,12 +66,11 @@ class Auto:
         sample = pick.gather(blocks)
         if sample.nobs < _MIN_ROWS or not task.controls:
             return lasso
-        rows = min(sample.nobs, round(task.nobs / control_repeats(task)))
-        wide = sample.n_controls > min(NARROW, rows // 4)
+        wide = sample.n_controls > min(NARROW, sample.nobs // 4)
         fitted = own_arm(sample, pick.columns(task, _baseline(lasso, wide)))
-        most = min(_LEADING, rows // 10) if wide else None
+        most = min(_LEADING, sample.nobs // 10) if wide else None
         missed, leading = screen(sample, fitted, k, most)
-        in_gaps, gaps = _screen_departures(sample, leading, fitted, k, rows)
+        in_gaps, gaps = _screen_departures(sample, leading, fitted, k)
         limits = _limits(task, sample)
         out_of_range = _out_of_range(task, lasso.predictions, limits)
         if not len(leading) or not (missed or in_gaps or out_of_range):
@@ -86,12 +84,12 @@ class Auto:
 
 
 def _screen_departures(
-    sample: Block, leading: Ints, fitted: Floats, n_treatments: int, rows: int
+    sample: Block, leading: Ints, fitted: Floats, n_treatments: int
 ) -> tuple[bool, Departures | None]:
     """Tell whether a fit missed something in any departures, and give the best."""
     if (gaps := Departures.of(sample, leading)) is None:
         return False, None
-    most = min(_DEPARTURES, len(gaps.columns) + 2, max(rows // 15, 1))
+    most = min(_DEPARTURES, len(gaps.columns) + 2, sample.nobs // 15)
     missed, first = screen(gaps.alone(sample), fitted, n_treatments, most)
     return missed, gaps.take(np.sort(first))
 

@@ -238,11 +238,12 @@ class Refit:
     # Gives every row's place among those neighbours, whatever its weight.
     points: Callable[[], Blocks[Floats]] | None = None
     lines: LineBalancer | None = None  # if they are too many for the span
+    strata: Balancer | None = None  # curves in the first target's fit
 
     @property
     def balancers(self) -> list[Balancer]:
         """What is to be balanced, in turn."""
-        return [x for x in (self.lines, self.span) if x]
+        return [x for x in (self.lines, self.span, self.strata) if x]
 
     @property
     def unfitted(self) -> float:

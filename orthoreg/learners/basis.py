@@ -92,6 +92,13 @@ class Features:
             return self.columns
         return np.r_[self.columns, self.departures.owners]
 
+    def sources(self, features: Sequence[int]) -> Ints:
+        """Give the controls of which some features are mainly made."""
+        p = len(self.columns)
+        own, gaps = [j for j in features if j < p], [j - p for j in features if j >= p]
+        more = self.departures.sources(gaps) if self.departures else self.columns[:0]
+        return np.union1d(self.columns[own], more)
+
     def read(self, block: Block, arm: int | None = None) -> Floats:
         """Give a row per feature, under one arm or under each row's own."""
         z = _inputs(block, self.columns, self.departures)

@@ -21,11 +21,11 @@ _ALIKE = 0.95  # a correlation
 
 
 class Departures(NamedTuple):
-    """Sums of some dense controls, each of which belongs to one of them."""
+    """Sums of some dense controls."""
 
-    owners: Ints
     columns: Ints
-    weights: Floats  # (owners, columns)
+    scale: Floats  # their standard deviations
+    weights: Floats  # (departures, columns), of the standardised controls
 
     @classmethod
     def of(cls, block: Block, leading: Ints) -> "Departures | None":
@@ -50,17 +50,26 @@ class Departures(NamedTuple):
         columns, alike = columns[some], alike[np.ix_(some, some)]
         weights = np.vstack([_gaps(alike), _whitened(alike)])
         weights = weights[_distinct(weights @ alike @ weights.T)]
-        owners = columns[abs(weights).round(6).argmax(axis=1)]
-        return cls(owners, columns, weights / scale[some]) if len(weights) else None
+        return cls(columns, scale[some], weights) if len(weights) else None
+
+    @property
+    def owners(self) -> Ints:
+        """The control that has the largest part in each."""
+        return self.columns[abs(self.weights).round(6).argmax(axis=1)]
+
+    def sources(self, some: list[int]) -> Ints:
+        """Give the controls that have a large part in any of `some` departures."""
+        parts = abs(self.weights[some])
+        return self.columns[(3 * parts > parts.max(axis=1, keepdims=True)).any(axis=0)]
 
     def take(self, some: Ints) -> "Departures":
         """Keep some of them."""
-        return self._replace(owners=self.owners[some], weights=self.weights[some])
+        return self._replace(weights=self.weights[some])
 
     def values(self, block: Block) -> Floats:
         """Give a row per departure, as it was before any absorbing."""
         x = block.dense if block.raw is None else block.raw
-        return self.weights @ x.T[self.columns]
+        return self.weights / self.scale @ x.T[self.columns]
 
     def alone(self, block: Block) -> Block:
         """Give the same rows with these for their only controls."""

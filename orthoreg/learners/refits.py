@@ -12,6 +12,7 @@ from orthoreg.learners.base import Block, Refit, Task
 from orthoreg.learners.errors import own_arm
 from orthoreg.learners.evidence import WILD
 from orthoreg.learners.neighbours import Neighbours
+from orthoreg.learners.strata import strata
 
 _UNSEEN = 40.0  # χ², on the rows that were searched
 _PER_WEIGHT = 1.0  # the χ² that a network misses, for each degree of freedom
@@ -66,7 +67,8 @@ def with_span(
     model, span, metric = first.model, first.span, first.metric
     if model.logit:
         span = span.for_logit(own, model.centre, model.centre + model.scale)
-    refit = replace(refit, span=span)
+    steps = None if model.logit else strata(fitter, own)
+    refit = replace(refit, span=span, strata=steps)
     if metric is None or refit.squares is None or refit.gain is None:
         return refit
     neighbours = Neighbours.of(metric.points(metric.basis.read(fitter.sample)))

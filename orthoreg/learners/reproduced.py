@@ -41,8 +41,7 @@ def keep_found_apart(
     The model leaves that share of the lasso's error.
     """
     table, features = fitter.table, fitter.curved(model)
-    owners = dict.fromkeys(table.basis.features.owners[features])
-    controls = [fitter.task.controls[j] for j in owners]
+    controls = [fitter.task.controls[j] for j in table.basis.features.sources(features)]
     distinct = [len(table.sorted[j].ends) / table.z.shape[1] for j in features]
     # Measurements alone leave no groups that could be compared with each other.
     hopeless = len(features) < 2 or min(distinct) > 0.1

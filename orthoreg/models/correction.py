@@ -41,7 +41,8 @@ class Misfit(NamedTuple):
 
     removed: Floats  # (equations, sides): the bias that lines alone would leave
     shortfall: Callable[[Floats], tuple[float, float]]  # see `Refit.shortfall`
-    gamma: Blocks[Floats]  # (n, equations)
+    # (n, equations), before any strata, which hide more from neighbours than they mend
+    gamma: Blocks[Floats]
     witnesses: Blocks[Floats] | None  # (n, 2, sides); see `neighbours.witnesses`
 
 
@@ -165,13 +166,14 @@ def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
     # The treatment's own fit leaves so little of a few functions, among many rows, that
     # balancing them could move the estimate by at most width / √n of its error.
     if span and span.width < 0.3 * np.sqrt(sample.nobs):
-        refit = replace(refit, span=None)
-    spans = refit.balancers
+        refit = replace(refit, span=None, strata=None)
+    spans, watched = refit.balancers, gamma
     for one in spans:
         loads = sample.blocks.map(lambda rows, g: -rows.weighted(g)[:, None], gamma)
         squares = loads.map(lambda x, g: -(x[:, 0] * g).sum(axis=0), gamma).total()
         added = one.balance(loads, squares)
         gamma = sample.blocks.map(with_balance, gamma, added).keep()
+        watched = watched if one is refit.strata else gamma
 
     def corrected(rows: Residuals, gamma: Floats, x: Floats) -> Residuals:
         score = Score(a=x[:, 1 : 1 + k], b=x[:, 0], h=gamma, riesz=1.0)
@@ -181,7 +183,7 @@ def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
     blocks = sample.blocks.map(corrected, gamma, restated).keep()
     found = Correction(
         sum(x.width for x in spans),
-        misfit and misfit._replace(gamma=gamma),
+        misfit and misfit._replace(gamma=watched),
         refit.unfitted,
     )
     return replace(sample, blocks=blocks), found

@@ -66,3 +66,9 @@ def test_such_a_fit_is_the_same_on_dask_and_can_be_saved(tmp_path):
     predicted = type(fit).load(tmp_path / "fit").predict(new)
     pd.testing.assert_series_equal(predicted, fit.predict(new))
     assert np.std(new.y - predicted) < 1.4  # the noise's is 1, and lines leave 2
+
+
+def test_a_treatment_that_a_gap_decides_is_refused_by_both_names():
+    frame = rivals(np.random.default_rng(0), "plr")[0].eval("d = x0 > x1")
+    with pytest.raises(orthoreg.IdentificationError, match="function of x0, x1"):
+        orthoreg.plr(FORMULA, frame).fit()

@@ -91,3 +91,13 @@ def test_pairs_do_not_drive_a_conditional_logit_to_separation():
 def test_a_strong_product_is_found_in_few_rows(rows, most):
     frames = (sixty(np.random.default_rng(seed), "plr", rows)[0] for seed in range(12))
     assert rmse(orthoreg.plr(FORMULA, frame) for frame in frames) < most
+
+
+def test_the_clusters_controls_do_not_crowd_out_the_rows_own():
+    rng, state = np.random.default_rng(0), np.arange(1000) // 50
+    x = np.c_[rng.normal(size=(1000, 3)), rng.normal(size=(20, 10))[state]]
+    frame = pd.DataFrame(x).add_prefix("x").assign(state=state)
+    h = x[:, 0] ** 2 + x[:, 1] * x[:, 2] + x[:, 3]
+    frame = confounded(rng, "plr", frame, h, shock=rng.normal(size=20)[state] / 2)
+    fit = orthoreg.plr(FORMULA, frame, cluster="state").fit()
+    assert fit.params.d == pytest.approx(1, abs=0.1)

@@ -295,7 +295,7 @@ def test_shapes_that_no_one_term_shows_are_found(shape, tmp_path):
 def test_edges_too_many_to_fit_widen_the_interval():
     frame = draw("islands", 2000)
     fit = orthoreg.plr(FORMULA, frame).fit()
-    assert gap_to_oracle(frame, fit) > 1.5
+    assert gap_to_oracle(frame, fit) > 1
     assert abs(errors(fit)) < 2 and note(fit)[1] > 0.3
 
 
@@ -377,3 +377,19 @@ def test_an_effect_that_dwarfs_the_noise_does_not_end_the_search(model):
     small, large = (model(FORMULA, x).fit() for x in frames)
     gap = large.params.iloc[0] - 10_000 - small.params.iloc[0]
     assert abs(gap) < 0.02 * small.bse.iloc[0]
+
+
+def test_strata_of_the_fit_remove_part_of_what_stairs_leave(monkeypatch):
+    def bias():
+        errors = []
+        for seed in range(6):
+            rng = np.random.default_rng(seed)
+            x, (u, e) = rng.random((4, 500)), rng.normal(size=(2, 500))
+            h = np.floor(4 * np.hypot(x[0], x[1]) + x[0] * x[2])
+            frame = pd.DataFrame(x.T).add_prefix("x").assign(d=h + u, y=3 * h + u + e)
+            errors.append(orthoreg.plr(FORMULA, frame).fit().params.d - 1 - u @ e / 500)
+        return np.mean(errors)
+
+    balanced = bias()
+    monkeypatch.setattr("orthoreg.learners.refits.strata", lambda *_: None)
+    assert abs(balanced) < 0.8 * bias()

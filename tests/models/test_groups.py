@@ -396,3 +396,21 @@ def test_the_cells_of_three_labels_are_absorbed():
     assert "x2:x1:x0 shared a confounder" in said(res)
     assert res.params["d"] == pytest.approx(1, abs=0.08)
     assert np.std(frame.y - res.predict(frame)) < 1.1
+
+
+@pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+def test_three_arms_in_blocks_agree_with_least_squares():
+    rng, n = np.random.default_rng(0), 3000
+    block, x = rng.integers(50, size=n), rng.normal(size=n)
+    level = rng.normal(size=50)[block]
+    d = (rng.random(n) < expit(0.7 * level + 0.5)) * rng.integers(1, 3, n)
+    frame = pd.DataFrame({"block": [f"b{j}" for j in block], "x": x, "d": d})
+    frame["y"] = d + 2 * level + x + rng.normal(size=n)
+    res = irm("y ~ treat(C(d)) + nuisance(x, block)", frame).fit()
+    expected = smf.ols("y ~ C(d) + x + block", frame).fit().params.filter(like="C(d)")
+    np.testing.assert_allclose(res.params, expected, atol=0.05)
+    gain = res.predict(frame.assign(d=2)) - res.predict(frame.assign(d=0))
+    assert gain.mean() == pytest.approx(2, abs=0.15)
+    chances = res.first_stage["rmse"].iloc[:3]
+    own = pd.get_dummies(d).groupby(block).transform(lambda x: x - x.mean()).std()
+    np.testing.assert_allclose(chances, own, rtol=0.01)

@@ -328,7 +328,8 @@ class ResidualAnalysis:
             count = self.n_groups(crossed((*taken, one)))
             if _CELL_ROWS * count <= self.rows.nobs and (counts[one] > 2 or taken[1:]):
                 taken += (one,)
-                yield from [taken] * (len(taken) > 2)
+                if len(taken) > 2:
+                    yield taken
             if len(taken) == _PAIRED:
                 break
 

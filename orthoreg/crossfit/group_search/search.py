@@ -100,7 +100,7 @@ class GroupSearch:
             if not (one.variable.part and one.variable.source in sources)
         ]
         other._ways = max(len(self.data.template.clusters), 1)
-        other._allowed = replace(self._allowed, smooth=tuple(names) * rival)
+        other._allowed = replace(self._allowed, smooth=tuple(names) if rival else ())
         return other
 
     def outcome_shares(

@@ -34,19 +34,21 @@ def balanced(
         partial(_representer, signs.shape[1], conditions)
     ).keep()
     plug_in = in_sample.map(partial(_plug_in, signs, conditions))
-    spans = refit.balancers
+    spans, watched = refit.balancers, gamma
     if functions := sum(x.width for x in spans):
         squares = in_sample.map(lambda x, a: x.weighted(a * a).sum(axis=0), alpha)
         most = _MOST_ADDED * squares.total()
         for one in spans:
             added = one.balance(in_sample.map(_loads, plug_in, gamma), most=most)
             gamma = in_sample.map(with_balance, gamma, added).keep()
+            watched = watched if one is refit.strata else gamma
         loads = in_sample.map(_loads, plug_in, gamma)
-        gamma = gamma.map(np.add, calibration(in_sample, loads, sample.nobs)).keep()
+        last = calibration(in_sample, loads, sample.nobs).keep()
+        gamma, watched = (x.map(np.add, last).keep() for x in (gamma, watched))
     misfit = None
     if refit.gain is not None:  # lines alone would miss the effect that it shows
         removed = plug_in.map(partial(np.einsum, "iak,ia->k"), refit.gain).total()
-        misfit = Misfit(-removed[:, None], refit.shortfall, gamma, refit.witnesses)
+        misfit = Misfit(-removed[:, None], refit.shortfall, watched, refit.witnesses)
 
     held_out = sample.blocks.map(lambda rows: rows.columns["residuals"])
     change = in_sample.map(lambda rows, x: x - rows.columns["residuals"], held_out)

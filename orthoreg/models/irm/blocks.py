@@ -20,10 +20,16 @@ from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import Blocks, add_each
 from orthoreg.crossfit.absorb import Absorber
 from orthoreg.crossfit.dataset import Dataset
-from orthoreg.crossfit.engine import VARIABLES, CrossFit, FittedNuisance, Nuisance
+from orthoreg.crossfit.engine import (
+    VARIABLES,
+    CrossFit,
+    FittedNuisance,
+    Nuisance,
+    error_sums,
+)
 from orthoreg.design import Design
 from orthoreg.errors import IdentificationError
-from orthoreg.learners.base import Refit
+from orthoreg.learners.base import Block, Refit
 from orthoreg.linalg import inverse
 from orthoreg.newton import NewtonStep, linearise, newton
 from orthoreg.notes import Note, listing
@@ -47,8 +53,8 @@ def cross_fit(fit: CrossFit, propensity: Nuisance, outcome: Nuisance) -> CrossFi
     outcome's constants. Each arm's mean is then learnt from the rest.
     """
     within = fit.learn(Nuisance.variables(fit.data.names))
-    found, last = within.fitted[VARIABLES], slice(-len(propensity.names), None)
-    arm_of, size = outcome.arm, len(outcome.names)
+    found, arm_of, size = within.fitted[VARIABLES], outcome.arm, len(outcome.names)
+    last = slice(1 - size, None)  # the dummies of all arms but the first
     assert found.predictor.effects is not None and arm_of is not None
 
     def gram(block: Design) -> Floats:
@@ -60,28 +66,51 @@ def cross_fit(fit: CrossFit, propensity: Nuisance, outcome: Nuisance) -> CrossFi
     net[last] = -inverse(total[last, last])[0] @ total[last, 0]
     constants = found.predictor.effects.combine(net[None])
 
-    def started(block: Design) -> Design:
-        linear = {propensity.key: block.columns[VARIABLES][:, last]}
-        own = constants.predict(block)[:, 0]
-        return block.with_columns(arm=arm_of(block), constants=own, **linear)
+    linear, chances = _linear_propensities(fit, within, size, propensity.names)
 
-    linear = FittedNuisance(
-        found.predictor.combine(np.eye(len(total))[last], propensity.names),
-        found.labels[last],
-        found.sums.map(lambda sums: sums[:, last]),
-        (),
-        refit=found.refit and _of_columns(found.refit, last),
-    )
-    data = replace(within.data, blocks=within.data.blocks.map(started))
+    def started(block: Design, chances: Floats) -> Design:
+        own = {_CONSTANTS: constants.predict(block)[:, 0], propensity.key: chances}
+        return block.with_columns(arm=arm_of(block), **own)
+
+    data = replace(within.data, blocks=within.data.blocks.map(started, chances))
     fit = replace(fit, fitted={propensity.key: linear})
     fit = fit.with_data(_marking_compared(data, size))
     fit = fit.learn(replace(outcome, target=_less_constants, family=None))
     return _with_constants(fit, outcome.key, size)
 
 
-def _of_columns(refit: Refit, columns: slice) -> Refit:
-    change = refit.change and refit.change.map(lambda x: x[:, columns])
-    return Refit(change, refit.steady)
+def _linear_propensities(
+    before: CrossFit, within: CrossFit, size: int, names: tuple[str, ...]
+) -> tuple[FittedNuisance, Blocks[Floats]]:
+    """Read the last arms' propensities from a fit `within` blocks; give the rows' too.
+
+    The first of `size` arms has no dummy there. Its chance is what the others leave.
+    """
+    found = within.fitted[VARIABLES]
+    dummies = np.eye(len(found.labels))[1 - size :]
+    matrix = np.vstack([-dummies.sum(axis=0), dummies])[-len(names) :]
+    constant = np.eye(size)[0, -len(names) :]
+    predictor = found.predictor.combine(matrix, names)
+    assert predictor.effects is not None
+    effects = replace(predictor.effects, centre=predictor.effects.centre + constant)
+
+    def sums(demeaned: Block, block: Design) -> Floats:
+        own, left = demeaned.targets, block.targets - block.columns[VARIABLES]
+        rows = replace(demeaned, targets=own @ matrix.T)
+        return error_sums(rows, (own - left) @ matrix.T)
+
+    blocks, refit = within.data.blocks, found.refit
+    if refit is not None:
+        change = refit.change and refit.change.map(lambda x: x @ matrix.T)
+        refit = Refit(change, refit.steady)
+    linear = FittedNuisance(
+        replace(predictor, effects=effects),
+        tuple(found.labels[j] for j in abs(matrix).argmax(axis=1)),
+        before.variables.task.blocks.map(sums, blocks),
+        (),
+        refit=refit,
+    )
+    return linear, blocks.map(lambda x: x.columns[VARIABLES] @ matrix.T + constant)
 
 
 def _less_constants(block: Design) -> Floats:
