@@ -216,7 +216,7 @@ class CrossFit:
             fixed = pooled.predict(block) if pooled else 0.0
             return levels.own(block, block.columns[key] - fixed)
 
-        rows = fit.data.map(partial(_for_nuisance, nuisance))
+        rows = _all_for_nuisance(nuisance, fit.data)
         if levels.factor not in rows.names.absorbed:
             rows = rows.map(partial(categories.absorbing, [levels.factor]))
         absorber = Absorber.of(rows, self.projected)
@@ -255,9 +255,8 @@ class CrossFit:
         return replace(changed, fitted={**self.fitted, key: result})
 
     def _pose(self, nuisance: Nuisance) -> Problem:
-        data, t = self.data, len(nuisance.roles)
+        data, t = _all_for_nuisance(nuisance, self.data), len(nuisance.roles)
         n_arms = len(nuisance.names) // t
-        data = replace(data, blocks=data.blocks.map(partial(_for_nuisance, nuisance)))
         view = View(bounds=self.bounds)
         targets = data.blocks.map(lambda block: block.targets)
         least_squares = nuisance.family is None and nuisance.arm is None
@@ -303,6 +302,11 @@ class CrossFit:
             problem = _keeping_apart(problem, dummies)
         blocks = problem.task.blocks.map(marked, self.data.blocks)
         return replace(problem, task=replace(problem.task, blocks=blocks))
+
+
+def _all_for_nuisance(nuisance: Nuisance, data: Dataset) -> Dataset:
+    """Leave the template as it is, since it lacks the rows' `columns`."""
+    return replace(data, blocks=data.blocks.map(partial(_for_nuisance, nuisance)))
 
 
 def _for_nuisance(nuisance: Nuisance, block: Design) -> Design:

@@ -168,17 +168,38 @@ def _tastes(rng, n):
     return x, 3 * np.exp(-((ideal @ x[:6] - 0.3) ** 2).sum(axis=0)) - 1
 
 
+def _margins(rng, n):
+    x = rng.standard_normal((10, n))
+    x[:4] = np.exp(0.5 * rng.standard_normal(n) + 0.08 * x[:4])
+    return x, 9 * np.log(x[0] / x[1]).clip(0) + (x[2] > x[3]) - 0.9
+
+
+def _streak(rng, n):
+    x = 3 * rng.standard_normal(n) + rng.standard_normal((10, n)).cumsum(axis=0) / 2
+    return x, 0.9 * (np.diff(x[-5:], axis=0) > 0).sum(axis=0) - 1.8
+
+
+def _rivers(rng, n):
+    x, phase = rng.random((10, n)), rng.uniform(0, 6, 2)
+    banks = [[0.3], [0.7]] + 0.12 * np.sin(7 * x[0] + phase[:, None])
+    return x, 3 * np.exp(-abs(x[1] - banks).min(axis=0) / 0.08) - 1.1
+
+
 LEFT_ASIDE = {
-    "cutoff": _cutoff,
-    "factors": _factors,
-    "airports": _airports,
-    "tastes": _tastes,
-    "stars": uniform(lambda x: np.round(4 * x[:3].mean(axis=0) + x[0] * x[1]) - 2.2),
-    "tides": uniform(lambda x: np.sin(14 * x[0]) * np.sign(x[1] - x[2]) * 1.3),
-    "overtime": normal(lambda x: (x[0] + x[1]).clip(0) * (1 + (x[2] > x[3])) - 0.9),
-    "valley": uniform(lambda x: np.minimum(6 * abs(x[1] - x[0] ** 2), 2.5) - 1.5),
-    "quota": normal(lambda x: np.minimum(np.exp(x[0] / 2 + x[1] / 2), 2 + x[2]) - 1),
-    "pairs": normal(lambda x: 1.0 * (x[0] * x[1] > 0) + (x[2] + x[3] > 1) - 0.7),
+    "margins": _margins,
+    "streak": _streak,
+    "rivers": _rivers,
+    "parcels": uniform(lambda x: np.ceil(6 * x[0] * np.sqrt(x[1] + x[2])) / 2 - 1.7),
+    "deductible": normal(lambda x: (np.exp(x[0] / 2 + x[1] / 3) - 2 * x[2]).clip(0, 3)),
+    "overlap": uniform(lambda x: 5 * (x[:2].max(axis=0) - x[2:4].max(axis=0)).clip(0)),
+    "heat": normal(
+        lambda x: np.logaddexp(0, 3 * x[0] + x[0] * x[1]) / 2 - x[2] ** 2 / 3
+    ),
+    "tiers": normal(
+        lambda x: np.digitize(np.hypot(x[0], x[1]) + x[2] / 2, [0.7, 1.3, 2])
+    ),
+    "swing": normal(lambda x: 3 / (1 + (x[0] + x[1] - x[2]) ** 2) - 1.5),
+    "peers": normal(lambda x: np.tanh(x[0] - np.median(x[1:4], axis=0)) * 1.4),
 }
 
 OTHER_SHAPES = {
@@ -266,4 +287,14 @@ OTHER_SHAPES = {
     "options": normal(lambda x: (x[:2].sum(axis=0) - 0.5).clip(0) - abs(x[2] - x[0])),
     "terraces": uniform(lambda x: np.floor(4 * np.hypot(x[0], x[1])) - 2.5),
     "echo": normal(lambda x: 1.5 * np.cos(2 * x[0] * x[1]) + x[2] / 2 - 0.5),
+    "cutoff": _cutoff,
+    "factors": _factors,
+    "airports": _airports,
+    "tastes": _tastes,
+    "stars": uniform(lambda x: np.round(4 * x[:3].mean(axis=0) + x[0] * x[1]) - 2.2),
+    "tides": uniform(lambda x: np.sin(14 * x[0]) * np.sign(x[1] - x[2]) * 1.3),
+    "overtime": normal(lambda x: (x[0] + x[1]).clip(0) * (1 + (x[2] > x[3])) - 0.9),
+    "valley": uniform(lambda x: np.minimum(6 * abs(x[1] - x[0] ** 2), 2.5) - 1.5),
+    "quota": normal(lambda x: np.minimum(np.exp(x[0] / 2 + x[1] / 2), 2 + x[2]) - 1),
+    "pairs": normal(lambda x: 1.0 * (x[0] * x[1] > 0) + (x[2] + x[3] > 1) - 0.7),
 }

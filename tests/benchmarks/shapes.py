@@ -117,7 +117,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     every = [*SHAPES, *OTHER_SHAPES, *LEFT_ASIDE]
     parser.add_argument("--shapes", nargs="+", choices=every, default=list(SHAPES))
-    parser.add_argument("--others", action="store_true", help="seventy more")
+    parser.add_argument("--others", action="store_true", help="eighty more")
     parser.add_argument("--aside", action="store_true", help="those left aside")
     parser.add_argument(
         "--variants", nargs="+", choices=VARIANTS, default=["plain"], help=str(VARIANTS)

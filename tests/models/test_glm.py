@@ -417,3 +417,16 @@ def test_an_exposure_without_its_log_is_refused(rows):
         plr(f"{COUNTS} + offset(people)", towns, family="poisson").fit()
     logged = plr(f"{COUNTS} + offset(np.log(people))", towns, family="poisson")
     assert logged.fit(**TEXTBOOK).params["d"] == pytest.approx(0.4, abs=0.1)
+
+
+@pytest.mark.parametrize("terms", ["treat(d) * C(g)", "treat(d):C(g)"])
+def test_slopes_by_a_few_levels_agree_with_statsmodels_under_the_default(terms):
+    rng = np.random.default_rng(0)
+    x, g = rng.normal(size=3000), rng.choice(["a", "b"], 3000)
+    d = x + rng.normal(size=3000)
+    y = rng.poisson(np.exp(0.2 * d * (1 + (g == "b")) - x / 2))
+    frame = pd.DataFrame({"x": x, "g": g, "d": d, "y": y})
+    fit = orthoreg.plr(f"y ~ {terms} + nuisance(x, g)", frame, family="poisson").fit()
+    formula = f"y ~ {terms.replace('treat(d)', 'd')} + x + C(g)"
+    expected = smf.poisson(formula, frame).fit(disp=False).params[fit.params.index]
+    assert (abs(fit.params - expected) < fit.bse).all() and fit.bse.max() < 0.05

@@ -414,3 +414,17 @@ def test_three_arms_in_blocks_agree_with_least_squares():
     chances = res.first_stage["rmse"].iloc[:3]
     own = pd.get_dummies(d).groupby(block).transform(lambda x: x - x.mean()).std()
     np.testing.assert_allclose(chances, own, rtol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+@pytest.mark.parametrize("model", [plr, irm])
+def test_slopes_that_raise_one_arm_and_lower_another_are_absorbed(model):
+    rng, n = np.random.default_rng(0), 3000
+    store, (x, z) = rng.integers(70, size=n), rng.normal(size=(2, n))
+    h = z + rng.normal(size=70)[store] * x
+    pull = [0, 0.6, -0.6] if model is plr else [0, 0.9, -0.45]
+    d = np.argmax(np.outer(h.clip(-2, 2), pull) + rng.gumbel(size=(n, 3)), axis=1)
+    frame = pd.DataFrame({"store": [f"s{j}" for j in store], "x": x, "z": z, "d": d})
+    frame["y"] = d + 2 * h + rng.normal(size=n)
+    res = model("y ~ treat(C(d)) + nuisance(x, z, store)", frame).fit()
+    np.testing.assert_allclose(res.params, [1, 2], atol=0.2)
