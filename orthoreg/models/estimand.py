@@ -213,12 +213,20 @@ class Estimand:
         """Tell whether the corrected score hardly depends on the folds."""
         return False
 
-    def residuals(self, repeat: Repeat) -> tuple[Blocks[Floats], Floats]:
+    @property
+    def n_residuals(self) -> int:
+        """Count the treatments, or instruments, whose residuals `residuals` adds up."""
+        return len(self.names.instruments or self.names.treatments)
+
+    def residuals(
+        self, repeat: Repeat, only: int | None = None
+    ) -> tuple[Blocks[Floats], Floats]:
         """Give what the test for groups reads, and the first-order estimates.
 
         Each row of ``repeat.fit.data`` has three columns: the treatment's residual,
-        the structural one, and their weight. Several treatments' are added up. The
-        groups that the test finds come back in the designs' `absorbed` and `clusters`.
+        the structural one, and their weight. Several treatments' are added up, unless
+        `only` one is asked for. The groups that the test finds come back in the
+        designs' `absorbed` and `clusters`.
         """
         sample = repeat.sample
         params = find("first", self.moment.bind(sample), sample).params
@@ -228,8 +236,8 @@ class Estimand:
 
         size = np.sqrt(sample.total(lambda rows: (signal(rows) ** 2).sum(axis=0)))
         loadings = 1 / np.where(size > 0, size, np.inf)
-        if len(params) > 1 and not (self.names.varying or self.names.instruments):
-            loadings *= _confounded_signs(repeat.fit.data, params)
+        if only is not None:
+            loadings *= np.arange(len(loadings)) == only
 
         def columns(rows: Any) -> Floats:
             error = rows.scores[0].noise(params)
@@ -265,18 +273,3 @@ class Estimand:
     def report(self, fit: Fit, solution: Solution, repeat: Repeat) -> Fit:
         """Add the model's own facts, sections and notes to the results."""
         return fit
-
-
-def _confounded_signs(data: Dataset, params: Floats) -> Floats:
-    """Tell which way the controls confound each treatment, as groups may do too.
-
-    In a plain sum, one that a confounder raises would hide one that it lowers.
-    """
-
-    def sums(block: Design) -> Floats:
-        net = block.outcome - block.treatment @ params
-        x = np.c_[np.ones(block.nobs), block.treatment]
-        return x.T * block.row_weights @ np.c_[x[:, 0], net]
-
-    mean, product = (total := data.blocks.reduce(sums)).T / total[0, 0]
-    return np.where(product[1:] < mean[1:] * product[0], -1.0, 1.0)

@@ -3,6 +3,7 @@
 import copy
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from orthoreg.models.estimand import Estimand, Repeat
 from orthoreg.notes import Note, listing
 
 _MAX_FITS = 10
+_MOST_APART = 6  # treatments, whose residuals are also searched one by one
 _CLEARLY = 1.2  # times the squared error
 
 
@@ -103,8 +105,7 @@ class _FirstStage:
             first = self.learn(fit, findings)
             if not (searching and refit):
                 break
-            residuals = self.estimand.residuals(first)[0]
-            if not search.review_residuals(first.fit.data, residuals):
+            if not self._review(search, first):
                 break
         return replace(prepared, data=prepared.data.noting(*search.notes)), first
 
@@ -114,6 +115,18 @@ class _FirstStage:
         data, seen = crossed.data.keeping(_without_controls)
         sample = self.estimand.sample(crossed.with_data(data), findings)
         return Repeat(crossed, findings, sample, seen)
+
+    def _review(self, search: GroupSearch, repeat: Repeat) -> bool:
+        """Search the residuals; tell whether the nuisances must be fitted again.
+
+        In their sum, a treatment that a group raises would hide one that it lowers.
+        """
+        data, residuals = repeat.fit.data, partial(self.estimand.residuals, repeat)
+        if search.review_residuals(data, residuals()[0]):
+            return True
+        count = self.estimand.n_residuals
+        each = range(count if 1 < count <= _MOST_APART else 0)
+        return any(search.review_confounding(data, residuals(j)[0]) for j in each)
 
     def _prepare(self, search: GroupSearch) -> Prepared:
         estimand, options = self.estimand, search.options

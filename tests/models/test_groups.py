@@ -428,3 +428,15 @@ def test_slopes_that_raise_one_arm_and_lower_another_are_absorbed(model):
     frame["y"] = d + 2 * h + rng.normal(size=n)
     res = model("y ~ treat(C(d)) + nuisance(x, z, store)", frame).fit()
     np.testing.assert_allclose(res.params, [1, 2], atol=0.2)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_slopes_are_absorbed_whichever_way_they_move_two_treatments(sign):
+    rng, n = np.random.default_rng(0), 3000
+    store, (x, z, u, v, e) = rng.integers(70, size=n), rng.normal(size=(5, n))
+    h = rng.normal(size=70)[store] * x
+    frame = pd.DataFrame({"store": [f"s{j}" for j in store], "x": x, "z": z})
+    frame = frame.assign(a=h + z + u, b=sign * (h - z) + v)
+    frame["y"] = frame.a + frame.b + h + 2 * z + e
+    res = plr("y ~ treat(a, b) + nuisance(x, z, store)", frame).fit()
+    np.testing.assert_allclose(res.params, [1, 1], atol=0.06)

@@ -127,6 +127,16 @@ class GroupSearch:
         blocks = data.blocks.map(with_residuals, residuals)
         return self._review(replace(data, blocks=blocks), fitted=True)
 
+    def review_confounding(self, data: Dataset, residuals: Blocks[Floats]) -> bool:
+        """Look for confounding alone."""
+        if not self._allowed.absorbs:
+            return False
+        rows = replace(data, blocks=data.blocks.map(with_residuals, residuals))
+        analysis = ResidualAnalysis(rows, self.candidates, self._promising)
+        for confounder in (found := confounders(analysis, self._allowed)):
+            self._absorb(confounder)
+        return bool(found)
+
     def _review(
         self, rows: Dataset, fitted: bool, of_sample: Blocks[Floats] | None = None
     ) -> bool:

@@ -150,7 +150,14 @@ class ByLevel(Estimand):
         sample = sample_of(blocks, self.names, fit.data.sizes)
         return LevelSample(**vars(sample), fit=fit)
 
-    def residuals(self, repeat: Repeat) -> tuple[Blocks[Floats], Floats]:
+    @property
+    def n_residuals(self) -> int:
+        """Count the treatment that has the slopes."""
+        return 1
+
+    def residuals(
+        self, repeat: Repeat, only: int | None = None
+    ) -> tuple[Blocks[Floats], Floats]:
         """Give the last regression's residuals, with its working weights."""
         fit: Any = repeat.fit
         found, size = fit.solved.regression, fit.solved.size

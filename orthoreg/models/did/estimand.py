@@ -86,7 +86,9 @@ class Staggered(Estimand):
                 checks.add(found)
         return aggregates, checks
 
-    def residuals(self, repeat: Repeat) -> tuple[Blocks[Floats], Floats]:
+    def residuals(
+        self, repeat: Repeat, only: int | None = None
+    ) -> tuple[Blocks[Floats], Floats]:
         """Give each unit's residuals of adoption and of its changes, and the effect."""
         aggregates, checks = split_of(repeat)
         return InMemory(checks.residuals), aggregates.values(aggregates.rows("overall"))

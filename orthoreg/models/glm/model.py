@@ -168,13 +168,15 @@ class Generalised(Estimand):
         sample, found = correction.partially_linear(repeat.sample, refit)
         return replace(repeat, sample=sample, correction=found)
 
-    def residuals(self, repeat: Repeat) -> tuple[Blocks[Floats], Floats]:
+    def residuals(
+        self, repeat: Repeat, only: int | None = None
+    ) -> tuple[Blocks[Floats], Floats]:
         """Weigh e by w / (w + w̄), where w̄ is the working weights' geometric mean.
 
         Under w itself, the few groups with the largest means would hide what the
         others share. Any weights leave e a mean of zero, but u needs w.
         """
-        data, (rows, params) = repeat.fit.data, super().residuals(repeat)
+        data, (rows, params) = repeat.fit.data, super().residuals(repeat, only)
         count, total = data.blocks.reduce(
             lambda b: b.row_weights @ np.c_[np.ones(b.nobs), np.log(b.columns[WEIGHT])]
         )

@@ -72,25 +72,22 @@ class Interactive(ArmNuisances):
         nobs = sample.blocks.reduce(lambda x: len(x.columns["arm"]))
         return as_runs(rows, nobs, max((RUN, *sample.covariance.n_clusters)))
 
-    def residuals(self, repeat: Repeat) -> tuple[Blocks[Floats], Floats]:
-        """Give the arms less their propensities, and the outcome's residual.
+    @property
+    def n_residuals(self) -> int:
+        """Count the arms after the first."""
+        return self.size - 1
 
-        Several arms are ranked by how the controls confound them, so that none cancel.
-        """
+    def residuals(
+        self, repeat: Repeat, only: int | None = None
+    ) -> tuple[Blocks[Floats], Floats]:
+        """Give the arms less their propensities, and the outcome's residual."""
         sample = repeat.sample
         params = find("first", self.moment.bind(sample), sample).params
-
-        def prognosis(rows: ScoreRows) -> Floats:
-            arm, first = rows.columns["arm"], rows.columns["means"][:, 0, 0]
-            return np.array([np.bincount(arm, x, self.size) for x in (first, None)])
-
-        ranks = np.arange(2)
-        if self.size > 2:
-            ranks = np.divide(*sample.blocks.reduce(prognosis)).argsort().argsort()
+        values = np.arange(self.size) if only is None else np.eye(self.size)[1 + only]
 
         def columns(rows: ScoreRows) -> Floats:
             arm, m, e = (rows.columns[x] for x in ("arm", "unclipped", "residuals"))
-            u = (ranks[arm] - m @ ranks) * rows.columns.get("compared", 1.0)
+            u = (values[arm] - m @ values) * rows.columns.get("compared", 1.0)
             if e.shape[1] > 1:  # net of the uptake's own residual
                 e = e[:, :1] - e[:, 1:] * (rows.columns["basis"] @ params)[:, None]
             return np.c_[
