@@ -164,7 +164,8 @@ class CrossFit:
         for learner in {id(one): one for one in learners}.values():
             wanted = [j for j, one in enumerate(learners) if one is learner]
             own = [j * task.n_arms + a for j in wanted for a in range(task.n_arms)]
-            learned = learner.fit(task, wanted)
+            classes = problem.absorber and learner.traits.classifier
+            learned = learner.fit(_undemeaned(problem) if classes else task, wanted)
             fitted = learned.predictions
             if problem.absorber and effects and not learned.linear:
                 # A nonlinear function of the controls is not itself demeaned.
@@ -376,6 +377,13 @@ def _demeaned(
     return Problem(
         task, view, problem.targets, absorber, effects.combine(rows[p:]), variance
     )
+
+
+def _undemeaned(problem: Problem) -> Task:
+    """Give a classifier its classes. The effects then come out of its predictions."""
+    task, targets = problem.task, problem.targets
+    blocks = task.blocks.map(lambda block, y: replace(block, targets=y), targets)
+    return replace(task, blocks=blocks, demean=None)
 
 
 def _keeping_apart(problem: Problem, dummies: tuple[int, ...]) -> Problem:

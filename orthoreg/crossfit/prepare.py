@@ -204,7 +204,9 @@ def prepare(
     _check_counts(data)
     rule, data = _fold_rule(data, folds, options)
     most = _most_dummies(data.nobs, options, can_absorb)
-    absorbs, singletons = can_absorb or options.traits.built_in, 0
+    # Beside effects, other models learn an outcome less its constants: no classes.
+    absorbs = can_absorb or not options.learners["outcome"].traits.classifier
+    singletons = 0
     if len(data.names.controls) > most:
         data = categories.absorb_dummies(data, most)
     while True:

@@ -25,6 +25,7 @@ from orthoreg.learners.covariances import (
     training_covariances,
     whole_covariances,
 )
+from orthoreg.learners.design_effects import control_repeats
 from orthoreg.learners.shuffle import permute
 from orthoreg.notes import Note, listing
 
@@ -77,7 +78,7 @@ class Safeguard:
                 if not (other := self._with(fit, unfitted, clipped=True)):
                     return fit, unfitted
             else:
-                high = columns[_high_leverage_controls(*spreads)]
+                high = columns[_high_leverage_controls(*spreads, control_repeats(task))]
                 other = self._with(fit, high, clipped=True)
                 if not (other and _predicts_better(other, fit)):
                     break
@@ -134,7 +135,9 @@ def _predicts_better(other: CrossFit, fit: CrossFit) -> bool:
         fitted = learner.fit(task, range(len(task.targets))).predictions
         return task.blocks.map(error_sums, fitted).reduce(lambda sums: sums[-1])
 
-    nobs, added = fit.data.nobs, len(other.projected) - len(fit.projected)
+    # Controls that are set for clusters fit their shocks, as if each were one row.
+    nobs = fit.data.nobs / control_repeats(fit.variables.task)
+    added = len(other.projected) - len(fit.projected)
     return bool((error(fit) > error(other) * (1 + nobs**-0.5 + 2 * added / nobs)).any())
 
 
@@ -154,12 +157,12 @@ def _unfitted_controls(
 
 
 def _high_leverage_controls(
-    whole: FoldCovariances, training: FoldCovariances, p: int
+    whole: FoldCovariances, training: FoldCovariances, p: int, repeats: float
 ) -> Bools:
     """Mark the controls whose coefficient rests on a single fold.
 
     Leaving that fold out multiplies the coefficient's variance by far more than the
-    loss of its rows explains.
+    loss of its rows explains. Where controls have `repeats`, the rows count as fewer.
     """
     folds = np.flatnonzero(training.count >= 2).tolist()
     # A rare dummy is merely left unfitted. It cannot give a wild prediction.
@@ -168,7 +171,8 @@ def _high_leverage_controls(
     if not len(columns):
         return marked
     inflation = (whole.scale[0, columns] / training.scale[folds][:, columns]) ** 2
-    if 1 < len(columns) <= min(_JOINT_WIDTH, training.count[folds].min() / 3):
+    draws = training.count[folds].min() / repeats
+    if 1 < len(columns) <= min(_JOINT_WIDTH, draws / _ROWS_PER_CONTROL):
         matrix = whole.correlation(0, columns)
         _, order, rank, _ = lapack.dpstrf(matrix, tol=1e-12, lower=1)
         independent = np.sort(order[:rank] - 1)

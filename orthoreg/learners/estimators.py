@@ -187,16 +187,10 @@ class FoldByFold:
         if not self.traits.classifier:
             return
         name, term = self.name, task.targets[target]
-        if task.demean is not None:
-            raise OrthoregError(
-                f"{name} is a classifier, and {term} is not binary once fixed effects "
-                "are absorbed. Use a regressor."
-            )
         if (count := len(np.unique(rows.targets[:, target]))) > 2:
             raise OrthoregError(
                 f"{name} is a classifier, and {term} takes {count:,} values, not 2. "
-                "Give "
-                "it a regressor, as in learner={'outcome': ..., 'treatment': ...}."
+                "Give it a regressor, as in learner={'outcome': ..., 'treatment': ...}."
             )
         if not adapter.offers(self.estimator, "predict_proba"):
             raise OrthoregError(

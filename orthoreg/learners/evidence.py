@@ -241,7 +241,9 @@ class GroupRidge:
             shared = self.shared
             used = (1 - self.penalty * self._variance) @ shared
             residual_df = np.maximum(n - used, shared.max())
-            self.noise = 1.0 if self.logit else max(left / residual_df, _ROUNDING)
+            # Columns that span the clusters leave no residual to tell of the noise.
+            least = self.noise if n - used < shared.max() else _ROUNDING
+            self.noise = 1.0 if self.logit else max(left / residual_df, least)
             if updates_left:
                 noise = self.noise * shared
                 penalty = evidence_penalty(coef + step, *present, self.size, noise)

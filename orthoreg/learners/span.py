@@ -21,6 +21,8 @@ from orthoreg.linalg import cholesky, solve_factored
 
 LOOSER = 5.0  # than the penalty that predicts best
 COSTLIEST = 2.5  # the factor by which the variance may rise
+# The last steps are long. They serve a fit that has all but interpolated its rows.
+_TRIED = LOOSER * np.r_[0.7 ** np.arange(20), np.geomspace(3e-4, 1e-14, 22)]
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ def loosest(
     `solver` takes the factor by which the penalty is loosened, and `gram` multiplies by
     the Gram matrix. The others are as in `Span.functions`.
     """
-    for looser in LOOSER * 0.7 ** np.arange(20):
+    for looser in _TRIED:
         solve = solver(looser)
         coef = solve(imbalance)
         coef += solve(imbalance - gram(coef))  # the rest

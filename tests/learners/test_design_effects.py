@@ -101,3 +101,18 @@ def test_the_clusters_controls_do_not_crowd_out_the_rows_own():
     frame = confounded(rng, "plr", frame, h, shock=rng.normal(size=20)[state] / 2)
     fit = orthoreg.plr(FORMULA, frame, cluster="state").fit()
     assert fit.params.d == pytest.approx(1, abs=0.1)
+
+
+def test_thirty_controls_for_fifty_clusters_do_not_reproduce_the_treatment():
+    draws = (states(np.random.default_rng(x), "plr", controls=30) for x in range(3))
+    assert rmse(orthoreg.plr(FORMULA, x, **options) for x, options in draws) < 0.45
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_frequency_weights_beside_many_controls_leave_the_fit_calm(seed):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(x := rng.normal(size=(400, 170))).add_prefix("x")
+    frame = confounded(rng, "plr", frame, x @ rng.normal(size=170))
+    frame["w"] = rng.integers(1, 5, 400)
+    fit = orthoreg.plr(FORMULA, frame, freq_weights="w").fit(n_rep=1)
+    assert abs(fit.params.d - 1) < 0.3 and fit.bse.d < 0.2

@@ -12,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from layouts import EFFECT, LAYOUTS, STORAGES, grid, model, stored
 from scipy.special import expit
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeRegressor
 
 from orthoreg import IdentificationError, OrthoregWarning, irm, plr
@@ -440,3 +442,28 @@ def test_slopes_are_absorbed_whichever_way_they_move_two_treatments(sign):
     frame["y"] = frame.a + frame.b + h + 2 * z + e
     res = plr("y ~ treat(a, b) + nuisance(x, z, store)", frame).fit()
     np.testing.assert_allclose(res.params, [1, 1], atol=0.06)
+
+
+@pytest.fixture(scope="module")
+def confounded_blocks():
+    rng = np.random.default_rng(0)
+    block, x = rng.integers(50, size=1500), rng.normal(size=1500)
+    frame = pd.DataFrame({"block": [f"b{j}" for j in block], "x": x})
+    return structures.confounded(rng, "irm", frame, rng.normal(size=50)[block] + x / 2)
+
+
+@pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+def test_irm_absorbs_a_label_for_the_users_own_trees(confounded_blocks):
+    trees = HistGradientBoostingRegressor(max_iter=40, max_depth=3)
+    res = irm(ALL, confounded_blocks).fit(learner=trees)
+    assert res.params["d"] == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.filterwarnings("ignore::orthoreg.OrthoregWarning")
+def test_a_classifier_learns_a_treatment_beside_absorbed_effects(confounded_blocks):
+    learners = {"outcome": "ols", "treatment": LogisticRegression()}
+    formula = "y ~ treat(d) + nuisance(x) + absorb(block)"
+    res = plr(formula, confounded_blocks).fit(learner=learners)
+    estimate, error = least_squares("y ~ d + x + block", confounded_blocks)
+    assert res.params["d"] == pytest.approx(estimate, abs=error / 2)
+    assert res.bse["d"] == pytest.approx(error, rel=0.15)
