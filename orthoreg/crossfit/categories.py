@@ -100,7 +100,10 @@ def review(
         elif matters(lost, share) and projects:
             products.append(name)
         elif matters(lost, share):
-            text = f"{why} The estimate may be biased: use coarser categories."
+            remedy = (
+                "give the outcome a regressor" if plain else "use coarser categories"
+            )
+            text = f"{why} The estimate may be biased: {remedy}."
             notes.append(Note(text, warning=True))
     # Absorbing changes the rows and so the folds, and the rest is reviewed again.
     notes = [note for note in notes if not (moved and note.warning)]

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import special
 from scipy.linalg import lapack
 
 from orthoreg._typing import Bools, Floats, Ints
@@ -25,7 +26,7 @@ from orthoreg.learners.covariances import (
     training_covariances,
     whole_covariances,
 )
-from orthoreg.learners.design_effects import control_repeats
+from orthoreg.learners.design_effects import extra_rows
 from orthoreg.learners.shuffle import permute
 from orthoreg.notes import Note, listing
 
@@ -78,7 +79,8 @@ class Safeguard:
                 if not (other := self._with(fit, unfitted, clipped=True)):
                     return fit, unfitted
             else:
-                high = columns[_high_leverage_controls(*spreads, control_repeats(task))]
+                repeats = 1 + extra_rows(task).max(axis=1, initial=0)
+                high = columns[_high_leverage_controls(*spreads, repeats)]
                 other = self._with(fit, high, clipped=True)
                 if not (other and _predicts_better(other, fit)):
                     break
@@ -135,9 +137,7 @@ def _predicts_better(other: CrossFit, fit: CrossFit) -> bool:
         fitted = learner.fit(task, range(len(task.targets))).predictions
         return task.blocks.map(error_sums, fitted).reduce(lambda sums: sums[-1])
 
-    # Controls that are set for clusters fit their shocks, as if each were one row.
-    nobs = fit.data.nobs / control_repeats(fit.variables.task)
-    added = len(other.projected) - len(fit.projected)
+    nobs, added = fit.data.nobs, len(other.projected) - len(fit.projected)
     return bool((error(fit) > error(other) * (1 + nobs**-0.5 + 2 * added / nobs)).any())
 
 
@@ -157,12 +157,12 @@ def _unfitted_controls(
 
 
 def _high_leverage_controls(
-    whole: FoldCovariances, training: FoldCovariances, p: int, repeats: float
+    whole: FoldCovariances, training: FoldCovariances, p: int, repeats: Floats
 ) -> Bools:
     """Mark the controls whose coefficient rests on a single fold.
 
     Leaving that fold out multiplies the coefficient's variance by far more than the
-    loss of its rows explains. Where controls have `repeats`, the rows count as fewer.
+    loss of its rows explains. Each control `repeats` so often within a cluster.
     """
     folds = np.flatnonzero(training.count >= 2).tolist()
     # A rare dummy is merely left unfitted. It cannot give a wild prediction.
@@ -171,8 +171,7 @@ def _high_leverage_controls(
     if not len(columns):
         return marked
     inflation = (whole.scale[0, columns] / training.scale[folds][:, columns]) ** 2
-    draws = training.count[folds].min() / repeats
-    if 1 < len(columns) <= min(_JOINT_WIDTH, draws / _ROWS_PER_CONTROL):
+    if 1 < len(columns) <= min(_JOINT_WIDTH, training.count[folds].min() / 3):
         matrix = whole.correlation(0, columns)
         _, order, rank, _ = lapack.dpstrf(matrix, tol=1e-12, lower=1)
         independent = np.sort(order[:rank] - 1)
@@ -181,9 +180,24 @@ def _high_leverage_controls(
         factors = np.linalg.inv(each + 1e-14 * np.eye(rank)).diagonal(axis1=1, axis2=2)
         # One row that is wild in several controls makes them collinear, and so
         # shows in each alone but not in this ratio.
-        inflation[:, independent] *= np.maximum(factors[:-1] / factors[-1], 1.0)
+        counts = whole.count[0], training.count[folds]
+        chance = _by_chance(repeats[columns[independent]], *counts)
+        inflation[:, independent] *= np.maximum(factors[:-1] / factors[-1] / chance, 1)
     marked[columns] = inflation.max(axis=0) > 2.5
     return marked
+
+
+def _by_chance(repeats: Floats, nobs: float, trained: Floats) -> Floats:
+    """Give the inflation that controls set for few clusters could show by chance.
+
+    A fold's share of what the others leave of one has a beta distribution. To fit such
+    controls on all rows for no better reason would tell each fold of the held-out one.
+    """
+    others = np.minimum(repeats[:, None] / repeats, 1).sum(axis=0)
+    left = (trained[:, None] / repeats - others).clip(1e-3)
+    held_out = ((nobs - trained)[:, None] / repeats).clip(1e-3)
+    least = special.betaincinv(left / 2, held_out / 2, 0.01 / left.size)
+    return np.where(repeats > 1, trained[:, None] / nobs / (least + 1e-300), 1.0)
 
 
 def _has_extreme_row(fit: CrossFit) -> bool:

@@ -72,16 +72,21 @@ class SharedNoise:
         return replace(self, correlations=np.clip((whole - 1) / (sizes - 1), 0, 1))
 
 
-def control_repeats(task: Task) -> float:
-    """Give how often a control repeats within a cell, on average."""
+def extra_rows(task: Task) -> Floats:
+    """Count the further rows of a cell that repeat each control; (controls, ways)."""
     if "repeats" not in task.shared:
-        task.shared["repeats"] = 1.0
+        task.shared["repeats"] = np.empty((len(task.controls), 0))
         if task.blocks.reduce(lambda x: x.cells is not None and x.dense.size, max):
             rows = task.subsample(_JUDGED_ON)
             seen = SharedNoise.of(rows.cells, rows.row_weights).repeats(rows.dense.T)
-            extra = np.sum(seen - 1, axis=0).max(initial=0) / len(task.controls)
-            task.shared["repeats"] = 1 + extra * task.nobs / rows.nobs
+            scattered = [(0, len(task.controls) - len(seen)), (0, 0)]
+            task.shared["repeats"] = np.pad(seen - 1, scattered) * task.nobs / rows.nobs
     return task.shared["repeats"]
+
+
+def control_repeats(task: Task) -> float:
+    """Give how often a control repeats within a cell, on average."""
+    return 1 + extra_rows(task).sum(axis=0).max(initial=0) / max(len(task.controls), 1)
 
 
 def rows_for_lines(task: Task) -> float:

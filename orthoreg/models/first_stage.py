@@ -23,7 +23,6 @@ from orthoreg.models.estimand import Estimand, Repeat
 from orthoreg.notes import Note, listing
 
 _MAX_FITS = 10
-_MOST_APART = 6  # treatments, whose residuals are also searched one by one
 _CLEARLY = 1.2  # times the squared error
 
 
@@ -125,7 +124,7 @@ class _FirstStage:
         if search.review_residuals(data, residuals()[0]):
             return True
         count = self.estimand.n_residuals
-        each = range(count if 1 < count <= _MOST_APART else 0)
+        each = range(count if count > 1 else 0)
         return any(search.review_confounding(data, residuals(j)[0]) for j in each)
 
     def _prepare(self, search: GroupSearch) -> Prepared:

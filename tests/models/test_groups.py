@@ -467,3 +467,14 @@ def test_a_classifier_learns_a_treatment_beside_absorbed_effects(confounded_bloc
     estimate, error = least_squares("y ~ d + x + block", confounded_blocks)
     assert res.params["d"] == pytest.approx(estimate, abs=error / 2)
     assert res.bse["d"] == pytest.approx(error, rel=0.15)
+
+
+def test_a_code_is_absorbed_though_its_effects_on_eight_treatments_cancel():
+    rng, n = np.random.default_rng(0), 3000
+    code, (z, e) = rng.integers(300, size=n), rng.normal(size=(2, n))
+    h = rng.normal(size=300)[code]
+    d = np.outer(h + z, [1, -1] * 4) + rng.normal(size=(n, 8))
+    frame = pd.DataFrame(d).add_prefix("d")
+    formula = f"y ~ treat({', '.join(frame)}) + nuisance(...)"
+    res = plr(formula, frame.assign(y=d.sum(axis=1) + h + 2 * z + e, z=z, code=code))
+    assert res.fit().params @ np.tile([1, -1], 4) / 8 == pytest.approx(0, abs=0.03)
