@@ -79,7 +79,8 @@ class Safeguard:
                 if not (other := self._with(fit, unfitted, clipped=True)):
                     return fit, unfitted
             else:
-                repeats = 1 + extra_rows(task).max(axis=1, initial=0)
+                # Lines alone cannot reproduce the held-out clusters, so lose nothing.
+                repeats = 1 + self.flexible * extra_rows(task).max(axis=1, initial=0)
                 high = columns[_high_leverage_controls(*spreads, repeats)]
                 other = self._with(fit, high, clipped=True)
                 if not (other and _predicts_better(other, fit)):

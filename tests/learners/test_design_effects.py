@@ -118,15 +118,20 @@ def test_frequency_weights_beside_many_controls_leave_the_fit_calm(seed):
     assert abs(fit.params.d - 1) < 0.3 and fit.bse.d < 0.2
 
 
-def test_a_wild_row_is_noticed_beside_controls_that_are_set_for_clusters():
+@pytest.mark.parametrize("learner", ["lasso", "auto"])
+@pytest.mark.parametrize("controls", [15, 35])
+def test_a_wild_row_is_noticed_beside_the_clusters_controls(learner, controls):
     def model(seed):
         rng, state = np.random.default_rng(seed), np.repeat(np.arange(40), 25)
-        z, (x, gap, u, e) = rng.normal(size=(40, 15))[state], rng.normal(size=(4, 1000))
-        gap = np.r_[10, gap[1:] / 100]
+        z, (gap, u, e) = (
+            rng.normal(size=(40, controls))[state],
+            rng.normal(size=(3, 1000)),
+        )
+        x, gap = rng.normal(size=40)[state], np.r_[10, gap[1:] / 100]
         h = z[:, 0] + x + 2 * gap
         frame = pd.DataFrame(z).add_prefix("z").assign(x=x, twin=x + gap, state=state)
         frame = frame.assign(d=h + u, y=(h + u) + 2 * h + e)
         return orthoreg.plr(FORMULA, frame, cluster="state")
 
-    found = [model(x).fit(learner="lasso").params.d for x in range(3)]
+    found = [model(x).fit(learner=learner, n_rep=1).params.d for x in range(3)]
     np.testing.assert_allclose(found, 1, atol=0.12)
