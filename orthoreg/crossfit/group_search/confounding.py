@@ -75,6 +75,8 @@ def _shared_residuals(analysis: ResidualAnalysis) -> list[Group]:
         groups = sorted(scores, key=lambda group: -round(scores[group].max(), 6))
         while groups:
             best = groups.pop(0)
+            if net.is_absorbed(best):  # the learner's own error, which would remain
+                continue
             if can_absorb(best, net.data, needed=scores[best][1] > bar):
                 codes = analysis.codes(best)  # finer groups replace coarser ones
                 found = [x for x in found if not is_nested(codes, analysis.codes(x))]

@@ -112,6 +112,11 @@ class ResidualAnalysis:
         codes = self.codes(group)
         return any(is_nested(codes, way.codes) for way in self.rows.clusters)
 
+    def is_absorbed(self, group: Group) -> bool:
+        """Tell whether the groups are unions of levels that are absorbed already."""
+        codes = self.codes(group)
+        return any(is_nested(factor.codes, codes) for factor in self.effects)
+
     @property
     def effects(self) -> list[Factor]:
         """The sample's absorbed constants."""
