@@ -124,6 +124,15 @@ def test_orange_juice_weeks_are_removed_however_errors_are_clustered(
     assert res.params.iloc[0] == pytest.approx(-1.76, abs=0.03)
 
 
+@pytest.mark.slow
+def test_orange_juice_absorbs_no_group_twice(real_data):
+    # With this seed the learner's error differs by store, though stores are absorbed.
+    formula = "logmove ~ treat(np.log(price)) + nuisance(...)"
+    res = orthoreg.plr(formula, real_data("oj3")[1]).fit(seed=3)
+    assert "cycle" not in str(res.summary())
+    assert res.params.iloc[0] == pytest.approx(-1.97, abs=0.2)
+
+
 def test_orange_juice_errors_allow_for_the_chains_prices(real_data):
     formula = "logmove ~ treat(np.log(price)) + nuisance(feat, deal)"
     res = orthoreg.plr(
