@@ -286,6 +286,7 @@ class CrossFit:
                 nuisance.family,
                 n_arms,
                 nuisance.roles.count("treatment") * nuisance.partially_linear,
+                clustered=bool(data.template.clusters),
                 caution=partial(caution, self.data),
                 picked=partial(picked_treatments, self.data),
                 refits=nuisance.refits,

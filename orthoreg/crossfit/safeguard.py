@@ -80,7 +80,9 @@ class Safeguard:
                     return fit, unfitted
             else:
                 # Lines alone cannot reproduce the held-out clusters, so lose nothing.
-                repeats = 1 + self.flexible * extra_rows(task).max(axis=1, initial=0)
+                repeats = np.ones(len(columns))
+                if self.flexible:
+                    repeats += extra_rows(task).max(axis=1, initial=0)
                 high = columns[_high_leverage_controls(*spreads, repeats)]
                 other = self._with(fit, high, clipped=True)
                 if not (other and _predicts_better(other, fit)):

@@ -124,6 +124,7 @@ class Task:
     # Projects the fixed effects out of (n, c) columns; None if there are none.
     demean: Callable[[Blocks[Floats]], Blocks[Floats]] | None = None
     n_levels: int = 0  # of all the fixed effects
+    clustered: bool = False  # whether the blocks have `cells`
     apart: tuple[int, ...] = ()  # controls of which no product may hold two
     # Says why rows that are near each other must not be fitted closely, if so.
     caution: Callable[[], str] = str

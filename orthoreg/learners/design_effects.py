@@ -76,7 +76,7 @@ def extra_rows(task: Task) -> Floats:
     """Count the further rows of a cell that repeat each control; (controls, ways)."""
     if "repeats" not in task.shared:
         task.shared["repeats"] = np.empty((len(task.controls), 0))
-        if task.blocks.reduce(lambda x: x.cells is not None and x.dense.size, max):
+        if task.clustered:
             rows = task.subsample(_JUDGED_ON)
             seen = SharedNoise.of(rows.cells, rows.row_weights).repeats(rows.dense.T)
             scattered = [(0, len(task.controls) - len(seen)), (0, 0)]
