@@ -171,11 +171,16 @@ def _choose_warp(z: Floats) -> tuple[float, float] | None:
     return warps[np.argmax(fits.round(8))]
 
 
-def make_spline(ordered: Floats, finer: int = 1) -> SmoothingSpline | None:
-    """Build the spline of a sorted feature, unless it has too few values."""
+def usual_knots(nobs: int) -> int:
+    """Give the number of knots for so many rows."""
+    return int(np.clip(nobs ** (1 / 3) + 4, 6, 22))
+
+
+def make_spline(ordered: Floats, knots: int | None = None) -> SmoothingSpline | None:
+    """Build the spline of a sorted feature, unless it has too few values or knots."""
     n = len(ordered)
     some = ordered[np.linspace(0, n - 1, min(n, 300)).astype(int)]
-    return _spline(some.tobytes(), finer * int(np.clip(n ** (1 / 3) + 4, 6, 22)))
+    return _spline(some.tobytes(), usual_knots(n) if knots is None else knots)
 
 
 @lru_cache(256)  # a fit's nuisances and repeats have the same controls

@@ -20,6 +20,7 @@ from orthoreg.learners.basis import (
     evaluate,
     first_argmax,
     make_spline,
+    usual_knots,
 )
 
 PROBED = 10  # of a spline's functions are tested
@@ -37,8 +38,8 @@ class SortedFeature:
     kept: dict[str, tuple[Floats, Floats]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, z: Floats, finer: int = 1) -> "SortedFeature":
-        """Sort a feature. Its spline has so many times the usual knots."""
+    def of(cls, z: Floats, knots: int | None = None) -> "SortedFeature":
+        """Sort a feature. Its spline has so many `knots`, or else the usual number."""
         order = np.argsort(z)
         ordered = z[order]
         gaps = np.diff(ordered)
@@ -46,7 +47,7 @@ class SortedFeature:
         # Off the midpoint, where a new integer could lie.
         cuts = ordered[ends] + 0.4987 * gaps[ends]
         return cls(
-            order, ends, cuts, make_spline(ordered, finer) if len(ends) > 1 else None
+            order, ends, cuts, make_spline(ordered, knots) if len(ends) > 1 else None
         )
 
     def quantiles(self, count: int) -> Ints:
@@ -108,7 +109,7 @@ class SearchRows:
         )
         indices = np.vstack([indices[: j - p], direction, indices[j - p + 1 :]])
         z = replace(self.basis, indices=indices).along(self.z[:p])[j - p]
-        new = SortedFeature.of(z, finer)
+        new = SortedFeature.of(z, finer * usual_knots(len(z)))
         splines = self.basis.splines + (new.spline,) * (j == len(self.z))
         return replace(
             self,

@@ -13,11 +13,12 @@ from orthoreg._typing import Floats
 from orthoreg.blocks import Blocks
 from orthoreg.learners.adaptive import Fitter
 from orthoreg.learners.base import Block
-from orthoreg.learners.basis import Features, TermBasis
+from orthoreg.learners.basis import Features, TermBasis, usual_knots
 from orthoreg.learners.search_rows import SortedFeature
 from orthoreg.learners.span import Span
 
 _FINER = 2  # times a spline's knots
+_ROWS_PER_KNOT = 20  # with fewer, the balance would add more noise than it removes bias
 
 
 def strata(fitter: Fitter, fitted: Blocks[Floats]) -> Span | None:
@@ -27,7 +28,8 @@ def strata(fitter: Fitter, fitted: Blocks[Floats]) -> Span | None:
     sample = fitter.pick.gather(task.blocks)
     features = Features.of(sample, np.arange(1), 1)
     z = features.read(sample)
-    if (spline := SortedFeature.of(z[0], _FINER).spline) is None:
+    knots = min(_FINER * usual_knots(sample.nobs), sample.nobs // _ROWS_PER_KNOT)
+    if (spline := SortedFeature.of(z[0], knots).spline) is None:
         return None
     terms = tuple(((0, kind + 1, 0.0),) for kind in range(len(spline.sizes)))
     basis = TermBasis(features, np.empty((0, 1)), (spline,), terms)
