@@ -50,8 +50,6 @@ def _code_of_treated_groups(rows: Design) -> str:
     terms = {term.name: term for term in rows.names.control_terms}
     for way in (way for way in rows.clusters if way.name in terms):
         code = rows.control_columns(np.array([terms[way.name].start]))
-        _, first, own = np.unique(way.codes, return_index=True, return_inverse=True)
-        is_set = (rows.treatment == rows.treatment[first[own]]).all(axis=0).any()
-        if is_set and (code == code.round()).all():
+        if rows.has_treatment_set_for(way) and (code == code.round()).all():
             return way.name
     return ""

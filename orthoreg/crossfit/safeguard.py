@@ -79,9 +79,8 @@ class Safeguard:
                 if not (other := self._with(fit, unfitted, clipped=True)):
                     return fit, unfitted
             else:
-                # Lines alone cannot reproduce the held-out clusters, so lose nothing.
                 repeats = np.ones(len(columns))
-                if self.flexible:
+                if self._could_reproduce_clusters(fit.data):
                     repeats += extra_rows(task).max(axis=1, initial=0)
                 high = columns[_high_leverage_controls(*spreads, repeats)]
                 other = self._with(fit, high, clipped=True)
@@ -89,6 +88,15 @@ class Safeguard:
                     break
             fit = other
         return fit, np.empty(0, dtype=int)
+
+    def _could_reproduce_clusters(self, data: Dataset) -> bool:
+        """Tell whether the clusters' lines, fitted on all rows, endanger a treatment.
+
+        They leave little of one that is set for clusters, and a flexible learner could
+        find the rest.
+        """
+        ways = data.head.clusters if data.template.clusters else ()
+        return self.flexible or any(data.head.has_treatment_set_for(x) for x in ways)
 
     def _with(
         self, fit: CrossFit, columns: Ints, clipped: bool = False

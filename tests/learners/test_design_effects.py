@@ -135,3 +135,16 @@ def test_a_wild_row_is_noticed_beside_the_clusters_controls(learner, controls):
 
     found = [model(x).fit(learner=learner, n_rep=1).params.d for x in range(3)]
     np.testing.assert_allclose(found, 1, atol=0.12)
+
+
+def test_the_lasso_keeps_its_penalty_where_the_treatment_is_set_for_clusters_too():
+    def error(seed):
+        rng, state = np.random.default_rng(seed), np.repeat(np.arange(40), 10)
+        z, (u, shock) = rng.normal(size=(40, 35))[state], rng.normal(size=(2, 40))
+        d = z[:, 0] / 2 + u[state]
+        y = d + z[:, 0] + shock[state] / 2 + rng.normal(size=400)
+        frame = pd.DataFrame(z).add_prefix("z").assign(state=state, d=d, y=y)
+        fit = orthoreg.plr(FORMULA, frame, cluster="state").fit(learner="lasso")
+        return fit.params.d - 1
+
+    assert np.mean([error(seed) ** 2 for seed in range(12)]) < 0.22**2
