@@ -146,7 +146,8 @@ def test_did_stays_precise_after_a_long_past():
     noise = np.random.default_rng(1).normal(size=len(frame))
     frame["y"] = frame.d + 5 * frame.t * frame.h + 0.7 * noise
     fit = orthoreg.did(FORMULA, frame, panel=("unit", "t")).fit()
-    assert fit.bse.iloc[0] < 0.65 and abs(fit.params.iloc[0] - 1) < 1
+    trend = 5 * units.groupby("d").h.mean().diff().iloc[-1]  # the bias with no controls
+    assert fit.bse.iloc[0] < 0.65 and abs(fit.params.iloc[0] - 1) < trend / 4
 
 
 def test_an_outcome_that_is_a_multiple_of_the_treatment_is_fitted():

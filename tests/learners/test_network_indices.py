@@ -84,12 +84,13 @@ def test_noise_gets_none(monkeypatch):
 
 
 def test_such_a_fit_is_steady_and_can_be_saved(tmp_path):
-    frame, _ = draw("quadrants", 500, 8)
-    other = frame.sample(frac=1, random_state=0).eval("x0 = 5 + 100 * x0")
-    fit, again = (orthoreg.plr(FORMULA, rows).fit() for rows in (frame, other))
-    assert (
-        abs(fit.params.d - again.params.d) < 0.15 * 2**0.5 * fit.bse.d
-    )  # a difference
+    moves = []
+    for seed in (2, 1, 0):  # training magnifies rounding, so one draw is no test
+        frame, _ = draw("quadrants", 500, 8, seed)
+        other = frame.sample(frac=1, random_state=0).eval("x0 = 5 + 100 * x0")
+        fit, again = (orthoreg.plr(FORMULA, rows).fit() for rows in (frame, other))
+        moves.append(abs(fit.params.d - again.params.d) / fit.bse.d)
+    assert np.median(moves) < 0.15
     new = draw("quadrants", 500, 8)[0].query("abs(d) < 2")
     fit.save(tmp_path / "fit")
     loaded = type(fit).load(tmp_path / "fit")
