@@ -43,6 +43,7 @@ def test_the_correlation_allows_for_what_a_fit_took_from_the_clusters():
     assert mean == pytest.approx(0.5, abs=0.04)  # the residuals' own is 0.31
 
 
+@pytest.mark.slow
 def test_controls_that_are_set_for_clusters_do_as_well_as_on_their_means():
     frames = [states(np.random.default_rng(seed), "plr")[0] for seed in range(8)]
     rows = (orthoreg.plr(FORMULA, x, cluster="state") for x in frames)
@@ -54,6 +55,7 @@ def test_a_square_in_such_a_control_is_still_found():
     assert rmse(build("curved_states", "plr", seed) for seed in range(5)) < 0.25
 
 
+@pytest.mark.slow
 def test_irm_balances_such_controls():
     assert rmse(build("states", "irm", seed) for seed in range(10)) < 0.48
 
@@ -88,6 +90,7 @@ def test_pairs_do_not_drive_a_conditional_logit_to_separation():
 
 
 @pytest.mark.parametrize(("rows", "most"), [(60, 0.25), (45, 0.4)])
+@pytest.mark.slow
 def test_a_strong_product_is_found_in_few_rows(rows, most):
     frames = (sixty(np.random.default_rng(seed), "plr", rows)[0] for seed in range(12))
     assert rmse(orthoreg.plr(FORMULA, frame) for frame in frames) < most
@@ -109,6 +112,7 @@ def test_thirty_controls_for_fifty_clusters_do_not_reproduce_the_treatment():
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.slow
 def test_frequency_weights_beside_many_controls_leave_the_fit_calm(seed):
     rng = np.random.default_rng(seed)
     frame = pd.DataFrame(x := rng.normal(size=(400, 170))).add_prefix("x")

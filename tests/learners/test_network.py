@@ -86,6 +86,7 @@ def fortunes(seed):
 
 
 @pytest.mark.filterwarnings("ignore:The first stage predicts")
+@pytest.mark.slow
 def test_the_largest_fortunes_get_no_network():
     assert not any(
         has_network(orthoreg.irm(FORMULA, fortunes(x)).fit()) for x in range(8)
@@ -99,12 +100,14 @@ def pensions(real_data):
     return orthoreg.irm(formula, real_data("401k")[1])
 
 
+@pytest.mark.slow
 def test_the_richest_households_get_no_network(pensions):
     fit = pensions.fit()
     assert not has_network(fit) and fit.bse.iloc[0] < 1300
 
 
 @pytest.mark.filterwarnings("ignore:The first stage predicts")
+@pytest.mark.slow
 def test_if_they_did_the_weights_would_stay_in_bounds(pensions, monkeypatch):
     ratios, add = [], balance.with_balance
 
@@ -201,6 +204,7 @@ def test_faint_products_lead_to_a_network_in_many_rows():
     assert has_network(fit) and abs(fit.params.d - 1 - u @ e / (u @ u)) < 0.04
 
 
+@pytest.mark.slow
 def test_an_effect_that_jumps_along_a_border_is_fitted():
     errors = []
     for seed in range(7):
@@ -210,6 +214,7 @@ def test_an_effect_that_jumps_along_a_border_is_fitted():
     assert abs(np.mean(errors)) < 0.11  # with one output for both arms it is .19
 
 
+@pytest.mark.slow
 def test_among_many_controls_one_that_acts_only_in_a_product_is_kept():
     rng = np.random.default_rng(0)
     x, (u, e) = rng.normal(size=(300, 400)), rng.normal(size=(2, 400))

@@ -48,6 +48,7 @@ def without(monkeypatch):
         ("stairs", 700, 12),
     ],
 )
+@pytest.mark.slow
 def test_they_remove_most_of_the_bias(shape, n, p, without):
     frame, oracle = draw(shape, n, p)
     fit = orthoreg.plr(FORMULA, frame).fit()
@@ -55,6 +56,7 @@ def test_they_remove_most_of_the_bias(shape, n, p, without):
     assert abs(fit.params.d - oracle) < abs(without(frame).params.d - oracle) / 2
 
 
+@pytest.mark.slow
 def test_stairs_in_a_distance_are_mostly_found():
     biases = []
     for seed in range(3):
@@ -65,11 +67,13 @@ def test_stairs_in_a_distance_are_mostly_found():
 
 
 @pytest.mark.parametrize("p", [10, 150])
+@pytest.mark.slow
 def test_lines_in_many_controls_get_none(p, without):
     frame, _ = draw("lines", 700, p)
     assert orthoreg.plr(FORMULA, frame).fit().params.equals(without(frame).params)
 
 
+@pytest.mark.slow
 def test_noise_gets_none(monkeypatch):
     found, first = [], network_search.first_indices
     monkeypatch.setattr(
@@ -83,6 +87,7 @@ def test_noise_gets_none(monkeypatch):
     assert len(found) >= 5 and all(one is None for one in found)
 
 
+@pytest.mark.slow
 def test_such_a_fit_is_steady_and_can_be_saved(tmp_path):
     moves = []
     for seed in (2, 1, 0):  # training magnifies rounding, so one draw is no test

@@ -99,6 +99,7 @@ def test_sharp_edges_are_fitted_better_than_by_boosting(shape):
 
 
 @pytest.mark.parametrize("model", [orthoreg.plr, orthoreg.irm])
+@pytest.mark.slow
 def test_seeds_row_orders_and_cluster_codes_hardly_move_it(model):
     frame = draw(arms=model is orthoreg.irm)
     others = frame.sample(frac=1, random_state=0), frame.assign(g=frame.g * 37 % 100)
@@ -379,6 +380,7 @@ def test_an_effect_that_dwarfs_the_noise_does_not_end_the_search(model):
     assert abs(gap) < 0.02 * small.bse.iloc[0]
 
 
+@pytest.mark.slow
 def test_strata_of_the_fit_remove_part_of_what_stairs_leave(monkeypatch):
     def bias():
         errors = []

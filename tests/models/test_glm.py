@@ -214,6 +214,7 @@ def test_predictions_follow_the_blended_steps(rows):
 
 
 @pytest.mark.parametrize("case", ["poisson", "logit"])
+@pytest.mark.slow
 def test_the_default_removes_nonlinear_confounding(case):
     found = study.trial(0, case, "auto")
     assert abs(found["error"]) < 2.5 * found["std_err"] and not found["warns"]

@@ -321,6 +321,7 @@ def days(frame):
     return pd.to_timedelta(np.ceil(2 * frame.z), "D")
 
 
+@pytest.mark.slow
 def test_rules_that_could_mislead_warn_or_are_refused(frame, effects):
     rows = frame.head(600).assign(g=np.arange(600) // 10)
     labels = rows.assign(d=np.where(rows.d, "coupon", "none"))
