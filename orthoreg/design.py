@@ -150,11 +150,6 @@ class Design:
         """The fixed effects without a slope, whether absorbed or written as C()."""
         return [f for f in (*self.absorbed, *self.labels) if f.slope is None]
 
-    def has_treatment_set_for(self, groups: Factor) -> bool:
-        """Tell whether some treatment is constant within each of the groups."""
-        _, first, own = np.unique(groups.codes, return_index=True, return_inverse=True)
-        return bool((self.treatment == self.treatment[first[own]]).all(axis=0).any())
-
     def with_absorbed(self, *factors: Factor) -> "Design":
         """Add fixed effects to those that are absorbed."""
         absorbed = *self.names.absorbed, *(factor.name for factor in factors)

@@ -5,6 +5,7 @@ import numpy as np
 from orthoreg._typing import Floats
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.dynamics import regressor_names, regressors
+from orthoreg.crossfit.groups import sets_a_treatment
 from orthoreg.design import Design
 from orthoreg.formula.past import lags_in_order
 
@@ -50,6 +51,6 @@ def _code_of_treated_groups(rows: Design) -> str:
     terms = {term.name: term for term in rows.names.control_terms}
     for way in (way for way in rows.clusters if way.name in terms):
         code = rows.control_columns(np.array([terms[way.name].start]))
-        if rows.has_treatment_set_for(way) and (code == code.round()).all():
+        if sets_a_treatment(way, rows) and (code == code.round()).all():
             return way.name
     return ""

@@ -200,3 +200,8 @@ def level_values(codes: Ints, values: Any) -> Any:
 def is_nested(inner: Ints, outer: Ints) -> bool:
     """Tell whether the rows with one `inner` code all have one `outer` code."""
     return bool((level_values(inner, outer)[inner] == outer).all())
+
+
+def sets_a_treatment(way: Factor, rows: Design) -> bool:
+    """Tell whether some treatment is constant within each level of a factor."""
+    return any(is_nested(way.codes, values) for values in rows.treatment.T)

@@ -18,6 +18,7 @@ from orthoreg.crossfit.categories import DUMMY_ADVICE, matters
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import CrossFit, error_sums
 from orthoreg.crossfit.folds import Split, n_periods, period
+from orthoreg.crossfit.groups import sets_a_treatment
 from orthoreg.design import ControlTerm, Design, Names
 from orthoreg.learners import LASSO
 from orthoreg.learners.base import Traits
@@ -95,8 +96,9 @@ class Safeguard:
         They leave little of one that is set for clusters, and a flexible learner could
         find the rest.
         """
-        ways = data.head.clusters if data.template.clusters else ()
-        return self.flexible or any(data.head.has_treatment_set_for(x) for x in ways)
+        if self.flexible or not data.template.clusters:
+            return self.flexible
+        return any(sets_a_treatment(way, data.head) for way in data.head.clusters)
 
     def _with(
         self, fit: CrossFit, columns: Ints, clipped: bool = False
