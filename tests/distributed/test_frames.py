@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+from layouts import careers
 from sklearn.linear_model import LinearRegression
 from sklearn.tree import DecisionTreeRegressor
 
@@ -135,6 +136,16 @@ def test_hand_made_dummies_are_absorbed_as_in_memory(rows):
     for frame in (data, partitioned(data)):
         res = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit(learner="lasso")
         assert any("has 59 levels" in text for text in res.notes)
+
+
+def test_movers_are_found_though_their_rows_lie_in_different_partitions():
+    data = careers(0.4, workers=300, firms=30).sample(
+        frac=1, random_state=0, ignore_index=True
+    )
+    formula = "y ~ treat(d) + nuisance(x, firm) + absorb(worker)"
+    ours, memory = (orthoreg.plr(formula, x).fit() for x in (partitioned(data), data))
+    assert any("same firm" in text for text in ours.notes)
+    assert_same(ours, memory)
 
 
 @pytest.mark.parametrize(

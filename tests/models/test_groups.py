@@ -10,7 +10,7 @@ import statsmodels.formula.api as smf
 import structures
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layouts import EFFECT, LAYOUTS, STORAGES, grid, model, stored
+from layouts import EFFECT, LAYOUTS, STORAGES, careers, grid, model, stored
 from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression
@@ -478,3 +478,20 @@ def test_a_code_is_absorbed_though_its_effects_on_eight_treatments_cancel():
     formula = f"y ~ treat({', '.join(frame)}) + nuisance(...)"
     res = plr(formula, frame.assign(y=d.sum(axis=1) + h + 2 * z + e, z=z, code=code))
     assert res.fit().params @ np.tile([1, -1], 4) / 8 == pytest.approx(0, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("moving", "workers", "cluster"),
+    [(0.2, 2000, None), (0.2, 2000, "firm"), (0.02, 20_000, None)],
+)
+def test_a_code_that_absorbed_levels_mostly_keep_to_is_found(moving, workers, cluster):
+    frame = careers(moving, workers=workers)
+    res = plr(f"{ALL} + absorb(worker)", frame, cluster=cluster).fit()
+    both = plr("y ~ treat(d) + nuisance(x) + absorb(worker, firm)", frame)
+    exact = both.fit(learner="ols", folds=1)
+    assert res.params["d"] == pytest.approx(exact.params["d"], abs=res.bse["d"] / 4)
+
+
+def test_such_a_code_is_left_alone_if_the_movers_share_nothing():
+    res = plr(f"{ALL} + absorb(worker)", careers(0.2, spread=0.0)).fit()
+    assert "same firm" not in said(res)

@@ -130,3 +130,15 @@ def model(frame):
     kind = orthoreg.irm if frame.d.nunique() == 2 else orthoreg.plr
     weights = "w" if "w" in frame else None
     return kind("y ~ treat(d) + nuisance(...)", frame, weights=weights)
+
+
+def careers(moving, spread=1.0, workers=2000, firms=200):
+    """Workers of whom a share change firms. A firm raises both d and y."""
+    rng, frame = np.random.default_rng(0), grid(worker=workers, year=4)
+    first, second = rng.integers(firms, size=(2, workers))[:, frame.worker]
+    moved = (rng.random(workers) < moving)[frame.worker] & (frame.year >= 2)
+    firm, x = np.where(moved, second, first), rng.normal(size=len(frame))
+    h = spread * rng.normal(size=firms)[firm] + rng.normal(size=workers)[frame.worker]
+    d = h + x + rng.normal(size=len(frame))
+    y = EFFECT * d + h + x + rng.normal(size=len(frame))
+    return frame[["worker"]].assign(firm=firm, x=x, d=d, y=y)

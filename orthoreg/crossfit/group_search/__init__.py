@@ -10,6 +10,7 @@ Here u is the treatment's residual, and e = v − θu the structural one.
 
 candidates     the columns and labels that could name groups
 anova          the test that the rows of a group share their residuals
+movers         the same for groups that absorbed levels mostly keep to
 residuals      that test for each candidate, on the residuals of one fit
 confounding    what to absorb
 dependence     what to cluster by

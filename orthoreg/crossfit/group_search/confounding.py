@@ -70,8 +70,8 @@ def _shared_residuals(analysis: ResidualAnalysis) -> list[Group]:
     bar, net = critical_score(2 * len(groups)), analysis
     found: list[Group] = []
     while groups:
-        tables = zip(groups, net.analyse_all(groups), strict=True)
-        scores = {group: x.score for group, x in tables if x.score.max() > bar}
+        each = zip(groups, net.sharing(groups), strict=True)
+        scores = {group: score for group, score in each if score.max() > bar}
         groups = sorted(scores, key=lambda group: -round(scores[group].max(), 6))
         while groups:
             best = groups.pop(0)
@@ -105,7 +105,10 @@ def _passed_over(
     groups = [one.group for one in analysis.candidates if one.name in names]
     for group in groups:
         table, bar = analysis.analyse(group), critical_score(len(groups))
-        if table.score[0] > bar and _confounds(table, analysis, bar):
+        # Movers tie the clusters together, so that Hausman's test cannot part them.
+        if analysis.among_movers(group)[0] > bar or (
+            table.score[0] > bar and _confounds(table, analysis, bar)
+        ):
             yield Confounder.sharing(group, "a confounder")
 
 

@@ -14,6 +14,7 @@ from orthoreg.crossfit.dataset import Dataset, in_runs
 from orthoreg.crossfit.group_search import anova
 from orthoreg.crossfit.group_search.anova import Anova, SlopeAnova
 from orthoreg.crossfit.group_search.candidates import Candidate, crossed
+from orthoreg.crossfit.group_search.movers import masking_effect, movers_score
 from orthoreg.crossfit.groups import Group, GroupingVariable, is_nested, level_values
 from orthoreg.design import Design, Factor
 from orthoreg.inference.covariance import pair, sum_by, sums_by
@@ -179,7 +180,7 @@ class ResidualAnalysis:
             self._anovas[group] = self._anova(codes, sum_by(codes, self._powers)[1])
         return self._anovas[group]
 
-    def analyse_all(self, groups: Sequence[Group]) -> list[Anova]:
+    def _analyse_all(self, groups: Sequence[Group]) -> list[Anova]:
         """Analyse groups, on all rows where the sample could miss a bias.
 
         A score of z on a share f of the rows allows a bias of about (z + 2) / (f √size)
@@ -197,6 +198,19 @@ class ResidualAnalysis:
             for group, (_, sums) in zip(small, tables, strict=True):
                 found[group] = self._anova(self.codes(group), sums, share=1.0)
         return [found[group] for group in groups]
+
+    def among_movers(self, group: Group) -> Floats:
+        """Give the movers' evidence for a group, if an absorbed effect hides it."""
+        effect = masking_effect(self.codes(group), self.rows)
+        if effect is None or self.assigned_by is not None:
+            return np.zeros(2)
+        scores = partial(_scores, *self._moments)
+        return movers_score(group, effect, self.data.blocks, scores)
+
+    def sharing(self, groups: Sequence[Group]) -> list[Floats]:
+        """Give each group's evidence that u and e are shared, by rows or by movers."""
+        tables = zip(groups, self._analyse_all(groups), strict=True)
+        return [np.maximum(x.score, self.among_movers(group)) for group, x in tables]
 
     def _anova(self, codes: Ints, sums: Floats, share: float | None = None) -> Anova:
         """Allow for absorbed levels that are unions of the groups: they sum to zero."""

@@ -109,8 +109,8 @@ class GroupSearch:
         """Tell whether rows with the same value of a number share a residual e."""
         rows = replace(data, blocks=data.blocks.map(with_residuals, residuals))
         named = [one.group for one in self.candidates if one.name == name]
-        tables = ResidualAnalysis(rows, self.candidates, set()).analyse_all(named)
-        return any(table.score[1] > critical_score(1) for table in tables)
+        scores = ResidualAnalysis(rows, self.candidates, set()).sharing(named)
+        return any(score[1] > critical_score(1) for score in scores)
 
     def review_unidentified(self) -> bool:
         """Look for assignment by group, if the controls determine a treatment."""
