@@ -48,7 +48,7 @@ class Departures(NamedTuple):
         if len(some) < 2:
             return None
         columns, alike = columns[some], alike[np.ix_(some, some)]
-        weights = np.vstack([_gaps(alike), _whitened(alike)])
+        weights = np.vstack([_gaps(alike, scale[some]), _whitened(alike)])
         weights = weights[_distinct(weights @ alike @ weights.T)]
         return cls(columns, scale[some], weights) if len(weights) else None
 
@@ -91,13 +91,19 @@ def _is_graded(x: Floats) -> bool:
     return bool(((x.min() < x) & (x < x.max())).any())
 
 
-def _gaps(alike: Floats) -> Floats:
-    """Give the differences along a tree of the closest pairs, as from year to year."""
+def _gaps(alike: Floats, scale: Floats) -> Floats:
+    """Give the differences along a tree of the closest pairs, as from year to year.
+
+    Two whose scales differ by less than they do themselves share a unit. People act on
+    their plain difference, and one of standard scores would blur its cutoff.
+    """
     apart = np.triu(2 - abs(alike), 1) * (alike**2 > 1 - _OWN)
     first, second = csgraph.minimum_spanning_tree(apart).nonzero()
     r, each = alike[first, second, None], np.eye(len(alike))
-    gaps = (each[first] - np.sign(r) * each[second]) * (1 - abs(r) > _ROUNDING)
-    return gaps / np.sqrt(2 * (1 - abs(r)).clip(_ROUNDING))
+    ratio = (scale[second] / scale[first])[:, None]
+    ratio[np.log(ratio) ** 2 > 2 * (1 - abs(r))] = 1.0
+    gaps = (each[first] - np.sign(r) * ratio * each[second]) * (1 - abs(r) > _ROUNDING)
+    return gaps / np.sqrt((1 + ratio**2 - 2 * ratio * abs(r)).clip(_ROUNDING))
 
 
 def _whitened(alike: Floats) -> Floats:

@@ -29,6 +29,12 @@ def test_a_pair_has_one_which_is_its_difference_in_any_units(sign):
     assert best_match(values, gap) > 0.99
 
 
+def test_a_pair_in_one_unit_has_its_plain_difference_so_that_a_cutoff_stays_sharp():
+    a, gap = np.random.default_rng(0).normal(size=(2, 2000))
+    b = 1.05 * a + gap / 10
+    assert best_match(found(np.c_[a, b])[1], b - a) == pytest.approx(1)
+
+
 def test_a_series_has_each_of_its_changes():
     steps = np.random.default_rng(0).normal(size=(12, 2000))
     _, values = found((10 * steps[0] + steps[1:].cumsum(axis=0)).T)
