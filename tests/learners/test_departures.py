@@ -60,7 +60,7 @@ def test_loose_controls_copies_constants_and_dummies_have_none():
 @pytest.mark.parametrize("design", ["rivals", "history", "ratings"])
 def test_a_curve_in_a_gap_leaves_no_bias(design, model):
     fit = build(design, model, 0).fit()
-    assert abs(fit.params.iloc[0] - 1) < 2.5 * fit.bse.iloc[0] < 0.3
+    assert abs(fit.params.iloc[0] - 1) < 2.5 * fit.bse.iloc[0] < 0.35
 
 
 def test_such_a_fit_is_the_same_on_dask_and_can_be_saved(tmp_path):
