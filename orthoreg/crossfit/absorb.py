@@ -27,6 +27,7 @@ from orthoreg.linalg import conjugate_gradients, inverse
 from orthoreg.notes import listing
 
 _MAX_ITERATIONS = 50_000
+_ROUNDING = 1e-10  # a share of a regressor's squares
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class NormalEquations:
     orthogonal: slice  # of the levels
     cross: Any  # C, dense or sparse
     links: Any  # L
+    left: Floats  # of each remaining regressor's squares, net of the orthogonal ones
+    # Per factor, the remaining levels that are sums of orthogonal ones, as a store is
+    # of its weeks.
+    coarser: tuple[Ints, ...]
 
     @classmethod
     def of(cls, regressors: Blocks[Regressors], orthogonal: slice) -> "NormalEquations":
@@ -57,12 +62,18 @@ class NormalEquations:
         levels = slice(starts[orthogonal.start], starts[orthogonal.stop])
         scale = (squares > 0) / np.sqrt(np.where(squares > 0, squares, 1.0))
         rest = np.delete(scale, levels)
+        cross = _scaled(cross, scale[levels], rest)
+        owners = np.delete(np.repeat(range(len(sizes)), np.diff(starts)), levels)
+        left = 1 - (cross * cross).sum(axis=0)
+        spanned = np.flatnonzero(left < _ROUNDING)
         return cls(
             tuple(name for name, _ in sizes),
             scale,
             levels,
-            _scaled(cross, scale[levels], rest),
+            cross,
             _scaled(links + links.T, rest, rest),
+            left,
+            tuple(spanned[owners[spanned] == j] for j in np.unique(owners[spanned])),
         )
 
     def solve(self, sums: Floats, tolerance: Floats) -> Floats:
@@ -72,23 +83,33 @@ class NormalEquations:
         left = np.delete(right, self.orthogonal, axis=1) - first @ self.cross
         rest = self.solve_remaining(left, tolerance)
         first = first - (self.cross @ rest.T).T
+        for some in self.coarser:  # so that a new week still gets its store's effect
+            means = first @ self.cross[:, some]
+            first = first - (self.cross[:, some] @ means.T).T
+            rest[:, some] += means
         before, after = np.split(rest, [self.orthogonal.start], axis=1)
         return np.hstack([before, first, after]) * self.scale
 
     def solve_remaining(self, right: Floats, tolerance: Floats) -> Floats:
         """Solve (I + L − C′C)·x = `right`, for the levels that are not orthogonal."""
+        # Little is left of a slope in a control that hardly moves within its levels.
+        scale = np.where(self.left < _ROUNDING, 1.0, self.left) ** -0.5
 
         def times(x: Floats) -> Floats:
-            return x + (self.links @ x.T - self.cross.T @ (self.cross @ x.T)).T
+            x = x * scale
+            image = x + (self.links @ x.T - self.cross.T @ (self.cross @ x.T)).T
+            return image * scale
 
-        found, converged = conjugate_gradients(times, right, tolerance, _MAX_ITERATIONS)
+        found, converged = conjugate_gradients(
+            times, right * scale, tolerance, _MAX_ITERATIONS
+        )
         if not converged:
             raise DataError(
                 f"Absorbing {listing([x for x in dict.fromkeys(self.names) if x])} did "
                 "not converge: too few rows connect their levels. Absorb fewer or "
                 "coarser effects."
             )
-        return found
+        return found * scale
 
 
 @dataclass(frozen=True)

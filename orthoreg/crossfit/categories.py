@@ -67,10 +67,7 @@ def review(
     `absorbs` and `projects` say what the model can do. Otherwise there is a warning.
     """
     factors, nobs = data.template.categories, data.nobs
-    nested = are_nested(
-        data,
-        lambda b: [(e, f) for f in b.categories for e in b.absorbed if e.slope is None],
-    )
+    nested = are_nested(data, _with_effects)
     spanned = [row.any() for row in np.reshape(nested, (len(factors), -1))]
     layout = splits[0].layout
 
@@ -108,6 +105,20 @@ def review(
     # Absorbing changes the rows and so the folds, and the rest is reviewed again.
     notes = [note for note in notes if not (moved and note.warning)]
     return CategoryReview(moved, products, notes)
+
+
+def _with_effects(block: Design) -> list[tuple[Factor, Factor]]:
+    """Pair each label with the absorbed constants that could stand in for it.
+
+    Cells that the fit has found cannot, since a new cell needs its labels' effects.
+    """
+    effects = [
+        x
+        for x in block.absorbed
+        if x.slope is None
+        and not (isinstance(x, groups.GroupFactor) and x.group.variables[1:])
+    ]
+    return [(effect, label) for label in block.categories for effect in effects]
 
 
 def _too_many(name: str, levels: int) -> str:

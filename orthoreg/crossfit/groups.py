@@ -35,6 +35,7 @@ CLOCK: dict[str, Callable[[pd.DatetimeIndex], Any]] = {
     "hour of the week": lambda t: 24 * t.day_of_week + t.hour,
     "day": lambda t: 366 * t.year + t.day_of_year,
 }
+_SPANS = "run", "month", "week of the year", "day"  # parts that join a time to the next
 _PARTS = CALENDAR | CLOCK | {"Julian day": lambda t: t.to_julian_date()}
 
 
@@ -113,6 +114,11 @@ class Group:
         """The dense controls whose own values, and no part of them, name the groups."""
         whole = (variable.source for variable in self.variables if not variable.part)
         return [source for source in whole if isinstance(source, int)]
+
+    @property
+    def spans_time(self) -> bool:
+        """Whether a group holds periods that follow each other."""
+        return any(variable.part in _SPANS for variable in self.variables)
 
     def values(self, block: Design) -> Floats:
         """Give the variable's value or, for several, a hash of all."""

@@ -79,15 +79,29 @@ def screen(
         _binned_chance(np.vstack([z[:_IN_WAVES], _standard(slopes @ z)]), scores),
         _smooth_chance(z[:, few], block.nobs * slopes**2, scores[:, few]),
     ]
-    # The tests are weak in few rows, and unequal weights make the rows count as fewer.
-    # Without fixed effects, a needless search is cheap.
-    rows = block.nobs / np.mean(weights**2)
-    level = _LEVEL * (max(5000 / rows, 1) if block.raw is None else 1)
-    missed = bool(min(chances) * len(chances) < level)
+    missed = bool(min(chances) * len(chances) < _level(block, leading, weights))
     if missed and most is not None and most < len(ranked):
         partners = np.vstack([z[:_PARTNERS], *_best_pairs(block, ranked, scores)])
         ranked = rank_controls(block, scores[:n_targets], partners)
     return missed, ranked[:most]
+
+
+def _level(block: Block, leading: Ints, weights: Floats) -> float:
+    """Loosen the tests' level where they are weak.
+
+    Unequal weights make the rows count as fewer, and so does a control that moves
+    little within fixed effects, since its curves are tested as they are. Without such
+    effects a needless search is cheap, and few rows are reason enough.
+    """
+    weaker = float(np.mean(weights**2))
+    if block.raw is None:
+        return _LEVEL * max(5000 * weaker / block.nobs, 1)
+    within, whole = (x.T[leading].var(axis=1) for x in (block.dense, block.raw))
+    return (
+        _LEVEL
+        * weaker
+        * float((whole / np.where(within, within, np.inf)).max(initial=1))
+    )
 
 
 def _best_pairs(block: Block, ranked: Ints, scores: Floats) -> list[Floats]:

@@ -1,10 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from first_stage import cross_fit
 from scipy import sparse
 
-from orthoreg import DataError, IdentificationError
+from orthoreg import DataError, IdentificationError, plr
 from orthoreg.blocks import InMemory
 from orthoreg.crossfit import absorb, engine
 from orthoreg.crossfit.dataset import Dataset
@@ -54,6 +55,17 @@ def test_a_long_chain_of_levels_converges_or_is_an_error(build, monkeypatch):
     monkeypatch.setattr(absorb, "_MAX_ITERATIONS", 20)
     with pytest.raises(DataError, match="a, b did not converge"):
         cross_fit(design)
+
+
+def test_slopes_in_a_control_that_hardly_moves_converge_soon(monkeypatch):
+    y, d, x, unit, period = panel(100, 8)
+    size = np.exp(2 * np.random.default_rng(1).normal(size=100)[unit] + x[:, 0] / 30)
+    frame = pd.DataFrame({"y": y, "d": d, "unit": unit, "t": period, "size": size})
+    monkeypatch.setattr(absorb, "_MAX_ITERATIONS", 100)
+    model = plr("y ~ treat(d) + absorb(unit, t, unit[size])", frame)
+    frame = frame.assign(size=size / frame.groupby("unit")["size"].transform("mean"))
+    expected = smf.ols("y ~ d + C(t) + C(unit) * size", frame).fit().params["d"]
+    assert model.fit(learner="ols", folds=1).params["d"] == pytest.approx(expected)
 
 
 def test_singletons_are_dropped_until_none_is_left(build):

@@ -85,6 +85,31 @@ def slopes(rng, model, n=2500):
     return confounded(rng, model, frame, level + slope * x[:, 0]), {}
 
 
+def shocks(rng, model, n=3000):
+    """Each of 40 states has its own shock in each of eight years."""
+    state, year = rng.integers([40, 8], size=(n, 2)).T
+    h = rng.normal(size=40)[state] + 0.6 * rng.normal(size=(40, 8))[state, year]
+    frame = pd.DataFrame({"state": [f"state {j}" for j in state], "year": 2000 + year})
+    return confounded(rng, model, frame, h), {}
+
+
+def weekends(rng, model, stores=20, days=140):
+    """Each store has its own weekend."""
+    store, day = np.divmod(np.arange(stores * days), days)
+    level, weekend = rng.normal(size=(2, stores))[:, store]
+    dates = pd.date_range("2024-01-01", periods=days)[day]
+    frame = pd.DataFrame({"store": [f"store {j}" for j in store], "date": dates})
+    return confounded(rng, model, frame, level + weekend * (day % 7 >= 5)), {}
+
+
+def lives(rng, model, products=50, weeks=80):
+    """Each product has its own peak in time."""
+    sku, week = np.divmod(np.arange(products * weeks), weeks)
+    peak = np.exp(-(((week - rng.uniform(0, weeks, products)[sku]) / 12) ** 2))
+    h = rng.normal(size=products)[sku] + 2 * peak
+    return confounded(rng, model, pd.DataFrame({"sku": sku, "week": week}), h), {}
+
+
 def sixty(rng, model, n=60):
     """Sixty rows hold a product of two of five controls."""
     x = rng.normal(size=(n, 5))
@@ -97,7 +122,8 @@ def thirty(rng, model):
 
 
 _ALL = rivals, history, ratings, states, curved_states, counties, cells, slopes
-STRUCTURES = {one.__name__: one for one in (*_ALL, sixty, thirty)}
+_CROSSED = shocks, weekends, lives
+STRUCTURES = {one.__name__: one for one in (*_ALL, *_CROSSED, sixty, thirty)}
 
 
 def build(name, model, seed):

@@ -3,6 +3,7 @@
 It finds                                         It does
 a treatment that is set for whole groups         clusters by them, also in the folds
 a control's groups that share u or e             absorbs them, as confounders
+cells of several, or of a unit and a calendar    absorbs them, if they confound
 a control whose slope differs by absorbed level  absorbs those slopes
 other groups, or pairs of them, that share both  clusters by them
 
@@ -12,6 +13,7 @@ candidates     the columns and labels that could name groups
 anova          the test that the rows of a group share their residuals
 movers         the same for groups that absorbed levels mostly keep to
 residuals      that test for each candidate, on the residuals of one fit
+cells          the crossings of candidates that are worth that test
 confounding    what to absorb
 dependence     what to cluster by
 search         the order of those steps, and their effect on the rows and the options

@@ -1,6 +1,6 @@
 """Find the groups to absorb: a control's values, pairs of them, and slopes."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +12,8 @@ from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.dynamics import find_lags
 from orthoreg.crossfit.fixed_effects import Regressors
 from orthoreg.crossfit.group_search.anova import Anova, critical_score
-from orthoreg.crossfit.group_search.candidates import SearchOptions, crossed
+from orthoreg.crossfit.group_search.candidates import Candidate, SearchOptions, crossed
+from orthoreg.crossfit.group_search.cells import crossings
 from orthoreg.crossfit.group_search.residuals import (
     RESIDUALS,
     ResidualAnalysis,
@@ -38,11 +39,14 @@ class Confounder:
 
     group: Group
     reason: str
+    score: float = np.inf
 
     @classmethod
-    def sharing(cls, group: Group, what: str = "their residuals") -> "Confounder":
+    def sharing(
+        cls, group: Group, what: str = "their residuals", score: float = np.inf
+    ) -> "Confounder":
         """Name a group for `what` its rows share."""
-        return cls(group, f"Rows with the same {group.name} shared {what}")
+        return cls(group, f"Rows with the same {group.name} shared {what}", score)
 
 
 def confounders(analysis: ResidualAnalysis, allowed: SearchOptions) -> list[Confounder]:
@@ -50,13 +54,41 @@ def confounders(analysis: ResidualAnalysis, allowed: SearchOptions) -> list[Conf
     # What a learner has half fitted would mislead the finer tests, so it goes first.
     if groups := _shared_residuals(analysis):
         return [Confounder.sharing(group) for group in groups]
-    for found in (
+    found = [
         *_passed_over(analysis, allowed),
-        *_confounded_cells(analysis),
+        *_confounded(analysis, absorbable=True),
         *(_slopes(analysis) if allowed.slopes else ()),
-    ):
-        if can_absorb(found.group, analysis.data, needed=not found.group.slope):
-            return [found]
+    ]
+    best = _clearest(found, analysis.data)
+    return [*(unit for one in best for unit in _owners(one, analysis)), *best]
+
+
+def ruled_out(analysis: ResidualAnalysis) -> list[Confounder]:
+    """Find a group that seems to confound, but that only the formula may absorb."""
+    return _clearest(list(_confounded(analysis, absorbable=False)), analysis.data)
+
+
+def _owners(found: Confounder, analysis: ResidualAnalysis) -> Iterator[Confounder]:
+    """Yield the unit that has its own calendar, for its effect in a new period."""
+    variables = found.group.variables
+    for variable in variables if any(x.part for x in variables) else ():
+        unit = Group((variable,))
+        if not (variable.part or analysis.is_absorbed(unit)):
+            yield Confounder.sharing(unit, "a calendar")
+
+
+def _clearest(found: list[Confounder], data: Dataset) -> list[Confounder]:
+    """Give the one with most evidence, of those that can be absorbed.
+
+    Cells come before slopes. Spans of time come last, as they half fit a trend.
+    """
+
+    def rank(one: Confounder) -> tuple[bool, bool, float]:
+        return one.group.spans_time, bool(one.group.slope), -round(one.score, 6)
+
+    for one in sorted(found, key=rank):
+        if can_absorb(one.group, data, needed=not one.group.slope):
+            return [one]
     return []
 
 
@@ -112,19 +144,45 @@ def _passed_over(
             yield Confounder.sharing(group, "a confounder")
 
 
-def _confounded_cells(analysis: ResidualAnalysis) -> Iterator[Confounder]:
-    """Yield the cells of controls within which the effect is not what it is across."""
-    pairs = [
-        crossed(both)
-        for both in (*analysis.pairs(), *analysis.cells())
-        # C(x) asks for fixed effects, which add up.
-        if all(x.control and not x.name.startswith("C(") for x in both)
-    ]
-    bar = critical_score(2 * len(pairs))
-    for pair in pairs:
-        table = analysis.analyse(pair, analysis.assigned_by)
-        if table.score[0] > bar and _confounds(table, analysis, bar):
-            yield Confounder.sharing(pair, "a confounder")
+def _confounded(analysis: ResidualAnalysis, absorbable: bool) -> Iterator[Confounder]:
+    """Yield the cells, and measurements, within which the effect differs."""
+    tested = [*crossings(analysis)]
+    tested += [(one,) for one in analysis.candidates if not one.nominal]
+    bar = critical_score(2 * len(tested))
+    for members in tested:
+        table = analysis.analyse(group := crossed(members), analysis.assigned_by)
+        shared = _evidence(table, group.spans_time)
+        if shared <= bar or _may_absorb(members, table) != absorbable:
+            continue
+        if _confounds(table, analysis, bar):
+            yield Confounder.sharing(group, "a confounder", table.score.max())
+
+
+def _evidence(table: Anova, in_time: bool) -> float:
+    """Give the score that counts. A learner may have half fitted either residual.
+
+    In time, u alone is just a treatment that lasts. If that responds to earlier
+    outcomes, absorbing would bring Nickell's bias.
+    """
+    return float(table.score[1] if in_time else table.score.max())
+
+
+def _may_absorb(members: Sequence[Candidate], table: Anova) -> bool:
+    """Tell whether absorbing some cells would keep the formula's meaning.
+
+    absorb() and C() ask for effects that add up, though each level may have its own
+    calendar. Spans of time that hold most of the treatment's variation would leave
+    only the first response to its changes.
+    """
+    if crossed(members).spans_time:
+        return bool(table.correlation[0] < 0.5)
+    if any(x.variable.part for x in members):
+        return True
+    return all(x.control and x.nominal and not x.name.startswith("C(") for x in members)
+
+
+def _times(analysis: ResidualAnalysis) -> set[str]:
+    return {one.name for one in analysis.candidates if one.periods}
 
 
 def _numbers(analysis: ResidualAnalysis) -> dict[int, str]:
@@ -132,9 +190,7 @@ def _numbers(analysis: ResidualAnalysis) -> dict[int, str]:
     rows = analysis.rows
     labelled = {factor.name for factor in rows.categories}
     # Each unit's own trend would stand in for a treatment that it adopts.
-    times = {
-        x.name for x in analysis.candidates if x.periods and any(rows.names.discrete)
-    }
+    times = _times(analysis) if any(rows.names.discrete) else set()
     return {
         term.start: term.name
         for term in rows.names.control_terms
@@ -163,8 +219,8 @@ def sloped_label(analysis: ResidualAnalysis, known: Collection[str]) -> str | No
 
 
 def _slopes(analysis: ResidualAnalysis) -> Iterator[Confounder]:
-    """Yield the controls whose slopes differ by absorbed level, the clearest first."""
-    rows, terms, found = analysis.rows, _numbers(analysis), []
+    """Yield the controls whose slopes differ by absorbed level."""
+    rows, terms = analysis.rows, _numbers(analysis)
     factors = [
         factor
         for factor in analysis.effects
@@ -178,11 +234,11 @@ def _slopes(analysis: ResidualAnalysis) -> Iterator[Confounder]:
         for j, table in analysis.slopes(factor, columns.astype(int)):
             slope = GroupingVariable(terms[j], j, origin=float(rows.dense[:, j].mean()))
             group = replace(by, slope=slope)
-            matters = table.score.max() > bar and _confounds(table, analysis, bar)
+            shared = _evidence(table, terms[j] in _times(analysis))
+            matters = shared > bar and _confounds(table, analysis, bar)
             if matters and group.name not in rows.names.absorbed:
                 text = f"The slope in {slope.name} differed by {factor.name}"
-                found.append((table.score.max(), Confounder(group, text)))
-    yield from (one for _, one in sorted(found, key=lambda scored: -scored[0]))
+                yield Confounder(group, text, table.score.max())
 
 
 def can_absorb(group: Group, data: Dataset, needed: bool = True) -> bool:

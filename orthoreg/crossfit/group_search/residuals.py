@@ -24,9 +24,8 @@ MANY_CLUSTERS = 30  # of two ways to cluster, one that has as many is preferred
 _ROWS, _LEAST_SHARE = 20_000, 0.05  # of the sample
 _PROMISING = 2.3  # a normal score
 _PAIRED = 5  # candidates, of which every pair is tried
-_SHORT_RUN = 4  # periods
+SHORT_RUN = 4  # periods
 _WITHIN_DF = 20  # the fewest degrees of freedom that show a variance within groups
-_CELL_ROWS = 4  # on average
 # The share of its variance within groups below which a treatment is set for them.
 _AMOUNT_LEFT, _TWO_VALUED_LEFT = 1e-4, 0.02
 
@@ -84,6 +83,7 @@ class ResidualAnalysis:
         self.scores = _scores(*self._moments, self.rows)
         self._codes: dict[Group, Ints] = {}
         self._anovas: dict[Group, Anova] = {}
+        self.all_candidates = candidates
         self.candidates = [
             one for one in candidates if not one.within or self._promises(one.within)
         ]
@@ -335,35 +335,20 @@ class ResidualAnalysis:
                 if self.n_groups(crossed(both)) > finest:
                     yield both
 
-    def cells(self) -> Iterator[tuple[Candidate, ...]]:
-        """Yield three or more controls whose values make cells of a few rows each.
-
-        The learner multiplies few dummies at a time, so labels are taken first.
-        """
-        own = [x for x in self.candidates if x.control and x.nominal]
-        counts = {x: self.n_groups(x.group) for x in own if not x.variable.part}
-        taken: tuple[Candidate, ...] = ()
-        for one in sorted(counts, key=lambda x: (counts[x] <= 2, counts[x])):
-            count = self.n_groups(crossed((*taken, one)))
-            if _CELL_ROWS * count <= self.rows.nobs and (counts[one] > 2 or taken[1:]):
-                taken += (one,)
-                if len(taken) > 2:
-                    yield taken
-            if len(taken) == _PAIRED:
-                break
-
     def singles_and_pairs(self) -> list[tuple[Candidate, ...]]:
         """List each candidate alone, and then the `pairs`."""
         return [*((one,) for one in self.candidates), *self.pairs()]
 
     def neighbours(self) -> Iterator[tuple[Candidate | None, Candidate, Group]]:
         """Yield short runs of each possible time: of all rows, and of each unit."""
-        for time in (one for one in self.candidates if one.periods >= 2 * _SHORT_RUN):
-            run, leads = time.runs(_SHORT_RUN), time in self._leading
+        for time in (one for one in self.candidates if one.periods >= 2 * SHORT_RUN):
+            run, leads = time.runs(SHORT_RUN), time in self._leading
             if time.periods > max(self.data.nobs**0.5, 60):
                 yield None, time, Group((run,))
-            for unit in self._leading[:2] if leads or time.variable.zone else ():
-                if unit != time and (self._promises(unit) or self._promises(time)):
+            for unit in self._leading[:2]:
+                if unit == time or not (self._promises(unit) or self._promises(time)):
+                    continue
+                if leads or time.variable.zone or unit.name in self.rows.names.absorbed:
                     yield unit, time, Group((unit.variable, run))
 
 

@@ -23,6 +23,7 @@ from orthoreg.crossfit.group_search.confounding import (
     Confounder,
     can_absorb,
     confounders,
+    ruled_out,
     sloped_label,
 )
 from orthoreg.crossfit.group_search.dependence import (
@@ -146,7 +147,11 @@ class GroupSearch:
                 rows, self.candidates, self._promising, of_sample
             )
             if not (found := find(analysis, self._allowed)):
-                return changed or (fitted and self._show_label(analysis))
+                again = changed or (fitted and self._show_label(analysis))
+                if fitted and self._allowed.absorbs and not again:
+                    left = (one.group for one in ruled_out(analysis))
+                    self.notes += tuple(map(_left_uncontrolled, left))
+                return again
             if isinstance(found, list):
                 for confounder in found:
                     self._absorb(confounder)
@@ -207,7 +212,11 @@ class GroupSearch:
             assigned_by_group=options.assigned_by_group or memorised,
         )
         if found.duplicates:
-            text += ", so they share a fold"
+            text += (
+                ", so they share a fold. Each still counts as an observation. If they "
+                "only repeat one, as after a merge, drop them, or the errors are "
+                "too small"
+            )
         elif self.options.covariance.kind == "cluster":
             text += f", so errors are clustered by {group.name} ({count:,} groups)"
         else:
@@ -271,4 +280,18 @@ def _errors_too_small(found: Clustering, chosen: bool) -> Note:
         f"{found.reason}, which the standard errors do not allow for, so they may be "
         f"far too small. {what} by a column that marks those groups.",
         warning=True,
+    )
+
+
+def _left_uncontrolled(group: groups.Group) -> Note:
+    """Tell of a confounder that only another formula would remove."""
+    text = f"Among rows with the same {group.name}, the effect differs by over an error"
+    if group.spans_time:
+        return Note(
+            f"{text}. It may take time, or the units' own trends may confound it. To "
+            "control for those, put the unit crossed with a coarse period in absorb()."
+        )
+    return Note(
+        f"{text}, so those groups may confound it. To control for them, add "
+        f"absorb({group.name})."
     )

@@ -1,0 +1,73 @@
+"""The crossings of labels, codes and calendars whose cells could confound.
+
+A pair can confound though neither member shows anything alone, as when each product has
+its own season. So pairs are listed by their sizes, and not by their members' evidence.
+"""
+
+from collections.abc import Iterator
+from itertools import combinations, product
+
+from orthoreg.crossfit.group_search.candidates import Candidate, crossed
+from orthoreg.crossfit.group_search.residuals import SHORT_RUN, ResidualAnalysis
+
+_Members = tuple[Candidate, ...]
+_IN_PAIRS, _WITH_CALENDARS, _IN_CELLS = 6, 3, 5  # variables
+_CELL_ROWS = 4  # on average, where more than two variables are crossed
+
+
+def crossings(analysis: ResidualAnalysis) -> list[_Members]:
+    """List the pairs, and then the cells of more controls, that are worth a test."""
+    pairs = {frozenset(both): both for both in (*_pairs(analysis), *analysis.pairs())}
+    held = [x for x in pairs.values() if all(_is_held(one, analysis) for one in x)]
+    return [*held, *_of_many(analysis)]
+
+
+def _is_held(one: Candidate, analysis: ResidualAnalysis) -> bool:
+    """Tell whether the formula holds a variable constant, and does not just name it."""
+    return one.control or one.variable.source in analysis.rows.names.absorbed
+
+
+def _pairs(analysis: ResidualAnalysis) -> Iterator[_Members]:
+    """Cross the variables with most values, whose products no learner could fit."""
+    every = [one for one in analysis.all_candidates if one.nominal]
+    counts = {x: analysis.n_groups(x.group) for x in every if not x.variable.part}
+    ranked = sorted(counts, key=lambda one: -counts[one])
+    own = [x for x in ranked if 2 * counts[x] <= analysis.rows.nobs][:_IN_PAIRS]
+    times = {x.variable.source for x in ranked[:_WITH_CALENDARS]}
+    parts = [
+        x
+        for x in every
+        if x.variable.part and (x.variable.zone or x.variable.source in times)
+    ]
+    of_dates = [one for one in parts if one.variable.zone]
+    parts += [
+        Candidate(x.runs(SHORT_RUN), control=True, nominal=True)
+        for x in ranked[:_WITH_CALENDARS]
+        if x.group.columns and x.periods >= 2 * SHORT_RUN
+    ]
+    for both in (
+        *combinations(own, 2),
+        *product(own[:_WITH_CALENDARS], parts),
+        *combinations(of_dates, 2),
+    ):
+        finest = max(analysis.n_groups(one.group) for one in both)
+        if finest < analysis.n_groups(crossed(both)) < analysis.rows.nobs:
+            yield both
+
+
+def _of_many(analysis: ResidualAnalysis) -> Iterator[_Members]:
+    """Yield three or more controls whose values make cells of a few rows each.
+
+    The learner multiplies few dummies at a time, so labels are taken first.
+    """
+    own = [x for x in analysis.candidates if x.control and x.nominal]
+    counts = {x: analysis.n_groups(x.group) for x in own if not x.variable.part}
+    taken: _Members = ()
+    for one in sorted(counts, key=lambda x: (counts[x] <= 2, counts[x])):
+        count = analysis.n_groups(crossed((*taken, one)))
+        if _CELL_ROWS * count <= analysis.rows.nobs and (counts[one] > 2 or taken[1:]):
+            taken += (one,)
+            if len(taken) > 2:
+                yield taken
+        if len(taken) == _IN_CELLS:
+            break
