@@ -39,18 +39,18 @@ def test_cells_are_absorbed_though_one_member_shows_nothing_alone(design, cells)
     assert abs(res.params["d"] - 1) < 2.5 * res.bse["d"] < 0.06
 
 
-@pytest.mark.parametrize("stores", [16, 40])
-def test_a_new_month_keeps_the_level_of_a_store_that_has_its_own_months(stores):
-    rng, frame = np.random.default_rng(0), grid(store=stores, day=213)
-    dates = pd.date_range("2024-01-01", periods=213)[frame.day]
-    own = rng.normal(size=(stores, 8))[frame.store, dates.month]
+@pytest.mark.parametrize(("stores", "days"), [(12, 730), (40, 213)])
+def test_a_new_month_keeps_the_level_of_a_store_that_has_its_own_months(stores, days):
+    rng, frame = np.random.default_rng(0), grid(store=stores, day=days)
+    dates = pd.date_range("2024-01-01", periods=days)[frame.day]
+    own = rng.normal(size=(stores, 13))[frame.store, dates.month]
     level = 10 * rng.normal(size=stores)[frame.store]
     frame = pd.DataFrame({"store": "store " + frame.store.astype(str), "date": dates})
     frame = structures.confounded(rng, "plr", frame, own, shock=level)
-    res = plr(ALL, frame[dates.month < 7]).fit()
+    res = plr(ALL, frame[dates.month != 7]).fit()
     assert "store:month of date shared a confounder" in said(res)
     july = frame[dates.month == 7]
-    assert np.std(july.y - res.predict(july)) < 3
+    assert np.std(july.y - res.predict(july)) < 4  # the levels' is 10
 
 
 def test_fixed_effects_add_up_as_asked_and_a_note_gives_the_term_for_their_cells():
