@@ -200,7 +200,8 @@ def _control_notes(estimand: Staggered, cohorts: Cohorts) -> list[Note]:
     if not cohorts.varying or (survey and estimand.textbook):
         return []
     which = "The controls that a unit's people share" if survey else "Controls"
-    return [Note(f"{which} are taken from each cohort's base period.")]
+    text = f"{which} are taken from each cohort's base period"
+    return [Note(f"{text}, so their later changes are not controlled for.")]
 
 
 def _zero_notes(used: Aggregates) -> list[Note]:
