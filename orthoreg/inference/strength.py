@@ -74,6 +74,33 @@ def weak_instruments(strength: pd.DataFrame) -> tuple[Note, ...]:
     return (Note(text, warning=True),)
 
 
+def many_instruments(
+    strength: pd.DataFrame, products: Floats, std_err: Floats
+) -> tuple[Note, ...]:
+    """Warn if instruments that are not weak still bias one effect by its error.
+
+    K of them fit a share (K − 2) / (K·F) of noise in the treatment (Nagar 1959). So the
+    bias, in errors, grows as the root of K, however large F is.
+    """
+    f = strength["effective_f"].iloc[0]
+    if len(strength) > 1 or f < WEAK_F:
+        return ()
+    zz_inverse, rank = inverse(products[2:, 2:])
+    fitted = products[:2, 2:] @ zz_inverse @ products[2:, 1]  # v and u, times û
+    left = products[:2, 1] - fitted
+    share = max(rank - 2, 0) / rank / f * fitted[1] / max(left[1], 1e-12 * fitted[1])
+    corrected = np.divide(*(fitted - share * left))
+    if not abs(corrected - fitted[0] / fitted[1]) > std_err[0]:
+        return ()
+    text = (
+        f"{rank:,} instruments fit so much of the noise in {strength.index[0]} that "
+        f"the estimate is biased by over its error. Without that bias it is about "
+        f"{corrected:.3g}. Use fewer, such as the treatment's mean in the other rows "
+        "of each group."
+    )
+    return (Note(text, warning=True),)
+
+
 def invalid_instruments(statistic: float, df: int) -> tuple[Note, ...]:
     """Warn if the J test rejects at the 1% level."""
     if not df or (pvalue := stats.chi2.sf(statistic, df)) >= 0.01:

@@ -139,3 +139,18 @@ def test_treatment_that_is_its_own_instrument_has_one_first_stage_row(frame):
     formula = "y ~ treat(d, x3) + instrument(x2, x3) + nuisance(x1)"
     res = orthoreg.plr(formula, frame).fit(learner="lasso")
     assert list(res.first_stage.index) == ["y", "d", "x3", "x2"]
+
+
+def test_a_hundred_judges_get_a_warning_with_the_estimate_that_leaves_one_out():
+    rng = np.random.default_rng(0)
+    judge, (hidden, x, e) = rng.integers(100, size=5000), rng.normal(size=(3, 5000))
+    d = 0.6 * rng.normal(size=100)[judge] + hidden
+    frame = pd.DataFrame({"y": d + 2 * hidden + e / 2, "d": d, "x": x, "judge": judge})
+    by_judge = frame.groupby("judge").d
+    frame["z1"] = (by_judge.transform("sum") - d) / (by_judge.transform("size") - 1)
+    left_out = orthoreg.plr(ONE, frame).fit(learner="ols")
+    model = orthoreg.plr("y ~ treat(d) + instrument(C(judge)) + nuisance(x)", frame)
+    with pytest.warns(OrthoregWarning, match="99 instruments") as caught:
+        model.fit(learner="ols")
+    told = float(str(caught[0].message).split("about ")[1].split(". ")[0])
+    assert told == pytest.approx(left_out.params["d"], abs=left_out.bse["d"] / 4)

@@ -1,5 +1,7 @@
 """Crossings of labels, codes and calendars that confound, and some that seem to."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,7 @@ import structures
 from layouts import grid
 from scipy.signal import lfilter
 
-from orthoreg import plr
+from orthoreg import irm, plr
 
 ALL = structures.FORMULA
 
@@ -67,7 +69,7 @@ def test_a_measurement_whose_values_confound_gets_that_note_too():
     store = rng.integers(80, size=2000)
     frame = pd.DataFrame({"area": rng.lognormal(size=80)[store]})
     frame = structures.confounded(rng, "plr", frame, rng.normal(size=80)[store])
-    assert "add absorb(area)" in said(plr(ALL, frame).fit())
+    assert "add C(area)" in said(plr(ALL, frame).fit())
 
 
 def test_a_lasting_price_that_responds_to_past_sales_keeps_its_variation_in_time():
@@ -107,3 +109,27 @@ def test_counts_find_the_log_of_a_population_that_hardly_moves_within_units():
     formula = "y ~ treat(d) + nuisance(people) + absorb(unit, year)"
     res = plr(formula, frame, family="poisson").fit()
     assert abs(res.params["d"] - 0.2) < 2.5 * res.bse["d"] < 0.04
+
+
+def test_c_only_marks_a_label_in_a_modifier_and_in_irm():
+    rng, frame = np.random.default_rng(0), grid(store=30, brand=3, week=30)
+    h = rng.normal(size=(30, 3))[frame.store, frame.brand]
+    priced = structures.confounded(rng, "plr", frame, h)
+    res = plr("y ~ treat(d):C(brand) + nuisance(store)", priced).fit()
+    np.testing.assert_allclose(res.params, 1, atol=0.1)
+    treated = structures.confounded(rng, "irm", frame, h / 2)
+    labels, marked = (
+        irm(f"y ~ treat(d) + nuisance({terms})", treated.astype({"brand": "category"}))
+        for terms in ("store, brand", "C(store), C(brand)")
+    )
+    with warnings.catch_warnings(action="ignore"):
+        assert marked.fit().params["d"] == pytest.approx(labels.fit().params["d"], 0.02)
+
+
+def test_faint_slopes_by_level_are_found_in_many_rows():
+    rng, n = np.random.default_rng(0), 150_000
+    unit, (x, u, e) = rng.integers(1500, size=n), rng.normal(size=(3, n))
+    h = 0.15 * rng.normal(size=1500)[unit] * x
+    frame = pd.DataFrame({"unit": unit, "x": x, "d": h + u, "y": 2 * h + u + e})
+    res = plr("y ~ treat(d) + nuisance(x) + absorb(unit)", frame).fit()
+    assert abs(res.params["d"] - 1) < 2.5 * res.bse["d"] < 0.01

@@ -42,11 +42,9 @@ class Confounder:
     score: float = np.inf
 
     @classmethod
-    def sharing(
-        cls, group: Group, what: str = "their residuals", score: float = np.inf
-    ) -> "Confounder":
+    def sharing(cls, group: Group, what: str = "their residuals") -> "Confounder":
         """Name a group for `what` its rows share."""
-        return cls(group, f"Rows with the same {group.name} shared {what}", score)
+        return cls(group, f"Rows with the same {group.name} shared {what}")
 
 
 def confounders(analysis: ResidualAnalysis, allowed: SearchOptions) -> list[Confounder]:
@@ -54,18 +52,26 @@ def confounders(analysis: ResidualAnalysis, allowed: SearchOptions) -> list[Conf
     # What a learner has half fitted would mislead the finer tests, so it goes first.
     if groups := _shared_residuals(analysis):
         return [Confounder.sharing(group) for group in groups]
+    analysis = analysis.wider
+    cells, others = _cells(analysis, allowed)
+    # A cycle in a store's code would only stand in for the stores.
+    wholes = [_sources(one.group) for one in others if not one.group.spans_time]
     found = [
         *_passed_over(analysis, allowed),
-        *_confounded(analysis, absorbable=True),
+        *(one for one in cells if _sources(one.group) not in wholes),
         *(_slopes(analysis) if allowed.slopes else ()),
     ]
     best = _clearest(found, analysis.data)
     return [*(unit for one in best for unit in _owners(one, analysis)), *best]
 
 
-def ruled_out(analysis: ResidualAnalysis) -> list[Confounder]:
+def ruled_out(analysis: ResidualAnalysis, allowed: SearchOptions) -> list[Confounder]:
     """Find a group that seems to confound, but that only the formula may absorb."""
-    return _clearest(list(_confounded(analysis, absorbable=False)), analysis.data)
+    return _clearest(_cells(analysis.wider, allowed)[1], analysis.data)
+
+
+def _sources(group: Group) -> set[object]:
+    return {(variable.source, variable.level) for variable in group.variables}
 
 
 def _owners(found: Confounder, analysis: ResidualAnalysis) -> Iterator[Confounder]:
@@ -144,18 +150,27 @@ def _passed_over(
             yield Confounder.sharing(group, "a confounder")
 
 
-def _confounded(analysis: ResidualAnalysis, absorbable: bool) -> Iterator[Confounder]:
-    """Yield the cells, and measurements, within which the effect differs."""
+def _cells(
+    analysis: ResidualAnalysis, allowed: SearchOptions
+) -> tuple[list[Confounder], list[Confounder]]:
+    """List the cells that confound: those that may be absorbed, and the rest."""
     tested = [*crossings(analysis)]
     tested += [(one,) for one in analysis.candidates if not one.nominal]
-    bar = critical_score(2 * len(tested))
+    terms = analysis.rows.names.control_terms
+    # C() in a modifier, or in a model without absorb(), only marks a label.
+    fixed = {x.name for x in terms if x.name.startswith("C(") and not x.modifier}
+    bar, free, rest = critical_score(2 * len(tested)), [], []
     for members in tested:
         table = analysis.analyse(group := crossed(members), analysis.assigned_by)
-        shared = _evidence(table, group.spans_time)
-        if shared <= bar or _may_absorb(members, table) != absorbable:
-            continue
-        if _confounds(table, analysis, bar):
-            yield Confounder.sharing(group, "a confounder", table.score.max())
+        shared = _evidence(table, group.spans_time) > bar
+        if shared and _confounds(table, analysis, bar):
+            found = Confounder.sharing(group, "a confounder")
+            found = replace(found, score=table.score.max())
+            if _may_absorb(members, table, fixed if allowed.additive else ()):
+                free.append(found)
+            else:
+                rest.append(found)
+    return free, rest
 
 
 def _evidence(table: Anova, in_time: bool) -> float:
@@ -167,7 +182,9 @@ def _evidence(table: Anova, in_time: bool) -> float:
     return float(table.score[1] if in_time else table.score.max())
 
 
-def _may_absorb(members: Sequence[Candidate], table: Anova) -> bool:
+def _may_absorb(
+    members: Sequence[Candidate], table: Anova, fixed: Collection[str]
+) -> bool:
     """Tell whether absorbing some cells would keep the formula's meaning.
 
     absorb() and C() ask for effects that add up, though each level may have its own
@@ -178,7 +195,7 @@ def _may_absorb(members: Sequence[Candidate], table: Anova) -> bool:
         return bool(table.correlation[0] < 0.5)
     if any(x.variable.part for x in members):
         return True
-    return all(x.control and x.nominal and not x.name.startswith("C(") for x in members)
+    return all(x.control and x.nominal and x.name not in fixed for x in members)
 
 
 def _times(analysis: ResidualAnalysis) -> set[str]:
@@ -234,9 +251,9 @@ def _slopes(analysis: ResidualAnalysis) -> Iterator[Confounder]:
         for j, table in analysis.slopes(factor, columns.astype(int)):
             slope = GroupingVariable(terms[j], j, origin=float(rows.dense[:, j].mean()))
             group = replace(by, slope=slope)
-            shared = _evidence(table, terms[j] in _times(analysis))
-            matters = shared > bar and _confounds(table, analysis, bar)
-            if matters and group.name not in rows.names.absorbed:
+            shared = _evidence(table, terms[j] in _times(analysis)) > bar
+            new = group.name not in rows.names.absorbed
+            if shared and new and _confounds(table, analysis, bar):
                 text = f"The slope in {slope.name} differed by {factor.name}"
                 yield Confounder(group, text, table.score.max())
 

@@ -21,7 +21,7 @@ from orthoreg.inference.covariance import pair, sum_by, sums_by
 
 RESIDUALS = "residuals"  # the key in Design.columns of u, e and their weight
 MANY_CLUSTERS = 30  # of two ways to cluster, one that has as many is preferred
-_ROWS, _LEAST_SHARE = 20_000, 0.05  # of the sample
+_ROWS, _WIDER, _LEAST_SHARE = 20_000, 250_000, 0.05  # of the samples
 _PROMISING = 2.3  # a normal score
 _PAIRED = 5  # candidates, of which every pair is tried
 SHORT_RUN = 4  # periods
@@ -49,14 +49,14 @@ def least_within_share(data: Dataset) -> Floats:
     return np.where(two_valued, few, _AMOUNT_LEFT)
 
 
-def sampled_share(data: Dataset) -> float:
+def sampled_share(data: Dataset, rows: int = _ROWS) -> float:
     """Give the share of the rows that an analysis reads.
 
     Counted rows are all read. A sample of them is far noisier than their counts say.
     """
     if data.template.frequencies is not None:
         return 1.0
-    return min(max(_ROWS / data.nobs, _LEAST_SHARE), 1.0)
+    return min(max(rows / data.nobs, _LEAST_SHARE), 1.0)
 
 
 class ResidualAnalysis:
@@ -73,8 +73,10 @@ class ResidualAnalysis:
         candidates: Sequence[Candidate],
         promising: set[GroupingVariable],
         of_sample: Blocks[Floats] | None = None,
+        rows: int = _ROWS,
     ) -> None:
-        self.data, self._promising, self._share = data, promising, sampled_share(data)
+        self.data, self._promising = data, promising
+        self._share = sampled_share(data, rows)
         some = data.blocks.map(partial(in_runs, self._share))
         if of_sample is not None:
             some = some.map(with_residuals, of_sample)
@@ -87,6 +89,13 @@ class ResidualAnalysis:
         self.candidates = [
             one for one in candidates if not one.within or self._promises(one.within)
         ]
+
+    @cached_property
+    def wider(self) -> "ResidualAnalysis":
+        """The analysis of far more rows, as small cells and slopes need."""
+        if sampled_share(self.data, _WIDER) <= self._share:
+            return self
+        return type(self)(self.data, self.all_candidates, self._promising, rows=_WIDER)
 
     def codes(self, group: Group) -> Ints:
         """Number the sample's groups from 0 on."""

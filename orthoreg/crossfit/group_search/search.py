@@ -51,11 +51,17 @@ class GroupSearch:
 
     Each ``review`` method absorbs or clusters by what it finds, and tells whether the
     nuisances must be fitted again. `ways` is the most ways of clusters that the model
-    takes, and `slopes` whether it can absorb slopes.
+    takes, `slopes` whether it can absorb slopes, and `additive` if it has absorb().
     """
 
     def __init__(
-        self, data: Dataset, options: Options, encoder: Encoder, ways: int, slopes: bool
+        self,
+        data: Dataset,
+        options: Options,
+        encoder: Encoder,
+        ways: int,
+        slopes: bool,
+        additive: bool,
     ) -> None:
         self.data, self._drawn = data.keeping(partial(random_rows, data.nobs))
         self.options, errors = options, options.covariance
@@ -71,6 +77,7 @@ class GroupSearch:
         self._allowed = SearchOptions(
             absorbs=options.adapts,
             slopes=options.adapts and slopes,
+            additive=additive,
             assignment=errors.kind != "HAC",
             dependence=errors.kind != "HAC",
             flexible=options.flexible,
@@ -149,7 +156,7 @@ class GroupSearch:
             if not (found := find(analysis, self._allowed)):
                 again = changed or (fitted and self._show_label(analysis))
                 if fitted and self._allowed.absorbs and not again:
-                    left = (one.group for one in ruled_out(analysis))
+                    left = (one.group for one in ruled_out(analysis, self._allowed))
                     self.notes += tuple(map(_left_uncontrolled, left))
                 return again
             if isinstance(found, list):
@@ -289,9 +296,10 @@ def _left_uncontrolled(group: groups.Group) -> Note:
     if group.spans_time:
         return Note(
             f"{text}. It may take time, or the units' own trends may confound it. To "
-            "control for those, put the unit crossed with a coarse period in absorb()."
+            "control for those, add the unit crossed with a coarse period."
         )
+    marker = "absorb" if group.variables[1:] else "C"
     return Note(
         f"{text}, so those groups may confound it. To control for them, add "
-        f"absorb({group.name})."
+        f"{marker}({group.name})."
     )

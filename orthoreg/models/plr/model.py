@@ -132,6 +132,7 @@ class PartiallyLinear(Estimand):
             table = strength.instrument_strength(sample, products)
             fit = fit.extended(
                 *strength.weak_instruments(table),
+                *strength.many_instruments(table, products, fit.effects.std_err),
                 *strength.invalid_instruments(fit.j_statistic, fit.j_df),
                 instruments=sections.instruments(table),
             )
