@@ -158,7 +158,7 @@ def most_levels(nobs: int) -> float:
     return nobs ** (1 / 3) + 4
 
 
-def _levels(group: Group, data: Dataset) -> pd.Index:
+def levels_of(group: Group, data: Dataset) -> pd.Index:
     """List a group's values as they first occur, which no spelling of them changes."""
     return pd.Index(
         data.blocks.reduce(
@@ -170,13 +170,13 @@ def _levels(group: Group, data: Dataset) -> pd.Index:
 
 def absorbing(group: Group, data: Dataset) -> Dataset:
     """Add a group to the absorbed effects."""
-    levels = _levels(group, data).sort_values()
+    levels = levels_of(group, data).sort_values()
     return data.map(lambda block: block.with_absorbed(group.factor(levels, block)))
 
 
 def clustering(group: Group, data: Dataset, alone: bool) -> Dataset:
     """Add a group to the clusters or, if it stands `alone`, put it in their place."""
-    levels = _levels(group, data)
+    levels = levels_of(group, data)
 
     def added(block: Design) -> Design:
         way = Factor(group.name, group.factor(levels, block).codes, levels)

@@ -13,8 +13,9 @@ candidates     the columns and labels that could name groups
 anova          the test that the rows of a group share their residuals
 movers         the same for groups that absorbed levels mostly keep to
 residuals      that test for each candidate, on the residuals of one fit
-cells          the crossings of candidates that are worth that test
-confounding    what to absorb
+confounder     what it takes for a group to be absorbed
+cells, slopes  the crossings and the slopes that confound
+confounding    what to absorb first
 dependence     what to cluster by
 search         the order of those steps, and their effect on the rows and the options
 """

@@ -1,13 +1,20 @@
-"""The crossings of labels, codes and calendars whose cells could confound.
+"""Find the crossings of labels, codes and calendars whose cells confound.
 
 A pair can confound though neither member shows anything alone, as when each product has
 its own season. So pairs are listed by their sizes, and not by their members' evidence.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations, product
 
-from orthoreg.crossfit.group_search.candidates import Candidate, crossed
+from orthoreg.crossfit.group_search.anova import Anova, critical_score
+from orthoreg.crossfit.group_search.candidates import Candidate, SearchOptions, crossed
+from orthoreg.crossfit.group_search.confounder import (
+    Confounder,
+    confounds,
+    evidence,
+)
 from orthoreg.crossfit.group_search.residuals import SHORT_RUN, ResidualAnalysis
 
 _Members = tuple[Candidate, ...]
@@ -15,7 +22,46 @@ _IN_PAIRS, _WITH_CALENDARS, _IN_CELLS = 6, 3, 5  # variables
 _CELL_ROWS = 4  # on average, where more than two variables are crossed
 
 
-def crossings(analysis: ResidualAnalysis) -> list[_Members]:
+def confounded_cells(
+    analysis: ResidualAnalysis, allowed: SearchOptions
+) -> tuple[list[Confounder], list[Confounder]]:
+    """List the cells that confound: those that may be absorbed, and the rest."""
+    tested = [*_crossings(analysis)]
+    tested += [(one,) for one in analysis.candidates if not one.nominal]
+    terms = analysis.rows.names.control_terms
+    # C() in a modifier, or in a model without absorb(), only marks a label.
+    fixed = {x.name for x in terms if x.name.startswith("C(") and not x.modifier}
+    bar, free, rest = critical_score(2 * len(tested)), [], []
+    for members in tested:
+        table = analysis.analyse(group := crossed(members), analysis.assigned_by)
+        shared = evidence(table, group.spans_time) > bar
+        if shared and confounds(table, analysis, bar):
+            found = Confounder.sharing(group, "a confounder")
+            found = replace(found, score=table.score.max())
+            if _may_absorb(members, table, fixed if allowed.additive else ()):
+                free.append(found)
+            else:
+                rest.append(found)
+    return free, rest
+
+
+def _may_absorb(
+    members: Sequence[Candidate], table: Anova, fixed: Collection[str]
+) -> bool:
+    """Tell whether absorbing some cells would keep the formula's meaning.
+
+    absorb() and C() ask for effects that add up, though each level may have its own
+    calendar. Spans of time that hold most of the treatment's variation would leave
+    only the first response to its changes.
+    """
+    if crossed(members).spans_time:
+        return bool(table.correlation[0] < 0.5)
+    if any(x.variable.part for x in members):
+        return True
+    return all(x.control and x.nominal and x.name not in fixed for x in members)
+
+
+def _crossings(analysis: ResidualAnalysis) -> list[_Members]:
     """List the pairs, and then the cells of more controls, that are worth a test."""
     pairs = {frozenset(both): both for both in (*_pairs(analysis), *analysis.pairs())}
     held = [x for x in pairs.values() if all(_is_held(one, analysis) for one in x)]

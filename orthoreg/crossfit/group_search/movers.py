@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 
 from orthoreg._typing import Floats, Ints
-from orthoreg.blocks import Blocks
+from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.group_search.anova import Anova, powers
-from orthoreg.crossfit.groups import Group
+from orthoreg.crossfit.groups import Group, levels_of
 from orthoreg.design import Design
 from orthoreg.inference.covariance import pair, sum_by, sums_by
 
@@ -42,13 +42,12 @@ def _pairs(codes: Ints) -> int:
 def movers_score(
     group: Group,
     effect: int,
-    blocks: Blocks[Design],
+    data: Dataset,
     scores: Callable[[Design], Floats],
 ) -> Floats:
     """Give the evidence, from all rows, that the movers in a group share `scores`."""
-    each = blocks.map(lambda block: pd.unique(group.values(block)))
-    values = each.reduce(np.sort, lambda *both: np.union1d(*both))
-    [(spells, sums)] = sums_by(blocks, scores, partial(_spells, group, effect, values))
+    keys = partial(_spells, group, effect, levels_of(group, data))
+    [(spells, sums)] = sums_by(data.blocks, scores, keys)
     groups, levels = np.divmod(spells, 2**32)
     moves = np.bincount(levels)[levels] > 1
     if not moves.any():
@@ -56,6 +55,6 @@ def movers_score(
     return Anova(sum_by(groups[moves], powers(sums[moves]))[1]).score
 
 
-def _spells(group: Group, effect: int, values: Floats, block: Design) -> list[Ints]:
-    codes = np.searchsorted(values, group.values(block))
+def _spells(group: Group, effect: int, levels: pd.Index, block: Design) -> list[Ints]:
+    codes = group.factor(levels, block).codes
     return [pair(codes, block.absorbed[effect].codes)]

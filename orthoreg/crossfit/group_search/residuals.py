@@ -214,7 +214,7 @@ class ResidualAnalysis:
         if effect is None or self.assigned_by is not None:
             return np.zeros(2)
         scores = partial(_scores, *self._moments)
-        return movers_score(group, effect, self.data.blocks, scores)
+        return movers_score(group, effect, self.data, scores)
 
     def sharing(self, groups: Sequence[Group]) -> list[Floats]:
         """Give each group's evidence that u and e are shared, by rows or by movers."""

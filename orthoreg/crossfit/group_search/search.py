@@ -19,13 +19,8 @@ from orthoreg.crossfit.group_search.candidates import (
     find_candidates,
     random_rows,
 )
-from orthoreg.crossfit.group_search.confounding import (
-    Confounder,
-    can_absorb,
-    confounders,
-    ruled_out,
-    sloped_label,
-)
+from orthoreg.crossfit.group_search.confounder import Confounder, can_absorb
+from orthoreg.crossfit.group_search.confounding import confounders, ruled_out
 from orthoreg.crossfit.group_search.dependence import (
     SHARE_BOTH,
     Clustering,
@@ -38,6 +33,7 @@ from orthoreg.crossfit.group_search.residuals import (
     sampled_share,
     with_residuals,
 )
+from orthoreg.crossfit.group_search.slopes import sloped_label
 from orthoreg.crossfit.prepare import Options
 from orthoreg.formula import Encoder
 from orthoreg.notes import Note

@@ -1,0 +1,74 @@
+"""What it takes for a group to be absorbed: evidence, a bias, and rows to spare."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from orthoreg._typing import Floats
+from orthoreg.crossfit.absorb import Absorber
+from orthoreg.crossfit.dataset import Dataset
+from orthoreg.crossfit.dynamics import find_lags
+from orthoreg.crossfit.fixed_effects import Regressors
+from orthoreg.crossfit.group_search.anova import Anova
+from orthoreg.crossfit.group_search.residuals import (
+    ResidualAnalysis,
+    least_within_share,
+)
+from orthoreg.crossfit.groups import (
+    Group,
+    absorbing,
+    most_levels,
+)
+
+
+@dataclass(frozen=True)
+class Confounder:
+    """A group to absorb, and the evidence in words."""
+
+    group: Group
+    reason: str
+    score: float = np.inf
+
+    @classmethod
+    def sharing(cls, group: Group, what: str = "their residuals") -> "Confounder":
+        """Name a group for `what` its rows share."""
+        return cls(group, f"Rows with the same {group.name} shared {what}")
+
+
+def evidence(table: Anova, in_time: bool) -> float:
+    """Give the score that counts. A learner may have half fitted either residual.
+
+    In time, u alone is just a treatment that lasts. If that responds to earlier
+    outcomes, absorbing would bring Nickell's bias.
+    """
+    return float(table.score[1] if in_time else table.score.max())
+
+
+def confounds(table: Anova, analysis: ResidualAnalysis, bar: float) -> bool:
+    """Apply Hausman's test: would absorbing move the estimate by over an error?"""
+    gap, error = table.hausman
+    # A few groups cannot show that a gap is no accident, and cost little to absorb.
+    few = table.n_groups <= most_levels(analysis.data.nobs)
+    return gap > max(bar * error * (not few), analysis.largest_error)
+
+
+def can_absorb(group: Group, data: Dataset, needed: bool = True) -> bool:
+    """Tell whether every treatment would still vary, beside the other effects.
+
+    Unless the outcome has `needed` it, a group must not bring Nickell's bias either.
+    """
+    data = absorbing(group, data)
+    if not needed and find_lags(data, lambda block: block.absorbed[-1]):
+        return False
+    targets = data.blocks.map(lambda block: block.targets)
+    absorber = Absorber.of(data, np.empty(0, dtype=int))
+    effects, before = absorber.fit(targets)
+
+    def squares(values: Floats, regressors: Regressors) -> Floats:
+        left = effects.remove(values.copy("F"), regressors)
+        return (regressors.weighted(left.T) * left.T).sum(axis=1)
+
+    left = targets.map(squares, absorber.regressors).reduce(lambda sums: sums)
+    left = left / absorber.weight
+    spare = 1 - len(data.template.absorbed[-1].levels) / data.nobs
+    return bool((left > least_within_share(data) * spare * before)[1:].all())
