@@ -27,7 +27,7 @@ from orthoreg.linalg import conjugate_gradients, inverse
 from orthoreg.notes import listing
 
 _MAX_ITERATIONS = 50_000
-_ROUNDING = 1e-10  # a share of a regressor's squares
+_ROUNDING = 1e-12  # a share of a regressor's squares
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class NormalEquations:
     orthogonal: slice  # of the levels
     cross: Any  # C, dense or sparse
     links: Any  # L
-    left: Floats  # of each remaining regressor's squares, net of the orthogonal ones
+    stretch: Floats  # Jacobi's preconditioner for the remaining levels
     # Per factor, the remaining levels that are sums of orthogonal ones, as a store is
     # of its weeks.
     coarser: tuple[Ints, ...]
@@ -58,21 +58,23 @@ class NormalEquations:
         sizes, squares, cross, links = regressors.reduce(
             partial(_products, orthogonal), merge
         )
-        starts = np.cumsum([0, *(size for _, size in sizes)])
+        starts = np.cumsum([0, *(size for _, size, _ in sizes)])
         levels = slice(starts[orthogonal.start], starts[orthogonal.stop])
         scale = (squares > 0) / np.sqrt(np.where(squares > 0, squares, 1.0))
         rest = np.delete(scale, levels)
         cross = _scaled(cross, scale[levels], rest)
-        owners = np.delete(np.repeat(range(len(sizes)), np.diff(starts)), levels)
+        owners = np.delete(np.repeat(np.arange(len(sizes)), np.diff(starts)), levels)
         left = 1 - (cross * cross).sum(axis=0)
         spanned = np.flatnonzero(left < _ROUNDING)
+        # Little is left of a slope in a control that hardly moves within its levels.
+        sloped = np.array([has_slope for *_, has_slope in sizes], bool)[owners]
         return cls(
-            tuple(name for name, _ in sizes),
+            tuple(name for name, *_ in sizes),
             scale,
             levels,
             cross,
             _scaled(links + links.T, rest, rest),
-            left,
+            np.where(sloped & (left > _ROUNDING), left, 1.0) ** -0.5,
             tuple(spanned[owners[spanned] == j] for j in np.unique(owners[spanned])),
         )
 
@@ -92,8 +94,7 @@ class NormalEquations:
 
     def solve_remaining(self, right: Floats, tolerance: Floats) -> Floats:
         """Solve (I + L − C′C)·x = `right`, for the levels that are not orthogonal."""
-        # Little is left of a slope in a control that hardly moves within its levels.
-        scale = np.where(self.left < _ROUNDING, 1.0, self.left) ** -0.5
+        scale = self.stretch
 
         def times(x: Floats) -> Floats:
             x = x * scale
@@ -249,7 +250,7 @@ def cross_table(
 
 
 def _products(orthogonal: slice, regressors: Regressors) -> tuple[Any, ...]:
-    """Give the factors' names and sizes, the diagonal, C and the upper half of L."""
+    """Describe the factors, and give the diagonal, C and the upper half of L."""
     factors, weights = regressors.factors, regressors.row_weights
     rest = factors[: orthogonal.start] + factors[orthogonal.stop :]
     squares = [
@@ -263,7 +264,7 @@ def _products(orthogonal: slice, regressors: Regressors) -> tuple[Any, ...]:
         places = table.row + starts[a], table.col + starts[a + 1]
         links += sparse.csr_array((table.data, places), links.shape)
     return (
-        [(factor.name, len(factor.levels)) for factor in factors],
+        [(f.name, len(f.levels), f.slope is not None) for f in factors],
         np.concatenate([np.empty(0), *squares]),
         cross_table(factors[orthogonal], rest, weights),
         links,

@@ -113,10 +113,7 @@ def _with_effects(block: Design) -> list[tuple[Factor, Factor]]:
     Cells that the fit has found cannot, since a new cell needs its labels' effects.
     """
     effects = [
-        x
-        for x in block.absorbed
-        if x.slope is None
-        and not (isinstance(x, groups.GroupFactor) and x.group.variables[1:])
+        x for x in block.absorbed if x.slope is None and not groups.is_crossing(x)
     ]
     return [(effect, label) for label in block.categories for effect in effects]
 

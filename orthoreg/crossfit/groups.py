@@ -36,7 +36,8 @@ CLOCK: dict[str, Callable[[pd.DatetimeIndex], Any]] = {
     "day": lambda t: 366 * t.year + t.day_of_year,
 }
 _SPANS = "run", "month", "week of the year", "day"  # parts that join a time to the next
-_PARTS = CALENDAR | CLOCK | {"Julian day": lambda t: t.to_julian_date()}
+_PARTS = CALENDAR | CLOCK
+_PARTS |= {"year": lambda t: t.year, "Julian day": lambda t: t.to_julian_date()}
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,11 @@ class GroupFactor(Factor):
     """A factor that the formula lacks, with the group that codes new rows for it."""
 
     group: Group = Group(())
+
+
+def is_crossing(factor: Factor) -> bool:
+    """Tell whether a factor is of cells that the fit found; its levels are hashes."""
+    return isinstance(factor, GroupFactor) and len(factor.group.variables) > 1
 
 
 def most_levels(nobs: int) -> float:

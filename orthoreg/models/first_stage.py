@@ -37,8 +37,14 @@ def cross_fit(
     data = estimand.prepare(data)
     if options.adapts and data.nobs:
         check_cutoffs(data)
-    takes = estimand.ways, estimand.slopes, "absorb" in estimand.markers
-    search = GroupSearch(data, options, estimand.encoder, *takes)
+    search = GroupSearch(
+        data,
+        options,
+        estimand.encoder,
+        estimand.ways,
+        estimand.slopes,
+        takes_absorb="absorb" in estimand.markers,
+    )
     with closing(Progress(options.progress)) as progress:
         stage = _FirstStage(estimand, folds, progress)
         prepared, first = stage.choose(search)

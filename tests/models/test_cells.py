@@ -10,7 +10,7 @@ import structures
 from layouts import grid
 from scipy.signal import lfilter
 
-from orthoreg import irm, plr
+from orthoreg import OrthoregWarning, irm, plr
 
 ALL = structures.FORMULA
 
@@ -32,7 +32,7 @@ def two_way(frame):
     [
         ("shocks", "state:year"),
         ("weekends", "store:weekday of date"),
-        ("lives", "sku:runs of 4 in week"),
+        ("seasons", "sku:month of date"),
     ],
 )
 def test_cells_are_absorbed_though_one_member_shows_nothing_alone(design, cells):
@@ -41,10 +41,11 @@ def test_cells_are_absorbed_though_one_member_shows_nothing_alone(design, cells)
     assert abs(res.params["d"] - 1) < 2.5 * res.bse["d"] < 0.06
 
 
-@pytest.mark.parametrize(("stores", "days"), [(12, 730), (40, 213)])
-def test_a_new_month_keeps_the_level_of_a_store_that_has_its_own_months(stores, days):
-    rng, frame = np.random.default_rng(0), grid(store=stores, day=days)
-    dates = pd.date_range("2024-01-01", periods=days)[frame.day]
+@pytest.mark.slow
+@pytest.mark.parametrize("stores", [12, 25])
+def test_a_new_month_keeps_the_level_of_a_store_that_has_its_own_months(stores):
+    rng, frame = np.random.default_rng(0), grid(store=stores, day=730)
+    dates = pd.date_range("2024-01-01", periods=730)[frame.day]
     own = rng.normal(size=(stores, 13))[frame.store, dates.month]
     level = 10 * rng.normal(size=stores)[frame.store]
     frame = pd.DataFrame({"store": "store " + frame.store.astype(str), "date": dates})
@@ -78,6 +79,30 @@ def test_a_lasting_price_that_responds_to_past_sales_keeps_its_variation_in_time
     d = lfilter([0.5], [1, -0.7], u[:, 1:] + e[:, :-1]).ravel() + frame.sku % 7
     frame = frame.assign(d=d, y=d + frame.sku % 7 + e[:, 1:].ravel())
     assert plr(ALL, frame).fit().params["d"] == pytest.approx(two_way(frame), abs=0.01)
+
+
+def test_a_random_promotion_with_a_dip_after_it_keeps_its_estimate():
+    rng, frame = np.random.default_rng(0), grid(sku=60, week=104)
+    d = 1.0 * (rng.random((60, 105)) < 0.3)
+    demand = lfilter([0.3], [1, -0.8], rng.normal(size=(60, 104)))
+    frame["d"] = d[:, 1:].ravel()
+    frame["y"] = (d[:, 1:] - 0.4 * d[:, :-1] + demand).ravel()
+    frame["y"] += 2 * rng.normal(size=60)[frame.sku]
+    dates = pd.date_range("2024-01-01", periods=104, freq="7D")[frame.week]
+    res = plr(ALL, frame.assign(week=dates)).fit()
+    assert res.params["d"] == pytest.approx(two_way(frame), abs=0.01)
+
+
+def test_life_cycles_get_a_warning_whose_advice_removes_most_of_the_bias():
+    rng, frame = np.random.default_rng(0), grid(sku=50, week=78)
+    peak = np.exp(-(((frame.week - rng.uniform(0, 78, 50)[frame.sku]) / 15) ** 2))
+    h = rng.normal(size=50)[frame.sku] + 2 * peak.to_numpy()
+    frame = structures.confounded(rng, "plr", frame, h)
+    with pytest.warns(OrthoregWarning, match="marks each unit and quarter"):
+        plain = plr(ALL, frame).fit()
+    frame["span"] = 100 * frame.sku + frame.week // 6
+    res = plr("y ~ treat(d) + nuisance(week, C(span))", frame).fit()
+    assert abs(res.params["d"] - 1) < (plain.params["d"] - 1) / 4
 
 
 def test_a_dose_whose_effect_builds_up_is_not_reduced_to_its_first_weeks():

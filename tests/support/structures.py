@@ -102,12 +102,13 @@ def weekends(rng, model, stores=20, days=140):
     return confounded(rng, model, frame, level + weekend * (day % 7 >= 5)), {}
 
 
-def lives(rng, model, products=50, weeks=80):
-    """Each product has its own peak in time."""
+def seasons(rng, model, products=40, weeks=104):
+    """Each product has its own season."""
     sku, week = np.divmod(np.arange(products * weeks), weeks)
-    peak = np.exp(-(((week - rng.uniform(0, weeks, products)[sku]) / 12) ** 2))
-    h = rng.normal(size=products)[sku] + 2 * peak
-    return confounded(rng, model, pd.DataFrame({"sku": sku, "week": week}), h), {}
+    level, phase = rng.normal(size=products), rng.uniform(0, 2 * np.pi, products)
+    h = level[sku] + np.sin(2 * np.pi * week / 52.18 + phase[sku])
+    dates = pd.date_range("2024-01-01", periods=weeks, freq="7D")[week]
+    return confounded(rng, model, pd.DataFrame({"sku": sku, "date": dates}), h), {}
 
 
 def sixty(rng, model, n=60):
@@ -122,7 +123,7 @@ def thirty(rng, model):
 
 
 _ALL = rivals, history, ratings, states, curved_states, counties, cells, slopes
-_CROSSED = shocks, weekends, lives
+_CROSSED = shocks, weekends, seasons
 STRUCTURES = {one.__name__: one for one in (*_ALL, *_CROSSED, sixty, thirty)}
 
 

@@ -40,7 +40,7 @@ class SearchOptions:
 
     absorbs: bool  # numbers and dates; otherwise the controls are as they are written
     slopes: bool  # and slopes by absorbed level
-    additive: bool  # C() asks for fixed effects that add up, as absorb() does
+    takes_absorb: bool  # the model does, and C() then asks for such effects too
     assignment: bool  # it looks for groups for which the treatment is set
     dependence: bool  # and for groups that share their shocks
     flexible: bool  # the learner could memorise a group's treatment

@@ -8,14 +8,14 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations, product
 
-from orthoreg.crossfit.group_search.anova import Anova, critical_score
+from orthoreg.crossfit.group_search.anova import critical_score
 from orthoreg.crossfit.group_search.candidates import Candidate, SearchOptions, crossed
 from orthoreg.crossfit.group_search.confounder import (
     Confounder,
     confounds,
-    evidence,
 )
 from orthoreg.crossfit.group_search.residuals import SHORT_RUN, ResidualAnalysis
+from orthoreg.crossfit.groups import Group
 
 _Members = tuple[Candidate, ...]
 _IN_PAIRS, _WITH_CALENDARS, _IN_CELLS = 6, 3, 5  # variables
@@ -31,31 +31,46 @@ def confounded_cells(
     terms = analysis.rows.names.control_terms
     # C() in a modifier, or in a model without absorb(), only marks a label.
     fixed = {x.name for x in terms if x.name.startswith("C(") and not x.modifier}
-    bar, free, rest = critical_score(2 * len(tested)), [], []
+    fixed = fixed if allowed.takes_absorb else set()
+    bar, free, rest = (
+        critical_score(2 * len(tested)),
+        list[Confounder](),
+        list[Confounder](),
+    )
     for members in tested:
         table = analysis.analyse(group := crossed(members), analysis.assigned_by)
-        shared = evidence(table, group.spans_time) > bar
-        if shared and confounds(table, analysis, bar):
-            found = Confounder.sharing(group, "a confounder")
-            found = replace(found, score=table.score.max())
-            if _may_absorb(members, table, fixed if allowed.additive else ()):
-                free.append(found)
-            else:
-                rest.append(found)
+        # A learner may have half fitted either residual. In time, one alone just lasts.
+        shared = table.score.min() if group.spans_time else table.score.max()
+        if shared <= bar or not confounds(table, analysis, bar):
+            continue
+        found = Confounder.sharing(group, "a confounder")
+        found = replace(found, score=table.score.max())
+        if group.spans_time:
+            (free if _is_season(group, analysis) else rest).append(found)
+        else:
+            (free if _may_cross(members, fixed) else rest).append(found)
     return free, rest
 
 
-def _may_absorb(
-    members: Sequence[Candidate], table: Anova, fixed: Collection[str]
-) -> bool:
+def _is_season(group: Group, analysis: ResidualAnalysis) -> bool:
+    """Tell whether cells share both residuals from one year to another.
+
+    Other spans of time are not absorbed. An effect that lags, or a treatment that
+    responds to earlier outcomes, looks like them, and would get Nickell's bias.
+    """
+    spans = [x for x in group.variables if Group((x,)).spans_time]
+    if any(x.part == "run" for x in spans):
+        return False
+    years = analysis.codes(Group((replace(spans[0], part="year"),)))
+    return bool(analysis.analyse(group, years).score.min() > critical_score(1))
+
+
+def _may_cross(members: Sequence[Candidate], fixed: Collection[str]) -> bool:
     """Tell whether absorbing some cells would keep the formula's meaning.
 
-    absorb() and C() ask for effects that add up, though each level may have its own
-    calendar. Spans of time that hold most of the treatment's variation would leave
-    only the first response to its changes.
+    Effects in absorb(), and `fixed` ones, add up. Yet each level may have its own
+    calendar, as it may have its own slope.
     """
-    if crossed(members).spans_time:
-        return bool(table.correlation[0] < 0.5)
     if any(x.variable.part for x in members):
         return True
     return all(x.control and x.nominal and x.name not in fixed for x in members)

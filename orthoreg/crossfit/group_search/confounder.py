@@ -35,15 +35,6 @@ class Confounder:
         return cls(group, f"Rows with the same {group.name} shared {what}")
 
 
-def evidence(table: Anova, in_time: bool) -> float:
-    """Give the score that counts. A learner may have half fitted either residual.
-
-    In time, u alone is just a treatment that lasts. If that responds to earlier
-    outcomes, absorbing would bring Nickell's bias.
-    """
-    return float(table.score[1] if in_time else table.score.max())
-
-
 def confounds(table: Anova, analysis: ResidualAnalysis, bar: float) -> bool:
     """Apply Hausman's test: would absorbing move the estimate by over an error?"""
     gap, error = table.hausman

@@ -47,7 +47,7 @@ class GroupSearch:
 
     Each ``review`` method absorbs or clusters by what it finds, and tells whether the
     nuisances must be fitted again. `ways` is the most ways of clusters that the model
-    takes, `slopes` whether it can absorb slopes, and `additive` if it has absorb().
+    takes, `slopes` whether it can absorb slopes, and `takes_absorb` if it has absorb().
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class GroupSearch:
         encoder: Encoder,
         ways: int,
         slopes: bool,
-        additive: bool,
+        takes_absorb: bool,
     ) -> None:
         self.data, self._drawn = data.keeping(partial(random_rows, data.nobs))
         self.options, errors = options, options.covariance
@@ -73,7 +73,7 @@ class GroupSearch:
         self._allowed = SearchOptions(
             absorbs=options.adapts,
             slopes=options.adapts and slopes,
-            additive=additive,
+            takes_absorb=takes_absorb,
             assignment=errors.kind != "HAC",
             dependence=errors.kind != "HAC",
             flexible=options.flexible,
@@ -215,11 +215,12 @@ class GroupSearch:
             assigned_by_group=options.assigned_by_group or memorised,
         )
         if found.duplicates:
-            text += (
-                ", so they share a fold. Each still counts as an observation. If they "
-                "only repeat one, as after a merge, drop them, or the errors are "
-                "too small"
-            )
+            text += ", so they share a fold"
+            if data.template.frequencies is None:
+                text += (
+                    ". Each still counts as an observation. If they only repeat one, "
+                    "as after a merge, drop them, or the errors are too small"
+                )
         elif self.options.covariance.kind == "cluster":
             text += f", so errors are clustered by {group.name} ({count:,} groups)"
         else:
@@ -288,14 +289,17 @@ def _errors_too_small(found: Clustering, chosen: bool) -> Note:
 
 def _left_uncontrolled(group: groups.Group) -> Note:
     """Tell of a confounder that only another formula would remove."""
-    text = f"Among rows with the same {group.name}, the effect differs by over an error"
+    text = (
+        f"Within rows with the same {group.name}, the effect differs from this "
+        "estimate by over its error"
+    )
     if group.spans_time:
         return Note(
-            f"{text}. It may take time, or the units' own trends may confound it. To "
-            "control for those, add the unit crossed with a coarse period."
+            f"{text}. If the effect lasts for some periods, add the treatment's lags "
+            "as controls. If units have their own trends, make a column that marks "
+            "each unit and quarter, or such a span, and control for it with C().",
+            warning=True,
         )
-    marker = "absorb" if group.variables[1:] else "C"
-    return Note(
-        f"{text}, so those groups may confound it. To control for them, add "
-        f"{marker}({group.name})."
-    )
+    name = group.name
+    term = f"absorb({name})" if group.variables[1:] else f"C({name}) to nuisance()"
+    return Note(f"{text}, so they may confound it. To control for them, add {term}.")

@@ -7,7 +7,7 @@ import numpy as np
 
 from orthoreg.crossfit.beside import label_dummies
 from orthoreg.crossfit.group_search.anova import critical_score
-from orthoreg.crossfit.group_search.confounder import Confounder, confounds, evidence
+from orthoreg.crossfit.group_search.confounder import Confounder, confounds
 from orthoreg.crossfit.group_search.residuals import (
     ResidualAnalysis,
 )
@@ -23,7 +23,7 @@ _SLOPE_ROWS = 6  # to a level, which can then spare one for a slope
 
 def confounded_slopes(analysis: ResidualAnalysis) -> Iterator[Confounder]:
     """Yield the controls whose slopes differ by absorbed level."""
-    rows, terms = analysis.rows, _numbers(analysis)
+    rows, terms, times = analysis.rows, _numbers(analysis), _times(analysis)
     factors = [
         factor
         for factor in analysis.effects
@@ -37,7 +37,9 @@ def confounded_slopes(analysis: ResidualAnalysis) -> Iterator[Confounder]:
         for j, table in analysis.slopes(factor, columns.astype(int)):
             slope = GroupingVariable(terms[j], j, origin=float(rows.dense[:, j].mean()))
             group = replace(by, slope=slope)
-            shared = evidence(table, terms[j] in _times(analysis)) > bar
+            # In time, u alone is a treatment that lasts. If it responds to earlier
+            # outcomes, its own trends would bring Nickell's bias.
+            shared = (table.score[1] if terms[j] in times else table.score.max()) > bar
             new = group.name not in rows.names.absorbed
             if shared and new and confounds(table, analysis, bar):
                 text = f"The slope in {slope.name} differed by {factor.name}"

@@ -14,6 +14,7 @@ from orthoreg._typing import Bools, Floats, Ints
 from orthoreg.blocks import add_each
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.engine import CrossFit
+from orthoreg.crossfit.groups import is_crossing
 from orthoreg.design import Design, Factor
 from orthoreg.errors import DataError, IdentificationError
 from orthoreg.linalg import inverse
@@ -78,7 +79,8 @@ def without_constant_levels(data: Dataset, family: Family) -> Dataset:
         return data
     always = "always 0" + " or always 1" * isinstance(family, Binomial)
     where = f"{data.names.outcome} is {always} in " + " and ".join(
-        f"{len(x):,} level{'s' * (len(x) > 1)} of {factor.name} ({listing(x, 4)})"
+        f"{len(x):,} level{'s' * (len(x) > 1)} of {factor.name}"
+        + ("" if is_crossing(factor) else f" ({listing(x, 4)})")
         for x, factor in zip(lost, factors, strict=True)
         if x
     )
