@@ -74,7 +74,8 @@ class _FirstStage:
         prepared, first = self.settle(search)
         if not (names := search.absorbed_numbers):
             return prepared, first
-        enough = _mean_square(self.estimand.residuals(first)[0]) / _CLEARLY
+        absorbed = self.estimand.residuals(first)[0]
+        enough = _mean_square(absorbed) / _CLEARLY
         with suppress(OrthoregError):  # then there is no other estimate
             smooth = self.settle(start.keeping_smooth(names), refit=False)[1]
             estimates = self.estimand.residuals(self.estimand.corrected(smooth))[1]
@@ -82,6 +83,10 @@ class _FirstStage:
             promising = _mean_square(self.estimand.residuals(smooth)[0]) < enough
             # One at a time, or a code would be released by a measurement's gain.
             for name in names if promising else ():
+                # Fitting a unit's own shocks in time removes no confounding, and brings
+                # Nickell's bias if the effect lags.
+                if start.has_lasting_shocks(name, first.fit.data, absorbed):
+                    continue
                 search = start.keeping_smooth([name], rival=True)
                 others, rival = self.settle(search)
                 left = self.estimand.residuals(rival)[0]

@@ -116,6 +116,19 @@ class GroupSearch:
         scores = ResidualAnalysis(rows, self.candidates, set()).sharing(named)
         return any(score[1] > critical_score(1) for score in scores)
 
+    def has_lasting_shocks(
+        self, name: str, data: Dataset, residuals: Blocks[Floats]
+    ) -> bool:
+        """Tell whether a number marks units whose e lasts in time, and whose u not."""
+        rows = replace(data, blocks=data.blocks.map(with_residuals, residuals))
+        analysis = ResidualAnalysis(rows, self.candidates, set())
+        runs = [x for unit, _, x in analysis.neighbours() if unit and unit.name == name]
+        bar, scores = (
+            critical_score(len(runs)),
+            (analysis.analyse(x).score for x in runs),
+        )
+        return any(of_u < bar < of_e for of_u, of_e in scores)
+
     def review_unidentified(self) -> bool:
         """Look for assignment by group, if the controls determine a treatment."""
         return self._review(self.data.map(with_residuals), fitted=False)
