@@ -41,7 +41,10 @@ def confounded_cells(
         table = analysis.analyse(group := crossed(members), analysis.assigned_by)
         # A learner may have half fitted either residual. In time, one alone just lasts.
         shared = table.score.min() if group.spans_time else table.score.max()
-        if shared <= bar or not confounds(table, analysis, bar):
+        # Calendars and measurements are many, and must not blunt the labels' own test.
+        plain = all(x.nominal and not x.variable.part for x in members)
+        of_gap = critical_score(2) if plain else bar
+        if shared <= bar or not confounds(table, analysis, of_gap):
             continue
         found = Confounder.sharing(group, "a confounder")
         found = replace(found, score=table.score.max())
