@@ -26,17 +26,15 @@ def confounded_cells(
     analysis: ResidualAnalysis, allowed: SearchOptions
 ) -> tuple[list[Confounder], list[Confounder]]:
     """List the cells that confound: those that may be absorbed, and the rest."""
-    tested = [*_crossings(analysis)]
+    tested = _crossings(analysis)
     tested += [(one,) for one in analysis.candidates if not one.nominal]
     terms = analysis.rows.names.control_terms
     # C() in a modifier, or in a model without absorb(), only marks a label.
     fixed = {x.name for x in terms if x.name.startswith("C(") and not x.modifier}
     fixed = fixed if allowed.takes_absorb else set()
-    bar, free, rest = (
-        critical_score(2 * len(tested)),
-        list[Confounder](),
-        list[Confounder](),
-    )
+    bar = critical_score(2 * len(tested))
+    free: list[Confounder] = []
+    rest: list[Confounder] = []
     for members in tested:
         table = analysis.analyse(group := crossed(members), analysis.assigned_by)
         # A learner may have half fitted either residual. In time, one alone just lasts.
@@ -49,9 +47,10 @@ def confounded_cells(
         found = Confounder.sharing(group, "a confounder")
         found = replace(found, score=table.score.max())
         if group.spans_time:
-            (free if _is_season(group, analysis) else rest).append(found)
+            absorbable = _is_season(group, analysis)
         else:
-            (free if _may_cross(members, fixed) else rest).append(found)
+            absorbable = _may_cross(members, fixed)
+        (free if absorbable else rest).append(found)
     return free, rest
 
 

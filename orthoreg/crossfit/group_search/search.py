@@ -111,7 +111,7 @@ class GroupSearch:
         self, name: str, data: Dataset, residuals: Blocks[Floats]
     ) -> bool:
         """Tell whether rows with the same value of a number share a residual e."""
-        rows = replace(data, blocks=data.blocks.map(with_residuals, residuals))
+        rows = _holding(residuals, data)
         named = [one.group for one in self.candidates if one.name == name]
         scores = ResidualAnalysis(rows, self.candidates, set()).sharing(named)
         return any(score[1] > critical_score(1) for score in scores)
@@ -120,13 +120,11 @@ class GroupSearch:
         self, name: str, data: Dataset, residuals: Blocks[Floats]
     ) -> bool:
         """Tell whether a number marks units whose e lasts in time, and whose u not."""
-        rows = replace(data, blocks=data.blocks.map(with_residuals, residuals))
+        rows = _holding(residuals, data)
         analysis = ResidualAnalysis(rows, self.candidates, set())
         runs = [x for unit, _, x in analysis.neighbours() if unit and unit.name == name]
-        bar, scores = (
-            critical_score(len(runs)),
-            (analysis.analyse(x).score for x in runs),
-        )
+        bar = critical_score(len(runs))
+        scores = (analysis.analyse(group).score for group in runs)
         return any(of_u < bar < of_e for of_u, of_e in scores)
 
     def review_unidentified(self) -> bool:
@@ -141,14 +139,13 @@ class GroupSearch:
 
     def review_residuals(self, data: Dataset, residuals: Blocks[Floats]) -> bool:
         """Look for confounding and dependence in a cross-fit's residuals."""
-        blocks = data.blocks.map(with_residuals, residuals)
-        return self._review(replace(data, blocks=blocks), fitted=True)
+        return self._review(_holding(residuals, data), fitted=True)
 
     def review_confounding(self, data: Dataset, residuals: Blocks[Floats]) -> bool:
         """Look for confounding alone."""
         if not self._allowed.absorbs:
             return False
-        rows = replace(data, blocks=data.blocks.map(with_residuals, residuals))
+        rows = _holding(residuals, data)
         analysis = ResidualAnalysis(rows, self.candidates, self._promising)
         for confounder in (found := confounders(analysis, self._allowed)):
             self._absorb(confounder)
@@ -247,6 +244,10 @@ class GroupSearch:
             text += ". It cannot also be a control, and is taken to vary at random"
         self.notes += (Note(f"{text}."),)
         return True
+
+
+def _holding(residuals: Blocks[Floats], data: Dataset) -> Dataset:
+    return replace(data, blocks=data.blocks.map(with_residuals, residuals))
 
 
 def _before_fit(analysis: ResidualAnalysis, allowed: SearchOptions) -> _Found:
