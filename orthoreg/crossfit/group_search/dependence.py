@@ -19,6 +19,7 @@ from orthoreg.errors import IdentificationError
 from orthoreg.notes import listing
 
 SHARE_BOTH = "share the residuals of both treatment and outcome"
+COSTLY = 1.1  # a design effect
 _MEMORISED = 0.1  # a treatment's share of variance within groups that trees can learn
 # The fewest groups to cluster by. With fewer, the controls determine the treatment.
 # A pair, or a label that would stop being a control, needs more.
@@ -136,9 +137,8 @@ def dependence(analysis: ResidualAnalysis, allowed: SearchOptions) -> Clustering
 
 def _is_dependent(table: Anova, bar: float) -> bool:
     """Ask for clear evidence in one residual and some in the other, and a real cost."""
-    return (
-        table.score.max() > bar and table.score.min() > 1 and table.design_effect > 1.1
-    )
+    shared = table.score.max() > bar and table.score.min() > 1
+    return shared and table.design_effect > COSTLY
 
 
 def _suspects(analysis: ResidualAnalysis) -> Iterator[_Suspect]:

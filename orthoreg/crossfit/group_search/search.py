@@ -22,6 +22,7 @@ from orthoreg.crossfit.group_search.candidates import (
 from orthoreg.crossfit.group_search.confounder import Confounder, can_absorb
 from orthoreg.crossfit.group_search.confounding import confounders, ruled_out
 from orthoreg.crossfit.group_search.dependence import (
+    COSTLY,
     SHARE_BOTH,
     Clustering,
     assignment,
@@ -264,12 +265,13 @@ def _code(analysis: ResidualAnalysis, allowed: SearchOptions) -> _Found:
     Steps and trees would fit it in part. Their errors would bias the estimate, and yet
     the residuals of a group, each fitted from the others, would seem unrelated.
     """
+    most = groups.most_levels(analysis.data.nobs)
     scores = {
         one: analysis.roughness(one)
         for one in analysis.candidates
         if one.group.columns
         and one.name not in (*analysis.rows.names.absorbed, *allowed.smooth)
-        and analysis.n_groups(one.group) >= groups.most_levels(analysis.data.nobs) + 1
+        and analysis.n_groups(one.group) >= most + 1
     }
     bar = critical_score(4 * len(scores))  # u and e, each at half the level
     for one in sorted(scores, key=lambda one: (not one.nominal, -scores[one].max())):
@@ -280,7 +282,11 @@ def _code(analysis: ResidualAnalysis, allowed: SearchOptions) -> _Found:
             if can_absorb(group, analysis.data, needed=score[1] > bar):
                 return [Confounder.sharing(group)]
         elif allowed.dependence and score.min() > 1 and can_cluster(group, analysis):
-            return Clustering(group, f"Rows with the same {group.name} {SHARE_BOTH}")
+            # The learner fits a few large groups in full, unless they are held out.
+            table = analysis.analyse(group)
+            if table.effective_groups > most and table.design_effect > COSTLY:
+                text = f"Rows with the same {group.name} {SHARE_BOTH}"
+                return Clustering(group, text)
     return None
 
 
