@@ -64,7 +64,7 @@ def choose(
     """Take the modifiers out of the targets, and decorrelate what the controls leave.
 
     The task's controls are the design's `columns`. None leaves the targets as they are.
-    With `net`, the outcome is learnt net of the treatments' least-squares effects, so
+    With `net`, the outcome is learnt net of a first estimate of the effects, so
     that noise in their own fits does not pull the estimate towards zero.
     """
     if all(learner.traits.unpenalised for learner in learners):  # fits then add up

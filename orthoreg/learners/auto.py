@@ -31,7 +31,13 @@ from orthoreg.learners.basis import LINE, Features
 from orthoreg.learners.basis_regression import BasisRegression
 from orthoreg.learners.blend import Blend, best_share
 from orthoreg.learners.departures import Departures
-from orthoreg.learners.errors import error_products, first_of_own_arm, own_arm
+from orthoreg.learners.errors import (
+    error_products,
+    first_of_own_arm,
+    own_arm,
+    residual_products,
+)
+from orthoreg.learners.least_squares import first_effects
 from orthoreg.learners.lines import NARROW, fit_lines, fit_many
 from orthoreg.learners.refits import flexible_refit, with_span
 from orthoreg.learners.reproduced import REPRODUCED, keep_found_apart, keep_known_apart
@@ -168,9 +174,13 @@ def _fit_flexibly(
         given = list(range(1, 1 + task.n_treatments)) if j == 0 and not two else []
         ends = (float(limits[0, j]), float(limits[1, j])) if two else None
         budget = None if caution else _budget(fitter, j, inputs[j], two)
-        member = _fit_target(fitter, j, given, ends, offset, budget)
-        slopes[given] = member.fitted.slopes
+        if given and t > 1 + len(given):
+            slopes[given], given = _instrumented(task, lasso, kept), []
         net = np.eye(t)[j] - slopes * (j == 0)
+        sums = np.column_stack([net, np.eye(t)[:, given]])
+        member = _fit_target(fitter, j, sums, ends, offset, budget)
+        slopes[given] = member.fitted.slopes
+        net[given] = -slopes[given]
         errors, counts = error_products(task, net, lasso.predictions, member.held_out)
         left = errors[:, 1, 1].sum() / max(errors[:, 0, 0].sum(), 1e-300)
         # In a few rows the classes can be separated by chance.
@@ -223,6 +233,20 @@ def _fit_flexibly(
     return Learned(held_out, models, labels, notes, refit=refit)
 
 
+def _instrumented(task: Task, lasso: Learned, kept: dict[int, _Member]) -> Floats:
+    """Give the `first_effects`, by the residuals of the instruments' flexible fits."""
+    some = [j for j in kept if j > task.n_treatments]
+
+    def replaced(lines: Floats, *flexible: Floats) -> Floats:
+        lines = lines.copy()
+        for j, column in zip(some, flexible, strict=True):
+            lines[:, [j]] = column
+        return lines
+
+    fitted = lasso.predictions.map(replaced, *(kept[j].held_out for j in some))
+    return first_effects(task, residual_products(task, fitted))
+
+
 def _budget(fitter: Fitter, j: int, is_input: bool, two_valued: bool) -> Budget:
     """Spend most on the outcome's surface, in which an estimate is corrected.
 
@@ -262,18 +286,18 @@ def _blends(
 def _fit_target(
     fitter: Fitter,
     j: int,
-    given: list[int],
+    sums: Floats,
     ends: tuple[float, float] | None,
     lasso: Learned | None,
     budget: Budget | None,
 ) -> _Member:
-    """Fit target j net of the `given` ones.
+    """Fit target j as the first of some `sums` of the targets, net of the others.
 
     With a `lasso`, there are too many controls for the basis to hold their lines. A
     lasso then does, and the two are fitted in turn.
     """
     task = fitter.task
-    target = task.blocks.map(lambda block: block.targets[:, [j, *given]])
+    target = task.blocks.map(lambda block: block.targets.dot(sums))
     if lasso is None:
         found = fitter.fit(target, ends, False, budget)
         held_out, in_sample = fitter.predict(found.model)
@@ -283,7 +307,7 @@ def _fit_target(
         family, rest = Binomial(), target.map(lambda y: (y - ends[0]) / np.ptp(ends))
     else:
         linear = task.blocks.map(own_arm, lasso.predictions)
-        linear = linear.map(lambda x: x[:, [j, *given]])
+        linear = linear.map(lambda x: x.dot(sums))
         left = target.map(np.subtract, linear)
         model, slopes, *_ = fitter.fit(left, None, False, None)
         curved = task.blocks.map(first_of_own_arm, fitter.predict(model)[0])

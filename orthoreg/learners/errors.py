@@ -44,3 +44,10 @@ def error_products(
     both, n_arms = task.blocks.map(errors, lasso, other), task.n_arms
     both = both if task.demean is None else task.demean(both)
     return task.blocks.map(products, both).reduce(tuple, add_each)
+
+
+def residual_products(task: Task, predictions: Blocks[Floats]) -> Floats:
+    """Sum the weighted products of the targets' errors, for a task with one arm."""
+    errors = task.blocks.map(lambda block, fitted: block.targets - fitted, predictions)
+    errors = errors if task.demean is None else task.demean(errors)
+    return task.blocks.map(lambda x, e: e.T * x.row_weights @ e, errors).total()

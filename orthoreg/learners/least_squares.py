@@ -7,6 +7,8 @@ from orthoreg.learners.base import Task
 from orthoreg.learners.covariances import FoldCovariances, regress, whole_covariances
 from orthoreg.linalg import inverse
 
+_FULLER = 4.0  # the instruments' χ² at which they count as much as least squares
+
 
 def spare_rows(task: Task, absorbed_df: int) -> int:
     """Give the most controls that leave the targets some residuals."""
@@ -51,7 +53,21 @@ def _pursue(whole: FoldCovariances, t: int, limit: int) -> Ints:
 
 
 def least_squares_slopes(task: Task) -> Floats:
-    """Give the treatments' effects, with the controls taken to act linearly."""
+    """Give the `first_effects`, with the controls taken to act linearly."""
     left, d = least_squares_fit(task, task.n_levels)[0], slice(1, 1 + task.n_treatments)
     scale = whole_covariances(task).scale[0, len(task.controls) :]
-    return inverse(left[d, d])[0] @ left[d, 0] * scale[0] / scale[d]
+    return first_effects(task, left) * scale[0] / scale[d]
+
+
+def first_effects(task: Task, products: Floats) -> Floats:
+    """Estimate the effects from the `products` of all the targets' residuals.
+
+    An outcome is learnt net of these, so that its noise is unrelated to what weighs it.
+    Net of least squares' effects it would follow an instrument, and a close fit would
+    bring a bias. Weak instruments give way to least squares, as in Fuller (1977).
+    """
+    d, z = slice(1, 1 + task.n_treatments), slice(1 + task.n_treatments, None)
+    if products[z].size:
+        fitted = products[:, z] @ inverse(products[z, z])[0] @ products[z]
+        products = fitted + _FULLER / task.nobs * products
+    return inverse(products[d, d])[0] @ products[d, 0]

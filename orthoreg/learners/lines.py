@@ -23,10 +23,10 @@ from orthoreg.learners.covariances import (
     with_new_targets,
 )
 from orthoreg.learners.design_effects import rows_for_lines
-from orthoreg.learners.least_squares import least_squares_slopes
+from orthoreg.learners.errors import residual_products
+from orthoreg.learners.least_squares import first_effects, least_squares_slopes
 from orthoreg.learners.line_span import LineSpan
 from orthoreg.learners.linear import Linear, LinearFolds
-from orthoreg.linalg import inverse
 from orthoreg.notes import Note
 
 NARROW = 160  # controls, up to which a basis holds all their lines
@@ -141,9 +141,7 @@ def _net_of_treatments(task: Task) -> tuple[Task, Floats]:
         mix[0, d] = -least_squares_slopes(task)
     else:
         first = _LASSO.fit(task, range(t)).predictions
-        errors = task.blocks.map(lambda x, fit: x.targets - fit, first)
-        left = task.blocks.map(lambda x, e: e.T * x.row_weights @ e, errors).total()
-        mix[0, d] = -inverse(left[d, d])[0] @ left[d, 0]
+        mix[0, d] = -first_effects(task, residual_products(task, first))
 
     def mixed(block: Block) -> Block:
         return replace(block, targets=(mix @ block.targets.T).T)
