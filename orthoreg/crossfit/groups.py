@@ -48,17 +48,20 @@ class GroupingVariable:
     # A dense control, the name of a factor, or controls that are one factor's dummies.
     source: int | str | tuple[int, ...]
     level: int | None = None  # of a crossed factor, the one of its parts to read
-    part: str = ""  # of a date's calendar, or "cycle" or "run"; else the value itself
+    part: str = ""  # of a date's calendar, "cycle", "run" or "band"; else the value
     zone: str | None = None
     origin: float = 0.0
     step: float = 1.0  # the length of a period
     length: int = 1  # of a cycle or a run, in periods
+    cuts: tuple[float, ...] = ()  # between the bands of a measurement
 
     def values(self, block: Design) -> Floats:
         """Give each row's number."""
         values = self._source_values(block)
         if not self.part:
             return values
+        if self.part == "band":
+            return np.searchsorted(self.cuts, values).astype(float)
         if self.part not in ("cycle", "run"):
             return date_part(values, str(self.zone), self.part)
         if self.zone in (DIGITS, *TICKS):
@@ -120,6 +123,11 @@ class Group:
     def spans_time(self) -> bool:
         """Whether a group holds periods that follow each other."""
         return any(variable.part in _SPANS for variable in self.variables)
+
+    @property
+    def has_bands(self) -> bool:
+        """Whether a group holds neighbouring values of a measurement."""
+        return any(variable.cuts for variable in self.variables)
 
     def values(self, block: Design) -> Floats:
         """Give the variable's value or, for several, a hash of all."""

@@ -48,7 +48,7 @@ from orthoreg.notes import Note, listing, uncorrected
 
 _MIN_ROWS = 25
 _LEADING = 50  # the controls that the basis takes, if they are many
-_DEPARTURES = 20  # at most
+_GAPS, _RELATIVE = 20, 3  # departures from other controls and from effects, at most
 _FEW_CENTRES, _MOST_CENTRES = 128, 1200
 
 
@@ -76,7 +76,7 @@ class Auto:
         fitted = own_arm(sample, pick.columns(task, _baseline(lasso, wide)))
         most = min(_LEADING, sample.nobs // 10) if wide else None
         missed, leading = screen(sample, fitted, k, most)
-        in_gaps, gaps = _screen_departures(sample, leading, fitted, k)
+        in_gaps, gaps = _screen_departures(task, sample, leading, fitted)
         limits = _limits(task, sample)
         out_of_range = _out_of_range(task, lasso.predictions, limits)
         if not len(leading) or not (missed or in_gaps or out_of_range):
@@ -90,14 +90,28 @@ class Auto:
 
 
 def _screen_departures(
-    sample: Block, leading: Ints, fitted: Floats, n_treatments: int
+    task: Task, sample: Block, leading: Ints, fitted: Floats
 ) -> tuple[bool, Departures | None]:
     """Tell whether a fit missed something in any departures, and give the best."""
-    if (gaps := Departures.of(sample, leading)) is None:
-        return False, None
-    most = min(_DEPARTURES, len(gaps.columns) + 2, sample.nobs // 15)
-    missed, first = screen(gaps.alone(sample), fitted, n_treatments, most)
-    return missed, gaps.take(np.sort(first))
+
+    def best(some: Departures | None, most: int) -> tuple[bool, Departures | None]:
+        if some is None:
+            return False, None
+        most = min(most, len(some.columns) + 2, sample.nobs // 15)
+        missed, first = screen(some.alone(sample), fitted, task.n_treatments, most)
+        return missed, some.take(np.sort(first))
+
+    missed, gaps = best(Departures.of(sample, leading), _GAPS)
+    if task.demean is None:
+        return missed, gaps
+    # Net of the effects, a treatment's sources would be its residual, and an earlier
+    # outcome would hold a row's own noise.
+    sources = [name for one in task.picked() for name in one.sources]
+    leading = leading[~np.isin(np.array(task.controls)[leading], sources)]
+    in_levels, relative = best(Departures.from_effects(sample, leading), _RELATIVE)
+    if relative is None or not in_levels or task.caution():
+        return missed, gaps
+    return True, relative if gaps is None else gaps.followed_by(relative)
 
 
 def _baseline(lasso: Learned, wide: bool) -> Blocks[Floats]:
@@ -162,7 +176,8 @@ def _fit_flexibly(
     `inputs` marks treatments and instruments, which must keep some variation.
     """
     task, t = fitter.task, len(fitter.task.targets)
-    shares, slopes, kept = np.zeros((t, task.n_arms)), np.zeros(t), {}
+    shares, slopes = np.zeros((t, task.n_arms)), np.zeros(t)
+    kept: dict[int, _Member] = {}
     alone, offset = fitter.table.alone, lasso if wide else None
     caution, order = task.caution(), list(range(t - 1, -1, -1))
     # Post times a proxy of the group costs the treatment most of its variation, so the

@@ -1,19 +1,22 @@
-"""How controls that move together depart from each other.
+"""How controls depart from others that move with them, or from their fixed effects.
 
 Rivals' prices, or one outcome in several years, differ little. Yet it is often the gaps
-that confound, and a curve in a gap shows in no function of any one control.
+that confound, and a curve in a gap shows in no function of any one control. The same
+holds for a score's distance from its school's mean.
 """
 
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy import linalg
 from scipy.sparse import csgraph
 
 from orthoreg._typing import Floats, Ints
 from orthoreg.learners.base import Block
 
 _OWN = 0.25  # at most, the share of a control's variance that the others leave
+_WITHIN = 0.8  # and the same, for what fixed effects leave
 _AMONG = 400  # controls
 _GLANCE = 1500  # rows
 _ROUNDING = 1e-8  # an eigenvalue
@@ -26,6 +29,7 @@ class Departures(NamedTuple):
     columns: Ints
     scale: Floats  # their standard deviations
     weights: Floats  # (departures, columns), of the standardised controls
+    n_within: int = 0  # of the last columns, which are read net of the fixed effects
 
     @classmethod
     def of(cls, block: Block, leading: Ints) -> "Departures | None":
@@ -40,7 +44,7 @@ class Departures(NamedTuple):
         glance = x[:: block.nobs // _GLANCE + 1].T[columns]  # most data need no more
         if len(columns) < 2 or _correlations(glance)[1].min() > 1.5 * _OWN:
             return None
-        columns = columns[[_is_graded(x[:, j]) for j in columns]]
+        columns = columns[[_inner_share(x[:, j]) > 0 for j in columns]]
         if len(columns) < 2:
             return None
         alike, own, scale = _correlations(x.T[columns])
@@ -51,6 +55,29 @@ class Departures(NamedTuple):
         weights = np.vstack([_gaps(alike, scale[some]), _whitened(alike)])
         weights = weights[_distinct(weights @ alike @ weights.T)]
         return cls(columns, scale[some], weights) if len(weights) else None
+
+    @classmethod
+    def from_effects(cls, block: Block, leading: Ints) -> "Departures | None":
+        """Find those of the `leading` controls that differ much by absorbed level."""
+        if block.raw is None or not len(leading):
+            return None
+        # Less its effects, a mostly two-valued control would only name the levels.
+        columns = np.sort(leading)
+        columns = columns[[_inner_share(block.raw[:, j]) > 0.5 for j in columns]]
+        within, whole = (x.T[columns].var(axis=1) for x in (block.dense, block.raw))
+        some = (within > _ROUNDING * whole) & (within < _WITHIN * whole)
+        if not (count := int(some.sum())):
+            return None
+        return cls(columns[some], np.sqrt(within[some]), np.eye(count), count)
+
+    def followed_by(self, other: "Departures") -> "Departures":
+        """Join them. Only the `other` ones may be from fixed effects."""
+        columns, scale = (
+            np.r_[self.columns, other.columns],
+            np.r_[self.scale, other.scale],
+        )
+        weights = linalg.block_diag(self.weights, other.weights)
+        return Departures(columns, scale, weights, other.n_within)
 
     @property
     def owners(self) -> Ints:
@@ -67,9 +94,11 @@ class Departures(NamedTuple):
         return self._replace(weights=self.weights[some])
 
     def values(self, block: Block) -> Floats:
-        """Give a row per departure, as it was before any absorbing."""
-        x = block.dense if block.raw is None else block.raw
-        return self.weights / self.scale @ x.T[self.columns]
+        """Give a row per departure."""
+        x = (block.dense if block.raw is None else block.raw).T[self.columns]
+        within = slice(len(x) - self.n_within, None)
+        x[within] = block.dense.T[self.columns[within]]
+        return self.weights / self.scale @ x
 
     def alone(self, block: Block) -> Block:
         """Give the same rows with these for their only controls."""
@@ -87,8 +116,8 @@ def _correlations(x: Floats) -> tuple[Floats, Floats, Floats]:
     return alike, 1 / np.linalg.inv(alike).diagonal(), scale
 
 
-def _is_graded(x: Floats) -> bool:
-    return bool(((x.min() < x) & (x < x.max())).any())
+def _inner_share(x: Floats) -> float:
+    return float(np.mean((x.min() < x) & (x < x.max())))
 
 
 def _gaps(alike: Floats, scale: Floats) -> Floats:

@@ -116,7 +116,8 @@ class _FirstStage:
                 break
             if not self._review(search, first):
                 break
-        return replace(prepared, data=prepared.data.noting(*search.notes)), first
+        data = prepared.data.noting(*search.notes)
+        return replace(prepared, data=data, left=search.left), first
 
     def learn(self, fit: CrossFit, findings: Findings) -> Repeat:
         """Fit the model's nuisances on one split."""

@@ -9,7 +9,6 @@ from orthoreg.blocks import InMemory
 from orthoreg.crossfit.dataset import Source
 from orthoreg.crossfit.prepare import Options, Prepared
 from orthoreg.inference.gmm import find
-from orthoreg.inference.sample import Sample
 from orthoreg.models import facts, panel_errors, short_panel
 from orthoreg.models.adoption import adoption_notes
 from orthoreg.models.correction import describe
@@ -35,25 +34,32 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
     solution = replace(solution, notes=(*misfit, *solution.notes))
 
     sample = replace(samples[solution.repeat], diagnostic_subsample=None)
-    solution = _allowing_for_bias(estimand, solution, sample, repeats[solution.repeat])
     used = replace(repeats[solution.repeat], sample=sample)
+    solution = _allowing_for_bias(estimand, solution, used, prepared.left)
     record = _record(estimand, prepared, errors, solution, used)
     record = support.recorded(estimand.report(record, solution, used), used.seen)
     return record, _detail(solution, used)
 
 
 def _allowing_for_bias(
-    estimand: Estimand, solution: Solution, sample: Sample, used: Repeat
+    estimand: Estimand, solution: Solution, used: Repeat, left: float
 ) -> Solution:
-    """Widen a corrected estimate's error by the bias that may remain, and say so."""
+    """Widen a corrected estimate's error by the bias that may remain, and say so.
+
+    Absorbed bands may have `left` so many standard errors of it.
+    """
+    sample, of_bands = used.sample, left * np.nan_to_num(solution.effects.std_err)
     exact = solution.effects.std_err < 1e-8 * np.abs(solution.effects.params)
     if solution.name != "first" or exact.all():
         return solution
     if (correction := used.correction) is None:
+        solution = solution.allowing_for(of_bands) if left else solution
         return replace(solution, notes=(*_uncorrected(used), *solution.notes))
     plain, functions = sample.uncorrected, correction.functions
     before = find("first", estimand.moment.bind(plain), plain)
     bias = correction.remaining_bias(sample, solution.estimate, before)
+    if left:
+        bias = of_bands if bias is None else np.copysign(np.hypot(bias, of_bands), bias)
     if bias is not None:
         solution = solution.allowing_for(np.nan_to_num(bias))
     moved = solution.estimate.params - before.params

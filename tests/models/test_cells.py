@@ -65,12 +65,14 @@ def test_fixed_effects_add_up_as_asked_and_a_note_gives_the_term_for_their_cells
     assert plr(f"{formula} + {term}", frame).fit().params["d"] == pytest.approx(1, 0.05)
 
 
-def test_a_measurement_whose_values_confound_gets_that_note_too():
+def test_a_measurement_whose_values_confound_gets_a_warning_with_its_term():
     rng = np.random.default_rng(0)
     store = rng.integers(80, size=2000)
     frame = pd.DataFrame({"area": rng.lognormal(size=80)[store]})
     frame = structures.confounded(rng, "plr", frame, rng.normal(size=80)[store])
-    assert "add C(area)" in said(plr(ALL, frame).fit())
+    with pytest.warns(OrthoregWarning, match=r"add C\(area\)"):
+        plr(ALL, frame).fit()
+    assert not plr("y ~ treat(d) + nuisance(I(area))", frame).fit().warnings
 
 
 def test_a_lasting_price_that_responds_to_past_sales_keeps_its_variation_in_time():

@@ -19,6 +19,7 @@ from orthoreg.learners.neighbours import Neighbours
 from orthoreg.learners.search_rows import SortedFeature
 from orthoreg.learners.surface_evidence import SurfaceEvidence
 from orthoreg.simulation import grid_data
+from orthoreg.simulation.shapes import DESIGNS
 
 FORMULA = "y ~ treat(d) + nuisance(x0, x1, x2, x3)"
 SHAPES = {
@@ -132,6 +133,29 @@ def test_with_fixed_effects_weights_and_an_instrument():
     formula = FORMULA + " + instrument(z) + absorb(g)"
     model = orthoreg.plr(formula, frame, weights="w", cluster="g")
     assert abs(errors(model.fit())) < 2 < 4 < errors(model.fit(learner="lasso"))
+
+
+def test_a_close_fit_does_not_pull_an_instruments_estimate_towards_least_squares():
+    biases = []
+    for seed in range(3):
+        frame, z = draw(n=800, seed=seed), np.random.default_rng(9).normal(size=800)
+        noise = 3 * frame.u + frame.e / 2
+        frame = frame.assign(z=z, d=2 * frame.h + z + frame.u)
+        frame["y"] = frame.d + noise
+        fit = orthoreg.plr(FORMULA + " + instrument(z)", frame).fit()
+        oracle = 1 + z @ noise / (z @ (z + frame.u))
+        biases.append((fit.params.d - oracle) / (noise.std() / 800**0.5))
+    assert abs(np.mean(biases)) < 0.3
+
+
+@pytest.mark.slow
+def test_a_few_large_groups_of_a_measurement_are_learnt_and_not_held_out():
+    rng = np.random.default_rng(0)
+    x, h = DESIGNS["health"](rng, 20_000)
+    u, e = rng.normal(size=(2, 20_000))
+    frame = pd.DataFrame(x.T).add_prefix("x").assign(d=h + u, y=3 * h + u + e)
+    fit = orthoreg.plr("y ~ treat(d) + nuisance(...)", frame).fit()
+    assert fit.params.d == pytest.approx(1 + u @ e / (u @ u), abs=0.4 / 20_000**0.5)
 
 
 @pytest.mark.slow

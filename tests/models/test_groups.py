@@ -85,7 +85,8 @@ def test_groups_that_are_weak_in_the_treatment_and_strong_in_the_outcome():
 def test_a_measurement_of_a_unit_stays_smooth_and_marks_its_cluster(products):
     area = np.random.default_rng(1).lognormal(size=100)[products.sku]
     frame = products.assign(area=area)
-    res = plr("y ~ treat(d) + nuisance(area, x)", frame).fit()
+    with pytest.warns(OrthoregWarning, match="they may confound it"):
+        res = plr("y ~ treat(d) + nuisance(area, x)", frame).fit()
     groups = {"cov_type": "cluster", "cov_kwds": {"groups": frame.sku}}
     estimate, error = least_squares("y ~ d + x + area", frame, **groups)
     assert res.params["d"] == pytest.approx(estimate, abs=error)

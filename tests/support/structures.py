@@ -85,6 +85,33 @@ def slopes(rng, model, n=2500):
     return confounded(rng, model, frame, level + slope * x[:, 0]), {}
 
 
+def _by_level(rng, levels, n):
+    level = rng.integers(levels, size=n)
+    return level, pd.DataFrame({"level": [f"level {j}" for j in level]})
+
+
+def sizes(rng, model, n=5000):
+    """Each of 40 industries has its own slope in the log of a size."""
+    (own, frame), x = _by_level(rng, 40, n), rng.lognormal(0, 1.5, n)
+    h = rng.normal(size=40)[own] + rng.normal(0.6, 0.5, 40)[own] * np.log(x)
+    return confounded(rng, model, frame.assign(size=x), h), {}
+
+
+def limits(rng, model, n=5000):
+    """Each of 30 states has its own limit on income."""
+    (own, frame), x = _by_level(rng, 30, n), rng.lognormal(size=n)
+    h = rng.normal(0, 0.5, 30)[own] + (x < rng.uniform(0.4, 2, 30)[own])
+    return confounded(rng, model, frame.assign(income=x), h), {}
+
+
+def norms(rng, model, n=3000):
+    """What matters is a curve in a score's distance from the mean of its 60 schools."""
+    (own, frame), gap = _by_level(rng, 60, n), rng.normal(size=n)
+    frame["score"] = gap + 1.5 * rng.normal(size=60)[own]
+    h = rng.normal(0, 0.5, 60)[own] + np.tanh(2 * gap) - gap / 2
+    return confounded(rng, model, frame, h), {}
+
+
 def shocks(rng, model, n=3000):
     """Each of 40 states has its own shock in each of eight years."""
     state, year = rng.integers([40, 8], size=(n, 2)).T
@@ -123,7 +150,7 @@ def thirty(rng, model):
 
 
 _ALL = rivals, history, ratings, states, curved_states, counties, cells, slopes
-_CROSSED = shocks, weekends, seasons
+_CROSSED = sizes, limits, norms, shocks, weekends, seasons
 STRUCTURES = {one.__name__: one for one in (*_ALL, *_CROSSED, sixty, thirty)}
 
 

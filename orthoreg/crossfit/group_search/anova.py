@@ -9,7 +9,7 @@ skewness (Hall 1983).
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -37,12 +37,26 @@ def powers(residuals: Floats, counts: Floats | None = None) -> Floats:
     ).T
 
 
+class Hausman(NamedTuple):
+    """How far absorbing would move an estimate. The groups are the errors' clusters."""
+
+    gap: float
+    error: float  # of the gap
+    within: float  # the error of the estimate after absorbing
+
+    @property
+    def errors(self) -> float:
+        """The gap in units of the latter."""
+        return self.gap / (self.within + 1e-300)
+
+
 @dataclass(frozen=True)
 class Anova:
     """The analysis of u and of e, from each group's sums of their `powers`."""
 
     sums: Floats
-    null: float = 1.0  # the F ratio of independent rows, which absorbing changes
+    # The F ratio of independent rows, which absorbing changes; of all, or by group.
+    null: Floats | float = 1.0
 
     @property
     def n_groups(self) -> int:
@@ -95,7 +109,8 @@ class Anova:
         rows = shared[:, [_ROWS]]
         variance = self.sums[:, _S2].sum(axis=0) / self.sums[:, _ROWS].sum() + 1e-300
         own = shared[:, _S2] / rows / variance
-        terms = shared[:, _S1] ** 2 / rows / variance - self.null * own
+        null = np.broadcast_to(self.null, self.n_groups)[self._rows > 1, None]
+        terms = shared[:, _S1] ** 2 / rows / variance - null * own
         spread = np.maximum(own**2 - shared[:, _S4] / rows**2 / variance / variance, 0)
         total = spread.sum(axis=0) + 1e-9
         z = np.minimum(terms, _LARGEST_TERM).sum(axis=0) / np.sqrt(2 * total)
@@ -130,8 +145,8 @@ class Anova:
         return self.sums[:, [_S2.start, _CROSS]].T
 
     @cached_property
-    def hausman(self) -> tuple[float, float]:
-        """Hausman's gap between the slopes within and overall, and its error."""
+    def hausman(self) -> "Hausman":
+        """The comparison of e's slopes on u, within the groups and overall."""
         rows, (u, e) = self.sums[:, _ROWS], self.sums[:, _S1].T
         squares, cross = self._products
         slopes, influence = [], []
@@ -142,8 +157,8 @@ class Anova:
             total = max(uu.sum(), 1e-12 * squares.sum(), 1e-300)
             slopes.append(ue.sum() / total)
             influence.append((ue - slopes[-1] * uu) / total)
-        error = np.linalg.norm(influence[0] - influence[1])
-        return abs(slopes[0] - slopes[1]), float(error)
+        errors = np.linalg.norm([influence[0] - influence[1], influence[0]], axis=1)
+        return Hausman(abs(slopes[0] - slopes[1]), *errors)
 
 
 class SlopeAnova(Anova):

@@ -1,5 +1,6 @@
 """What it takes for a group to be absorbed: evidence, a bias, and rows to spare."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,8 @@ from orthoreg.crossfit.groups import (
     most_levels,
 )
 
+_SOME, _MOVED = 1.0, 0.5  # a normal score, and standard errors
+
 
 @dataclass(frozen=True)
 class Confounder:
@@ -28,6 +31,7 @@ class Confounder:
     group: Group
     reason: str
     score: float = np.inf
+    left: float = 0.0  # the bias that absorbing it may leave, in standard errors
 
     @classmethod
     def sharing(cls, group: Group, what: str = "their residuals") -> "Confounder":
@@ -37,10 +41,31 @@ class Confounder:
 
 def confounds(table: Anova, analysis: ResidualAnalysis, bar: float) -> bool:
     """Apply Hausman's test: would absorbing move the estimate by over an error?"""
-    gap, error = table.hausman
+    gap, error, _ = table.hausman
     # A few groups cannot show that a gap is no accident, and cost little to absorb.
     few = table.n_groups <= most_levels(analysis.data.nobs)
     return gap > max(bar * error * (not few), analysis.largest_error)
+
+
+def in_both(table: Anova) -> bool:
+    """Tell whether each of the two residuals shows some sharing."""
+    return bool(table.score.min() > _SOME)
+
+
+def moves_estimate(
+    tables: Iterable[Anova], levels: Group, analysis: ResidualAnalysis
+) -> bool:
+    """Tell whether slopes or curves of some `levels` move the estimate much, in all.
+
+    It need not pass Hausman's test. Unless the levels lie within clusters, no error
+    allows for the gap, even where it is chance. A few levels are left to the learner.
+    """
+    gaps = [table.hausman for table in tables]
+    few = analysis.n_groups(levels) <= most_levels(analysis.data.nobs)
+    if few or not gaps or analysis.lies_in_clusters(levels):
+        return False
+    error = max(analysis.clustered_error, *(one.within for one in gaps))
+    return sum(one.gap for one in gaps) > _MOVED * error
 
 
 def can_absorb(group: Group, data: Dataset, needed: bool = True) -> bool:

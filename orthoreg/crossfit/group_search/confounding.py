@@ -9,6 +9,7 @@ from orthoreg._typing import Floats
 from orthoreg.crossfit.absorb import Absorber
 from orthoreg.crossfit.dataset import Dataset
 from orthoreg.crossfit.group_search.anova import critical_score
+from orthoreg.crossfit.group_search.bands import confounded_bands
 from orthoreg.crossfit.group_search.candidates import SearchOptions
 from orthoreg.crossfit.group_search.cells import confounded_cells
 from orthoreg.crossfit.group_search.confounder import Confounder, can_absorb, confounds
@@ -17,7 +18,7 @@ from orthoreg.crossfit.group_search.residuals import (
     ResidualAnalysis,
     with_residuals,
 )
-from orthoreg.crossfit.group_search.slopes import confounded_slopes
+from orthoreg.crossfit.group_search.slopes import confounded_slopes, unclustered_slopes
 from orthoreg.crossfit.groups import (
     Group,
     absorbing,
@@ -42,6 +43,21 @@ def confounders(analysis: ResidualAnalysis, allowed: SearchOptions) -> list[Conf
     ]
     best = _clearest(found, analysis.data)
     return [*(unit for one in best for unit in _owners(one, analysis)), *best]
+
+
+def lesser_confounders(analysis: ResidualAnalysis) -> list[Confounder]:
+    """Find slopes or curves by level, once all other groups and clusters are settled.
+
+    Bands come last, as they would half fit a slope.
+    """
+    if not analysis.effects:
+        return []
+    analysis = analysis.wider
+    data, slopes = analysis.data, list[Confounder]()
+    for one in unclustered_slopes(analysis):
+        if can_absorb(one.group, data, needed=False):
+            data, slopes = absorbing(one.group, data), [*slopes, one]
+    return slopes or _clearest(list(confounded_bands(analysis)), data)
 
 
 def ruled_out(analysis: ResidualAnalysis, allowed: SearchOptions) -> list[Confounder]:
@@ -72,7 +88,7 @@ def _clearest(found: list[Confounder], data: Dataset) -> list[Confounder]:
         return one.group.spans_time, bool(one.group.slope), -round(one.score, 6)
 
     for one in sorted(found, key=rank):
-        optional = one.group.slope or one.group.spans_time
+        optional = one.group.slope or one.group.spans_time or one.group.has_bands
         if can_absorb(one.group, data, needed=not optional):
             return [one]
     return []

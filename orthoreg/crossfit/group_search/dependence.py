@@ -87,7 +87,7 @@ def _check_mixed(one: Candidate, analysis: ResidualAnalysis, bar: float) -> None
     scaled = (rows.treatment - rows.treatment.mean(axis=0)).T
     between = [np.bincount(codes, x) ** 2 @ (1 / np.bincount(codes)) for x in scaled]
     fixed = between >= (1 - bar) * (scaled**2).sum(axis=1)
-    gap, error = analysis.analyse(group).hausman
+    gap, error, _ = analysis.analyse(group).hausman
     needed = group.name in rows.absorbable or gap > 3 * error
     if needed and fixed.any() and not fixed.all():
         shown = listing(np.array(names.treatments)[fixed].tolist())

@@ -16,6 +16,7 @@ from orthoreg.crossfit.group_search.anova import Anova, SlopeAnova
 from orthoreg.crossfit.group_search.candidates import Candidate, crossed
 from orthoreg.crossfit.group_search.movers import masking_effect, movers_score
 from orthoreg.crossfit.groups import Group, GroupingVariable, is_nested, level_values
+from orthoreg.crossfit.picked import picked_treatments
 from orthoreg.design import Design, Factor
 from orthoreg.inference.covariance import pair, sum_by, sums_by
 
@@ -132,6 +133,23 @@ class ResidualAnalysis:
         """The sample's absorbed constants."""
         return [factor for factor in self.rows.absorbed if factor.slope is None]
 
+    @cached_property
+    def numbers(self) -> dict[int, str]:
+        """The controls in which each level could have a slope or curve, by column."""
+        rows = self.rows
+        barred = {label.name for label in rows.categories}
+        # Those would reproduce a treatment that a label picks, or that units adopt.
+        barred |= {x for one in picked_treatments(self.data) for x in one.sources}
+        if any(rows.names.discrete):
+            barred |= {one.name for one in self.candidates if one.periods}
+        return {
+            term.start: term.name
+            for term in rows.names.control_terms
+            if term.stop - term.start == 1
+            and term.start < rows.dense.shape[1]
+            and term.name not in barred
+        }
+
     # Whether a treatment is set for whole groups, which needs no residuals.
 
     @cached_property
@@ -186,7 +204,8 @@ class ResidualAnalysis:
             both, sums = sum_by(pair(codes, across), self.scores)
             return self._anova(codes, sum_by(both // 2**32, anova.powers(sums))[1])
         if group not in self._anovas:
-            self._anovas[group] = self._anova(codes, sum_by(codes, self._powers)[1])
+            sums = sum_by(codes, self._powers)[1]
+            self._anovas[group] = Anova(sums, self._nulls(codes))
         return self._anovas[group]
 
     def _analyse_all(self, groups: Sequence[Group]) -> list[Anova]:
@@ -220,6 +239,18 @@ class ResidualAnalysis:
         """Give each group's evidence that u and e are shared, by rows or by movers."""
         tables = zip(groups, self._analyse_all(groups), strict=True)
         return [np.maximum(x.score, self.among_movers(group)) for group, x in tables]
+
+    def _nulls(self, codes: Ints) -> Floats | float:
+        """Give each group's `Anova.null`, from its share of an absorbed level."""
+        coarser = [f for f in self.effects if is_nested(codes, f.codes)]
+        if not coarser:
+            return 1.0
+        outer, counts = (
+            max(coarser, key=lambda f: len(f.levels)).codes,
+            self.rows.counts,
+        )
+        whole = np.bincount(outer, counts)[level_values(codes, outer)] / self._share
+        return (whole - np.bincount(codes, counts)) / np.maximum(whole - 1, 1)
 
     def _anova(self, codes: Ints, sums: Floats, share: float | None = None) -> Anova:
         """Allow for absorbed levels that are unions of the groups: they sum to zero."""
@@ -289,9 +320,18 @@ class ResidualAnalysis:
         """The standard error of e's slope on u, under the widest clustering."""
         tables = (self.analyse(one.group) for one in self._leading)
         widest = [x.clustered_variance for x in tables if x.n_groups >= MANY_CLUSTERS]
+        return self._error(widest)
+
+    @cached_property
+    def clustered_error(self) -> float:
+        """That error under the fit's own clusters, if it has any."""
+        each = (sum_by(way.codes, self._powers)[1] for way in self.rows.clusters)
+        return self._error([Anova(sums).clustered_variance for sums in each])
+
+    def _error(self, variances: Sequence[float]) -> float:
         counts = self.rows.counts
         u, e = self.scores.T / counts
-        variance = max([counts * u**2 @ e**2, *widest])
+        variance = max([counts * u**2 @ e**2, *variances])
         return float(np.sqrt(variance) / max(counts @ u**2, 1e-300))
 
     # Which pairs of candidates are worth a test.

@@ -20,7 +20,11 @@ from orthoreg.crossfit.group_search.candidates import (
     random_rows,
 )
 from orthoreg.crossfit.group_search.confounder import Confounder, can_absorb
-from orthoreg.crossfit.group_search.confounding import confounders, ruled_out
+from orthoreg.crossfit.group_search.confounding import (
+    confounders,
+    lesser_confounders,
+    ruled_out,
+)
 from orthoreg.crossfit.group_search.dependence import (
     COSTLY,
     SHARE_BOTH,
@@ -64,6 +68,7 @@ class GroupSearch:
         self.options, errors = options, options.covariance
         self.notes: tuple[Note, ...] = ()
         self.absorbed_numbers: tuple[str, ...] = ()  # that could have stayed smooth
+        self.left = 0.0  # the sum of `Confounder.left`
         self._ways = 1 if errors.jackknife else ways
         # Errors that the caller has chosen stay as they are.
         self._errors_chosen = (
@@ -192,6 +197,7 @@ class GroupSearch:
     def _absorb(self, found: Confounder) -> None:
         group = found.group
         self.data = groups.absorbing(group, self.data)
+        self.left += found.left
         count = len(self.data.template.absorbed[-1].levels)
         what = "slopes" if group.slope else "groups"
         self.notes += (
@@ -294,7 +300,9 @@ def _after_fit(analysis: ResidualAnalysis, allowed: SearchOptions) -> _Found:
     """Look for confounding, and once there is none, for dependence."""
     if allowed.absorbs and (found := confounders(analysis, allowed)):
         return found
-    return dependence(analysis, allowed) if allowed.dependence else None
+    if allowed.dependence and (shared := dependence(analysis, allowed)):
+        return shared
+    return lesser_confounders(analysis) if allowed.slopes else None
 
 
 def _errors_too_small(found: Clustering, chosen: bool) -> Note:
@@ -320,6 +328,8 @@ def _left_uncontrolled(group: groups.Group) -> Note:
             "each unit and quarter, or such a span, and control for it with C().",
             warning=True,
         )
-    name = group.name
-    term = f"absorb({name})" if group.variables[1:] else f"C({name}) to nuisance()"
-    return Note(f"{text}, so they may confound it. To control for them, add {term}.")
+    name, crossed = group.name, len(group.variables) > 1
+    term = f"absorb({name})" if crossed else f"C({name}) to nuisance()"
+    text += f", so they may confound it. To control for them, add {term}."
+    # A formula can ask for effects that add up. It seldom asks for a smooth curve.
+    return Note(text, warning=not (crossed or name.startswith("I(")))
