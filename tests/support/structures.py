@@ -106,8 +106,9 @@ def limits(rng, model, n=5000):
 
 def norms(rng, model, n=3000):
     """What matters is a curve in a score's distance from the mean of its 60 schools."""
-    (own, frame), gap = _by_level(rng, 60, n), rng.normal(size=n)
-    frame["score"] = gap + 1.5 * rng.normal(size=60)[own]
+    own, frame = _by_level(rng, 60, n)
+    frame["score"] = rng.normal(size=n) + 1.5 * rng.normal(size=60)[own]
+    gap = frame.score - frame.groupby("level").score.transform("mean")
     h = rng.normal(0, 0.5, 60)[own] + np.tanh(2 * gap) - gap / 2
     return confounded(rng, model, frame, h), {}
 
