@@ -146,7 +146,7 @@ class Prepared:
     safeguard: Safeguard
     # The numbers that were absorbed, and the estimates if they are not.
     smooth: tuple[tuple[str, ...], Floats] | None = None
-    left: float = 0.0  # see `GroupSearch`
+    bias_in_bands: float = 0.0  # that may remain, in a pooled effect's standard errors
 
     def absorbed_df(self, clustered: bool) -> int:
         """Count the effects as pyfixest does, with the constant; 0 if there are none.

@@ -240,6 +240,7 @@ class Refit:
     points: Callable[[], Blocks[Floats]] | None = None
     lines: LineBalancer | None = None  # if they are too many for the span
     strata: Balancer | None = None  # curves in the first target's fit
+    fitted: Blocks[Floats] | None = None  # the flexible fit itself, in sample
 
     @property
     def balancers(self) -> list[Balancer]:
@@ -255,13 +256,18 @@ class Refit:
         """Restate it for the targets times a matrix."""
         if (matrix == np.eye(len(matrix))).all():
             return self
-        change, gain, witnesses = (
+        change, gain, witnesses, fitted = (
             x and x.map(lambda columns: columns.dot(matrix))
-            for x in (self.change, self.gain, self.witnesses)
+            for x in (self.change, self.gain, self.witnesses, self.fitted)
         )
         squares = None if self.squares is None else matrix.T @ self.squares @ matrix
         return replace(
-            self, change=change, gain=gain, squares=squares, witnesses=witnesses
+            self,
+            change=change,
+            gain=gain,
+            squares=squares,
+            witnesses=witnesses,
+            fitted=fitted,
         )
 
     def shortfall(self, net: Floats) -> tuple[float, float]:

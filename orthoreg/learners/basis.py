@@ -92,6 +92,12 @@ class Features:
             return self.columns
         return np.r_[self.columns, self.departures.owners]
 
+    @property
+    def relative(self) -> range:
+        """The features that are departures from fixed effects."""
+        count = len(self.departures.ratios) if self.departures else 0
+        return range(len(self.owners) - count, len(self.owners))
+
     def sources(self, features: Sequence[int]) -> Ints:
         """Give the controls of which some features are mainly made."""
         p = len(self.columns)

@@ -29,7 +29,8 @@ class Departures(NamedTuple):
     columns: Ints
     scale: Floats  # their standard deviations
     weights: Floats  # (departures, columns), of the standardised controls
-    n_within: int = 0  # of the last columns, which are read net of the fixed effects
+    # The last columns are set against their fixed effects: as a ratio, or a difference.
+    ratios: tuple[bool, ...] = ()
 
     @classmethod
     def of(cls, block: Block, leading: Ints) -> "Departures | None":
@@ -66,9 +67,12 @@ class Departures(NamedTuple):
         columns = columns[[_inner_share(block.raw[:, j]) > 0.5 for j in columns]]
         within, whole = (x.T[columns].var(axis=1) for x in (block.dense, block.raw))
         some = (within > _ROUNDING * whole) & (within < _WITHIN * whole)
-        if not (count := int(some.sum())):
-            return None
-        return cls(columns[some], np.sqrt(within[some]), np.eye(count), count)
+        # Nor does one that is mostly constant within them depart from anything.
+        some &= np.median(block.dense.T[columns] ** 2, axis=1) > _ROUNDING * within
+        positive = some & (block.raw.T[columns].min(axis=1) >= 0)
+        ratios = (False,) * int(some.sum()) + (True,) * int(positive.sum())
+        columns, count = np.r_[columns[some], columns[positive]], len(ratios)
+        return cls(columns, np.ones(count), np.eye(count), ratios) if count else None
 
     def followed_by(self, other: "Departures") -> "Departures":
         """Join them. Only the `other` ones may be from fixed effects."""
@@ -77,7 +81,7 @@ class Departures(NamedTuple):
             np.r_[self.scale, other.scale],
         )
         weights = linalg.block_diag(self.weights, other.weights)
-        return Departures(columns, scale, weights, other.n_within)
+        return Departures(columns, scale, weights, other.ratios)
 
     @property
     def owners(self) -> Ints:
@@ -90,20 +94,27 @@ class Departures(NamedTuple):
         return self.columns[(3 * parts > parts.max(axis=1, keepdims=True)).any(axis=0)]
 
     def take(self, some: Ints) -> "Departures":
-        """Keep some of them."""
+        """Keep some of them. Those from fixed effects keep a column each."""
+        if self.ratios:
+            ratios = tuple(self.ratios[j] for j in some)
+            return Departures(
+                self.columns[some], self.scale[some], np.eye(len(some)), ratios
+            )
         return self._replace(weights=self.weights[some])
 
     def values(self, block: Block) -> Floats:
         """Give a row per departure."""
         x = (block.dense if block.raw is None else block.raw).T[self.columns]
-        within = slice(len(x) - self.n_within, None)
-        x[within] = block.dense.T[self.columns[within]]
+        for i, ratio in enumerate(self.ratios, len(x) - len(self.ratios)):
+            within = block.dense[:, self.columns[i]]
+            # Over the sum of the control and its effects, a ratio stays within bounds.
+            x[i] = within / (abs(x[i]) + abs(x[i] - within) + 1e-300 if ratio else 1)
         return self.weights / self.scale @ x
 
     def alone(self, block: Block) -> Block:
         """Give the same rows with these for their only controls."""
-        dense = self.values(replace(block, raw=None)).T
         raw = None if block.raw is None else self.values(block).T
+        dense = self.values(block if self.ratios else replace(block, raw=None)).T
         return replace(block, dense=dense, sparse=None, raw=raw)
 
 

@@ -49,7 +49,8 @@ def flexible_refit(
     # At the least, a few real terms fall short of the search's bar.
     least = max(unseen, _UNSEEN) * net @ noise @ net / searched
     missed[0, 0] += max(least - net @ missed @ net, 0.0)
-    return Refit(change, False, None, gain, np.array([missed, gained, noise]))
+    squares = np.array([missed, gained, noise])
+    return Refit(change, False, None, gain, squares, fitted=in_sample)
 
 
 def with_span(

@@ -122,18 +122,21 @@ class SearchRows:
     @property
     def barred(self) -> frozenset[int]:
         """The features to keep from surfaces and trees, which multiply them all."""
-        return self.apart - self.together
+        return (self.apart - self.together).union(self.basis.features.relative)
 
     def allows(self, term: Term) -> bool:
         """Tell whether a term keeps the features `apart`.
 
         An earlier prediction multiplies only the arms. In other products it would stand
-        in for the controls that it is made of, with all its errors.
+        in for the controls that it is made of, with all its errors. A departure from
+        fixed effects multiplies nothing: beside its control, it would name the level.
         """
         features, own = {atom[0] for atom in term}, self.basis.features
         arms = range(len(own.scale), len(own.scale) + own.n_arms - 1)
         earlier = features.intersection(range(len(own.owners), len(own.scale)))
         if earlier and (not self.earlier or len(features.difference(arms)) > 1):
+            return False
+        if len(features) > 1 and not features.isdisjoint(own.relative):
             return False
         held = len(self.barred & features) + bool(self.together & features)
         return not held or (len(features) if self.alone else held) < 2

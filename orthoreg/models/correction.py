@@ -27,6 +27,7 @@ from orthoreg.inference.sample import Residuals, Sample
 from orthoreg.inference.score import Score
 from orthoreg.learners.base import Refit
 from orthoreg.linalg import inverse
+from orthoreg.models.varying_slope import slope_gaps
 from orthoreg.notes import Note, amount
 
 _LEFT_AT_EDGES = 0.25  # at most, of the bias that lines would leave
@@ -84,29 +85,46 @@ class Correction:
         if witnesses is None:
             return expected
 
-        def with_products(rows: Any, gamma: Floats, witnesses: Floats) -> Any:
-            products = gamma.dot(bread.T)[:, None] * witnesses.dot(sides)[..., None]
-            products = products.reshape(len(gamma), witnesses.shape[1] * len(bread))
-            return replace(rows, columns={"products": products})
+        def seen_in(some: Callable[[Floats], Floats]) -> tuple[Floats, Floats]:
+            """Give the effects' sums of `some` witnesses, and their variances."""
 
-        def products(rows: Any) -> Floats:
-            return rows.columns["products"]
+            def with_products(rows: Any, gamma: Floats, witnesses: Floats) -> Any:
+                products = gamma.dot(bread.T)[:, None] * some(witnesses)
+                flat = products.reshape(len(gamma), products.shape[1] * len(bread))
+                return replace(rows, columns={"products": flat})
 
-        rows = replace(
-            sample, blocks=sample.blocks.map(with_products, gamma, witnesses)
+            def products(rows: Any) -> Floats:
+                return rows.columns["products"]
+
+            blocks = sample.blocks.map(with_products, gamma, witnesses)
+            rows = replace(sample, blocks=blocks)
+            both = rows.mean(products), np.diag(rows.cov(products))
+            return tuple(np.reshape(both, (2, -1, len(bread))))
+
+        seen, noise = seen_in(lambda x: x.dot(sides)[..., None])
+        shown: Floats | float = 1.0
+        if len(sides) > 1:
+            # What is missed at edges shows in the treatment too; a varying slope not.
+            own, variance = seen_in(lambda x: x[:, 1:, 1:])
+            whole = np.diag(plain.bread @ removed[:, 1:]) / sample.weight
+            shown = (abs(own) + np.sqrt(variance))[0] / (abs(whole) + 1e-300)
+        return largest_bias(
+            expected, of_lines, seen, noise, np.diag(estimate.cov), shown
         )
-        both = rows.mean(products), np.diag(rows.cov(products))
-        seen, noise = np.reshape(both, (2, -1, len(bread)))
-        return largest_bias(expected, of_lines, seen, noise, np.diag(estimate.cov))
 
 
 def largest_bias(
-    expected: Floats, of_lines: Floats, seen: Floats, noise: Floats, variance: Floats
+    expected: Floats,
+    of_lines: Floats,
+    seen: Floats,
+    noise: Floats,
+    variance: Floats,
+    shown: Floats | float = 1.0,
 ) -> Floats:
     """Raise the `expected` bias to what the two witnesses have `seen`, (2, effects).
 
     Their variances are `noise`, and the effects' own are `variance`. Lines alone would
-    leave the bias `of_lines`.
+    leave the bias `of_lines`, of which the treatment has `shown` a share at edges.
     """
     # Chance is taken off. It passes 3 variances, on one side, in 4% of fits; and a
     # subsample's noisier products pass so much less often as they would cost more.
@@ -114,7 +132,7 @@ def largest_bias(
     clear = seen**2 - (3 + 2 * np.log(np.maximum(2 * ratio, 1))) * noise
     clear *= seen * expected > 0
     # An effect that varies also differs where the fit is flat, and is no bias.
-    clear[1] = np.minimum(clear[1], (_LEFT_AT_EDGES * of_lines) ** 2)
+    clear[1] = np.minimum(clear[1], (np.minimum(shown, _LEFT_AT_EDGES) * of_lines) ** 2)
     size = np.sqrt(np.maximum(expected**2, clear.max(axis=0)))
     return np.sign(expected) * size
 
@@ -174,6 +192,14 @@ def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
         added = one.balance(loads, squares)
         gamma = sample.blocks.map(with_balance, gamma, added).keep()
         watched = watched if one is refit.strata else gamma
+    if change and misfit:
+        # What a varying slope adds is no misfit, and must keep the estimand's weights.
+        gaps = slope_gaps(sample, refit, left, gamma)
+        change = change.map(lambda x, u, gap: x + _along(gap, u), held_out, gaps)
+        seen = misfit.witnesses and misfit.witnesses.map(
+            lambda x, gap: x - _along(gap[:, None], x), gaps
+        )
+        misfit = misfit._replace(witnesses=seen)
 
     def corrected(rows: Residuals, gamma: Floats, x: Floats) -> Residuals:
         score = Score(a=x[:, 1 : 1 + k], b=x[:, 0], h=gamma, riesz=1.0)
@@ -187,6 +213,13 @@ def partially_linear(sample: Sample, refit: Refit) -> tuple[Sample, Correction]:
         refit.unfitted,
     )
     return replace(sample, blocks=blocks), found
+
+
+def _along(slopes: Floats, targets: Floats) -> Floats:
+    """Give zeros but for the outcome, which is some `slopes` times the treatments."""
+    part = np.zeros(targets.shape)
+    part[..., 0] = (slopes * targets[..., 1 : 1 + slopes.shape[-1]]).sum(axis=-1)
+    return part
 
 
 def describe(

@@ -117,7 +117,7 @@ class _FirstStage:
             if not self._review(search, first):
                 break
         data = prepared.data.noting(*search.notes)
-        return replace(prepared, data=data, left=search.left), first
+        return replace(prepared, data=data, bias_in_bands=search.bias), first
 
     def learn(self, fit: CrossFit, findings: Findings) -> Repeat:
         """Fit the model's nuisances on one split."""

@@ -35,30 +35,32 @@ def fit(estimand: Estimand, source: Source, options: Options) -> tuple[Fit, Deta
 
     sample = replace(samples[solution.repeat], diagnostic_subsample=None)
     used = replace(repeats[solution.repeat], sample=sample)
-    solution = _allowing_for_bias(estimand, solution, used, prepared.left)
+    solution = _allowing_for_bias(estimand, solution, used, prepared.bias_in_bands)
     record = _record(estimand, prepared, errors, solution, used)
     record = support.recorded(estimand.report(record, solution, used), used.seen)
     return record, _detail(solution, used)
 
 
 def _allowing_for_bias(
-    estimand: Estimand, solution: Solution, used: Repeat, left: float
+    estimand: Estimand, solution: Solution, used: Repeat, in_bands: float
 ) -> Solution:
     """Widen a corrected estimate's error by the bias that may remain, and say so.
 
-    Absorbed bands may have `left` so many standard errors of it.
+    See `Prepared` for the part `in_bands`.
     """
-    sample, of_bands = used.sample, left * np.nan_to_num(solution.effects.std_err)
+    sample, std_err = used.sample, np.nan_to_num(solution.effects.std_err)
+    # The effects of one treatment share its bias, and each has a part of the rows.
+    of_bands = in_bands * std_err / np.sqrt(len(std_err) if sample.names.varying else 1)
     exact = solution.effects.std_err < 1e-8 * np.abs(solution.effects.params)
     if solution.name != "first" or exact.all():
         return solution
     if (correction := used.correction) is None:
-        solution = solution.allowing_for(of_bands) if left else solution
+        solution = solution.allowing_for(of_bands) if in_bands else solution
         return replace(solution, notes=(*_uncorrected(used), *solution.notes))
     plain, functions = sample.uncorrected, correction.functions
     before = find("first", estimand.moment.bind(plain), plain)
     bias = correction.remaining_bias(sample, solution.estimate, before)
-    if left:
+    if in_bands:
         bias = of_bands if bias is None else np.copysign(np.hypot(bias, of_bands), bias)
     if bias is not None:
         solution = solution.allowing_for(np.nan_to_num(bias))

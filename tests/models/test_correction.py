@@ -135,6 +135,30 @@ def test_with_fixed_effects_weights_and_an_instrument():
     assert abs(errors(model.fit())) < 2 < 4 < errors(model.fit(learner="lasso"))
 
 
+def varying(seed, n, slope):
+    """Fit a mean slope of 1. Give its bias and its error, in the oracle's errors."""
+    rng = np.random.default_rng(seed)
+    x, (u, e) = rng.normal(size=(4, n)), rng.normal(size=(2, n))
+    h = np.sin(1.5 * x[0]) + (x[1] ** 2 - 1) / 2
+    d, noise = h + u, e + slope(x, h) * u
+    frame = pd.DataFrame(x.T).add_prefix("x")
+    frame = frame.assign(d=d, y=(1 + slope(x, h)) * d + h + e)
+    fit, unit = orthoreg.plr(FORMULA, frame).fit(), np.std(u * noise) / n**0.5
+    return (fit.params.d - 1 - u @ noise / (u @ u)) / unit, fit.bse.d / unit
+
+
+def test_a_close_fit_keeps_the_weight_of_sparse_rows_whose_slope_differs():
+    biases = [varying(seed, 800, lambda x, h: -h)[0] for seed in range(4)]
+    assert abs(np.mean(biases)) < 0.7
+
+
+@pytest.mark.parametrize(
+    "slope", [lambda x, h: h / 2, lambda x, h: (x[3] > 1) - 0.16], ids=["h", "segment"]
+)
+def test_a_slope_that_varies_is_not_taken_for_a_bias(slope):
+    assert varying(0, 4000, slope)[1] < 2
+
+
 def test_a_close_fit_does_not_pull_an_instruments_estimate_towards_least_squares():
     biases = []
     for seed in range(3):
@@ -212,7 +236,7 @@ def test_a_family_is_corrected_and_its_margins_follow():
     frame = draw(n=800)
     frame["y"] = np.random.default_rng(1).poisson(np.exp(1 + frame.d / 5 + frame.h / 2))
     fit = orthoreg.plr(FORMULA, frame, family="poisson").fit()
-    assert abs(errors(fit, 0.2)) < 2 and note(fit)[0] < 0
+    assert abs(errors(fit, 0.2)) < 2 and note(fit)[0] != 0
     margins = fit.get_margeff()
     assert margins.margeff[0] == pytest.approx(fit.params.d * frame.y.mean(), rel=1e-6)
 

@@ -14,12 +14,12 @@ from orthoreg.crossfit.group_search.anova import Anova, critical_score
 from orthoreg.crossfit.group_search.confounder import (
     Confounder,
     confounds,
-    in_both,
+    is_clear,
     moves_estimate,
 )
 from orthoreg.crossfit.group_search.residuals import ResidualAnalysis
-from orthoreg.crossfit.group_search.slopes import own_group, times
-from orthoreg.crossfit.groups import Group, GroupingVariable, most_levels
+from orthoreg.crossfit.group_search.slopes import own_group
+from orthoreg.crossfit.groups import Group, GroupingVariable, is_nested, most_levels
 from orthoreg.design import Factor
 
 _FEWEST, _SPANS = 4, 4  # bands; and spans of time
@@ -47,14 +47,14 @@ def confounded_bands(analysis: ResidualAnalysis) -> Iterator[Confounder]:
             if not (new and _promises(analysis, factor, group.variables[-1])):
                 continue
             table = analysis.analyse(group)
-            if table.score.max() <= bar or not in_both(table):
+            if table.score.max() <= bar or not is_clear(table, size**-0.5):
                 continue
             moves = moves_estimate([table], own_group(factor), analysis)
             moves = moves or confounds(table, analysis, bar)
             if moves and _recurs(analysis, factor, group):
-                group, left = _narrowed(analysis, factor, j, table)
+                group, bias = _narrowed(analysis, factor, j, table)
                 text = f"The curve in {name} differed by {factor.name}"
-                yield Confounder(group, text, table.score.max(), left)
+                yield Confounder(group, text, table.score.max(), bias)
 
 
 def _banded(analysis: ResidualAnalysis, factor: Factor, j: int, count: float) -> Group:
@@ -85,16 +85,22 @@ def _promises(
 
 
 def _recurs(analysis: ResidualAnalysis, factor: Factor, group: Group) -> bool:
-    """Tell whether cells share their residuals between distant times.
+    """Tell whether cells mostly join distant times, and share residuals between them.
 
     The bands of a time, or of a slow control, would bring Nickell's bias.
     """
-    for time in times(analysis, factor):
-        if time.variable.source == group.variables[-1].source:
-            return False
+    cells = analysis.codes(group)
+    for time in analysis.times:
+        if is_nested(factor.codes, analysis.codes(time.group)):  # a level's own number
+            continue
         values = time.group.values(analysis.rows)
         spans = np.quantile(values, np.arange(1, _SPANS) / _SPANS).searchsorted(values)
-        if analysis.analyse(group, spans).score.max() < critical_score(1):
+        every, near = (
+            x @ (x - 1) for x in map(np.bincount, (cells, _SPANS * cells + spans))
+        )
+        if 2 * near > every or analysis.analyse(
+            group, spans
+        ).score.max() < critical_score(1):
             return False
     return True
 
@@ -102,7 +108,7 @@ def _recurs(analysis: ResidualAnalysis, factor: Factor, group: Group) -> bool:
 def _narrowed(
     analysis: ResidualAnalysis, factor: Factor, j: int, table: Anova
 ) -> tuple[Group, float]:
-    """Give as many bands as the bias needs, and `Confounder.left`.
+    """Give as many bands as the bias needs, and `Confounder.bias`.
 
     Of a step's bias, k bands leave about one part in k. That is as much as they remove
     beyond half as many. Of a smooth curve's they leave less.

@@ -22,6 +22,7 @@ from orthoreg.crossfit.groups import (
 )
 
 _SOME, _MOVED = 1.0, 0.5  # a normal score, and standard errors
+_FEEDBACK, _IN_TIME = 1 / 3, 3.0  # correlations, summed over the lags
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Confounder:
     group: Group
     reason: str
     score: float = np.inf
-    left: float = 0.0  # the bias that absorbing it may leave, in standard errors
+    bias: float = 0.0  # that absorbing it may leave, in standard errors
 
     @classmethod
     def sharing(cls, group: Group, what: str = "their residuals") -> "Confounder":
@@ -47,9 +48,14 @@ def confounds(table: Anova, analysis: ResidualAnalysis, bar: float) -> bool:
     return gap > max(bar * error * (not few), analysis.largest_error)
 
 
-def in_both(table: Anova) -> bool:
-    """Tell whether each of the two residuals shows some sharing."""
-    return bool(table.score.min() > _SOME)
+def is_clear(table: Anova, cost: float, in_time: bool = False) -> bool:
+    """Tell whether both residuals are shared, and the gap is more than Nickell's bias.
+
+    That is the share of the rows that absorbing would `cost`, times how far u responds
+    to earlier e. Any control may drift with time, and the response is larger `in_time`.
+    """
+    feedback = _IN_TIME if in_time else _FEEDBACK
+    return bool(table.score.min() > _SOME and table.hausman.gap > feedback * cost)
 
 
 def moves_estimate(

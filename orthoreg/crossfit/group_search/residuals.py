@@ -133,6 +133,11 @@ class ResidualAnalysis:
         """The sample's absorbed constants."""
         return [factor for factor in self.rows.absorbed if factor.slope is None]
 
+    @property
+    def times(self) -> list[Candidate]:
+        """The candidates that may be times."""
+        return [one for one in self.candidates if one.periods]
+
     @cached_property
     def numbers(self) -> dict[int, str]:
         """The controls in which each level could have a slope or curve, by column."""
@@ -141,7 +146,7 @@ class ResidualAnalysis:
         # Those would reproduce a treatment that a label picks, or that units adopt.
         barred |= {x for one in picked_treatments(self.data) for x in one.sources}
         if any(rows.names.discrete):
-            barred |= {one.name for one in self.candidates if one.periods}
+            barred |= {one.name for one in self.times}
         return {
             term.start: term.name
             for term in rows.names.control_terms
@@ -240,22 +245,23 @@ class ResidualAnalysis:
         tables = zip(groups, self._analyse_all(groups), strict=True)
         return [np.maximum(x.score, self.among_movers(group)) for group, x in tables]
 
+    def _parent(self, codes: Ints) -> Factor | None:
+        """Find the finest absorbed effect whose levels are unions of some groups."""
+        coarser = (f for f in self.effects if is_nested(codes, f.codes))
+        return max(coarser, key=lambda f: len(f.levels), default=None)
+
     def _nulls(self, codes: Ints) -> Floats | float:
-        """Give each group's `Anova.null`, from its share of an absorbed level."""
-        coarser = [f for f in self.effects if is_nested(codes, f.codes)]
-        if not coarser:
+        """Give each group's `Anova.null`. An absorbed level's rows sum to zero."""
+        if (parent := self._parent(codes)) is None:
             return 1.0
-        outer, counts = (
-            max(coarser, key=lambda f: len(f.levels)).codes,
-            self.rows.counts,
-        )
+        outer, counts = parent.codes, self.rows.counts
         whole = np.bincount(outer, counts)[level_values(codes, outer)] / self._share
         return (whole - np.bincount(codes, counts)) / np.maximum(whole - 1, 1)
 
     def _anova(self, codes: Ints, sums: Floats, share: float | None = None) -> Anova:
-        """Allow for absorbed levels that are unions of the groups: they sum to zero."""
-        coarser = (f for f in self.effects if is_nested(codes, f.codes))
-        lost = (share or self._share) * max((len(f.levels) for f in coarser), default=0)
+        """Analyse `sums` that are not of the sample's rows, under their mean null."""
+        parent = self._parent(codes)
+        lost = (share or self._share) * len(parent.levels) if parent else 0
         if lost >= len(sums):
             return Anova(sums)
         return Anova(sums, (1 - lost / len(sums)) / (1 - lost / sums[:, 0].sum()))

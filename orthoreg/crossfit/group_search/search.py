@@ -68,7 +68,7 @@ class GroupSearch:
         self.options, errors = options, options.covariance
         self.notes: tuple[Note, ...] = ()
         self.absorbed_numbers: tuple[str, ...] = ()  # that could have stayed smooth
-        self.left = 0.0  # the sum of `Confounder.left`
+        self.bias = 0.0  # the sum of `Confounder.bias`
         self._ways = 1 if errors.jackknife else ways
         # Errors that the caller has chosen stay as they are.
         self._errors_chosen = (
@@ -197,7 +197,7 @@ class GroupSearch:
     def _absorb(self, found: Confounder) -> None:
         group = found.group
         self.data = groups.absorbing(group, self.data)
-        self.left += found.left
+        self.bias += found.bias
         count = len(self.data.template.absorbed[-1].levels)
         what = "slopes" if group.slope else "groups"
         self.notes += (
