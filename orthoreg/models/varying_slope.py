@@ -51,7 +51,10 @@ def slope_gaps(
     z = _one_for_each(sample, sample.blocks.map(lambda rows: rows.scores[0].h))
     terms = z.map(times, x)
     gram = cross(tests, tests) + _TAMING * cross(terms, terms)
-    coef = (inverse(gram, 1e-8)[0] @ cross(tests, errors)).reshape(-1, k)
+    (precision, df), score = inverse(gram, 1e-8), cross(tests, errors)[:, 0]
+    # What chance would explain is taken off (James and Stein 1961).
+    chance = df * _noise(sample, -net[1:, 0]) / (score @ precision @ score + 1e-300)
+    coef = max(1 - chance, 0.0) * (precision @ score).reshape(-1, k)
     gaps = x.map(lambda x: (x * coef).sum(axis=1)).keep()
     moved = u.map(lambda x, gap: (x * gap).sum(axis=1, keepdims=True), gaps)
     mean = _solve(cross(z, u), cross(z, moved)[:, 0])
@@ -78,6 +81,14 @@ def _modifiers(sample: Sample, refit: Refit, net: Floats) -> Blocks[Floats]:
     if refit.points is None or sample.nobs * k > _SPARSE:
         return found
     return found.map(with_parabolas, refit.points())
+
+
+def _noise(sample: Sample, params: Floats) -> float:
+    """Give the errors' variance, as far as weights and clusters make it count."""
+    z = sample.blocks.map(lambda rows: rows.scores[0].h)
+    cov = sample.cov(lambda rows: rows.scores[0].h * rows.error(params)[:, None])
+    squares = _cross(sample, z, z).diagonal() + 1e-300
+    return float(np.mean(cov.diagonal() / squares)) * sample.weight**2
 
 
 def _cross(sample: Sample, a: Blocks[Floats], b: Blocks[Floats]) -> Floats:
