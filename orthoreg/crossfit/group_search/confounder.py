@@ -21,7 +21,8 @@ from orthoreg.crossfit.groups import (
     most_levels,
 )
 
-_SOME, _MOVED = 1.0, 0.5  # a normal score, and standard errors
+_SOME, _SURE = 1.0, 2.5  # normal scores
+_MOVED = 0.5  # standard errors
 _FEEDBACK, _IN_TIME = 1 / 3, 3.0  # correlations, summed over the lags
 
 
@@ -55,7 +56,11 @@ def is_clear(table: Anova, cost: float, in_time: bool = False) -> bool:
     to earlier e. Any control may drift with time, and the response is larger `in_time`.
     """
     feedback = _IN_TIME if in_time else _FEEDBACK
-    return bool(table.score.min() > _SOME and table.hausman.gap > feedback * cost)
+    gap, error, _ = table.hausman
+    # A two-valued treatment shows little alone, and more in its products with e.
+    return bool(
+        (table.score.min() > _SOME or gap > _SURE * error) and gap > feedback * cost
+    )
 
 
 def moves_estimate(
