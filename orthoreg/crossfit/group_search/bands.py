@@ -26,7 +26,6 @@ _FEWEST, _SPANS = 4, 4  # bands; and spans of time
 _BAND_ROWS = 6  # of one level, on average
 _PER_ERROR = 3  # bands, for each standard error by which they move the estimate
 _OUTWARDS = 1.3  # times the cuts' normal scores, as a control's tails are long
-_CUT_ON = 20_000  # rows
 
 
 def confounded_bands(analysis: ResidualAnalysis) -> Iterator[Confounder]:
@@ -59,11 +58,10 @@ def confounded_bands(analysis: ResidualAnalysis) -> Iterator[Confounder]:
 
 def _banded(analysis: ResidualAnalysis, factor: Factor, j: int, count: float) -> Group:
     """Cross a factor's levels with up to `count` bands of control j."""
-    rows, scores = analysis.rows, special.ndtri(np.arange(1, int(count)) / int(count))
-    values = np.sort(rows.dense[:: rows.nobs // _CUT_ON + 1, j])
-    cuts = np.unique(
-        values[(len(values) * special.ndtr(_OUTWARDS * scores)).astype(int)]
-    )
+    scores = special.ndtri(np.arange(1, int(count)) / int(count))
+    shares = special.ndtr(_OUTWARDS * scores)
+    values = np.sort(analysis.rows.dense[:, j])
+    cuts = np.unique(values[(len(values) * shares).astype(int)])
     name = f"band of {analysis.numbers[j]}"
     band = GroupingVariable(name, j, part="band", cuts=tuple(cuts.tolist()))
     return Group((*own_group(factor).variables, band))
@@ -95,12 +93,10 @@ def _recurs(analysis: ResidualAnalysis, factor: Factor, group: Group) -> bool:
             continue
         values = time.group.values(analysis.rows)
         spans = np.quantile(values, np.arange(1, _SPANS) / _SPANS).searchsorted(values)
-        every, near = (
-            x @ (x - 1) for x in map(np.bincount, (cells, _SPANS * cells + spans))
-        )
-        if 2 * near > every or analysis.analyse(
-            group, spans
-        ).score.max() < critical_score(1):
+        sizes = np.bincount(cells), np.bincount(_SPANS * cells + spans)
+        pairs, near = (x @ (x - 1) for x in sizes)
+        between = analysis.analyse(group, spans).score.max()
+        if 2 * near > pairs or between < critical_score(1):
             return False
     return True
 
