@@ -45,7 +45,7 @@ class Departures(NamedTuple):
         glance = x[:: block.nobs // _GLANCE + 1].T[columns]  # most data need no more
         if len(columns) < 2 or _correlations(glance)[1].min() > 1.5 * _OWN:
             return None
-        columns = columns[[_inner_share(x[:, j]) > 0 for j in columns]]
+        columns = columns[[inner_share(x[:, j]) > 0 for j in columns]]
         if len(columns) < 2:
             return None
         alike, own, scale = _correlations(x.T[columns])
@@ -64,7 +64,7 @@ class Departures(NamedTuple):
             return None
         # Less its effects, a mostly two-valued control would only name the levels.
         columns = np.sort(leading)
-        columns = columns[[_inner_share(block.raw[:, j]) > 0.5 for j in columns]]
+        columns = columns[[inner_share(block.raw[:, j]) > 0.5 for j in columns]]
         within, whole = (x.T[columns].var(axis=1) for x in (block.dense, block.raw))
         some = (within > _ROUNDING * whole) & (within < _WITHIN * whole)
         # Nor does one that is mostly constant within them depart from anything.
@@ -127,7 +127,8 @@ def _correlations(x: Floats) -> tuple[Floats, Floats, Floats]:
     return alike, 1 / np.linalg.inv(alike).diagonal(), scale
 
 
-def _inner_share(x: Floats) -> float:
+def inner_share(x: Floats) -> float:
+    """Give the share of some values that lie strictly between their extremes."""
     return float(np.mean((x.min() < x) & (x < x.max())))
 
 

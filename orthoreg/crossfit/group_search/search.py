@@ -302,7 +302,9 @@ def _after_fit(analysis: ResidualAnalysis, allowed: SearchOptions) -> _Found:
         return found
     if allowed.dependence and (shared := dependence(analysis, allowed)):
         return shared
-    return lesser_confounders(analysis) if allowed.slopes else None
+    found = lesser_confounders(analysis) if allowed.slopes else []
+    # They would half fit any cells that the formula has left out.
+    return None if found and ruled_out(analysis, allowed) else found
 
 
 def _errors_too_small(found: Clustering, chosen: bool) -> Note:

@@ -23,6 +23,7 @@ from orthoreg.crossfit.groups import (
     is_nested,
 )
 from orthoreg.design import Factor
+from orthoreg.learners.departures import inner_share
 
 _SLOPE_ROWS = 6  # to a level, which can then spare one for a slope
 
@@ -39,13 +40,18 @@ def confounded_slopes(analysis: ResidualAnalysis) -> Iterator[Confounder]:
 
 
 def unclustered_slopes(analysis: ResidualAnalysis) -> Iterator[Confounder]:
-    """Yield the slopes that move the estimate together, by more than errors allow."""
+    """Yield the slopes that move the estimate together, by more than errors allow.
+
+    Those of a mostly two-valued control are cells, and need Hausman's test as cells do.
+    """
     for factor, tables, _ in _shared_slopes(analysis):
         size = analysis.data.nobs / len(factor.levels)
         both = [
             group
             for group, table in tables.items()
             if is_clear(table, 1 / size, _is_trend(group, analysis))
+            and group.slope
+            and inner_share(group.slope.values(analysis.rows)) > 0.5
         ]
         if moves_estimate([tables[x] for x in both], own_group(factor), analysis):
             both.sort(key=lambda group: -round(tables[group].hausman.gap, 9))
