@@ -29,7 +29,8 @@ def slope_gaps(
     """
     k, cross = len(sample.names.treatments), partial(_cross, sample)
     u = sample.blocks.map(lambda rows: rows.treatment)
-    gamma = _one_for_each(sample, gamma)
+    held_out = sample.blocks.map(lambda rows: rows.scores[0].h)
+    gamma, z = (_one_for_each(sample, x, u) for x in (gamma, held_out))
     sums = cross(gamma, left)
     net = np.r_[1, -_solve(sums[:, 1 : 1 + k], sums[:, 0])][:, None]
     errors = left.map(lambda x: x[:, : 1 + k].dot(net))
@@ -48,12 +49,12 @@ def slope_gaps(
     x = x.map(lambda x: x - centre).keep()
     tests = gamma.map(times, x)
     # A little of the estimand's own weights keeps it tame where γ has none.
-    z = _one_for_each(sample, sample.blocks.map(lambda rows: rows.scores[0].h))
     terms = z.map(times, x)
     gram = cross(tests, tests) + _TAMING * cross(terms, terms)
     (precision, df), score = inverse(gram, 1e-8), cross(tests, errors)[:, 0]
     # What chance would explain is taken off (James and Stein 1961).
-    chance = df * _noise(sample, -net[1:, 0]) / (score @ precision @ score + 1e-300)
+    noise = _noise(sample, held_out, -net[1:, 0])
+    chance = df * noise / (score @ precision @ score + 1e-300)
     coef = max(1 - chance, 0.0) * (precision @ score).reshape(-1, k)
     gaps = x.map(lambda x: (x * coef).sum(axis=1)).keep()
     moved = u.map(lambda x, gap: (x * gap).sum(axis=1, keepdims=True), gaps)
@@ -83,9 +84,8 @@ def _modifiers(sample: Sample, refit: Refit, net: Floats) -> Blocks[Floats]:
     return found.map(with_parabolas, refit.points())
 
 
-def _noise(sample: Sample, params: Floats) -> float:
+def _noise(sample: Sample, z: Blocks[Floats], params: Floats) -> float:
     """Give the errors' variance, as far as weights and clusters make it count."""
-    z = sample.blocks.map(lambda rows: rows.scores[0].h)
     cov = sample.cov(lambda rows: rows.scores[0].h * rows.error(params)[:, None])
     squares = _cross(sample, z, z).diagonal() + 1e-300
     return float(np.mean(cov.diagonal() / squares)) * sample.weight**2
@@ -95,9 +95,10 @@ def _cross(sample: Sample, a: Blocks[Floats], b: Blocks[Floats]) -> Floats:
     return sample.blocks.map(lambda rows, x, y: rows.weighted(x).T @ y, a, b).total()
 
 
-def _one_for_each(sample: Sample, z: Blocks[Floats]) -> Blocks[Floats]:
+def _one_for_each(
+    sample: Sample, z: Blocks[Floats], u: Blocks[Floats]
+) -> Blocks[Floats]:
     """Combine instruments into one for each treatment, as least squares does."""
-    u = sample.blocks.map(lambda rows: rows.treatment)
     mix = inverse(_cross(sample, z, z))[0] @ _cross(sample, z, u)
     return z.map(lambda x: x.dot(mix)).keep()
 

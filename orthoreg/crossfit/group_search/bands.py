@@ -95,8 +95,9 @@ def _recurs(analysis: ResidualAnalysis, factor: Factor, group: Group) -> bool:
         spans = np.quantile(values, np.arange(1, _SPANS) / _SPANS).searchsorted(values)
         sizes = np.bincount(cells), np.bincount(_SPANS * cells + spans)
         pairs, near = (x @ (x - 1) for x in sizes)
-        between = analysis.analyse(group, spans).score.max()
-        if 2 * near > pairs or between < critical_score(1):
+        if 2 * near > pairs:
+            return False
+        if analysis.analyse(group, spans).score.max() < critical_score(1):
             return False
     return True
 

@@ -86,6 +86,7 @@ class ResidualAnalysis:
         self.scores = _scores(*self._moments, self.rows)
         self._codes: dict[Group, Ints] = {}
         self._anovas: dict[Group, Anova] = {}
+        self._slopes: dict[tuple[str, bytes], list[tuple[int, Anova]]] = {}
         self.all_candidates = candidates
         self.candidates = [
             one for one in candidates if not one.within or self._promises(one.within)
@@ -272,11 +273,16 @@ class ResidualAnalysis:
         order = np.argsort(level_values(self.codes(group), group.values(self.rows)))
         return anova.roughness(self.analyse(group).sums[order])
 
-    def slopes(self, factor: Factor, columns: Ints) -> Iterator[tuple[int, Anova]]:
-        """Analyse the residuals times some controls, within a factor's levels.
+    def slopes(self, factor: Factor, columns: Ints) -> list[tuple[int, Anova]]:
+        """Analyse the residuals times some controls, within a factor's levels."""
+        if (key := (factor.name, columns.tobytes())) not in self._slopes:
+            self._slopes[key] = list(self._promising_slopes(factor, columns))
+        return self._slopes[key]
 
-        A plain F test first passes over the controls that show nothing.
-        """
+    def _promising_slopes(
+        self, factor: Factor, columns: Ints
+    ) -> Iterator[tuple[int, Anova]]:
+        """Pass over the controls that show nothing in a plain F test."""
         codes, frequencies = pd.factorize(factor.codes)[0], self.rows.frequencies
 
         def sums(values: Floats) -> Floats:

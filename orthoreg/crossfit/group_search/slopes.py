@@ -109,10 +109,9 @@ def sloped_label(analysis: ResidualAnalysis, known: Collection[str]) -> str | No
     It is no cluster. The folds hold those out whole, and a unit's own trend would hide
     that its rows depend on each other.
     """
-    for factor in analysis.effects:
-        columns = np.array(list(analysis.numbers), dtype=int)
-        shown = factor.name not in known and label_dummies(analysis.data, [factor.name])
-        if not (shown and len(columns)):
+    columns = np.array(list(analysis.numbers) if analysis.effects else [], dtype=int)
+    for factor in analysis.effects if len(columns) else ():
+        if factor.name in known or not label_dummies(analysis.data, [factor.name]):
             continue
         if any(is_nested(factor.codes, way.codes) for way in analysis.rows.clusters):
             continue
